@@ -1,0 +1,88 @@
+"""Checks on values that come from outside, with errors that name the field."""
+
+import difflib
+import math
+import reprlib
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any, TypeVar, cast
+
+from llmlab.errors import FileError, InputError
+
+T = TypeVar("T")
+
+_KINDS: dict[type, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def required(values: Mapping[str, Any], key: str, kind: type[T]) -> T:
+    """The value that a model's metadata or configuration must hold under `key`."""
+    value = values.get(key)
+    if value is None:
+        raise FileError(f"The model's files lack the key {key}. Download or convert it again.")
+    if kind is float and type(value) is int:
+        value = float(value)
+    if type(value) is not kind:
+        raise FileError(f"The model's {key} should be {_KINDS[kind]}, not {reprlib.repr(value)}.")
+    return value
+
+
+def optional(values: Mapping[str, Any], key: str, default: T) -> T:
+    """Like `required`, for a key that may be absent. The default also gives the type."""
+    return default if values.get(key) is None else required(values, key, type(default))
+
+
+def required_list(values: Mapping[str, Any], key: str, kind: type[T]) -> list[T]:
+    """Like `required`, for a list whose items are all of one type."""
+    items = required(values, key, list)
+    if set(map(type, items)) - {kind}:
+        raise FileError(f"Every item of the model's {key} should be {_KINDS[kind]}.")
+    return items
+
+
+def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    """Refuse anything but a finite number from `low` to `high`."""
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not low <= cast(float, value) <= high or value in (math.inf, -math.inf):
+        raise InputError(f"{name} must be a number {_span(low, high)}, not {reprlib.repr(value)}.")
+
+
+def check_count(name: str, value: object, low: int = 0, high: float = math.inf) -> None:
+    """Refuse anything but a whole number from `low` to `high`."""
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_whole or not low <= cast(int, value) <= high:
+        raise InputError(
+            f"{name} must be a whole number {_span(low, high)}, not {reprlib.repr(value)}."
+        )
+
+
+def check_text(name: str, value: object) -> None:
+    """Refuse anything but text that UTF-8 can hold."""
+    if not isinstance(value, str):
+        raise InputError(f"{name} must be text, not {reprlib.repr(value)}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{name} holds a lone surrogate, U+{ord(value[error.start]):04X}, at character "
+            f"{error.start}. That is half a character or a byte that was not UTF-8: remove it."
+        ) from None
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """The sentence that follows "no such name": the nearest choice, or else all of them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    if nearest:
+        return f"Did you mean {by_lower_case[nearest[0]]}?"
+    return f"Choose from: {', '.join(by_lower_case.values())}."
+
+
+def _span(low: float, high: float) -> str:
+    return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

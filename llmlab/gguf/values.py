@@ -1,0 +1,77 @@
+"""Metadata values, and the types that they have in a file.
+
+A *stored* value carries its own type: a numpy scalar, a numpy array, a `str`, or a list of
+strings or of arrays. A *plain* value is the same in ordinary Python.
+"""
+
+import reprlib
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from llmlab.errors import InputError
+
+Stored: TypeAlias = np.generic | np.ndarray | str | list[Any]
+
+MAGIC = b"GGUF"
+STRING, ARRAY = 8, 9
+NUMBERS: dict[int, np.dtype[Any]] = {
+    code: np.dtype(name)
+    for code, name in {
+        0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?",
+        10: "<u8", 11: "<i8", 12: "<f8",
+    }.items()
+}  # fmt: skip
+_CODES = {dtype: code for code, dtype in NUMBERS.items()}
+
+
+def type_code(value: Stored) -> int:
+    """The number that announces this value's type in a file."""
+    if isinstance(value, str):
+        return STRING
+    return _CODES[value.dtype] if isinstance(value, np.generic) else ARRAY
+
+
+def item_code(array: np.ndarray | list[Any]) -> int:
+    """The number that announces the type of an array's items."""
+    if isinstance(array, np.ndarray):
+        return _CODES[array.dtype]
+    return type_code(array[0]) if array else STRING
+
+
+def to_plain(value: Stored) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list) and item_code(value) == ARRAY:
+        return [to_plain(item) for item in value]
+    return value
+
+
+def to_stored(key: str, value: Any) -> Stored:
+    """Give a plain value the type that llama.cpp expects of such a value. A stored one is kept."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, np.generic | np.ndarray) and value.dtype in _CODES and value.ndim <= 1:
+        return np.asarray(value)[()]  # an array of no dimensions becomes a scalar
+    if isinstance(value, list | tuple):
+        if all(isinstance(item, str) for item in value):
+            return list(value)
+        if all(isinstance(item, list | tuple | np.ndarray) for item in value):
+            return [to_stored(key, item) for item in value]
+        return _numbers(key, value, whole_types=("<i4", "<i8", "<u8"))
+    return _numbers(key, [value], whole_types=("<u4", "<i4", "<u8", "<i8"))[0]
+
+
+def _numbers(key: str, values: Any, whole_types: tuple[str, ...]) -> np.ndarray:
+    if all(isinstance(value, bool | np.bool_) for value in values):
+        return np.array(values, bool)
+    if all(isinstance(value, int | np.integer) for value in values):
+        for name in whole_types:
+            if np.iinfo(name).min <= min(values) and max(values) <= np.iinfo(name).max:
+                return np.array(values, name)
+    elif all(isinstance(value, int | float | np.integer | np.floating) for value in values):
+        return np.array(values, "<f4")
+    raise InputError(
+        f"GGUF cannot store {reprlib.repr(values)} under {key}. It holds text, true or false, "
+        "numbers of up to 64 bits, and lists of one of those."
+    )

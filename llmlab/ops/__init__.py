@@ -1,0 +1,1 @@
+"""The arithmetic of a forward pass, as pure float32 functions."""

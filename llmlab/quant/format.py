@@ -1,0 +1,44 @@
+"""What every storage format has in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llmlab.arrays import Floats
+
+Blocks: TypeAlias = NDArray[Any]  # [blocks], of a format's structured dtype
+
+
+@dataclass(frozen=True)
+class Format:
+    """A row of weights is stored as blocks of `block_size` weights, each laid out as `layout`."""
+
+    name: str
+    id: int  # the number that stands for it in a GGUF file
+    block_size: int
+    layout: np.dtype[Any] = field(repr=False)
+    decode: Callable[[Blocks], Floats] | None = field(default=None, repr=False)
+    encode: Callable[[Floats], Blocks] | None = field(default=None, repr=False)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return 8 * self.layout.itemsize / self.block_size
+
+    def row_bytes(self, columns: int) -> int:
+        return columns // self.block_size * self.layout.itemsize
+
+
+def pack_blocks(layout: np.dtype[Any], **fields: NDArray[Any]) -> Blocks:
+    """Blocks of `layout`, from one [blocks, ...] array for each of its fields."""
+    blocks = np.empty(len(next(iter(fields.values()))), layout)
+    for name, values in fields.items():
+        blocks[name] = values.reshape(blocks[name].shape)
+    return blocks
+
+
+def column(blocks: Blocks, name: str) -> Floats:
+    """A field that has one value a block, as float32 [blocks, 1]."""
+    return blocks[name].astype(np.float32)[:, None]
