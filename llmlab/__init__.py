@@ -1,0 +1,63 @@
+"""A glass-box llama.cpp: GGUF models in readable numpy, with every stage on show."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+from llmlab.errors import LLMLabError, LLMLabWarning
+
+if TYPE_CHECKING:
+    from llmlab import gguf, quant
+    from llmlab.engine.context import Context
+    from llmlab.engine.model import Model, load
+    from llmlab.engine.prompt import Prompt
+    from llmlab.engine.run import Run
+    from llmlab.sampling.settings import Sampling
+    from llmlab.sources.conversion import convert
+    from llmlab.templates.template import Template
+    from llmlab.widgets import explore
+
+__all__ = [
+    "Context",
+    "LLMLabError",
+    "LLMLabWarning",
+    "Model",
+    "Prompt",
+    "Run",
+    "Sampling",
+    "Template",
+    "convert",
+    "explore",
+    "gguf",
+    "load",
+    "quant",
+]
+
+# A name's module is imported when the name is first used, so that each command starts quickly.
+_HOMES = {
+    "Context": "engine.context",
+    "Model": "engine.model",
+    "Prompt": "engine.prompt",
+    "Run": "engine.run",
+    "Sampling": "sampling.settings",
+    "Template": "templates.template",
+    "convert": "sources.conversion",
+    "explore": "widgets",
+    "load": "engine.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"llmlab.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"llmlab.{name}")
+    raise AttributeError(f"module 'llmlab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
+    importlib.import_module("llmlab.views.ipython").register(_shell)

@@ -1,0 +1,134 @@
+"""A model: one file, and the stages that are read from it when they are first needed."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from llmlab.arrays import Floats
+from llmlab.cache.kv import KVCache
+from llmlab.checks import optional, suggest
+from llmlab.engine.prompt import Chat, Prompt
+from llmlab.errors import InputError, LLMLabWarning, TemplateError
+from llmlab.files import PathLike
+from llmlab.gguf import GGUFFile
+from llmlab.ops.kernels import NUMPY, Kernels
+from llmlab.sources.locate import open_source
+from llmlab.templates.messages import Message, checked_messages
+from llmlab.templates.named import find_template
+from llmlab.templates.template import Template
+from llmlab.tokenizer.tokenizer import Tokenizer
+from llmlab.transformer.batch import Feed
+from llmlab.transformer.config import Keys
+from llmlab.transformer.decoder import BATCH_TOKENS, Decoder
+
+KERNELS = {"auto": NUMPY, "numpy": NUMPY}
+
+
+def load(
+    source: PathLike | None = None,
+    *,
+    template: Template | str | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    kernels: str = "auto",
+) -> "Model":
+    """Open a GGUF file, or with no `source` the default model. Only the header is read.
+
+    `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
+    """
+    if kernels not in KERNELS:
+        raise InputError(f"There are no kernels named {kernels!r}. {suggest(kernels, KERNELS)}")
+    chosen = None if template is None else find_template(template)
+    return Model(open_source(source).with_metadata(overrides or {}), chosen, KERNELS[kernels])
+
+
+class Model:
+    """What `llmlab.load` gives. It holds no conversation: a `Context` does that."""
+
+    def __init__(
+        self, file: GGUFFile, template: Template | None = None, kernels: Kernels = NUMPY
+    ) -> None:
+        self.file = file
+        self.kernels = kernels
+        self._chosen_template = template
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r}>"
+
+    def __deepcopy__(self, memo: object) -> "Model":
+        return self  # it never changes, and a copy of a record should not copy the weights
+
+    @property
+    def name(self) -> str:
+        return str(self.file.metadata.get("general.name") or self.file.path.stem)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.file.metadata)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that llama.cpp treats as the end of generation."""
+        return self.tokenizer.vocabulary.stop_ids
+
+    @property
+    def trained_length(self) -> int:
+        """How many positions the model was trained on."""
+        return Keys(self.file.metadata).size("context_length")
+
+    @cached_property
+    def template(self) -> Template:
+        """The chat template: the one asked for, or else the file's, or else ChatML."""
+        if self._chosen_template is not None:
+            return self._chosen_template
+        problem = "The file has no chat template."
+        if source := optional(self.file.metadata, "tokenizer.chat_template", ""):
+            try:
+                return Template(source)
+            except TemplateError as error:
+                problem = str(error)
+        advice = "ChatML is used instead, which may not suit this model. Choose with template=."
+        warnings.warn(f"{problem} {advice}", LLMLabWarning, stacklevel=3)
+        return find_template("chatml")
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self.file)
+
+    def prompt(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        **variables: Any,
+    ) -> Prompt:
+        """Put `messages` through the chat template and the tokenizer."""
+        vocabulary = self.tokenizer.vocabulary
+        bos, eos = vocabulary.role_text("bos"), vocabulary.role_text("eos")
+        variables = deepcopy({"bos_token": bos, "eos_token": eos, "tools": tools, **variables})
+        chat = Chat(checked_messages(messages), add_generation_prompt, variables)
+        text = self.template.render(chat.messages, add_generation_prompt, **variables).text
+        # Where the tokenizer adds these itself, the template's would be a second one.
+        text = text.removeprefix(bos) if vocabulary.add_bos else text
+        text = text.removesuffix(eos) if vocabulary.add_eos else text
+        return Prompt(text, tuple(self.tokenizer.tokenize(text)), chat, self)
+
+    def logits(self, ids: Iterable[int]) -> Floats:
+        """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
+        ids = self.tokenizer.check_ids(ids)
+        config = self.decoder.config
+        if not 0 < len(ids) <= self.trained_length:
+            raise InputError(
+                f"ids has {len(ids):,} tokens, and this model takes 1 to {self.trained_length:,}."
+            )
+        cache = KVCache(config.cache_shape, limit=len(ids))
+        logits = np.empty((len(ids), config.vocabulary), np.float32)
+        for start in range(0, len(ids), BATCH_TOKENS):
+            part = ids[start : start + BATCH_TOKENS]
+            [logits[start : start + len(part)]] = self.decoder.forward(
+                [Feed(cache, part, len(part))]
+            )
+        return logits

@@ -1,0 +1,1 @@
+"""From logits to one token: a chain of filters, then a draw."""

@@ -1,0 +1,1 @@
+"""Finding a model, downloading it, and converting it to GGUF."""

@@ -1,0 +1,93 @@
+"""A Hugging Face folder: JSON files that describe a model, and safetensors with its weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (teaches numpy bfloat16, in which most checkpoints are stored)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from llmlab.arrays import Floats
+from llmlab.checks import required
+from llmlab.errors import FileError, UnsupportedError
+from llmlab.files import read_json_object
+
+DESCRIPTIONS = ("*.json", "*.jinja")
+WEIGHTS = ("model*.safetensors",)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """An array that is read only when it is about to be written."""
+
+    shape: tuple[int, ...]
+    load: Callable[[], Floats]
+
+    def then(self, change: Callable[[Floats], Floats]) -> "Weight":
+        return Weight(self.shape, lambda: change(self.load()))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    name: str
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").is_file():
+            raise FileError(
+                f"There is no config.json in {self.folder}. "
+                "Give the folder of a Hugging Face model, or hf:org/repo."
+            )
+        return read_json_object(self.folder / "config.json")
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        path = self.folder / name
+        return read_json_object(path) if path.is_file() else {}
+
+    def weights(self) -> dict[str, Weight]:
+        return {name: weight for path in self._shards() for name, weight in _open(path).items()}
+
+    def _shards(self) -> list[Path]:
+        if (single := self.folder / "model.safetensors").is_file():
+            return [single]
+        if index := self.optional_json("model.safetensors.index.json"):
+            names = sorted(
+                {Path(name).name for name in required(index, "weight_map", dict).values()}
+            )
+            if missing := [name for name in names if not (self.folder / name).is_file()]:
+                raise FileError(f"{self.folder} lacks {', '.join(missing)}. Download it again.")
+            return [self.folder / name for name in names]
+        raise FileError(
+            f"{self.name} has no model.safetensors. llmlab does not open PyTorch pickles (.bin, "
+            ".pt), which can run code: save the model again with save_pretrained."
+        )
+
+
+def _open(path: Path) -> dict[str, Weight]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            described = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
+    except (SafetensorError, OSError) as error:
+        raise FileError(
+            f"{path} is not a whole safetensors file ({error}). Download it again; "
+            "in a git clone, run: git lfs pull"
+        ) from None
+    return {
+        name: Weight(shape, partial(_load, path, name, dtype))
+        for name, (dtype, shape) in described.items()
+    }
+
+
+def _load(path: Path, name: str, dtype: str) -> Floats:
+    if dtype not in ("F32", "F16", "BF16"):
+        raise UnsupportedError(
+            f"{name} is stored as {dtype}, so this checkpoint is already quantized. "
+            "Convert the original, in F32, F16 or BF16."
+        )
+    with safe_open(path, framework="numpy") as file:
+        return np.asarray(file.get_tensor(name))

@@ -1,0 +1,104 @@
+"""Llama's configuration and tensors, under GGUF's names."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from llmlab.arrays import Floats
+from llmlab.checks import optional, required
+from llmlab.errors import UnsupportedError
+from llmlab.ops import rope
+from llmlab.sources.conversion.checkpoint import Weight
+
+NAMES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
+
+def metadata(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that follow "llama."."""
+    if (activation := optional(config, "hidden_act", "silu")) != "silu":
+        raise UnsupportedError(f"A llama GGUF always uses SiLU, but this model uses {activation}.")
+    heads, scaling = required(config, "num_attention_heads", int), _rope_settings(config)
+    keys: dict[str, Any] = {
+        "block_count": required(config, "num_hidden_layers", int),
+        "context_length": required(config, "max_position_embeddings", int),
+        "embedding_length": required(config, "hidden_size", int),
+        "feed_forward_length": required(config, "intermediate_size", int),
+        "vocab_size": required(config, "vocab_size", int),
+        "attention.head_count": heads,
+        "attention.head_count_kv": optional(config, "num_key_value_heads", heads),
+        "attention.key_length": _head_width(config),
+        "attention.value_length": _head_width(config),
+        "attention.layer_norm_rms_epsilon": optional(config, "rms_norm_eps", 1e-6),
+        "rope.dimension_count": _head_width(config),
+        "rope.freq_base": required(scaling, "rope_theta", float),
+    }
+    if scaling["rope_type"] == "linear":
+        keys["rope.scaling.type"] = "linear"
+        keys["rope.scaling.factor"] = required(scaling, "factor", float)
+    elif scaling["rope_type"] not in ("default", "llama3"):
+        raise UnsupportedError(
+            f"llmlab cannot convert RoPE scaling of type {scaling['rope_type']}."
+        )
+    return keys
+
+
+def tensors(
+    config: Mapping[str, Any], weights: Mapping[str, Weight]
+) -> Iterator[tuple[str, Weight]]:
+    """`weights` already have GGUF's names."""
+    width, scaling = _head_width(config), _rope_settings(config)
+    if scaling["rope_type"] == "llama3":
+        yield "rope_freqs.weight", Weight((width // 2,), partial(llama3_factors, width, scaling))
+    for name, weight in weights.items():
+        turned = name.split(".")[-2] in ("attn_q", "attn_k")
+        yield name, weight.then(partial(interleave_halves, head_width=width)) if turned else weight
+
+
+def interleave_halves(rows: Floats, head_width: int) -> Floats:
+    """RoPE pairs feature i with i + width / 2 in transformers, but with its neighbour in GGUF."""
+    halves = rows.reshape(-1, 2, head_width // 2, *rows.shape[1:])  # [heads, half, pair, inputs]
+    return halves.swapaxes(1, 2).reshape(rows.shape)
+
+
+def llama3_factors(head_width: int, scaling: Mapping[str, Any]) -> Floats:
+    """How much each pair is slowed: fast pairs not at all, slow ones in full, others in between."""
+    low, high = (
+        optional(scaling, "low_freq_factor", 1.0),
+        optional(scaling, "high_freq_factor", 4.0),
+    )
+    trained = optional(scaling, "original_max_position_embeddings", 8192)
+    full_turns = trained * rope.frequencies(head_width, scaling["rope_theta"]) / (2 * np.pi)
+    speed = np.interp(full_turns, [low, high], [1 / optional(scaling, "factor", 8.0), 1])
+    return 1 / speed
+
+
+def _head_width(config: Mapping[str, Any]) -> int:
+    width, heads = (
+        required(config, "hidden_size", int),
+        required(config, "num_attention_heads", int),
+    )
+    return optional(config, "head_dim", width // max(heads, 1))
+
+
+def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers has kept these in three different ways over the years."""
+    given: dict[str, Any] = optional(
+        config, "rope_scaling", optional(config, "rope_parameters", {})
+    )
+    theta = optional(config, "rope_theta", 10_000.0)
+    return {"rope_type": given.get("type", "default"), "rope_theta": theta, **given}

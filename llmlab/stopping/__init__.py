@@ -1,0 +1,1 @@
+"""When a reply ends, and which of its text is safe to send."""

@@ -1,0 +1,98 @@
+"""The tokens of a model and their roles, read from its metadata as llama.cpp reads them."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmlab.checks import optional, required, required_list
+from llmlab.errors import FileError, LLMLabWarning
+from llmlab.tokenizer.pretokenizers import PRETOKENIZERS
+from llmlab.tokenizer.spellings import FILL_IN, recognise
+from llmlab.tokenizer.token import TokenType
+
+PREFIX = "tokenizer.ggml."
+_ROLE_KEYS = {
+    **{role: role for role in ("bos", "eos", "eot", "eom", *FILL_IN)},
+    "unknown": "unk",
+    "padding": "pad",
+    "prefix": "fim_pre",  # three older names
+    "suffix": "fim_suf",
+    "middle": "fim_mid",
+}
+_DEFAULT_ROLES = {"gpt2": {"bos": 11, "eos": 11}, "llama": {"unk": 0, "bos": 1, "eos": 2}}
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    model: str  # the algorithm, by llama.cpp's name for it: "gpt2" is byte-level BPE
+    pre: str  # the pre-tokenizer's name, or "" if the file has none
+    texts: list[str] = field(repr=False)  # by id, spelled as in the file
+    types: list[TokenType] = field(repr=False)
+    ids: dict[str, int] = field(repr=False)
+    roles: Mapping[str, int]  # "bos", "eos", "pad" and the like
+    stop_ids: frozenset[int]
+    add_bos: bool
+    add_eos: bool
+
+    def role_text(self, role: str) -> str:
+        return self.texts[self.roles[role]] if role in self.roles else ""
+
+
+def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
+    if PREFIX + "tokens" not in metadata:
+        raise FileError("This file has no vocabulary. Open the model that it belongs to.")
+    model, pre = required(metadata, PREFIX + "model", str), optional(metadata, PREFIX + "pre", "")
+    spelled = required_list(metadata, PREFIX + "tokens", str)
+    texts = [text or f"[EMPTY_{id}]" for id, text in enumerate(spelled)]
+    ids, roles = _index(texts), _roles(metadata, model, len(texts))
+    stop_ids, overruled = recognise(ids, roles)
+    types = _types(metadata, len(texts))
+    for id, type in overruled.items():
+        types[id] = type
+    usually_adds_bos = pre in PRETOKENIZERS and PRETOKENIZERS[pre].add_bos
+    add_bos = optional(metadata, PREFIX + "add_bos_token", usually_adds_bos) and "bos" in roles
+    add_eos = optional(metadata, PREFIX + "add_eos_token", False) and "eos" in roles
+    return Vocabulary(model, pre, texts, types, ids, roles, stop_ids, add_bos, add_eos)
+
+
+def _index(texts: list[str]) -> dict[str, int]:
+    ids = dict(zip(texts, range(len(texts)), strict=True))
+    if len(ids) < len(texts):
+        first = next(id for id, text in enumerate(texts) if ids[text] != id)
+        raise FileError(
+            f"Tokens {first} and {ids[texts[first]]} are both spelled {texts[first]!r}, which "
+            "llama.cpp refuses too. Convert the model again from a corrected tokenizer."
+        )
+    return ids
+
+
+def _roles(metadata: Mapping[str, Any], model: str, size: int) -> dict[str, int]:
+    roles = {role: id for role, id in _DEFAULT_ROLES.get(model, {}).items() if id < size}
+    for name, role in _ROLE_KEYS.items():
+        if (key := f"{PREFIX}{name}_token_id") not in metadata:
+            continue
+        if 0 <= (id := required(metadata, key, int)) < size:
+            roles[role] = id
+        else:
+            message = f"{key} is {id}, outside the vocabulary of {size:,} tokens. It is ignored."
+            warnings.warn(message, LLMLabWarning, stacklevel=2)
+    return roles
+
+
+def _types(metadata: Mapping[str, Any], size: int) -> list[TokenType]:
+    if PREFIX + "token_type" not in metadata:
+        return [TokenType.NORMAL] * size
+    by_code = {type.value: type for type in TokenType}
+    codes = per_token(metadata, "token_type", int, size)
+    return [by_code.get(code, TokenType.UNDEFINED) for code in codes]
+
+
+def per_token(metadata: Mapping[str, Any], name: str, kind: type, size: int) -> list[Any]:
+    """A list in the metadata that has one item for each token."""
+    items: list[Any] = required_list(metadata, PREFIX + name, kind)
+    if len(items) < size:
+        raise FileError(
+            f"{PREFIX}{name} has {len(items):,} items for {size:,} tokens. Convert the model again."
+        )
+    return items[:size]

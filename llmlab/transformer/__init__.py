@@ -1,0 +1,1 @@
+"""The decoder: from token ids to logits."""
