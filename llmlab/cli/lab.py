@@ -1,0 +1,70 @@
+"""`llmlab lab`"""
+
+import argparse
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from typing import NoReturn
+
+import nbformat
+from nbformat.sign import NotebookNotary
+
+import llmlab
+from llmlab.cli.terminal import tell
+from llmlab.files import as_path, replacing, reporting
+
+TOUR = "00-tour.ipynb"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dir", default="llmlab-notebooks", help="the working folder (default: %(default)s)"
+    )
+    parser.epilog = "Further arguments, such as --port 9000 or --no-browser, go to JupyterLab."
+    parser.set_defaults(rest=[])
+
+
+def main(args: argparse.Namespace) -> NoReturn:
+    folder = as_path(args.dir).absolute()
+    copied = copy_notebooks(folder)
+    tell(
+        f"Notebooks are in {folder} ({len(copied)} new; those already there are kept as they are)."
+    )
+    # So that `!llmlab` in a cell works, though the environment was never activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    command = [sys.executable, "-m", "jupyterlab", *jupyter_arguments(folder, args.rest)]
+    os.execv(sys.executable, command)
+
+
+def jupyter_arguments(folder: Path, given: list[str]) -> list[str]:
+    """The user's arguments, after each of ours that they do not replace."""
+    ours = {
+        f"--ServerApp.root_dir={folder}": ("--ServerApp.root_dir", "--notebook-dir"),
+        f"--LabApp.default_url=/lab/tree/{TOUR}": ("--LabApp.default_url",),
+    }
+    kept = [flag for flag, names in ours.items() if not any(a.startswith(names) for a in given)]
+    return kept + given
+
+
+def copy_notebooks(folder: Path) -> list[Path]:
+    """Copy each notebook that `folder` lacks. One that is there may hold the user's work."""
+    with reporting("create", folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    copied = []
+    for original in sorted(shipped_notebooks().glob("*.ipynb")):
+        if not os.path.lexists(copy := folder / original.name):
+            with replacing(copy) as file:
+                file.write(original.read_bytes())
+            # Jupyter strips the styles from the saved outputs of a notebook that it does not trust.
+            NotebookNotary().sign(nbformat.read(original, nbformat.NO_CONVERT))
+            copied.append(copy)
+    return copied
+
+
+def shipped_notebooks() -> Path:
+    """Inside the package when it came from a wheel, and beside it in a clone."""
+    package = Path(llmlab.__file__).parent
+    return (
+        package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    )

@@ -1,0 +1,65 @@
+"""Flags that several commands share, spelled as in llama.cpp."""
+
+import argparse
+import re
+from dataclasses import asdict
+from typing import Any
+
+from llmlab.engine.model import Model, load
+from llmlab.files import as_path, read_text
+from llmlab.sampling.settings import Sampling
+
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", help="a GGUF file (default: SmolLM2-135M-Instruct)")
+
+
+def load_model(args: argparse.Namespace) -> Model:
+    return load(args.model)
+
+
+def add_prompt(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
+    source.add_argument("-f", "--file", help="a UTF-8 file with the text, less its last newline")
+    parser.add_argument(
+        "--no-escape", action="store_true", help=r"do not read \n, \r, \t and \\ as escapes"
+    )
+
+
+def prompt_text(args: argparse.Namespace) -> str:
+    if args.file is not None:
+        return read_text(as_path(args.file)).removesuffix("\n")
+    return typed(args.prompt, args)
+
+
+def typed(text: str, args: argparse.Namespace) -> str:
+    """A shell makes it awkward to type a newline, so `\\n` stands for one, as in llama.cpp."""
+    if args.no_escape:
+        return text
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
+
+
+def add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling")
+    for flags, name, kind, meaning in (
+        (["--temp", "--temperature"], "temperature", float, "0 always takes the best token"),
+        (["--top-k"], "top_k", int, "0 is off"),
+        (["--top-p"], "top_p", float, "1 is off"),
+        (["--min-p"], "min_p", float, "0 is off"),
+    ):
+        help = f"{meaning} (default: {getattr(Sampling(), name)})"
+        group.add_argument(*flags, dest=name, type=kind, metavar="N", help=help)
+    group.add_argument("-s", "--seed", type=count_or_none, metavar="N", help="(default: random)")
+
+
+def sampling_settings(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in asdict(Sampling())}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def count_or_none(text: str) -> int | None:
+    """llama.cpp writes -1 for "none"."""
+    return None if int(text) == -1 else int(text)

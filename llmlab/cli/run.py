@@ -1,0 +1,40 @@
+"""`llmlab run`"""
+
+import argparse
+
+from llmlab.cli import options
+from llmlab.cli.terminal import show, tell
+from llmlab.engine.context import Context
+from llmlab.stopping.rules import StopKind
+from llmlab.views import words
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_prompt(parser)
+    add = parser.add_argument
+    add("--chat", action="store_true", help="send the text as a user's message, not as raw text")
+    add("-n", "--n-predict", "--predict", type=options.count_or_none, metavar="N",
+        help="the most tokens to generate (default: -1, no limit)")  # fmt: skip
+    add("-c", "--ctx-size", type=int, default=2048, metavar="N",
+        help="tokens for prompt and reply (default: 2048; 0 is the model's most)")  # fmt: skip
+    add("-r", "--reverse-prompt", action="append", default=[], metavar="TEXT",
+        help="stop at this text; may be repeated")  # fmt: skip
+    options.add_sampling(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    text, model = options.prompt_text(args), options.load_model(args)
+    stream = Context(model, args.ctx_size or model.trained_length).stream(
+        model.prompt([{"role": "user", "content": text}]) if args.chat else text,
+        max_tokens=args.n_predict,
+        stop=[options.typed(word, args) for word in args.reverse_prompt],
+        **options.sampling_settings(args),
+    )
+    for step in stream:
+        show(step.text, end="")
+    show("")
+    run = stream.result()
+    tell(f"{words.why_stopped(run)} Seed {run.sampling.seed}, {run.seconds:.1f} s.")
+    if run.stop.kind == StopKind.EOS and not run.text.strip() and not args.chat:
+        tell("The model took the text as finished. To ask it a question, add --chat.")

@@ -1,0 +1,22 @@
+"""Printing. Text from a model or a file must not be able to command the terminal."""
+
+import sys
+from typing import TextIO
+
+from llmlab.views.visible import printable
+
+
+def show(text: str, end: str = "\n") -> None:
+    """Print a result."""
+    _write(sys.stdout, text + end)
+
+
+def tell(text: str) -> None:
+    """Print a remark, a warning or an error."""
+    _write(sys.stderr, text + "\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    stream.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()

@@ -1,0 +1,1 @@
+"""Pure functions from a record to text or HTML."""

@@ -1,0 +1,51 @@
+"""Filling the HTML templates in `html/`. Every value is escaped unless it is already `Markup`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jinja2
+from markupsafe import Markup
+
+from llmlab.views import words
+from llmlab.views.visible import printable, visible
+
+T = TypeVar("T")
+
+_FOLDER = Path(__file__).with_name("html")
+STYLE = (_FOLDER / "style.css").read_text(encoding="utf-8")
+
+
+def shortened(items: Sequence[T], most: int) -> tuple[Sequence[T], int, Sequence[T]]:
+    """The head, how many are left out, and the tail, so that a long list cannot freeze the page."""
+    if len(items) <= most:
+        return items, 0, ()
+    return items[: most // 2], len(items) - most // 2 * 2, items[-(most // 2) :]
+
+
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_FOLDER),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.StrictUndefined,
+    auto_reload=False,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+)
+_ENVIRONMENT.filters |= {
+    "visible": visible,
+    "percent": words.percent,
+    "counted": words.count,
+    "size": words.size,
+    "thousands": "{:,}".format,
+    "shortened": shortened,
+}
+
+
+def fill(template: str, /, **values: Any) -> Markup:
+    return Markup(_ENVIRONMENT.get_template(f"{template}.html").render(values))
+
+
+def standalone(body: Markup) -> str:
+    """A view with its style, for a place that has no widget to supply one."""
+    return f'<div class="llmlab"><style>{STYLE}</style>{body}</div>'

@@ -1,0 +1,45 @@
+"""A reply, as tokens coloured by probability, and the alternatives at one of them."""
+
+from collections.abc import Sequence
+
+from markupsafe import Markup
+
+from llmlab.engine.run import Run
+from llmlab.engine.step import TOP, Step
+from llmlab.views import words
+from llmlab.views.page import fill
+
+BANDS = (  # a style, the least probability that gets it, and its label
+    ("sure", 0.9, "90% or more"),
+    ("likely", 0.5, "50 to 90%"),
+    ("unsure", 0.1, "10 to 50%"),
+    ("rare", 0.0, "under 10%"),
+)
+
+
+def run_view(run: Run, picked: int | None = None, alternatives: int = TOP) -> Markup:
+    sentences = [words.why_stopped(run), words.cache_story(run.cache)]
+    view = steps_view(run.steps, sentences, picked)
+    return view if picked is None else view + _alternatives(run.steps[picked], picked, alternatives)
+
+
+def steps_view(
+    steps: Sequence[Step], sentences: Sequence[str], picked: int | None = None
+) -> Markup:
+    return fill("reply", steps=steps, sentences=sentences, picked=picked, bands=BANDS, band=_band)
+
+
+def least_likely_step(run: Run) -> int | None:
+    """Where the reply could most easily have gone another way."""
+    return min(range(len(run.steps)), key=lambda i: run.steps[i].logprob, default=None)
+
+
+def _alternatives(step: Step, index: int, most: int) -> Markup:
+    choices = list(step.alternatives[:most])
+    if step.choice not in choices:
+        choices.append(step.choice)
+    return fill("alternatives", step=step, index=index, choices=choices)
+
+
+def _band(probability: float) -> str:
+    return next(name for name, floor, _ in BANDS if probability >= floor)

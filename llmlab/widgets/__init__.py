@@ -1,0 +1,32 @@
+"""Live controls around the views."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llmlab.engine.context import Context
+from llmlab.engine.model import Model
+from llmlab.engine.prompt import Prompt
+from llmlab.engine.run import Run
+from llmlab.errors import InputError
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.cache import CacheExplorer
+from llmlab.widgets.reply import ReplyExplorer
+from llmlab.widgets.template import TemplateExplorer
+
+__all__ = ["explore"]
+
+_EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
+    Context: CacheExplorer,
+    Model: lambda model: TemplateExplorer(model.prompt([{"role": "user", "content": "Hello!"}])),
+    Prompt: TemplateExplorer,
+    Run: ReplyExplorer,
+}
+
+
+def explore(thing: object) -> Explorer:
+    """The live widget for `thing`. The widget's `value` is what it shows at the moment."""
+    for kind, explorer in _EXPLORERS.items():
+        if isinstance(thing, kind):
+            return explorer(thing)
+    kinds = ", ".join(kind.__name__ for kind in _EXPLORERS)
+    raise InputError(f"explore has no widget for {type(thing).__name__}. Give it one of: {kinds}.")

@@ -1,0 +1,66 @@
+"""What every widget shares: a view, a place for errors, and a static form for saved notebooks."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ipywidgets
+from markupsafe import Markup
+
+from llmlab.errors import LLMLabError, LLMLabWarning
+from llmlab.views.page import fill, standalone
+from llmlab.widgets.pane import Pane
+
+
+class Explorer(ipywidgets.VBox):  # type: ignore[misc]
+    """A subclass lays out its controls with `self.problem` and `self.pane`, and defines `view`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.pane = Pane()
+        self.problem = Pane()
+        self.pane.on_pick(self._picked)
+
+    def view(self) -> Markup:
+        raise NotImplementedError
+
+    def pick(self, kind: str, number: int) -> None:
+        """Called when something in the view is clicked."""
+
+    def redraw(self) -> None:
+        self.pane.html = str(self.view())
+
+    def report(self, *messages: object) -> None:
+        self.problem.html = "".join(fill("error", message=str(message)) for message in messages)
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Show errors and warnings in the widget. From a control, Jupyter would only log them."""
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", LLMLabWarning)
+            self.report()
+            try:
+                yield
+            except LLMLabError as error:
+                self.report(error)
+        if caught and not self.problem.html:
+            self.report(*dict.fromkeys(str(warning.message) for warning in caught))
+
+    def _picked(self, kind: str, number: int) -> None:
+        with self.reporting():
+            self.pick(kind, number)
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+        static = {"text/html": standalone(self.view()), "text/plain": f"<{type(self).__name__}>"}
+        return {**super()._repr_mimebundle_(**options), **static}
+
+
+def button(label: str, action: Callable[[], object], tooltip: str = "") -> ipywidgets.Button:
+    control = ipywidgets.Button(description=label, tooltip=tooltip, layout={"width": "auto"})
+    control.on_click(lambda _: action())
+    return control
+
+
+def row(*controls: ipywidgets.Widget) -> ipywidgets.HBox:
+    return ipywidgets.HBox(controls, layout={"flex_flow": "row wrap", "max_width": "980px"})

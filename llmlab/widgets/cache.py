@@ -1,0 +1,63 @@
+"""A context's requests and what each one reused, with a box to send another."""
+
+import ipywidgets
+from markupsafe import Markup
+
+from llmlab.engine.context import Context
+from llmlab.engine.run import Run
+from llmlab.views.cache import cache_view
+from llmlab.views.reply import steps_view
+from llmlab.widgets.base import button, row
+from llmlab.widgets.generating import GeneratingExplorer
+
+REPLY_TOKENS = 32  # this widget is about the prompt, so replies are kept short
+
+
+class CacheExplorer(GeneratingExplorer):
+    def __init__(self, context: Context) -> None:
+        super().__init__()
+        self._context = context
+        self._number = context.runs.total
+        self.prompt = ipywidgets.Textarea(
+            self.value.prompt.text if self.value else "",
+            placeholder="Type a prompt",
+            rows=6,
+            layout={"width": "auto", "max_width": "976px"},
+        )
+        self._send_button = button("Send this prompt", self.send, "Send it to this context")
+        controls = row(self._send_button, self.stop_button)
+        self.children = [self.prompt, controls, self.problem, self.pane]
+        context.runs.follow(self._show_latest)
+        self.redraw()
+
+    @property
+    def value(self) -> Run | None:
+        """The request on show."""
+        return self._context.runs.numbered().get(self._number)
+
+    def view(self) -> Markup:
+        if stream := self.stream:
+            return steps_view(stream.steps, ["Generating…"])
+        return cache_view(self._context.runs, self._number)
+
+    def redraw(self) -> None:
+        self._send_button.disabled = self.stream is not None
+        super().redraw()
+
+    def pick(self, kind: str, number: int) -> None:
+        if kind == "request" and (run := self._context.runs.numbered().get(number)):
+            self._number, self.prompt.value = number, run.prompt.text
+            self.redraw()
+
+    def send(self) -> None:
+        """Complete the prompt in the box, with the sampling and stop strings of the run on show."""
+        if self.stream:
+            return
+        run = self.value
+        like = {"sampling": run.sampling, "stop": run.request.rules.words} if run else {}
+        with self.reporting():
+            self.generate(self._context.stream(self.prompt.value, max_tokens=REPLY_TOKENS, **like))
+
+    def _show_latest(self) -> None:
+        self._number = self._context.runs.total
+        self.redraw()

@@ -1,0 +1,47 @@
+// Shows the HTML that Python draws, and reports which [data-pick] element was chosen.
+
+const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1 };
+const SCROLLERS = ".strip, .text, .scroll";
+
+const groupOf = (element) => [...element.parentElement.querySelectorAll(":scope > [data-pick]")];
+
+function render({ model, el }) {
+  el.classList.add("llmlab", "live");
+  el.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys for itself
+
+  function draw() {
+    const focused = el.contains(document.activeElement) && document.activeElement.dataset.pick;
+    const scrolled = [...el.querySelectorAll(SCROLLERS)].map((box) => box.scrollTop);
+    el.innerHTML = model.get("html");
+    el.querySelectorAll(SCROLLERS).forEach((box, i) => (box.scrollTop = scrolled[i] ?? 0));
+    for (const item of el.querySelectorAll("[data-pick]")) {
+      // Tab reaches one item of each group, and the arrow keys move within it.
+      const first = !item.previousElementSibling;
+      item.tabIndex = first || item.classList.contains("picked") ? 0 : -1;
+      if (item.dataset.pick === focused) item.focus({ preventScroll: true });
+    }
+  }
+
+  el.addEventListener("click", (event) => {
+    const item = event.target.closest("[data-pick]");
+    if (item) model.send(item.dataset.pick);
+  });
+  el.addEventListener("keydown", (event) => {
+    const item = event.target.closest("[data-pick]");
+    if (!item || event.shiftKey || event.ctrlKey || event.metaKey) return;
+    if (event.key in STEPS) {
+      const group = groupOf(item);
+      group[group.indexOf(item) + STEPS[event.key]]?.focus();
+    } else if (event.key === "Enter" || event.key === " ") {
+      model.send(item.dataset.pick);
+    } else {
+      return;
+    }
+    event.preventDefault();
+    event.stopPropagation();
+  });
+  model.on("change:html", draw);
+  draw();
+}
+
+export default { render };

@@ -1,0 +1,67 @@
+"""Token probabilities: click a token for its alternatives, and one of those to go on from it."""
+
+from functools import cached_property
+
+from markupsafe import Markup
+
+from llmlab.engine.context import Context
+from llmlab.engine.run import Run
+from llmlab.errors import InputError
+from llmlab.views.reply import least_likely_step, run_view, steps_view
+from llmlab.widgets.base import button, row
+from llmlab.widgets.generating import GeneratingExplorer
+
+
+class ReplyExplorer(GeneratingExplorer):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._runs = [run]  # the first run, then each branch from the one before
+        self._picked_step = least_likely_step(run)
+        self._back_button = button("Back", self.back, "Return to the reply before this one")
+        self.children = [self.pane, self.problem, row(self._back_button, self.stop_button)]
+        self.redraw()
+
+    @property
+    def value(self) -> Run:
+        """The run on show."""
+        return self._runs[-1]
+
+    def view(self) -> Markup:
+        if stream := self.stream:
+            return steps_view(stream.steps, ["Generating…"])
+        return run_view(self.value, self._picked_step)
+
+    def redraw(self) -> None:
+        self._back_button.disabled = len(self._runs) == 1 or self.stream is not None
+        super().redraw()
+
+    def pick(self, kind: str, number: int) -> None:
+        if self.stream:
+            return
+        if kind == "token" and self._picked_step is not None:
+            self.generate(self._context.branch(self.value, self._picked_step, number))
+        elif number < len(self.value.steps):
+            self._picked_step = number
+            self.redraw()
+
+    def finished(self, run: Run) -> None:
+        self._runs.append(run)
+        self._keep_pick_in_range()
+
+    def back(self) -> None:
+        """Undo the latest branch."""
+        if len(self._runs) > 1 and not self.stream:
+            self._runs.pop()
+            self._keep_pick_in_range()
+            self.redraw()
+
+    def _keep_pick_in_range(self) -> None:
+        if self._picked_step is None or self._picked_step >= len(self.value.steps):
+            self._picked_step = least_likely_step(self.value)
+
+    @cached_property
+    def _context(self) -> Context:
+        """One of its own, so that clicking around leaves the user's cache alone."""
+        if self.value.prompt.model is None:
+            raise InputError("This run has no model with it, so it cannot be continued.")
+        return Context(self.value.prompt.model, self.value.request.n_ctx)

@@ -1,0 +1,71 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests import checkpoints, tiny
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tiny.scripted(tmp_path / "m.gguf", [b"one", b"\ntwo", b"\x1b[2J"]).file.path
+
+
+def test_text_goes_to_stdout_with_escapes_as_text_and_the_reason_to_stderr(command, path):
+    code, out, err = command("run", "-m", path, "-p", "hello")
+    assert (code, out) == (0, "one\ntwo\\x1b[2J\n")
+    assert "end token <|im_end|>" in err
+
+
+@pytest.mark.parametrize("flags", [["-n", 1], ["-r", r"\n"], ["-r", "x", "-r", "\nt"], ["-c", 2]])
+def test_flags_that_end_the_reply(command, path, flags):
+    assert command("run", "-m", path, "-p", "hello", *flags)[1] == "one\n"
+
+
+def test_the_prompt_may_be_typed_read_from_a_file_or_put_in_the_template(
+    command, model, passes, tmp_path
+):
+    (tmp_path / "p.txt").write_bytes(b"\xef\xbb\xbfa\r\nb\r\n")
+    for flags in (
+        ["-p", r"a\nb"],
+        ["-f", tmp_path / "p.txt"],
+        ["-p", r"a\nb", "--no-escape"],
+        ["-p", "a", "--chat"],
+    ):
+        command("run", "-m", model.file.path, "-n", 1, *flags)
+    chat = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n"
+    prompts = [model.tokenizer.decode(ids, special=True) for ids in passes]
+    assert prompts == ["a\nb", "a\nb", r"a\nb", chat]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["-p", ""], "prompt is empty"),
+        (["-p", "a", "--temp", "nan"], "temperature"),
+        (["-f", "no.txt"], "no.txt"),
+    ],
+)
+def test_an_error_is_one_line(command, path, flags, words):
+    code, out, err = command("run", "-m", path, *flags)
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert words in err
+
+
+def test_text_arrives_while_it_is_made_and_a_closed_pipe_is_quiet(tmp_path):
+    path = tiny.scripted(tmp_path / "m.gguf", [b"on" * 5000], end=False).file.path
+    command = [sys.executable, "-m", "llmlab", "run", "-m", path, "-p", "hello"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(4) == b"onon"
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_without_a_file_the_default_model_answers(command, smol):
+    assert "Paris" in command("run", "-p", "The capital of France is", "-n", 4, "--temp", 0)[1]
+
+
+def test_convert_writes_a_file_that_run_opens(command, tmp_path):
+    folder, output = checkpoints.write_llama(tmp_path / "hf"), tmp_path / "out.gguf"
+    assert command("convert", folder, "-o", output, "--outtype", "Q8_0")[:2] == (0, f"{output}\n")
+    assert command("run", "-m", output, "-p", "hello", "-n", 2)[0] == 0

@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import llmlab
+from tests import peers, tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_path(tmp_path_factory):
+    return tiny.write_llama(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def model(tiny_path):
+    """Two layers of seeded random weights."""
+    return llmlab.load(tiny_path)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """The default model. It is downloaded once, into the user's cache."""
+    try:
+        return llmlab.load()
+    except llmlab.LLMLabError as error:
+        peers.missing(str(error))
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    """llama.cpp's public vocabularies and templates."""
+    if "LLMLAB_CORPUS" not in os.environ:
+        pytest.skip("LLMLAB_CORPUS does not name a folder of public test files")
+    return Path(os.environ["LLMLAB_CORPUS"])
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The ids of each forward pass that any model makes during the test."""
+    from llmlab.transformer.decoder import Decoder
+
+    seen, forward = [], Decoder.forward
+
+    def spy(self, feeds, *args, **kwargs):
+        seen.append([id for feed in feeds for id in feed.ids])
+        return forward(self, feeds, *args, **kwargs)
+
+    monkeypatch.setattr(Decoder, "forward", spy)
+    return seen

@@ -1,0 +1,186 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import llmlab
+from llmlab import Context, LLMLabError
+from llmlab.cache.kv import KVCache
+from tests import tiny
+
+PROMPT = list(range(40, 60))
+GREEDY = {"temperature": 0, "max_tokens": 6}
+
+
+def assert_as_in_a_new_context(model, run):
+    """Each step's probability is the one that a single pass over everything gives."""
+    logits = model.logits(run.prompt.ids + run.ids)[len(run.prompt.ids) - 1 : -1]
+    logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    expected = logprobs[np.arange(len(run.ids)), run.ids]
+    assert np.allclose([step.logprob for step in run.steps], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("length", [20, 19, 1])
+def test_the_same_prompt_or_a_prefix_starts_afresh_and_evaluates_one_token(model, passes, length):
+    context = Context(model)
+    context.complete(PROMPT, **GREEDY)
+    passes.clear()
+    run = context.complete(PROMPT[:length], **GREEDY)
+    assert passes[0] == [PROMPT[length - 1]]
+    assert (run.cache.reused, run.cache.evaluated, run.cache.cause) == (length - 1, 1, "repeated")
+    assert run.ids == Context(model).complete(PROMPT[:length], **GREEDY).ids
+    assert_as_in_a_new_context(model, run)
+
+
+def test_each_request_says_what_it_reused_and_why(model):
+    context = Context(model)
+    first = context.complete(PROMPT, **GREEDY)
+    second = context.complete([*PROMPT, *first.ids, 7], **GREEDY)
+    context.complete([*PROMPT[:5], 9, *PROMPT[6:]], **GREEDY)
+    uses = [
+        (r.cache.cause, r.cache.reused, r.cache.dropped, r.cache.evaluated) for r in context.runs
+    ]
+    assert uses == [("cold", 0, 0, 20), ("extended", 25, 0, 2), ("edited", 5, 27, 15)]
+    assert [t.id for t in context.runs[-1].cache.lost] == second.prompt.ids[5:] + second.ids[:-1]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(0, 30), st.lists(st.integers(3, 6), max_size=9)), max_size=5))
+def test_any_series_of_edits_gives_what_a_new_context_gives(model, edits):
+    context, ids = Context(model), [5]
+    for keep, added in edits:
+        run = context.complete(ids[:keep] + added or [5], max_tokens=3, seed=1)
+        assert_as_in_a_new_context(model, run)
+        ids = run.prompt.ids + run.ids
+
+
+def test_a_long_prompt_goes_through_in_batches(model, passes):
+    run = Context(model).complete(PROMPT * 60, temperature=0, max_tokens=2)
+    assert [len(ids) for ids in passes] == [512, 512, 176, 1]
+    assert_as_in_a_new_context(model, run)
+
+
+@pytest.mark.parametrize("after", [0, 1, 4, 5])
+def test_ctrl_c_in_the_middle_of_a_pass_leaves_the_cache_right(model, monkeypatch, after):
+    context, write, calls = Context(model), KVCache.write, iter(range(99))
+    context.complete(PROMPT[:9] + PROMPT, **GREEDY)
+
+    def interrupted(*args):
+        result = write(*args)
+        if next(calls) == after:
+            raise KeyboardInterrupt
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(KVCache, "write", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            context.complete(PROMPT, **GREEDY)
+    assert context.runs[-1].stop.kind == "cancelled"
+    assert_as_in_a_new_context(model, context.complete(PROMPT, **GREEDY))
+
+
+def test_two_streams_on_one_context_do_not_corrupt_each_other(model):
+    context = Context(model)
+    streams = [context.stream(PROMPT, **GREEDY), context.stream(PROMPT[::-1], **GREEDY)]
+    assert len(list(zip(*streams, strict=True))) == 6
+    for stream in streams:
+        assert_as_in_a_new_context(model, stream.result())
+
+
+def test_a_stream_computes_only_what_is_asked_for_and_break_cancels(model, passes):
+    stream = Context(model).stream(PROMPT, **GREEDY)
+    assert passes == []
+    for _ in stream:
+        break
+    run = stream.result()
+    assert (len(passes), len(run.steps), run.stop.kind) == (1, 1, "cancelled")
+
+
+def test_a_stop_string_ends_the_work_and_never_reaches_the_stream(tmp_path, passes):
+    model = tiny.scripted(tmp_path / "m.gguf", [b"Rome", b".\n#", b"#", b"# Next", b"more"])
+    stream = Context(model).stream("hello", stop="###")
+    assert [(s.text, s.held) for s in stream] == [("Rome", ""), (".\n", "#"), ("", "##"), ("", "")]
+    run = stream.result()
+    assert (run.text, run.stop.kind, run.stop.word, len(passes)) == ("Rome.\n", "word", "###", 4)
+
+
+@pytest.mark.parametrize(
+    ("n_ctx", "max_tokens", "text", "kind", "steps"),
+    [
+        (99, None, "onetwo", "eos", 3),
+        (99, 3, "onetwo", "eos", 3),
+        (99, 1, "one", "limit", 1),
+        (99, 0, "", "limit", 0),
+        (3, None, "onetwo", "context", 2),
+    ],
+)
+def test_each_way_of_stopping(tmp_path, n_ctx, max_tokens, text, kind, steps):
+    context = Context(tiny.scripted(tmp_path / "m.gguf", [b"one", b"two"]), n_ctx)
+    run = context.complete("hello", max_tokens=max_tokens)
+    assert (run.text, run.stop.kind, len(run.ids)) == (text, kind, steps)
+
+
+def test_a_seed_fixes_the_run_and_a_run_records_its_seed(model):
+    context = Context(model)
+    runs = [context.complete(PROMPT, max_tokens=12, seed=seed) for seed in (1, 1, 2, None)]
+    assert runs[0].ids == runs[1].ids != runs[2].ids
+    assert context.complete(PROMPT, max_tokens=12, sampling=runs[3].sampling).ids == runs[3].ids
+
+
+def test_a_step_holds_the_alternatives_and_what_the_samplers_did(model):
+    [step] = Context(model).complete(PROMPT, max_tokens=1, top_k=3, top_p=1, min_p=0).steps
+    best = np.argsort(-model.logits(PROMPT)[-1])[:20].tolist()
+    assert [choice.token.id for choice in step.alternatives] == best
+    assert [choice.removed_by for choice in step.alternatives] == [None] * 3 + ["top_k"] * 17
+    assert sum(choice.chance for choice in step.alternatives) == pytest.approx(1)
+    assert [(s.name, s.count) for s in step.samplers] == [("top_k", 3), ("temperature", 3)]
+    assert step.samplers[0].mass == pytest.approx(sum(c.probability for c in step.alternatives[:3]))
+
+
+def test_a_branch_takes_the_other_token_and_goes_on_from_it(model):
+    context = Context(model)
+    run = context.complete(PROMPT, **GREEDY)
+    other = run.steps[2].alternatives[3].token.id
+    branch = context.branch(run, 2, other).result()
+    rest = Context(model).complete([*PROMPT, *run.ids[:2], other], temperature=0, max_tokens=3)
+    assert branch.ids == [*run.ids[:2], other, *rest.ids]
+    assert [step.forced for step in branch.steps] == [False, False, True, False, False, False]
+    assert_as_in_a_new_context(model, branch)
+
+
+def test_a_branch_to_the_same_token_is_the_same_run(model):
+    context = Context(model)
+    run = context.complete(PROMPT, max_tokens=12, seed=3)
+    again = context.branch(run, 4, run.ids[4]).result()
+    assert (again.ids, again.text) == (run.ids, run.text)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "words"),
+    [
+        ("", {}, "prompt is empty"),
+        ([], {}, "prompt is empty"),
+        (None, {}, "prompt must be"),
+        ([1, 999], {}, r"prompt\[1\] is 999"),
+        ([{"role": "user", "content": "Hi"}], {}, r"Use chat\(\)"),
+        ("a" * 32, {}, "32 tokens.* context of 32"),
+        ("a", {"max_tokens": -3}, "max_tokens"),
+        ("a", {"max_token": 3}, "Did you mean max_tokens"),
+        ("a", {"top_p": float("nan")}, "top_p"),
+    ],
+)
+def test_a_bad_request_is_refused_before_any_work(model, passes, prompt, options, words):
+    with pytest.raises(LLMLabError, match=words):
+        Context(model, n_ctx=32).stream(prompt, **options)
+    assert passes == []
+
+
+def test_a_cache_larger_than_memory_gives_both_sizes(tiny_path):
+    model = llmlab.load(tiny_path, overrides={"llama.context_length": 2**40})
+    with pytest.raises(LLMLabError, match=r"524,288.0 GiB, and this machine has [\d.,]+ GiB"):
+        Context(model, n_ctx=2**40)
+
+
+def test_a_prompt_from_another_vocabulary_is_refused(model, smol):
+    with pytest.raises(LLMLabError, match="another vocabulary"):
+        Context(smol).complete(model.prompt([{"role": "user", "content": "Hi"}]))

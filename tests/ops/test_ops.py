@@ -1,0 +1,35 @@
+import numpy as np
+
+from llmlab.ops import rope
+from llmlab.ops.activations import silu, softmax
+from llmlab.ops.attention import attend
+
+
+def test_attention_equals_a_loop_over_heads_and_tokens():
+    random = np.random.default_rng(0)
+    q, k, v = (random.normal(size=shape) for shape in [(3, 4, 8), (2, 5, 8), (2, 5, 6)])
+    seen = []
+    mixed = attend(q, k, v, 0.5, seen.append)
+    for token, head in np.ndindex(3, 4):
+        visible = 3 + token
+        weights = np.exp(0.5 * k[head // 2, :visible] @ q[token, head])
+        weights /= weights.sum()
+        assert np.allclose(mixed[token, head], weights @ v[head // 2, :visible])
+        assert np.allclose(seen[0][head, token], np.pad(weights, (0, 5 - visible)))
+
+
+def test_after_rope_a_product_depends_on_distance_alone():
+    q, k = np.random.default_rng(0).normal(size=(2, 1, 1, 16)).astype(np.float32)
+
+    def product(here, there):
+        turns = rope.turns_at(np.array([here, there]), rope.frequencies(16, 10_000))
+        return (rope.rotate_neighbours(q, turns[:1]) * rope.rotate_neighbours(k, turns[1:])).sum()
+
+    assert np.isclose(product(5, 2), product(100_005, 100_002), atol=1e-5)
+    assert not np.isclose(product(5, 2), product(5, 3), atol=1e-2)
+
+
+def test_huge_inputs_do_not_overflow():
+    x = np.array([-1e30, 0, 1e30], np.float32)
+    assert np.array_equal(silu(x), [0, 0, x[2]])
+    assert np.array_equal(softmax(x), [0, 0, 1])

@@ -1,0 +1,111 @@
+"""Programs that we did not write, to compare with. A test skips if one is missing, except in CI."""
+
+import ctypes
+import importlib
+import os
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+
+def missing(reason):
+    if os.environ.get("LLMLAB_REQUIRE_PEERS"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def module(name):
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        missing(f"{name} is not installed; it comes with the extra [peers]")
+
+
+def program(name):
+    return shutil.which(name) or missing(f"{name} is not on PATH")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(command, ready_url, **options):
+    """Run a server until the block ends."""
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as process:
+        try:
+            for _ in range(600):
+                assert process.poll() is None, f"{command[0]} exited with {process.returncode}"
+                try:
+                    urllib.request.urlopen(ready_url, timeout=5).close()
+                    break
+                except OSError:
+                    time.sleep(0.1)
+            yield
+        finally:
+            process.terminate()
+
+
+class LlamaVocabulary:
+    """llama.cpp's tokenizer for a file."""
+
+    def __init__(self, path):
+        self.lib = module("llama_cpp")
+        self.llama = self.lib.Llama(str(path), vocab_only=True, verbose=False)
+        self.handle = self.lib.llama_model_get_vocab(self.llama.model)
+
+    def encode(self, text, add_special=True, parse_special=True):
+        data = text.encode()
+        room = 3 * len(data) + 8
+        ids = (ctypes.c_int32 * room)()
+        args = (self.handle, data, len(data), ids, room, add_special, parse_special)
+        return ids[: self.lib.llama_tokenize(*args)]
+
+    def piece(self, id, special):
+        buffer = ctypes.create_string_buffer(1024)
+        size = self.lib.llama_token_to_piece(self.handle, id, buffer, 1024, 0, special)
+        return buffer.raw[:size]
+
+    def stop_ids(self):
+        ids = range(self.lib.llama_vocab_n_tokens(self.handle))
+        return {id for id in ids if self.lib.llama_vocab_is_eog(self.handle, id)}
+
+
+def llama_logits(path, ids):
+    """llama.cpp at its most exact: a float32 cache and no flash attention."""
+    lib = module("llama_cpp")
+    exact = {"type_k": lib.GGML_TYPE_F32, "type_v": lib.GGML_TYPE_F32, "flash_attn": False}
+    llama = lib.Llama(str(path), n_ctx=512, logits_all=True, verbose=False, **exact)
+    llama.eval(ids)
+    return np.array(llama.scores[: len(ids)])
+
+
+def transformers_logits(source, ids, **options):
+    torch, transformers = module("torch"), module("transformers")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, **options
+    )
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def mean_kl(reference, logits):
+    def log_probabilities(scores):
+        scores = scores.astype(np.float64)
+        scores -= scores.max(-1, keepdims=True)
+        return scores - np.log(np.exp(scores).sum(-1, keepdims=True))
+
+    p, q = log_probabilities(reference), log_probabilities(logits)
+    return (np.exp(p) * (p - q)).sum(-1).mean()
+
+
+def normalised_error(reference, logits):
+    return ((reference - logits) ** 2).sum() / (reference**2).sum()

@@ -1,0 +1,30 @@
+import os
+import subprocess
+import sys
+
+import llmlab
+from llmlab.sources import hub
+from tests import checkpoints, peers
+
+
+def test_the_default_model_is_downloaded_and_converted_once(tmp_path, monkeypatch):
+    folder = checkpoints.write_llama(tmp_path / "snapshot")
+    monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path / "new" / "cache"))
+    monkeypatch.setattr(hub, "download", lambda *_: folder)
+    first = llmlab.load()
+    assert first.file.tensors["output.weight"].type == "F16"
+    monkeypatch.delattr(hub, "download")
+    assert llmlab.load().file.path == first.file.path == next((tmp_path / "new/cache").iterdir())
+
+
+def test_with_no_network_and_no_copy_it_says_how_to_use_a_local_file(tmp_path):
+    nowhere = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{peers.free_port()}",
+        "HF_HUB_CACHE": str(tmp_path),
+        "LLMLAB_CACHE": str(tmp_path),
+    }
+    command = [sys.executable, "-m", "llmlab", "run", "-p", "Hi"]
+    done = subprocess.run(command, env=os.environ | nowhere, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert 'llmlab.load("model.gguf")' in done.stderr
+    assert "Traceback" not in done.stderr

@@ -1,0 +1,58 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import llmlab
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, **options):
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_importing_and_generating_load_no_heavy_library(tiny_path):
+    code = (
+        "import sys, llmlab; assert 'numpy' not in sys.modules;"
+        f"llmlab.Context(llmlab.load({str(tiny_path)!r})).complete('hi', max_tokens=2);"
+        "print(*sys.modules)"
+    )
+    heavy = {"matplotlib", "ipywidgets", "IPython", "torch", "transformers", "gguf", "llama_cpp"}
+    assert not heavy & set(python("-c", code).split())
+
+
+@pytest.mark.parametrize("name", llmlab.__all__)
+def test_each_public_name_is_documented(name):
+    assert getattr(llmlab, name).__doc__
+    assert f"llmlab.{name}" in (ROOT / "docs/api.md").read_text()
+
+
+def test_the_readme_example_runs(smol):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert "Paris" in python("-c", example)
+
+
+def test_the_wheel_works_away_from_the_clone(tmp_path, tiny_path):
+    python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ROOT)
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
+    elsewhere["env"]["JUPYTER_DATA_DIR"] = str(tmp_path / "jupyter")
+    code = f"import llmlab; print(llmlab.__file__); llmlab.explore(llmlab.load({str(tiny_path)!r}))"
+    assert python("-c", code, **elsewhere).startswith(str(tmp_path / "site"))
+    assert python("-m", "llmlab", "run", "-m", tiny_path, "-p", "hi", "-n", "9", **elsewhere)
+    assert re.match(r"\d+\.\d+", python("-m", "llmlab", "lab", "--version", **elsewhere))
+    copied = {path.name for path in (tmp_path / "llmlab-notebooks").iterdir()}
+    assert copied == {path.name for path in ROOT.glob("notebooks/*.ipynb")}
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
+def test_notebooks_are_saved_with_static_outputs_only(path):
+    saved = path.read_text()
+    assert '"text/html"' in saved
+    assert "jupyter.widget" not in saved
+    assert len(saved) < 400_000

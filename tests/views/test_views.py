@@ -1,0 +1,61 @@
+import re
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+import llmlab
+from llmlab.views import words
+from llmlab.views.ipython import register
+from llmlab.views.static import static_html
+from llmlab.views.visible import printable, visible
+from tests import tiny
+
+MARKUP = '"><script>alert(1)</script>\x1b[2J'
+
+
+@pytest.mark.parametrize(
+    ("piece", "html"),
+    [
+        (b" a\n\t", "<i>·</i>a<i>↵</i><i>⇥</i>"),
+        ("é·😀".encode(), "é·😀"),
+        (b"\xf0\x9f", r"<i>\xf0</i><i>\x9f</i>"),
+        ("\u202e\u00a0\r".encode(), r"<i>\u202e</i><i>\xa0</i><i>\r</i>"),
+        (b"<b>&", "&lt;b&gt;&amp;"),
+    ],
+)
+def test_what_cannot_be_seen_is_marked(piece, html):
+    assert visible(piece) == html
+
+
+def test_terminal_controls_become_text():
+    assert printable("a\x1b[2J\x9b\r\n\t👨‍👩‍👧") == "a\\x1b[2J\\x9b\\r\n\t👨‍👩‍👧"
+
+
+def test_markup_stays_text_in_every_view(tmp_path):
+    path = tiny.scripted(tmp_path / "m.gguf", [MARKUP.encode()]).file.path
+    model = llmlab.load(path, overrides={"general.name": MARKUP})
+    context = llmlab.Context(model)
+    run = context.chat([{"role": "user", "content": MARKUP}], stop=MARKUP)
+    for thing in (model, run.prompt, run, context):
+        for html in (static_html(thing), llmlab.explore(thing).pane.html):
+            assert "<script" not in html
+            assert "\x1b" not in html
+        assert "&lt;script&gt;" in static_html(thing)
+
+
+def test_a_long_prompt_is_cut_short(model):
+    html = static_html(model.prompt([{"role": "user", "content": "ab " * 20_000}]))
+    assert re.search(r"59,\d{3} tokens not shown", html)
+    assert html.count('class="tok') < 1100
+
+
+def test_a_cell_shows_its_last_value_as_html(model):
+    shell = InteractiveShell()
+    register(shell)
+    run = llmlab.Context(model).complete("hello", max_tokens=3, temperature=0)
+    assert "at the token limit" in shell.display_formatter.format(run)[0]["text/html"]
+
+
+def test_only_certainty_reads_as_100_percent():
+    shares = [0, 1e-9, 0.5, 0.99999, 1]
+    assert [words.percent(s) for s in shares] == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]

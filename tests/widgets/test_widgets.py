@@ -1,0 +1,84 @@
+import pytest
+
+import llmlab
+from tests import tiny
+
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+def click(widget, pick):
+    assert f'data-pick="{pick}"' in widget.pane.html
+    widget.pane._handle_custom_msg(pick, [])
+
+
+def test_clicking_an_alternative_continues_from_it_and_back_undoes_that(model):
+    context = llmlab.Context(model)
+    run = context.complete("hello", max_tokens=6, temperature=0)
+    widget, other = llmlab.explore(run), run.steps[2].alternatives[4].token.id
+    click(widget, "step:2")
+    click(widget, f"token:{other}")
+    widget.wait()
+    assert widget.value.ids[:3] == [*run.ids[:2], other]
+    assert "your choice" in widget.pane.html
+    assert len(context.runs) == 1
+    widget.back()
+    assert widget.value is run
+
+
+def test_generation_can_be_stopped(tmp_path):
+    endless = tiny.scripted(tmp_path / "m.gguf", [b"on", b" and"], end=False)
+    context = llmlab.Context(endless)
+    widget = llmlab.explore(context)
+    widget.pane.observe(
+        lambda change: "step:2" in change.new and widget.stop_button.click(), "html"
+    )
+    widget.prompt.value = "hello"
+    widget.send()
+    widget.wait()
+    assert (widget.value.stop.kind, widget.value.text) == ("cancelled", "on andon")
+
+
+def test_editing_messages_changes_the_prompt(model):
+    widget = llmlab.explore(model.prompt(HELLO))
+    widget.editor.add()
+    widget.editor.children[1].content.value = "a b"
+    widget.editor.children[0].remove.click()
+    widget.opens_reply.value = False
+    assert widget.value.text == "<|im_start|>assistant\na b<|im_end|>\n"
+    assert "a<i>·</i>b" in widget.pane.html
+
+
+def test_an_error_shows_in_the_widget_and_keeps_the_last_good_prompt(tiny_path):
+    strict = "{{ raise_exception('No system') if messages[0].role == 'system' }}" + tiny.CHATML
+    prompt = llmlab.load(tiny_path, template=strict).prompt(HELLO)
+    widget = llmlab.explore(prompt)
+    widget.editor.children[0].role.value = "system"
+    assert "line 1: No system" in widget.problem.html
+    assert widget.value is prompt
+    widget.editor.children[0].role.value = "user"
+    assert widget.problem.html == ""
+
+
+def test_the_cache_widget_follows_its_context_and_sends_prompts(model):
+    context = llmlab.Context(model)
+    widget = llmlab.explore(context)
+    widget.send()
+    assert "prompt is empty" in widget.problem.html
+    first = context.complete("one two", max_tokens=2, temperature=0)
+    click(widget, "request:1")
+    assert (widget.value, widget.prompt.value) == (first, "one two")
+    widget.prompt.value = "one 2"
+    widget.send()
+    widget.wait()
+    assert "Reused 4 of the prompt&#39;s 5 tokens" in widget.pane.html
+
+
+def test_a_widget_carries_a_static_view_for_saved_notebooks(model):
+    bundle = llmlab.explore(model.prompt(HELLO))._repr_mimebundle_()
+    assert "application/vnd.jupyter.widget-view+json" in bundle
+    assert "&lt;|im_start|&gt;" in bundle["text/html"]
+
+
+def test_something_with_no_widget_is_named():
+    with pytest.raises(llmlab.LLMLabError, match="no widget for int"):
+        llmlab.explore(3)
