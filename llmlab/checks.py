@@ -3,7 +3,7 @@
 import difflib
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
@@ -75,10 +75,23 @@ def check_text(name: str, value: object) -> None:
         ) from None
 
 
+def check_type(name: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {wanted}, not {type(value).__name__}.")
+
+
+def check_names(what: str, names: Iterable[object], known: Collection[str]) -> None:
+    """Refuse a name that is not known, and say which one may have been meant."""
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise InputError(f"There is no {what} {name!r:.80}. {suggest(name, known)}")
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
     """The sentence that follows "no such name": the nearest choice, or else all of them."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1)
+    nearest = [c for c in by_lower_case if name and c.startswith(str(name).lower())] or nearest
     if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]}?"
     return f"Choose from: {', '.join(by_lower_case.values())}."

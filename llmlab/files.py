@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
+from llmlab.checks import check_type
 from llmlab.errors import FileError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -15,6 +16,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 def as_path(path: PathLike) -> Path:
     """The path with `~` expanded, since a notebook has no shell to do that."""
+    check_type("A file's name", path, str | os.PathLike, "text or a Path")
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's version raises on "~name")
 
 

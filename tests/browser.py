@@ -1,5 +1,6 @@
 """Real JupyterLab, started by `llmlab lab`, in headless Chromium."""
 
+import json
 import os
 import sys
 from contextlib import contextmanager
@@ -8,6 +9,10 @@ from pathlib import Path
 from tests import peers
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+SETTINGS = {
+    "notebook-extension/tracker": {"windowingMode": "none"},  # draw cells that are off the screen
+    "apputils-extension/notification": {"fetchNews": "false"},
+}
 
 
 class Notebook:
@@ -38,7 +43,7 @@ class Notebook:
         cell = self.page.locator(".jp-CodeCell").filter(
             has=self.page.locator(".cm-content", has_text=source)
         )
-        return cell.locator(".jp-OutputArea")
+        return cell.locator(".jp-OutputArea-output").last
 
     def photograph(self, output, name):
         """With LLMLAB_SCREENSHOTS naming a folder, save the output there in both themes."""
@@ -54,9 +59,10 @@ def lab(folder, notebook=None):
     """With no `notebook`, the one that `llmlab lab` opens by itself."""
     playwright, chromium = peers.module("playwright.sync_api"), peers.program("chromium")
     url = f"http://127.0.0.1:{(port := peers.free_port())}"
-    settings = folder / "config/lab/user-settings/@jupyterlab/notebook-extension"
-    settings.mkdir(parents=True)
-    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
+    for name, value in SETTINGS.items():
+        path = folder / f"config/lab/user-settings/@jupyterlab/{name}.jupyterlab-settings"
+        path.parent.mkdir(parents=True)
+        path.write_text(json.dumps(value))
     private = {f"JUPYTER_{name.upper()}_DIR": str(folder / name) for name in ("config", "data")}
     command = [sys.executable, "-m", "llmlab", "lab", "--no-browser", "--allow-root"]
     command += ["--ip=127.0.0.1", "--port", str(port), "--IdentityProvider.token=test"]

@@ -45,9 +45,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         if argv[:1] == [name]:
             module = importlib.import_module(f"llmlab.cli.{name}")
             module.configure(command)
-            command.set_defaults(main=module.main)
+            command.set_defaults(main=module.main, parser=command)
     args, rest = parser.parse_known_args(argv or ["--help"])
     if rest and "rest" not in args:
-        parser.error(f"unrecognized arguments: {' '.join(map(repr, rest))}")
+        args.parser.error(f"unrecognized arguments: {' '.join(map(repr, rest))}")
     args.rest = rest
     return args

@@ -2,28 +2,66 @@
 
 import argparse
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from llmlab.engine.model import Model, load
+from llmlab.errors import InputError
 from llmlab.files import as_path, read_text
 from llmlab.sampling.settings import Sampling
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
+_OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
+    "int": int,
+    "float": float,
+    "bool": lambda text: {"true": True, "false": False}[text.lower()],
+    "str": str,
+}
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", "--model", help="a GGUF file (default: SmolLM2-135M-Instruct)")
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--override-kv",
+        action="append",
+        default=[],
+        metavar="KEY=TYPE:VALUE",
+        help="replace a metadata value; TYPE is int, float, bool or str; may be repeated",
+    )
 
 
 def load_model(args: argparse.Namespace) -> Model:
-    return load(args.model)
+    return load(args.model, overrides=overrides(args))
+
+
+def overrides(args: argparse.Namespace) -> dict[str, Any]:
+    # As in llama.cpp, one flag may hold several, with commas between them.
+    texts = [part for text in args.override_kv for part in re.split(r",(?=[\w.-]+=\w+:)", text)]
+    return dict(map(_override, texts))
+
+
+def _override(text: str) -> tuple[str, Any]:
+    key, _, typed_value = text.partition("=")
+    kind, colon, value = typed_value.partition(":")
+    if key and colon:
+        with suppress(KeyError, ValueError):
+            return key, _OVERRIDE_TYPES[kind](value)
+    raise InputError(
+        f"--override-kv {text} is not KEY=TYPE:VALUE with a value of that type. The types are "
+        "int, float, bool and str, as in tokenizer.ggml.add_bos_token=bool:false"
+    )
 
 
 def add_prompt(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
-    source.add_argument("-f", "--file", help="a UTF-8 file with the text, less its last newline")
+    source.add_argument("-f", "--file", help="a UTF-8 file, less its last newline; - is stdin")
     parser.add_argument(
         "--no-escape", action="store_true", help=r"do not read \n, \r, \t and \\ as escapes"
     )
@@ -31,7 +69,9 @@ def add_prompt(parser: argparse.ArgumentParser) -> None:
 
 def prompt_text(args: argparse.Namespace) -> str:
     if args.file is not None:
-        return read_text(as_path(args.file)).removesuffix("\n")
+        return read_text(as_path("/dev/stdin" if args.file == "-" else args.file)).removesuffix(
+            "\n"
+        )
     return typed(args.prompt, args)
 
 
@@ -62,4 +102,6 @@ def sampling_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 def count_or_none(text: str) -> int | None:
     """llama.cpp writes -1 for "none"."""
-    return None if int(text) == -1 else int(text)
+    if text != "-1" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor -1")
+    return None if text == "-1" else int(text)

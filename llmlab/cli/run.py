@@ -18,8 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the most tokens to generate (default: -1, no limit)")  # fmt: skip
     add("-c", "--ctx-size", type=int, default=2048, metavar="N",
         help="tokens for prompt and reply (default: 2048; 0 is the model's most)")  # fmt: skip
-    add("-r", "--reverse-prompt", action="append", default=[], metavar="TEXT",
-        help="stop at this text; may be repeated")  # fmt: skip
+    add("-r", "--reverse-prompt", "--stop", action="append", default=[], metavar="TEXT",
+        help="stop at this text; may be repeated; write -r=--- for text that starts with -")  # fmt: skip
     options.add_sampling(parser)
 
 

@@ -18,7 +18,10 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True)
 class CacheUse:
-    """`reused + evaluated` is the length of the prompt."""
+    """`reused + evaluated` is the length of the prompt, unless it was cancelled on the way in.
+
+    The steps that a branch repeats count as part of its prompt.
+    """
 
     reused: int
     evaluated: int

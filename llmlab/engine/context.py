@@ -5,7 +5,7 @@ from typing import Any
 
 import psutil
 
-from llmlab.checks import check_count
+from llmlab.checks import check_count, check_type
 from llmlab.engine.log import RunLog
 from llmlab.engine.model import Model
 from llmlab.engine.reply import Reply
@@ -25,8 +25,7 @@ class Context:
     """
 
     def __init__(self, model: Model, n_ctx: int = 2048) -> None:
-        if not isinstance(model, Model):
-            raise InputError(f"model must come from llmlab.load(), not be {type(model).__name__}.")
+        check_type("model", model, Model, "what llmlab.load() gives")
         check_count("n_ctx", n_ctx, low=2)
         shape = model.decoder.config.cache_shape
         self.model = model
@@ -53,6 +52,8 @@ class Context:
 
     def chat(self, messages: Sequence[Message], **settings: Any) -> Run:
         """Answer `messages`. This is `complete(model.prompt(messages))`."""
+        if not messages:
+            raise InputError("messages is empty, so there is nothing to answer.")
         return self.complete(self.model.prompt(messages), **settings)
 
     def stream(self, prompt: PromptLike, **settings: Any) -> Stream:
@@ -62,6 +63,7 @@ class Context:
 
     def branch(self, run: Run, step: int, token_id: int) -> Stream:
         """What if `run` had taken another token at `step`? It goes on with the same settings."""
+        check_type("run", run, Run, "a Run")
         check_count("step", step, high=len(run.steps) - 1)
         check_count("token_id", token_id, high=len(self.model.tokenizer) - 1)
         rules = run.request.rules

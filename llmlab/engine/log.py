@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from llmlab.engine.run import Run
 
@@ -15,11 +16,14 @@ class RunLog:
         self._runs: deque[Run] = deque(maxlen=keep)
         self._followers: list[weakref.WeakMethod[Callable[[], None]]] = []
 
+    def __repr__(self) -> str:
+        return repr(list(self._runs))
+
     def __len__(self) -> int:
         return len(self._runs)
 
-    def __getitem__(self, index: int) -> Run:
-        return self._runs[index]
+    def __getitem__(self, index: int | slice) -> Any:
+        return list(self._runs)[index]
 
     def __iter__(self) -> Iterator[Run]:
         return iter(tuple(self._runs))

@@ -1,5 +1,6 @@
 """A model: one file, and the stages that are read from it when they are first needed."""
 
+import difflib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -10,7 +11,7 @@ import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
-from llmlab.checks import optional, suggest
+from llmlab.checks import check_names, check_type, optional
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.errors import InputError, LLMLabWarning, TemplateError
 from llmlab.files import PathLike
@@ -39,10 +40,21 @@ def load(
 
     `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
     """
-    if kernels not in KERNELS:
-        raise InputError(f"There are no kernels named {kernels!r}. {suggest(kernels, KERNELS)}")
+    check_names("choice of kernels", [kernels], KERNELS)
+    check_type("overrides", overrides, Mapping | None, "a dict of metadata keys and values")
     chosen = None if template is None else find_template(template)
-    return Model(open_source(source).with_metadata(overrides or {}), chosen, KERNELS[kernels])
+    file = open_source(source)
+    _warn_of_typos(overrides or {}, file.metadata)
+    return Model(file.with_metadata(overrides or {}), chosen, KERNELS[kernels])
+
+
+def _warn_of_typos(overrides: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
+    for key in map(str, overrides.keys() - metadata.keys()):
+        # Real keys often differ by one changed letter (bos, eos, eot), but not by a missing one.
+        others = [other for other in metadata if len(other) != len(key)]
+        for near in difflib.get_close_matches(key, others, n=1, cutoff=0.95):
+            message = f"The file has no key {key}, so it is added. Did you mean {near}?"
+            warnings.warn(message, LLMLabWarning, stacklevel=3)
 
 
 class Model:
@@ -108,8 +120,13 @@ class Model:
         """Put `messages` through the chat template and the tokenizer."""
         vocabulary = self.tokenizer.vocabulary
         bos, eos = vocabulary.role_text("bos"), vocabulary.role_text("eos")
-        variables = deepcopy({"bos_token": bos, "eos_token": eos, "tools": tools, **variables})
-        chat = Chat(checked_messages(messages), add_generation_prompt, variables)
+        given = deepcopy(variables | ({"tools": tools} if tools else {}))
+        if ignored := sorted(given.keys() - self.template.variables):
+            read = ", ".join(sorted(self.template.variables))
+            message = f"The template ignores {', '.join(ignored)}. It reads: {read}."
+            warnings.warn(message, LLMLabWarning, stacklevel=2)
+        chat = Chat(checked_messages(messages), add_generation_prompt, given)
+        variables = {"bos_token": bos, "eos_token": eos, **given}
         text = self.template.render(chat.messages, add_generation_prompt, **variables).text
         # Where the tokenizer adds these itself, the template's would be a second one.
         text = text.removeprefix(bos) if vocabulary.add_bos else text
@@ -125,7 +142,7 @@ class Model:
                 f"ids has {len(ids):,} tokens, and this model takes 1 to {self.trained_length:,}."
             )
         cache = KVCache(config.cache_shape, limit=len(ids))
-        logits = np.empty((len(ids), config.vocabulary), np.float32)
+        logits = np.empty((len(ids), config.vocabulary_size), np.float32)
         for start in range(0, len(ids), BATCH_TOKENS):
             part = ids[start : start + BATCH_TOKENS]
             [logits[start : start + len(part)]] = self.decoder.forward(

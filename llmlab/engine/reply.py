@@ -45,8 +45,9 @@ class Reply:
         forced, self._force = self._force, None
         ids = [drawn if forced is None else forced, *trace.start.best(TOP).ids]
         choice, *alternatives = describe_choices(trace, ids, self._tokenizer)
-        text = self._watcher.push(choice.token.id, choice.token.printed)
         samplers = summarise_stages(trace)
+        # Nothing has changed up to here, so Ctrl-C in the work above leaves the reply whole.
+        text = self._watcher.push(choice.token.id, choice.token.printed)
         return self._add(
             Step(
                 choice, text, self._watcher.held, tuple(alternatives), samplers, forced is not None

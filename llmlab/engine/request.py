@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, TypeAlias
 
-from llmlab.checks import check_count, check_text, suggest
+from llmlab.checks import check_count, check_names, check_text, check_type
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt
 from llmlab.errors import InputError
@@ -46,11 +46,8 @@ def make_request(
 
 
 def _sampling(base: Sampling, changes: Mapping[str, Any]) -> Sampling:
-    if not isinstance(base, Sampling):
-        raise InputError(f"sampling must be an llmlab.Sampling, not {type(base).__name__}.")
-    known = ["max_tokens", "stop", "sampling", *asdict(base)]
-    for name in changes.keys() - known:
-        raise InputError(f"There is no setting {name!r}. {suggest(name, known)}")
+    check_type("sampling", base, Sampling, "an llmlab.Sampling")
+    check_names("setting", changes, ["max_tokens", "stop", "sampling", *asdict(base)])
     sampling = replace(base, **changes)
     return sampling if sampling.seed is not None else replace(sampling, seed=secrets.randbits(31))
 
@@ -69,6 +66,9 @@ def _as_prompt(model: Model, prompt: PromptLike) -> Prompt:
         check_text("prompt", prompt)
         return Prompt(prompt, tuple(tokenizer.tokenize(prompt)), model=model)
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
-        raise InputError("prompt is a list of messages. Use chat(), or model.prompt(messages).")
+        raise InputError("prompt is a list of messages. Pass model.prompt(messages) instead.")
     ids = tokenizer.check_ids(prompt, "prompt")
-    return Prompt(tokenizer.decode(ids, special=True), tuple(tokenizer.tokens(ids)), model=model)
+    # As in any other prompt, the text leaves out a BOS that the tokenizer would add.
+    added = tokenizer.vocabulary.add_bos and ids[:1] == [tokenizer.vocabulary.roles["bos"]]
+    text = tokenizer.decode(ids[1:] if added else ids, special=True)
+    return Prompt(text, tuple(tokenizer.tokens(ids)), model=model)

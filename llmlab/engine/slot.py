@@ -16,15 +16,13 @@ class Slot:
     def __init__(self, model: Model, n_ctx: int) -> None:
         self.cache = KVCache(model.decoder.config.cache_shape, limit=n_ctx)
         self._model = model
-        self._prompt_length = 0
+        self.prompt_length = 0  # of the latest request; the rest of the cache is its reply
         self._lock = threading.Lock()  # a widget generates on a thread of its own
 
-    def begin(self, prompt: Sequence[int]) -> CacheUse:
-        """Say what a new prompt will get from the cache."""
+    def forecast(self, prompt: Sequence[int]) -> CacheUse:
+        """What a prompt would get from the cache as it is now."""
         with self._lock:
-            use = explain_reuse(self.cache.ids, self._prompt_length, prompt, self._model.tokenizer)
-            self._prompt_length = len(prompt)
-        return use
+            return explain_reuse(self.cache.ids, self.prompt_length, prompt, self._model.tokenizer)
 
     def evaluate(self, ids: Sequence[int]) -> Floats | None:
         """Take the cache one batch closer to `ids`. Once it is there, give the next logits.
@@ -37,6 +35,6 @@ class Slot:
             self.cache.keep(plan.reused)
             batch = ids[plan.reused : plan.reused + BATCH_TOKENS]
             arrives = len(batch) == plan.evaluated
-            feed = Feed(self.cache, batch, logits=1 if arrives else 0)
+            feed = Feed(self.cache, batch, logit_rows=1 if arrives else 0)
             [logits] = self._model.decoder.forward([feed], self._model.kernels)
         return logits[0] if arrives else None

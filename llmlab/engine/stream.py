@@ -1,7 +1,9 @@
 """The generation loop. Everything that generates goes through here."""
 
+import threading
 import time
-from collections.abc import Iterator
+from dataclasses import replace
+from typing import Self
 
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.log import RunLog
@@ -17,20 +19,28 @@ class Stream:
 
     def __init__(self, reply: Reply, slot: Slot, log: RunLog, kernels: str) -> None:
         self._reply, self._slot, self._log, self._kernels = reply, slot, log, kernels
-        self._cache_use: CacheUse | None = None
+        self._given = list(reply.ids)  # the prompt, and for a branch the steps that it repeats
+        self._use: CacheUse | None = None
         self._seconds = 0.0
         self._cancelled = False
         self._run: Run | None = None
+        self._lock = threading.RLock()
 
-    def __iter__(self) -> Iterator[Step]:
-        """Leaving the loop early, by `break` or by Ctrl-C, cancels the reply."""
-        try:
-            yield from iter(self._next_step, None)
-        finally:
-            self._close()
+    def __iter__(self) -> Self:
+        return self
 
     def __next__(self) -> Step:
-        if (step := self._next_step()) is None:
+        with self._lock:
+            started = time.perf_counter()
+            try:
+                step = self._advance()
+            except KeyboardInterrupt:
+                self._close()
+                raise
+            self._seconds += time.perf_counter() - started
+            if step is None or self._reply.stop is not None:
+                self._close()
+        if step is None:
             raise StopIteration
         return step
 
@@ -49,24 +59,20 @@ class Stream:
             pass
         return self._close()
 
-    def _next_step(self) -> Step | None:
-        reply, started, step = self._reply, time.perf_counter(), None
-        self._begin()
-        while step is None and reply.stop is None and not self._cancelled:
-            logits = self._slot.evaluate(reply.ids)  # None while a long prompt is going through
+    def _advance(self) -> Step | None:
+        reply, slot = self._reply, self._slot
+        while reply.stop is None and not self._cancelled:
+            if self._use is None:
+                self._use = replace(slot.forecast(self._given), evaluated=0)
+                slot.prompt_length = len(self._given)
+            logits = slot.evaluate(reply.ids)  # None while a long prompt is still going through
+            done = len(slot.cache) if logits is None else len(self._given)
+            self._use = replace(self._use, evaluated=min(done, len(self._given)) - self._use.reused)
             if logits is not None and reply.request.rules.max_tokens == 0:
                 reply.finish(StopKind.LIMIT)  # the request only fills the cache
             elif logits is not None:
-                step = reply.advance(logits)
-        self._seconds += time.perf_counter() - started
-        if step is None or reply.stop is not None:
-            self._close()
-        return step
-
-    def _begin(self) -> CacheUse:
-        if self._cache_use is None:
-            self._cache_use = self._slot.begin(self._reply.request.prompt.ids)
-        return self._cache_use
+                return reply.advance(logits)
+        return None
 
     def _close(self) -> Run:
         if self._run is None:
@@ -77,7 +83,7 @@ class Stream:
             self._run = Run(
                 text=reply.text,
                 stop=reply.stop,
-                cache=self._begin(),
+                cache=self._use or CacheUse(0, 0, self._slot.forecast(self._given).cause, lost=()),
                 steps=self.steps,
                 request=reply.request,
                 kernels=self._kernels,

@@ -41,7 +41,9 @@ def write(
     total = sum(tensor.nbytes for tensor in tensors)
     with (
         replacing(path) as file,
-        tqdm(desc="Writing", total=total, unit="B", unit_scale=True, disable=not progress) as bar,
+        tqdm(
+            desc="Writing GGUF", total=total, unit="B", unit_scale=True, disable=not progress
+        ) as bar,
     ):
         file.write(header + bytes(-len(header) % alignment))
         for tensor in tensors:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llmlab.arrays import Bytes, Floats
+from llmlab.arrays import Bytes, Floats, as_numbers
 from llmlab.errors import InputError, UnsupportedError
 from llmlab.quant.format import Format
 from llmlab.quant.table import FORMATS, find_format
@@ -15,7 +15,7 @@ PIECE = 1 << 17  # weights at a time: the temporary arrays then stay in the proc
 
 def quantize(array: ArrayLike, type: str) -> Bytes:
     """Store float [..., columns] as uint8 [..., bytes a row], in the format named `type`."""
-    format, weights = find_format(type), np.atleast_1d(array)
+    format, weights = find_format(type), as_numbers("array", array)
     if format.encode is None:
         writable = ", ".join(name for name, other in FORMATS.items() if other.encode)
         raise UnsupportedError(f"llmlab cannot write {format.name}. It writes {writable}.")

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llmlab.checks import check_count, check_number, suggest
+from llmlab.arrays import as_numbers
+from llmlab.checks import check_count, check_names, check_number
 from llmlab.errors import InputError
 from llmlab.sampling import samplers
 from llmlab.sampling.candidates import Candidates
@@ -27,9 +28,7 @@ class Sampling:
     seed: int | None = None  # None picks one at random, and the run records it
 
     def __new__(cls, **settings: Any) -> Self:
-        known = [field.name for field in fields(cls)]
-        for name in settings.keys() - known:
-            raise InputError(f"There is no setting {name!r}. {suggest(name, known)}")
+        check_names("setting", settings, [field.name for field in fields(cls)])
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
@@ -41,7 +40,10 @@ class Sampling:
             check_count("seed", self.seed)
 
     def apply(self, logits: ArrayLike, history: Sequence[int] = ()) -> SamplerTrace:
-        """Run the chain on logits [vocabulary]. `history` is the ids that came before them."""
+        """Run the chain on logits [vocabulary].
+
+        `history` is the ids that came before them. None of these four samplers looks at it.
+        """
         start = candidates = _everything(logits)
         stages = []
         for name, sampler in self._chain():
@@ -61,7 +63,7 @@ class Sampling:
 
 
 def _everything(logits: ArrayLike) -> Candidates:
-    scores = np.array(logits, np.float32)
+    scores = as_numbers("logits", logits).astype(np.float32)
     if scores.ndim != 1 or not scores.size:
         raise InputError(
             f"logits must be one row, [vocabulary], not an array of shape {scores.shape}. "

@@ -1,29 +1,47 @@
-"""Downloads from Hugging Face. Its own library keeps the cache and draws the progress bars."""
+"""Downloads from Hugging Face. Its own library keeps the cache."""
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from tqdm.auto import tqdm
 
 from llmlab.errors import FileError, InputError
 
+DESCRIPTIONS = ("*.json", "*.jinja")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
-_USE_LOCAL = (
-    "To use a model that is already on disk, give its path: "
-    'llmlab.load("model.gguf"), or -m model.gguf on the command line.'
-)
+_USE_LOCAL = 'A model that is already on disk needs no network: give its path, as in llmlab.load("model.gguf").'
 
 
-def download(repo: str, patterns: Sequence[str]) -> Path:
-    """The folder that holds the repository's top-level files that match `patterns`."""
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+def snapshot(repo: str) -> Path:
+    """A folder with the small files that describe a model. Offline, it is the last one fetched."""
     with explaining(repo):
         folder = huggingface_hub.snapshot_download(
-            repo, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            repo, allow_patterns=list(DESCRIPTIONS), ignore_patterns=["*/*"], tqdm_class=_NoBar
         )
     return Path(folder)
+
+
+def fetch(repo: str, folder: Path, name: str) -> Path:
+    """Add one large file to a `snapshot`, with a progress bar."""
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"desc": f"Downloading {repo}", "disable": False})
+
+    with explaining(repo):  # the folder is named after its commit
+        return Path(
+            huggingface_hub.hf_hub_download(repo, name, revision=folder.name, tqdm_class=Bar)
+        )
 
 
 @contextmanager
@@ -37,6 +55,10 @@ def explaining(repo: str) -> Iterator[None]:
         raise FileError(
             f"{repo} is gated. Accept its terms at huggingface.co/{repo}, then run: hf auth login"
         ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise FileError(
+            f"{repo} has no safetensors weights. llmlab does not open PyTorch pickles."
+        ) from error
     except errors.RepositoryNotFoundError as error:
         raise FileError(
             f"Hugging Face has no model {repo}. Check the name. If it is private: hf auth login"
@@ -46,5 +68,5 @@ def explaining(repo: str) -> Iterator[None]:
             raise FileError(f"Could not save the download of {repo}: {error}.") from error
         raise FileError(
             f"Could not download {repo} from Hugging Face, and there is no copy here. "
-            f"Check the network and the name. {_USE_LOCAL}"
+            f"Check the network, and that the name is org/repo. {_USE_LOCAL}"
         ) from error

@@ -1,11 +1,13 @@
 """From what a user calls a model to an open file."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
 from llmlab import gguf
+from llmlab.errors import FileError
 from llmlab.files import PathLike, as_path, reporting
 from llmlab.sources.conversion import convert
 
@@ -13,17 +15,19 @@ DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def open_source(source: PathLike | None) -> gguf.GGUFFile:
-    return gguf.read(default_model() if source is None else source)
+    return default_model() if source is None else gguf.read(source)
 
 
-def default_model() -> Path:
-    """The default model's file. The first call downloads and converts it; later ones just look."""
+def default_model() -> gguf.GGUFFile:
+    """The first call downloads and converts it. Later ones just open the result."""
     path = cache_folder() / f"{DEFAULT_REPO.replace('/', '--')}-f16.gguf"
-    if not path.exists():
-        with reporting("create", path.parent):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        convert(f"hf:{DEFAULT_REPO}", path, "f16", progress=True)
-    return path
+    with suppress(FileError):  # a copy that is missing or cut short is made again
+        file = gguf.read(path)
+        file.tensors["token_embd.weight"].read()
+        return file
+    with reporting("create", path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    return gguf.read(convert(f"hf:{DEFAULT_REPO}", path, "f16", progress=True))
 
 
 def cache_folder() -> Path:

@@ -22,9 +22,10 @@ def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
             f"There are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}."
         )
     for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or "role" not in message:
+        fields = message.keys() if isinstance(message, Mapping) else set()
+        if "role" not in fields or not fields & {"content", "tool_calls"}:
             raise InputError(f"messages[{index}] needs a role and content, as in {_EXAMPLE}.")
         check_text(f"messages[{index}].role", message["role"])
-        if isinstance(message.get("content"), str):
+        if not isinstance(message.get("content"), list | None):
             check_text(f"messages[{index}].content", message["content"])
     return [deepcopy(dict(message)) for message in messages]

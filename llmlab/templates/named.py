@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from llmlab.checks import suggest
+from llmlab.checks import check_type, suggest
 from llmlab.errors import InputError
 from llmlab.files import read_text
 from llmlab.templates.template import Template
@@ -14,7 +14,8 @@ def find_template(template: Template | str) -> Template:
     """The template that a user means by a format's name or by Jinja source."""
     if isinstance(template, Template):
         return template
-    if isinstance(template, str) and ("{{" in template or "{%" in template):
+    check_type("template", template, str, "Jinja source, a format's name or a Template")
+    if "{{" in template or "{%" in template:
         return Template(template)
     if template not in FORMATS:
         raise InputError(

@@ -3,9 +3,11 @@
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jinja2
+from jinja2 import meta
 
 from llmlab.checks import check_text
 from llmlab.errors import TemplateError
@@ -39,6 +41,11 @@ class Template:
             raise TemplateError(message, error.lineno) from None
         except (RecursionError, SyntaxError):  # Python's own limits on nesting
             raise TemplateError("The template is nested too deeply to compile.") from None
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names that the template reads."""
+        return frozenset(meta.find_undeclared_variables(make_environment().parse(self.source)))
 
     def render(
         self,

@@ -1,11 +1,14 @@
 """The steps that every tokenizer shares: special tokens, then words, then tokens."""
 
+import reprlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from itertools import chain
 from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from llmlab.checks import check_text
 from llmlab.errors import InputError, LLMLabWarning, UnsupportedError
@@ -23,6 +26,9 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = read_vocabulary(metadata)
         self._metadata = metadata
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer {self.vocabulary.model!r} of {len(self):,} tokens>"
 
     def __len__(self) -> int:
         return len(self.vocabulary.texts)
@@ -67,13 +73,13 @@ class Tokenizer:
 
     def check_ids(self, ids: Iterable[int], name: str = "ids") -> list[int]:
         """`ids` as plain numbers, once it is sure that each one is a token."""
-        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        if isinstance(ids, str | bytes) or not np.iterable(ids):
             raise InputError(f"{name} must be a list of token ids, not {type(ids).__name__}.")
         ids = list(ids)
         for index, id in enumerate(ids):
             if isinstance(id, bool) or not isinstance(id, Integral) or not 0 <= id < len(self):
                 raise InputError(
-                    f"{name}[{index}] is {id!r:.60}, but ids run from 0 to {len(self) - 1}."
+                    f"{name}[{index}] is {reprlib.repr(id)}, and not an id from 0 to {len(self) - 1}."
                 )
         return [int(id) for id in ids]
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.transformer.batch import Part, Pass
+from llmlab.transformer.batch import Batch, Part
 from llmlab.transformer.config import Config
 from llmlab.transformer.family import Family
 from llmlab.transformer.parts import linear
@@ -18,24 +18,24 @@ def grouped_query(weights: Weights, config: Config, family: Family) -> Part:
     to_v = linear(weights, "attn_v", kv_heads * config.value_width, config.width)
     output = linear(weights, "attn_output", config.width, heads * config.value_width)
 
-    def forward(x: Floats, step: Pass) -> Floats:  # [tokens, width]
-        q = family.rotate(to_q(x, step).reshape(len(x), heads, -1), step.turns)
-        k = family.rotate(to_k(x, step).reshape(len(x), kv_heads, -1), step.turns)
-        v = to_v(x, step).reshape(len(x), kv_heads, -1)
-        mixed = attend_each(q, k, v, config.key_width**-0.5, step)  # [tokens, heads, value width]
-        return output(mixed.reshape(len(x), -1), step)
+    def forward(x: Floats, batch: Batch) -> Floats:  # [tokens, width]
+        q = family.rotate(to_q(x, batch).reshape(len(x), heads, -1), batch.turns)
+        k = family.rotate(to_k(x, batch).reshape(len(x), kv_heads, -1), batch.turns)
+        v = to_v(x, batch).reshape(len(x), kv_heads, -1)
+        mixed = attend_each(q, k, v, config.key_width**-0.5, batch)  # [tokens, heads, value width]
+        return output(mixed.reshape(len(x), -1), batch)
 
     return forward
 
 
-def attend_each(q: Floats, k: Floats, v: Floats, scale: float, step: Pass) -> Floats:
+def attend_each(q: Floats, k: Floats, v: Floats, scale: float, batch: Batch) -> Floats:
     """Each sequence adds to its own cache and attends to that alone."""
     for name, array in (("q", q), ("k", k), ("v", v)):
-        step.show(name, array)
+        batch.show(name, array)
     mixed = []
-    for feed, rows in step.sequences():
-        keys, values = feed.cache.write(step.layer, k[rows], v[rows])
+    for feed, rows in batch.sequences():
+        keys, values = feed.cache.write(batch.layer, k[rows], v[rows])
         mixed.append(
-            step.kernels.attend(q[rows], keys, values, scale, lambda w: step.show("attention", w))
+            batch.kernels.attend(q[rows], keys, values, scale, lambda w: batch.show("attention", w))
         )
     return np.concatenate(mixed)

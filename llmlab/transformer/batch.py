@@ -22,11 +22,11 @@ class Feed:
 
     cache: KVCache
     ids: Sequence[int]
-    logits: int = 1  # how many of the last tokens need logits; they are costly
+    logit_rows: int = 1  # how many of the last tokens need logits; they are costly
 
 
 @dataclass(frozen=True)
-class Pass:
+class Batch:
     """All that a part of the decoder needs to know, beyond its weights and its input.
 
     The feeds' tokens are stacked as the rows of one array, so that they share each matmul.
@@ -38,7 +38,7 @@ class Pass:
     tap: Tap
     layer: int = 0
 
-    def at(self, layer: int) -> "Pass":
+    def at(self, layer: int) -> "Batch":
         return replace(self, layer=layer)
 
     def show(self, name: str, array: Floats) -> Floats:
@@ -53,4 +53,4 @@ class Pass:
             start += len(feed.ids)
 
 
-Part: TypeAlias = Callable[[Floats, Pass], Floats]  # [tokens, inputs] -> [tokens, outputs]
+Part: TypeAlias = Callable[[Floats, Batch], Floats]  # [tokens, inputs] -> [tokens, outputs]

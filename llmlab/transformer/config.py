@@ -40,10 +40,10 @@ class Keys:
 
 @dataclass(frozen=True)
 class Config:
-    vocabulary: int
+    vocabulary_size: int
     layers: int
     width: int  # of the residual stream
-    feed_forward: int
+    hidden_width: int  # inside the feed-forward network
     heads: int
     kv_heads: int
     key_width: int  # of one head
@@ -68,10 +68,10 @@ def read_config(keys: Keys) -> Config:
     if rope_width % 2 or rope_width > key_width:
         raise FileError(f"RoPE cannot turn {rope_width} features, in pairs, of {key_width}.")
     return Config(
-        vocabulary=len(required_list(keys.metadata, "tokenizer.ggml.tokens", str)),
+        vocabulary_size=len(required_list(keys.metadata, "tokenizer.ggml.tokens", str)),
         layers=keys.size("block_count"),
         width=width,
-        feed_forward=keys.size("feed_forward_length"),
+        hidden_width=keys.size("feed_forward_length"),
         heads=heads,
         kv_heads=kv_heads,
         key_width=key_width,

@@ -9,7 +9,7 @@ from llmlab.errors import FileError
 from llmlab.gguf import GGUFFile
 from llmlab.ops import rope
 from llmlab.ops.kernels import NUMPY, Kernels
-from llmlab.transformer.batch import Feed, Pass, Tap, no_tap
+from llmlab.transformer.batch import Batch, Feed, Tap, no_tap
 from llmlab.transformer.config import Config, Keys, read_config
 from llmlab.transformer.families import find_family
 from llmlab.transformer.parts import linear
@@ -27,7 +27,7 @@ class Decoder:
         keys, weights = Keys(file.metadata), Weights(file.tensors)
         family = find_family(keys.architecture)
         self.config = config = read_config(keys)
-        self._embedding = weights.matrix("token_embd.weight", config.vocabulary, config.width)
+        self._embedding = weights.matrix("token_embd.weight", config.vocabulary_size, config.width)
         self._frequencies = _frequencies(weights, config)
         self._blocks = [
             family.block(weights.within(f"blk.{layer}."), config, family)
@@ -36,28 +36,28 @@ class Decoder:
         self._output_norm = family.norm(weights, "output_norm", config.width, config)
         # A small model often scores tokens with the same matrix that embeds them.
         output = "output" if "output.weight" in weights else "token_embd"
-        self._output = linear(weights, output, config.vocabulary, config.width)
+        self._output = linear(weights, output, config.vocabulary_size, config.width)
         weights.check_all_taken()
 
     def forward(
         self, feeds: Sequence[Feed], kernels: Kernels = NUMPY, tap: Tap = no_tap
     ) -> list[Floats]:
-        """Add each feed's tokens to its cache, and give its logits, [feed.logits, vocabulary]."""
+        """Add each feed's tokens to its cache, and give its logits, [logit rows, vocabulary]."""
         ids = np.concatenate([feed.ids for feed in feeds])
         positions = np.concatenate([len(feed.cache) + np.arange(len(feed.ids)) for feed in feeds])
-        step = Pass(feeds, rope.turns_at(positions, self._frequencies), kernels, tap)
+        batch = Batch(feeds, rope.turns_at(positions, self._frequencies), kernels, tap)
 
         x = self._embedding.rows(ids)  # [tokens, width]: the residual stream
         tap("embedding", x)
         for layer, block in enumerate(self._blocks):
-            here = step.at(layer)
+            here = batch.at(layer)
             x = here.show("residual", block(x, here))
 
-        wanted = [x[rows.stop - feed.logits : rows.stop] for feed, rows in step.sequences()]
-        logits = self._output(self._output_norm(np.concatenate(wanted), step), step)
+        wanted = [x[rows.stop - feed.logit_rows : rows.stop] for feed, rows in batch.sequences()]
+        logits = self._output(self._output_norm(np.concatenate(wanted), batch), batch)
         for feed in feeds:
             feed.cache.commit(feed.ids)
-        return np.split(logits, np.cumsum([feed.logits for feed in feeds[:-1]], dtype=int))
+        return np.split(logits, np.cumsum([feed.logit_rows for feed in feeds[:-1]], dtype=int))
 
 
 def _frequencies(weights: Weights, config: Config) -> Floats:

@@ -1,7 +1,7 @@
 """The part of a layer that works on each token by itself."""
 
 from llmlab.arrays import Floats
-from llmlab.transformer.batch import Part, Pass
+from llmlab.transformer.batch import Batch, Part
 from llmlab.transformer.config import Config
 from llmlab.transformer.family import Family
 from llmlab.transformer.parts import linear
@@ -13,12 +13,12 @@ def gated(weights: Weights, config: Config, family: Family) -> Part:
 
     With SiLU as the activation, this is SwiGLU.
     """
-    gate = linear(weights, "ffn_gate", config.feed_forward, config.width)
-    up = linear(weights, "ffn_up", config.feed_forward, config.width)
-    down = linear(weights, "ffn_down", config.width, config.feed_forward)
+    gate = linear(weights, "ffn_gate", config.hidden_width, config.width)
+    up = linear(weights, "ffn_up", config.hidden_width, config.width)
+    down = linear(weights, "ffn_down", config.width, config.hidden_width)
 
-    def forward(x: Floats, step: Pass) -> Floats:  # [tokens, width]
-        hidden = family.activation(gate(x, step)) * up(x, step)  # [tokens, feed forward]
-        return down(hidden, step)
+    def forward(x: Floats, batch: Batch) -> Floats:  # [tokens, width]
+        hidden = family.activation(gate(x, batch)) * up(x, batch)  # [tokens, hidden width]
+        return down(hidden, batch)
 
     return forward

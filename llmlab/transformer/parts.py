@@ -4,7 +4,7 @@ Each function here takes its tensors from `weights`, once, and gives back the fu
 """
 
 from llmlab.arrays import Floats
-from llmlab.transformer.batch import Part, Pass
+from llmlab.transformer.batch import Batch, Part
 from llmlab.transformer.config import Config
 from llmlab.transformer.weights import Weights
 
@@ -14,8 +14,8 @@ def linear(weights: Weights, name: str, outputs: int, inputs: int) -> Part:
     matrix = weights.matrix(f"{name}.weight", outputs, inputs)
     bias = weights.vector(f"{name}.bias", outputs) if f"{name}.bias" in weights else None
 
-    def forward(x: Floats, step: Pass) -> Floats:
-        product = step.kernels.matmul(x, matrix)
+    def forward(x: Floats, batch: Batch) -> Floats:
+        product = batch.kernels.matmul(x, matrix)
         return product if bias is None else product + bias
 
     return forward
@@ -23,4 +23,4 @@ def linear(weights: Weights, name: str, outputs: int, inputs: int) -> Part:
 
 def rms_norm(weights: Weights, name: str, width: int, config: Config) -> Part:
     weight = weights.vector(f"{name}.weight", width)
-    return lambda x, step: step.kernels.rms_norm(x, weight, config.epsilon)
+    return lambda x, batch: batch.kernels.rms_norm(x, weight, config.epsilon)

@@ -32,9 +32,11 @@ def cache_view(log: RunLog, picked: int | None = None) -> Markup:
 
 
 def _groups(run: Run) -> dict[str, Sequence[Token]]:
+    tokens = [*run.prompt.tokens, *(step.token for step in run.steps)]
+    given = run.cache.reused + run.cache.evaluated
     return {
-        "reused": run.prompt.tokens[: run.cache.reused],
+        "reused": tokens[: run.cache.reused],
         "dropped": run.cache.lost,
-        "evaluated": run.prompt.tokens[run.cache.reused :],
-        "generated": [step.token for step in run.steps],
+        "evaluated": tokens[run.cache.reused : given],
+        "generated": tokens[max(given, len(run.prompt.tokens)) :],
     }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from llmlab.engine.run import Run
-from llmlab.engine.step import TOP, Step
+from llmlab.engine.step import Step
 from llmlab.views import words
 from llmlab.views.page import fill
 
@@ -17,16 +17,22 @@ BANDS = (  # a style, the least probability that gets it, and its label
 )
 
 
-def run_view(run: Run, picked: int | None = None, alternatives: int = TOP) -> Markup:
+def run_view(run: Run, picked: int | None = None) -> Markup:
     sentences = [words.why_stopped(run), words.cache_story(run.cache)]
-    view = steps_view(run.steps, sentences, picked)
-    return view if picked is None else view + _alternatives(run.steps[picked], picked, alternatives)
+    view = _steps(run.steps, sentences, picked, clickable=True)
+    return view if picked is None else view + _alternatives(run, picked)
 
 
-def steps_view(
-    steps: Sequence[Step], sentences: Sequence[str], picked: int | None = None
+def growing_view(steps: Sequence[Step], status: str) -> Markup:
+    """A reply that is still being made."""
+    return _steps(steps, [status], picked=None, clickable=False)
+
+
+def _steps(
+    steps: Sequence[Step], sentences: list[str], picked: int | None, clickable: bool
 ) -> Markup:
-    return fill("reply", steps=steps, sentences=sentences, picked=picked, bands=BANDS, band=_band)
+    options = {"sentences": sentences, "picked": picked, "clickable": clickable}
+    return fill("reply", steps=steps, bands=BANDS, band=_band, **options)
 
 
 def least_likely_step(run: Run) -> int | None:
@@ -34,11 +40,10 @@ def least_likely_step(run: Run) -> int | None:
     return min(range(len(run.steps)), key=lambda i: run.steps[i].logprob, default=None)
 
 
-def _alternatives(step: Step, index: int, most: int) -> Markup:
-    choices = list(step.alternatives[:most])
-    if step.choice not in choices:
-        choices.append(step.choice)
-    return fill("alternatives", step=step, index=index, choices=choices)
+def _alternatives(run: Run, index: int) -> Markup:
+    step = run.steps[index]
+    choices = dict.fromkeys([*step.alternatives, step.choice])
+    return fill("alternatives", step=step, index=index, choices=choices, sampling=run.sampling)
 
 
 def _band(probability: float) -> str:

@@ -40,10 +40,7 @@ def why_stopped(run: Run) -> str:
 
 
 def cache_story(use: CacheUse) -> str:
-    figures = (
-        f"Reused {use.reused:,} of the prompt's {count(use.reused + use.evaluated, 'token')} "
-        f"and evaluated {use.evaluated:,}"
-    )
+    figures = f"Reused {count(use.reused, 'token')} of the prompt and evaluated {use.evaluated:,}"
     match use.cause:
         case Cause.COLD:
             return f"{figures}: the cache was empty."

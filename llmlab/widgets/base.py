@@ -1,5 +1,6 @@
 """What every widget shares: a view, a place for errors, and a static form for saved notebooks."""
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
+        self._drawing = threading.RLock()
         self.pane = Pane()
         self.problem = Pane()
         self.pane.on_pick(self._picked)
@@ -29,7 +31,8 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         """Called when something in the view is clicked."""
 
     def redraw(self) -> None:
-        self.pane.html = str(self.view())
+        with self._drawing:  # or a slow draw on one thread could replace a newer one from another
+            self.pane.html = str(self.view())
 
     def report(self, *messages: object) -> None:
         self.problem.html = "".join(fill("error", message=str(message)) for message in messages)

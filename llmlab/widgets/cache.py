@@ -6,7 +6,6 @@ from markupsafe import Markup
 from llmlab.engine.context import Context
 from llmlab.engine.run import Run
 from llmlab.views.cache import cache_view
-from llmlab.views.reply import steps_view
 from llmlab.widgets.base import button, row
 from llmlab.widgets.generating import GeneratingExplorer
 
@@ -35,9 +34,7 @@ class CacheExplorer(GeneratingExplorer):
         """The request on show."""
         return self._context.runs.numbered().get(self._number)
 
-    def view(self) -> Markup:
-        if stream := self.stream:
-            return steps_view(stream.steps, ["Generating…"])
+    def view_at_rest(self) -> Markup:
         return cache_view(self._context.runs, self._number)
 
     def redraw(self) -> None:
@@ -55,8 +52,10 @@ class CacheExplorer(GeneratingExplorer):
             return
         run = self.value
         like = {"sampling": run.sampling, "stop": run.request.rules.words} if run else {}
+        # The same text could be cut into other tokens than a prompt that was given as ids.
+        prompt = run.prompt if run and run.prompt.text == self.prompt.value else self.prompt.value
         with self.reporting():
-            self.generate(self._context.stream(self.prompt.value, max_tokens=REPLY_TOKENS, **like))
+            self.generate(self._context.stream(prompt, max_tokens=REPLY_TOKENS, **like))
 
     def _show_latest(self) -> None:
         self._number = self._context.runs.total

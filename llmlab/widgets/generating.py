@@ -2,8 +2,11 @@
 
 import threading
 
+from markupsafe import Markup
+
 from llmlab.engine.run import Run
 from llmlab.engine.stream import Stream
+from llmlab.views.reply import growing_view
 from llmlab.widgets.base import Explorer, button
 
 
@@ -14,6 +17,16 @@ class GeneratingExplorer(Explorer):
         self.stop_button = button("Stop", self.stop, "Stop generating")
         self.stop_button.disabled = True
         self._thread: threading.Thread | None = None
+
+    def view(self) -> Markup:
+        if (stream := self.stream) is None:
+            return self.view_at_rest()
+        if self.stop_button.disabled:
+            return growing_view(stream.steps, "Stopping…")
+        return growing_view(stream.steps, "Generating…" if stream.steps else "Reading the prompt…")
+
+    def view_at_rest(self) -> Markup:
+        raise NotImplementedError
 
     def finished(self, run: Run) -> None:
         """Called with each run that this widget made."""
@@ -27,6 +40,8 @@ class GeneratingExplorer(Explorer):
         """Cancel the reply that is being made, if there is one."""
         if stream := self.stream:
             stream.cancel()
+            self.stop_button.disabled = True
+            self.redraw()
 
     def wait(self) -> None:
         """Return when the reply that is being made is whole."""

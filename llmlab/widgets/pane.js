@@ -14,6 +14,11 @@ function render({ model, el }) {
     const scrolled = [...el.querySelectorAll(SCROLLERS)].map((box) => box.scrollTop);
     el.innerHTML = model.get("html");
     el.querySelectorAll(SCROLLERS).forEach((box, i) => (box.scrollTop = scrolled[i] ?? 0));
+    for (const row of el.querySelectorAll(".scroll tr.picked")) {
+      const box = row.closest(".scroll");
+      const below = row.getBoundingClientRect().bottom - box.getBoundingClientRect().bottom;
+      if (below > 0) box.scrollTop += below;
+    }
     for (const item of el.querySelectorAll("[data-pick]")) {
       // Tab reaches one item of each group, and the arrow keys move within it.
       const first = !item.previousElementSibling;

@@ -7,7 +7,7 @@ from markupsafe import Markup
 from llmlab.engine.context import Context
 from llmlab.engine.run import Run
 from llmlab.errors import InputError
-from llmlab.views.reply import least_likely_step, run_view, steps_view
+from llmlab.views.reply import least_likely_step, run_view
 from llmlab.widgets.base import button, row
 from llmlab.widgets.generating import GeneratingExplorer
 
@@ -26,9 +26,7 @@ class ReplyExplorer(GeneratingExplorer):
         """The run on show."""
         return self._runs[-1]
 
-    def view(self) -> Markup:
-        if stream := self.stream:
-            return steps_view(stream.steps, ["Generating…"])
+    def view_at_rest(self) -> Markup:
         return run_view(self.value, self._picked_step)
 
     def redraw(self) -> None:

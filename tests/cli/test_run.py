@@ -69,3 +69,13 @@ def test_convert_writes_a_file_that_run_opens(command, tmp_path):
     folder, output = checkpoints.write_llama(tmp_path / "hf"), tmp_path / "out.gguf"
     assert command("convert", folder, "-o", output, "--outtype", "Q8_0")[:2] == (0, f"{output}\n")
     assert command("run", "-m", output, "-p", "hello", "-n", 2)[0] == 0
+
+
+def test_an_override_changes_one_load(command, path):
+    flags = ["--override-kv", "general.name=str:a,b,tokenizer.ggml.eot_token_id=int:268"]
+    assert command("run", "-m", path, "-p", "hello", *flags)[1] == "one\n"
+
+
+@pytest.mark.parametrize("text", ["a=1", "a=int:x", "a=bool:yes", "a=list:1", "=int:1", "a=str"])
+def test_a_malformed_override_shows_the_form(command, path, text):
+    assert "KEY=TYPE:VALUE" in command("run", "-m", path, "-p", "a", "--override-kv", text)[2]

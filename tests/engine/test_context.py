@@ -1,3 +1,7 @@
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -87,13 +91,62 @@ def test_two_streams_on_one_context_do_not_corrupt_each_other(model):
         assert_as_in_a_new_context(model, stream.result())
 
 
-def test_a_stream_computes_only_what_is_asked_for_and_break_cancels(model, passes):
+def test_a_stream_computes_only_what_is_asked_for(model, passes):
     stream = Context(model).stream(PROMPT, **GREEDY)
     assert passes == []
-    for _ in stream:
-        break
+    assert len(list(islice(stream, 2))) == len(passes) == 2
+    next(stream)
+    stream.cancel()
     run = stream.result()
-    assert (len(passes), len(run.steps), run.stop.kind) == (1, 1, "cancelled")
+    assert (len(passes), len(run.steps), run.stop.kind, run.stop.step) == (3, 3, "cancelled", 2)
+
+
+def test_a_request_cancelled_before_it_starts_leaves_the_cache_alone(model):
+    context = Context(model)
+    context.complete(PROMPT, **GREEDY)
+    stream = context.stream([9, 9], **GREEDY)
+    stream.cancel()
+    use = stream.result().cache
+    assert (use.reused, use.evaluated, use.dropped) == (0, 0, 0)
+    assert context.complete(PROMPT, **GREEDY).cache.cause == "repeated"
+
+
+def test_ctrl_c_while_a_token_is_chosen_leaves_a_true_record(tmp_path, monkeypatch):
+    context = Context(tiny.scripted(tmp_path / "m.gguf", [b"one"]))
+    stream = context.stream("hello")
+    next(stream)
+    monkeypatch.setattr("llmlab.engine.reply.summarise_stages", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        next(stream)
+    [run] = context.runs[-1:]
+    assert (run.text, run.stop.kind, run.stop.step) == ("one", "cancelled", 0)
+
+
+def test_two_threads_on_one_stream_make_one_reply(model):
+    stream = Context(model).stream(PROMPT, temperature=0, max_tokens=40)
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(lambda _: stream.result(), range(2))
+    assert first is second
+    assert first.ids == Context(model).complete(PROMPT, temperature=0, max_tokens=40).ids
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model: llmlab.load(3),
+        lambda model: llmlab.load(model.file.path, template=["a"]),
+        lambda model: llmlab.load(model.file.path, overrides=["a=1"]),
+        lambda model: llmlab.convert("folder", None),
+        lambda model: Context("model.gguf"),
+        lambda model: Context(model).branch("x", 0, 1),
+        lambda model: Context(model).complete(np.array(3)),
+        lambda model: llmlab.Sampling().apply([[1], [2, 3]]),
+        lambda model: llmlab.quant.quantize(["a"], "F16"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_named(model, call):
+    with pytest.raises(LLMLabError, match="must be"):
+        call(model)
 
 
 def test_a_stop_string_ends_the_work_and_never_reaches_the_stream(tmp_path, passes):
@@ -145,6 +198,7 @@ def test_a_branch_takes_the_other_token_and_goes_on_from_it(model):
     rest = Context(model).complete([*PROMPT, *run.ids[:2], other], temperature=0, max_tokens=3)
     assert branch.ids == [*run.ids[:2], other, *rest.ids]
     assert [step.forced for step in branch.steps] == [False, False, True, False, False, False]
+    assert (branch.cache.reused, branch.cache.evaluated, branch.cache.dropped) == (21, 1, 4)
     assert_as_in_a_new_context(model, branch)
 
 
@@ -162,7 +216,7 @@ def test_a_branch_to_the_same_token_is_the_same_run(model):
         ([], {}, "prompt is empty"),
         (None, {}, "prompt must be"),
         ([1, 999], {}, r"prompt\[1\] is 999"),
-        ([{"role": "user", "content": "Hi"}], {}, r"Use chat\(\)"),
+        ([{"role": "user", "content": "Hi"}], {}, r"model.prompt\(messages\)"),
         ("a" * 32, {}, "32 tokens.* context of 32"),
         ("a", {"max_tokens": -3}, "max_tokens"),
         ("a", {"max_token": 3}, "Did you mean max_tokens"),

@@ -43,3 +43,15 @@ def test_a_prompt_is_not_changed_by_later_edits_to_its_messages(model):
 def test_logits_refuse_what_does_not_fit(model, ids):
     with pytest.raises(llmlab.LLMLabError, match=f"{len(ids):,} tokens.* 1 to 2,048"):
         model.logits(ids)
+
+
+@pytest.mark.parametrize("ignored", [{"add_generation_promt": False}, {"tools": [{"name": "f"}]}])
+def test_what_the_template_would_ignore_gets_a_warning(model, ignored):
+    with pytest.warns(llmlab.LLMLabWarning, match=f"ignores {next(iter(ignored))}. It reads: add_"):
+        model.prompt(HELLO, **ignored)
+
+
+def test_a_misspelt_override_gets_a_warning_and_a_new_key_does_not(tiny_path):
+    with pytest.warns(llmlab.LLMLabWarning, match="Did you mean tokenizer.ggml.eos_token_id"):
+        llmlab.load(tiny_path, overrides={"tokenizer.ggml.eos_tokn_id": 9})
+    assert 9 in llmlab.load(tiny_path, overrides={"tokenizer.ggml.eot_token_id": 9}).stop_ids

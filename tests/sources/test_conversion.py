@@ -119,3 +119,33 @@ def test_a_bad_folder_is_refused_and_nothing_is_written(folder, name, content, w
 def test_the_checkpoint_is_never_overwritten(folder):
     with pytest.raises(llmlab.LLMLabError, match="also the input"):
         llmlab.convert(folder, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"head_dim": 24}, r"attn_k.weight, config.json calls for \(48, 64\)"),
+        ({"num_hidden_layers": 3}, "blk.2.* has none"),
+        ({"num_hidden_layers": 1}, "blk.1.* no such tensor"),
+    ],
+)
+def test_weights_that_do_not_fit_the_configuration_are_refused(tmp_path, changes, words):
+    with pytest.raises(llmlab.LLMLabError, match=words):
+        converted(checkpoints.write_llama(tmp_path / "hf", **changes))
+
+
+def test_a_sliding_window_shortens_the_context(tmp_path):
+    with pytest.warns(llmlab.LLMLabWarning, match="last 8 tokens"):
+        model = converted(checkpoints.write_llama(tmp_path / "hf", sliding_window=8))
+    assert model.trained_length == 8
+
+
+def test_a_stop_id_that_the_file_cannot_keep_is_reported(tmp_path):
+    with pytest.warns(llmlab.LLMLabWarning, match=r"ids \[100\]"):
+        converted(checkpoints.write_llama(tmp_path / "hf", eos_token_id=[2, 100]))
+
+
+def test_a_tokenizer_that_rewrites_text_is_refused(folder):
+    checkpoints.write_tokenizer(folder, normalizer={"type": "Lowercase"})
+    with pytest.raises(llmlab.LLMLabError, match="rewrites text"):
+        converted(folder)

@@ -10,11 +10,15 @@ from tests import checkpoints, peers
 def test_the_default_model_is_downloaded_and_converted_once(tmp_path, monkeypatch):
     folder = checkpoints.write_llama(tmp_path / "snapshot")
     monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path / "new" / "cache"))
-    monkeypatch.setattr(hub, "download", lambda *_: folder)
-    first = llmlab.load()
-    assert first.file.tensors["output.weight"].type == "F16"
-    monkeypatch.delattr(hub, "download")
-    assert llmlab.load().file.path == first.file.path == next((tmp_path / "new/cache").iterdir())
+    monkeypatch.setattr(hub, "snapshot", lambda repo: folder)
+    monkeypatch.setattr(hub, "fetch", lambda repo, folder, name: folder / name)
+    path = llmlab.load().file.path
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-100])
+    assert llmlab.load().file.tensors["output.weight"].type == "F16"
+    assert path.read_bytes() == whole
+    monkeypatch.delattr(hub, "snapshot")
+    assert [llmlab.load().file.path] == list((tmp_path / "new/cache").iterdir())
 
 
 def test_with_no_network_and_no_copy_it_says_how_to_use_a_local_file(tmp_path):

@@ -50,9 +50,10 @@ def test_a_failing_template_gives_its_message_and_line(source, words):
         ("Hello", "must be a list"),
         ([{"content": "Hi"}], r"messages\[0\] needs a role"),
         ([{"role": "user", "content": "\ud800"}], r"messages\[0\].content holds a lone surrogate"),
+        ([{"role": "user", "contnet": "Hi"}], "needs a role and content"),
         (HELLO * 10_001, "10,001 messages, and the limit is 10,000"),
     ],
-    ids=["text", "no role", "surrogate", "too many"],
+    ids=["text", "no role", "surrogate", "no content", "too many"],
 )
 def test_bad_messages_are_named(messages, words):
     with pytest.raises(LLMLabError, match=words):

@@ -30,7 +30,12 @@ def test_generation_can_be_stopped(tmp_path):
     context = llmlab.Context(endless)
     widget = llmlab.explore(context)
     widget.pane.observe(
-        lambda change: "step:2" in change.new and widget.stop_button.click(), "html"
+        lambda change: (
+            change.new.count("</i>and")
+            and change.new.count(">on<") == 2
+            and widget.stop_button.click()
+        ),
+        "html",
     )
     widget.prompt.value = "hello"
     widget.send()
@@ -70,7 +75,18 @@ def test_the_cache_widget_follows_its_context_and_sends_prompts(model):
     widget.prompt.value = "one 2"
     widget.send()
     widget.wait()
-    assert "Reused 4 of the prompt&#39;s 5 tokens" in widget.pane.html
+    assert "Reused 4 tokens of the prompt and evaluated 1" in widget.pane.html
+
+
+def test_sending_a_prompt_of_ids_again_does_not_double_its_bos(tiny_path):
+    model = llmlab.load(tiny_path, overrides={"tokenizer.ggml.add_bos_token": True})
+    context = llmlab.Context(model)
+    context.complete(model.tokenizer.encode("abc"), max_tokens=1)
+    widget = llmlab.explore(context)
+    widget.prompt.value += "d"
+    widget.send()
+    widget.wait()
+    assert widget.value.prompt.ids == model.tokenizer.encode("abcd")
 
 
 def test_a_widget_carries_a_static_view_for_saved_notebooks(model):

@@ -13,10 +13,8 @@ from safetensors import SafetensorError, safe_open
 from llmlab.arrays import Floats
 from llmlab.checks import required
 from llmlab.errors import FileError, UnsupportedError
-from llmlab.files import read_json_object
-
-DESCRIPTIONS = ("*.json", "*.jinja")
-WEIGHTS = ("model*.safetensors",)
+from llmlab.files import PathLike, as_path, read_json_object
+from llmlab.sources import hub
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,18 @@ class Weight:
 class Checkpoint:
     folder: Path
     name: str
+    repo: str | None = None  # if set, the folder is a snapshot whose weights are still to fetch
+
+    @classmethod
+    def open(cls, source: PathLike) -> "Checkpoint":
+        if isinstance(source, str) and source.startswith("hf:"):
+            return cls(hub.snapshot(source[3:]), Path(source[3:]).name, repo=source[3:])
+        if not (folder := as_path(source)).is_dir():
+            raise FileError(
+                f"{folder} is not a folder. Give the folder that holds config.json, "
+                "or hf:org/repo for a model on Hugging Face."
+            )
+        return cls(folder, folder.resolve().name)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -52,19 +62,18 @@ class Checkpoint:
         return {name: weight for path in self._shards() for name, weight in _open(path).items()}
 
     def _shards(self) -> list[Path]:
-        if (single := self.folder / "model.safetensors").is_file():
-            return [single]
-        if index := self.optional_json("model.safetensors.index.json"):
-            names = sorted(
-                {Path(name).name for name in required(index, "weight_map", dict).values()}
+        names = ["model.safetensors"]
+        index = self.optional_json("model.safetensors.index.json")
+        if index and not (self.folder / names[0]).is_file():
+            names = sorted({Path(n).name for n in required(index, "weight_map", dict).values()})
+        if self.repo:
+            return [hub.fetch(self.repo, self.folder, name) for name in names]
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise FileError(
+                f"{self.folder} lacks {', '.join(missing)}. llmlab does not open PyTorch pickles "
+                "(.bin, .pt), which can run code. Download the model again, or use save_pretrained."
             )
-            if missing := [name for name in names if not (self.folder / name).is_file()]:
-                raise FileError(f"{self.folder} lacks {', '.join(missing)}. Download it again.")
-            return [self.folder / name for name in names]
-        raise FileError(
-            f"{self.name} has no model.safetensors. llmlab does not open PyTorch pickles (.bin, "
-            ".pt), which can run code: save the model again with save_pretrained."
-        )
+        return [self.folder / name for name in names]
 
 
 def _open(path: Path) -> dict[str, Weight]:

@@ -1,18 +1,19 @@
 """The steps of a conversion: describe the model, rename its tensors, and write them."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from llmlab import gguf
-from llmlab.checks import optional, suggest
-from llmlab.errors import InputError, UnsupportedError
+from llmlab.checks import check_names, optional
+from llmlab.errors import FileError, LLMLabWarning, UnsupportedError
 from llmlab.files import PathLike, as_path, check_not_input
 from llmlab.quant.table import find_format
-from llmlab.sources import hub
 from llmlab.sources.conversion import llama
-from llmlab.sources.conversion.checkpoint import DESCRIPTIONS, WEIGHTS, Checkpoint, Weight
+from llmlab.sources.conversion.checkpoint import Checkpoint, Weight
 from llmlab.sources.conversion.vocabulary import tokenizer_metadata
+from llmlab.tokenizer.vocabulary import read_vocabulary
 
 OUTTYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7}  # with their `general.file_type`
 MODEL_TYPES = ("llama", "mistral")
@@ -26,19 +27,17 @@ def convert(
     `outtype` is "f32", "f16", "bf16" or "q8_0".
     """
     outtype, output = str(outtype).lower(), as_path(output)
-    if outtype not in OUTTYPES:
-        raise InputError(f"There is no outtype {outtype!r}. {suggest(outtype, OUTTYPES)}")
-    repo = source[3:] if isinstance(source, str) and source.startswith("hf:") else None
-    folder = as_path(source) if repo is None else hub.download(repo, DESCRIPTIONS)
-    checkpoint = Checkpoint(folder, name=Path(repo or folder.resolve()).name)
+    check_names("outtype", [outtype], OUTTYPES)
+    checkpoint = Checkpoint.open(source)
     metadata = {**_describe(checkpoint), "general.file_type": OUTTYPES[outtype]}
-    check_not_input(output, (path for path in folder.iterdir() if path.suffix != ".gguf"))
-    if repo is not None:  # only now, when it is known that they can be used
-        hub.download(repo, WEIGHTS)
-    weights = llama.tensors(checkpoint.config, _renamed(checkpoint.weights()))
+    _warn_of_lost_stops(checkpoint, metadata)
+    check_not_input(
+        output, (path for path in checkpoint.folder.iterdir() if path.suffix != ".gguf")
+    )
+    weights = _checked(_renamed(checkpoint.weights()), llama.shapes(checkpoint.config))
     tensors = [
         gguf.Tensor.deferred(name, weight.shape, _stored_as(weight.shape, outtype), weight.load)
-        for name, weight in weights
+        for name, weight in llama.tensors(checkpoint.config, weights)
     ]
     gguf.write(output, metadata, tensors, progress=progress)
     return output
@@ -61,6 +60,21 @@ def _describe(checkpoint: Checkpoint) -> dict[str, object]:
     }
 
 
+def _warn_of_lost_stops(checkpoint: Checkpoint, metadata: Mapping[str, object]) -> None:
+    listed = (checkpoint.optional_json("generation_config.json") or checkpoint.config).get(
+        "eos_token_id"
+    )
+    ids = listed if isinstance(listed, list) else [listed]
+    stop_ids = read_vocabulary(metadata).stop_ids
+    if lost := [id for id in ids if isinstance(id, int) and id not in stop_ids]:
+        warnings.warn(
+            f"transformers stops on the ids {lost}, but llama.cpp and llmlab will not. If one of "
+            f"them ends a reply, use --override-kv tokenizer.ggml.eot_token_id=int:{lost[0]}",
+            LLMLabWarning,
+            stacklevel=3,
+        )
+
+
 def _renamed(weights: Mapping[str, Weight]) -> dict[str, Weight]:
     """model.layers.3.mlp.up_proj.weight becomes blk.3.ffn_up.weight, and layers go in order."""
     renamed = {}
@@ -77,6 +91,25 @@ def _renamed(weights: Mapping[str, Weight]) -> dict[str, Weight]:
         block = f"blk.{layer}." if layer else ""
         renamed[int(layer or -1), f"{block}{llama.NAMES[part]}.{kind}"] = weight
     return {name: renamed[layer, name] for layer, name in sorted(renamed)}
+
+
+def _checked(
+    weights: Mapping[str, Weight], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Weight]:
+    """A checkpoint that does not fit its own configuration would make a file that cannot run."""
+    if "output" not in shapes:  # tied: transformers would ignore a copy too
+        weights = {name: weight for name, weight in weights.items() if name != "output.weight"}
+    wanted = {f"{name}.weight": shape for name, shape in shapes.items()}
+    biases = {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+    for name in sorted(wanted.keys() | weights.keys()):
+        due = wanted.get(name) or biases.get(name) or "no such tensor"
+        found = weights[name].shape if name in weights else "none"
+        if found != due:
+            raise FileError(
+                f"For {name}, config.json calls for {due}, but the checkpoint has {found}. "
+                "Save the whole model again with save_pretrained."
+            )
+    return dict(weights)
 
 
 def _stored_as(shape: tuple[int, ...], outtype: str) -> str:

@@ -1,5 +1,6 @@
 """Llama's configuration and tensors, under GGUF's names."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.checks import optional, required
-from llmlab.errors import UnsupportedError
+from llmlab.errors import LLMLabWarning, UnsupportedError
 from llmlab.ops import rope
 from llmlab.sources.conversion.checkpoint import Weight
 
@@ -35,7 +36,7 @@ def metadata(config: Mapping[str, Any]) -> dict[str, Any]:
     heads, scaling = required(config, "num_attention_heads", int), _rope_settings(config)
     keys: dict[str, Any] = {
         "block_count": required(config, "num_hidden_layers", int),
-        "context_length": required(config, "max_position_embeddings", int),
+        "context_length": _context_length(config),
         "embedding_length": required(config, "hidden_size", int),
         "feed_forward_length": required(config, "intermediate_size", int),
         "vocab_size": required(config, "vocab_size", int),
@@ -55,6 +56,24 @@ def metadata(config: Mapping[str, Any]) -> dict[str, Any]:
             f"llmlab cannot convert RoPE scaling of type {scaling['rope_type']}."
         )
     return keys
+
+
+def shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The weights that the configuration calls for."""
+    width, hidden, head = config["hidden_size"], config["intermediate_size"], _head_width(config)
+    heads = config["num_attention_heads"]
+    q, kv = heads * head, optional(config, "num_key_value_heads", heads) * head
+    layer = {
+        "attn_norm": (width,), "attn_q": (q, width), "attn_k": (kv, width), "attn_v": (kv, width),
+        "attn_output": (width, q), "ffn_norm": (width,), "ffn_gate": (hidden, width),
+        "ffn_up": (hidden, width), "ffn_down": (width, hidden),
+    }  # fmt: skip
+    wanted = {"token_embd": (config["vocab_size"], width), "output_norm": (width,)}
+    if not optional(config, "tie_word_embeddings", False):
+        wanted["output"] = wanted["token_embd"]
+    for n in range(config["num_hidden_layers"]):
+        wanted |= {f"blk.{n}.{name}": shape for name, shape in layer.items()}
+    return wanted
 
 
 def tensors(
@@ -85,6 +104,19 @@ def llama3_factors(head_width: int, scaling: Mapping[str, Any]) -> Floats:
     full_turns = trained * rope.frequencies(head_width, scaling["rope_theta"]) / (2 * np.pi)
     speed = np.interp(full_turns, [low, high], [1 / optional(scaling, "factor", 8.0), 1])
     return 1 / speed
+
+
+def _context_length(config: Mapping[str, Any]) -> int:
+    trained = required(config, "max_position_embeddings", int)
+    window = optional(config, "sliding_window", trained)
+    if window < trained:
+        warnings.warn(
+            f"This model attends to the last {window:,} tokens only, which a llama GGUF cannot "
+            f"say. Its context length is set to {window:,}, up to which the results are right.",
+            LLMLabWarning,
+            stacklevel=2,
+        )
+    return min(window, trained)
 
 
 def _head_width(config: Mapping[str, Any]) -> int:

@@ -12,6 +12,7 @@ from llmlab.tokenizer.token import TokenType
 from llmlab.tokenizer.vocabulary import PREFIX
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+_ADDS = ("add_bos_token", "add_eos_token")
 
 
 def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -24,6 +25,7 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
         keys = _byte_level(tokenizer, optional(checkpoint.config, "vocab_size", 0))
         keys |= _roles(settings, checkpoint.config, keys["tokens"])
         keys |= _added_around(tokenizer, keys)
+        keys |= {key: settings[key] for key in _ADDS if isinstance(settings.get(key), bool)}
         templates = dict(_templates(checkpoint, settings))
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise FileError(
@@ -41,7 +43,7 @@ def _byte_level(tokenizer: Mapping[str, Any], rows: int) -> dict[str, Any]:
         )
     if (pre := pretokenizer_name(tokenizer)) is None:
         raise UnsupportedError(
-            "This tokenizer cuts text into words in a way that llmlab knows no GGUF name for, "
+            "This tokenizer cuts or rewrites text in a way that llmlab knows no GGUF name for, "
             "so a converted file would give wrong ids."
         )
     entries = {id: (text, TokenType.NORMAL) for text, id in model["vocab"].items()}
@@ -79,14 +81,17 @@ def _roles(
     for role, name in _ROLES.items():
         text, id = settings.get(f"{role}_token"), config.get(f"{role}_token_id")
         text = text["content"] if isinstance(text, dict) else text
-        id = tokens.index(text) if text in tokens else id[0] if isinstance(id, list) else id
+        if text in tokens:
+            id = tokens.index(text)
+        elif isinstance(id, list):
+            id = id[0]
         if id is not None and 0 <= id < len(tokens):
             roles[f"{name}_token_id"] = id
     return roles
 
 
 def _added_around(tokenizer: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, bool]:
-    """Whether the tokenizer puts BOS before a text and EOS after it. Its post-processor decides."""
+    """Whether the post-processor puts BOS before a text, and EOS after it."""
     processor = tokenizer.get("post_processor") or {}
     steps = processor.get("processors", [processor])
     layout: list[Any] = next((step["single"] for step in steps if "single" in step), [{}])

@@ -1,4 +1,4 @@
-"""Llama, and the many models that kept its shape: Mistral, SmolLM, TinyLlama."""
+"""Llama, and the many models that kept its shape."""
 
 from llmlab.ops.activations import silu
 from llmlab.ops.rope import rotate_neighbours
