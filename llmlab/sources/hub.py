@@ -14,33 +14,37 @@ from llmlab.errors import FileError, InputError
 
 DESCRIPTIONS = ("*.json", "*.jinja")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
-_USE_LOCAL = 'A model that is already on disk needs no network: give its path, as in llmlab.load("model.gguf").'
+_USE_LOCAL = 'A model on disk needs no network: give its path, as in llmlab.load("model.gguf").'
 
 
-class _NoBar(tqdm):  # type: ignore[type-arg]
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+def _bar(**fixed: Any) -> Any:
+    """A class of progress bar for the library to use, with some of its options fixed."""
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | fixed)
+
+    return Bar
 
 
 def snapshot(repo: str) -> Path:
     """A folder with the small files that describe a model. Offline, it is the last one fetched."""
     with explaining(repo):
         folder = huggingface_hub.snapshot_download(
-            repo, allow_patterns=list(DESCRIPTIONS), ignore_patterns=["*/*"], tqdm_class=_NoBar
+            repo,
+            allow_patterns=list(DESCRIPTIONS),
+            ignore_patterns=["*/*"],
+            tqdm_class=_bar(disable=True),
         )
     return Path(folder)
 
 
 def fetch(repo: str, folder: Path, name: str) -> Path:
     """Add one large file to a `snapshot`, with a progress bar."""
-
-    class Bar(tqdm):  # type: ignore[type-arg]
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"desc": f"Downloading {repo}", "disable": False})
-
+    bar = _bar(desc=f"Downloading {repo}", disable=False)
     with explaining(repo):  # the folder is named after its commit
         return Path(
-            huggingface_hub.hf_hub_download(repo, name, revision=folder.name, tqdm_class=Bar)
+            huggingface_hub.hf_hub_download(repo, name, revision=folder.name, tqdm_class=bar)
         )
 
 
