@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from llmlab.engine.run import Run
     from llmlab.sampling.settings import Sampling
     from llmlab.sources.conversion import convert
+    from llmlab.sources.quantization.quantizer import quantize_model
     from llmlab.templates.template import Template
     from llmlab.widgets import explore
 
@@ -31,6 +32,7 @@ __all__ = [
     "gguf",
     "load",
     "quant",
+    "quantize_model",
 ]
 
 # A name's module is imported when the name is first used, so that each command starts quickly.
@@ -44,6 +46,7 @@ _HOMES = {
     "convert": "sources.conversion",
     "explore": "widgets",
     "load": "engine.model",
+    "quantize_model": "sources.quantization.quantizer",
 }
 
 

@@ -3,7 +3,7 @@
 import difflib
 import math
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
@@ -95,6 +95,12 @@ def suggest(name: object, choices: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]}?"
     return f"Choose from: {', '.join(by_lower_case.values())}."
+
+
+def some_of(names: Sequence[str], most: int = 12) -> str:
+    """A list for a message, cut short if it is long."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def _span(low: float, high: float) -> str:

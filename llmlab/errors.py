@@ -9,6 +9,10 @@ class FileError(LLMLabError):
     """A file cannot be found, read or written, or is not what it should be."""
 
 
+class MissingFileError(FileError):
+    """There is nothing under that name."""
+
+
 class UnsupportedError(LLMLabError):
     """The input may be sound, but llmlab has no code for it."""
 

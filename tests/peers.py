@@ -9,6 +9,7 @@ import subprocess
 import time
 import urllib.request
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,3 +110,29 @@ def mean_kl(reference, logits):
 
 def normalised_error(reference, logits):
     return ((reference - logits) ** 2).sum() / (reference**2).sum()
+
+
+def _ggml():
+    folder = Path(module("llama_cpp").__file__).parent / "lib"
+    return ctypes.CDLL(next(folder.glob("*ggml-base*")))
+
+
+def _address(array):
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def llama_quantize(weights, format):
+    """ggml's own encoder. Formats that demand an importance matrix get an even one."""
+    ggml, (rows, columns) = _ggml(), weights.shape
+    blocks, even = np.zeros((rows, format.row_bytes(columns)), np.uint8), np.ones(columns, "f4")
+    importance = _address(even) if ggml.ggml_quantize_requires_imatrix(format.id) & 1 else None
+    sizes = map(ctypes.c_int64, (0, rows, columns))
+    ggml.ggml_quantize_chunk(format.id, _address(weights), _address(blocks), *sizes, importance)
+    return blocks
+
+
+def llama_dequantize(blocks, format):
+    weights = np.zeros(blocks.size // format.layout.itemsize * format.block_size, np.float32)
+    decode = getattr(_ggml(), f"dequantize_row_{format.name.lower().replace('_k', '_K')}")
+    decode(_address(blocks), _address(weights), ctypes.c_int64(weights.size))
+    return weights.reshape(len(blocks), -1)

@@ -14,8 +14,12 @@ from llmlab.errors import LLMLabError
 # Each is a module here, with `configure(parser)` and `main(args)`. Only the one used is imported.
 COMMANDS = {
     "lab": "open JupyterLab on the notebooks",
+    "inspect": "show what is in a model file, from its header alone",
+    "tokenize": "show the tokens of a text",
     "run": "continue a prompt, streaming the text to the terminal",
     "convert": "write a Hugging Face model as a GGUF file",
+    "quantize": "write a model with its weights in a smaller format",
+    "bench": "time llmlab beside the peers that are installed",
 }
 
 

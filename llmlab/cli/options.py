@@ -12,6 +12,7 @@ from llmlab.errors import InputError
 from llmlab.files import as_path, read_text
 from llmlab.sampling.settings import Sampling
 
+SOURCES = "a GGUF file, a Hugging Face folder, hf:org/repo[:Q4_K_M], a URL or ollama:name:tag"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
     "int": int,
@@ -21,9 +22,17 @@ _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
 }
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", help="a GGUF file (default: SmolLM2-135M-Instruct)")
+def add_model(parser: argparse.ArgumentParser, positional: bool = False) -> None:
+    """A command that is about the model itself also takes it without the flag."""
+    group = parser.add_mutually_exclusive_group()
+    if positional:
+        group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
+    group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
     add_overrides(parser)
+
+
+def add_json(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def add_overrides(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +46,7 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> Model:
-    return load(args.model, overrides=overrides(args))
+    return load(getattr(args, "source", None) or args.model, overrides=overrides(args))
 
 
 def overrides(args: argparse.Namespace) -> dict[str, Any]:

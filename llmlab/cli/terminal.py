@@ -1,5 +1,6 @@
 """Printing. Text from a model or a file must not be able to command the terminal."""
 
+import json
 import sys
 from typing import TextIO
 
@@ -9,6 +10,12 @@ from llmlab.views.visible import printable
 def show(text: str, end: str = "\n") -> None:
     """Print a result."""
     _write(sys.stdout, text + end)
+
+
+def show_json(value: object) -> None:
+    """JSON has no NaN or infinity, so those become null."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    show(json.dumps(finite, indent=2))
 
 
 def tell(text: str) -> None:

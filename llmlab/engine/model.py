@@ -12,6 +12,7 @@ import numpy as np
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
 from llmlab.checks import check_names, check_type, optional
+from llmlab.engine.overview import name_of
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.errors import InputError, LLMLabWarning, TemplateError
 from llmlab.files import PathLike
@@ -25,6 +26,7 @@ from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.transformer.batch import Feed
 from llmlab.transformer.config import Keys
 from llmlab.transformer.decoder import BATCH_TOKENS, Decoder
+from llmlab.transformer.sizes import KVSize, kv_size
 
 KERNELS = {"auto": NUMPY, "numpy": NUMPY}
 
@@ -36,7 +38,10 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     kernels: str = "auto",
 ) -> "Model":
-    """Open a GGUF file, or with no `source` the default model. Only the header is read.
+    """Open a model. Only its header is read.
+
+    `source` is a GGUF file, a Hugging Face folder, `hf:org/repo[:Q4_K_M]`, a URL or
+    `ollama:name[:tag]`. With none, it is the default model.
 
     `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
     """
@@ -75,7 +80,7 @@ class Model:
 
     @property
     def name(self) -> str:
-        return str(self.file.metadata.get("general.name") or self.file.path.stem)
+        return name_of(self.file)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -90,6 +95,10 @@ class Model:
     def trained_length(self) -> int:
         """How many positions the model was trained on."""
         return Keys(self.file.metadata).size("context_length")
+
+    def kv_size(self, n_ctx: int | None = None, type: str = "F16") -> KVSize:
+        """The bytes that a KV cache of `n_ctx` positions takes: by default, the trained length."""
+        return kv_size(self.file.metadata, self.trained_length if n_ctx is None else n_ctx, type)
 
     @cached_property
     def template(self) -> Template:

@@ -1,31 +1,98 @@
-"""A GGUF file: metadata, and tensors that stay on disk until they are used."""
+"""A GGUF file: metadata, and tensors that stay where they are until they are used."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from llmlab.checks import check_type
+from llmlab.files import PathLike, as_path, check_not_input
+from llmlab.gguf.header import Header
 from llmlab.gguf.tensor import Tensor
-from llmlab.gguf.values import Stored, to_plain, to_stored
+from llmlab.gguf.values import Stored, replacement, to_plain
+from llmlab.gguf.writer import write
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One file on a disk or a server. A split model has several."""
+
+    location: Path | str  # a str is a URL
+    size: int
+    header: Header = field(repr=False)
+    tensors: Mapping[str, Tensor] = field(repr=False)
+
+    @property
+    def missing_bytes(self) -> int:
+        """More than 0 if the file was cut short. GGUF has no checksum, so nothing else shows it."""
+        ends = ((tensor.offset or 0) + tensor.nbytes for tensor in self.tensors.values())
+        return max(0, max(ends, default=0) - self.size)
 
 
 @dataclass(frozen=True, eq=False)
 class GGUFFile:
     """What `llmlab.gguf.read` gives."""
 
-    path: Path
+    location: str  # where it came from, for messages
     stored: Mapping[str, Stored] = field(repr=False)  # the metadata, with the file's own types
-    tensors: Mapping[str, Tensor] = field(repr=False)
-    version: int = 3
+    find_tensors: Callable[[], Mapping[str, Tensor]] = field(repr=False)
+    parts: tuple[Part, ...] = field(default=(), repr=False)  # none for a Hugging Face checkpoint
 
     @cached_property
     def metadata(self) -> Mapping[str, Any]:
         """Every key's value, as ordinary Python."""
         return MappingProxyType({key: to_plain(value) for key, value in self.stored.items()})
 
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """By name, in the file's order. For a Hugging Face checkpoint, this converts the weights."""
+        return self.find_tensors()
+
+    @property
+    def path(self) -> Path | None:
+        """The file, or a split model's first shard, if it is on this machine."""
+        return next(iter(self.paths), None)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [part.location for part in self.parts if isinstance(part.location, Path)]
+
+    @property
+    def version(self) -> int:
+        return self.parts[0].header.version if self.parts else 3
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.size for tensor in self.tensors.values())
+
+    @property
+    def bits_per_weight(self) -> float:
+        """The mean over all tensors, scales included."""
+        return 8 * sum(tensor.nbytes for tensor in self.tensors.values()) / max(self.parameters, 1)
+
     def with_metadata(self, changes: Mapping[str, Any]) -> "GGUFFile":
-        """The same tensors under changed metadata. Nothing on disk is touched."""
-        changed = {key: to_stored(key, value) for key, value in changes.items()}
-        return replace(self, stored={**self.stored, **changed})
+        """The same tensors under changed metadata. A value of None removes its key.
+
+        Nothing on disk is touched until `save`.
+        """
+        check_type("The changes to the metadata", changes, Mapping, "a dict of keys and values")
+        stored = dict(self.stored)
+        for key, value in changes.items():
+            check_type("A metadata key", key, str, "text")
+            if value is None:
+                stored.pop(key, None)
+            else:
+                stored[key] = replacement(key, stored.get(key), value)
+        return replace(self, stored=stored)
+
+    def save(self, path: PathLike, *, progress: bool = False) -> Path:
+        """Write a copy, as one file. The tensors are streamed across byte for byte."""
+        path = as_path(path)
+        check_not_input(path, self.paths)
+        # Writers differ on whether a file with no tensors ends in padding, so do as this one did.
+        padded = any(part.size > part.header.end for part in self.parts)
+        tensors = self.tensors.values()
+        write(path, self.stored, tensors, version=self.version, padded=padded, progress=progress)
+        return path

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llmlab.gguf.cursor import BadHeader, Cursor, check_limit
+from llmlab.gguf.impostors import identify
 from llmlab.gguf.values import MAGIC, Stored
 from llmlab.quant.table import FORMATS_BY_ID
 
@@ -33,22 +34,25 @@ class Header:
     version: int
     stored: dict[str, Stored]
     entries: list[Entry]
-    data_start: int
+    key_ends: list[int]  # where each key's value ends
+    end: int
+    data_start: int  # the end, rounded up to the alignment
 
 
 def parse_header(data: bytes | mmap.mmap) -> Header:
     cursor = Cursor(data)
-    if cursor.take(4) != MAGIC:
-        raise BadHeader("is not a GGUF file: it does not begin with the letters GGUF.")
+    if not MAGIC.startswith(data[:4]):
+        raise BadHeader(identify(data[:256]))
+    cursor.take(4)
     version = _version(cursor.take(4))
     tensor_count, key_count = cursor.unsigned(8), cursor.unsigned(8)
     check_limit("tensors", tensor_count, MAX_TENSORS)
     check_limit("metadata keys", key_count, MAX_KEYS)
-    stored = _metadata(cursor, key_count)
+    stored, key_ends = _metadata(cursor, key_count)
     entries = [_entry(cursor) for _ in range(tensor_count)]
     alignment = alignment_of(stored)
     _check_entries(entries, alignment)
-    return Header(version, stored, entries, data_start=aligned(cursor.at, alignment))
+    return Header(version, stored, entries, key_ends, cursor.at, aligned(cursor.at, alignment))
 
 
 def alignment_of(stored: Mapping[str, Stored]) -> int:
@@ -76,14 +80,16 @@ def _version(data: bytes) -> int:
     )
 
 
-def _metadata(cursor: Cursor, count: int) -> dict[str, Stored]:
+def _metadata(cursor: Cursor, count: int) -> tuple[dict[str, Stored], list[int]]:
     stored: dict[str, Stored] = {}
+    ends = []
     for _ in range(count):
         key = cursor.string()
         if not key or key in stored:
             raise BadHeader(f"is damaged: the metadata key {key[:80]!r} is empty or comes twice.")
         stored[key] = cursor.value(cursor.unsigned(4))
-    return stored
+        ends.append(cursor.at)
+    return stored, ends
 
 
 def _entry(cursor: Cursor) -> Entry:

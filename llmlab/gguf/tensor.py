@@ -63,7 +63,7 @@ class Tensor:
     @property
     def blocks(self) -> Bytes:
         """The stored bytes, as uint8 [..., bytes a row]."""
-        if self.format is None or self.format.decode is None:
+        if self.format is None:
             raise UnsupportedError(
                 f"Tensor {self.name} is stored as {self.type}, which llmlab cannot decode. "
                 "Use a file of the same model in another quantization."

@@ -62,6 +62,37 @@ def to_stored(key: str, value: Any) -> Stored:
     return _numbers(key, [value], whole_types=("<u4", "<i4", "<u8", "<i8"))[0]
 
 
+def replacement(key: str, old: Stored | None, value: Any) -> Stored:
+    """`value` in the type that the key already has, since llama.cpp insists on each key's type.
+
+    A numpy value is taken to mean its own type.
+    """
+    new = to_stored(key, value)
+    if old is None or isinstance(value, np.generic | np.ndarray):
+        return new
+    if isinstance(old, np.generic | np.ndarray) and isinstance(new, np.generic | np.ndarray):
+        with np.errstate(all="ignore"):
+            same_type = new.astype(old.dtype)
+        kinds = old.dtype.kind + new.dtype.kind
+        exact = np.array_equal(same_type, new) and kinds.count("b") != 1
+        if exact or kinds in ("ff", "fu", "fi"):
+            return np.asarray(value, old.dtype)[()]
+    elif isinstance(old, str) == isinstance(new, str) and not isinstance(old, np.generic):
+        return new
+    raise InputError(f"{key} holds {type_name(old)}, so it cannot be {reprlib.repr(value)}.")
+
+
+def type_name(value: Stored) -> str:
+    """Such as "uint32", or "string[49152]"."""
+    if isinstance(value, str):
+        return "string"
+    if isinstance(value, np.generic):
+        return value.dtype.name
+    code = item_code(value)
+    item = NUMBERS[code].name if code in NUMBERS else "string" if code == STRING else "array"
+    return f"{item}[{len(value)}]"
+
+
 def _numbers(key: str, values: Any, whole_types: tuple[str, ...]) -> np.ndarray:
     if all(isinstance(value, bool | np.bool_) for value in values):
         return np.array(values, bool)

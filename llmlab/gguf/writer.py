@@ -23,11 +23,13 @@ def write(
     tensors: Iterable[Tensor] = (),
     *,
     version: int = 3,
+    padded: bool = False,
     progress: bool = False,
 ) -> None:
     """Write a GGUF file. It appears under `path` only once it is whole.
 
     A plain `int` is stored as uint32 and a `float` as float32. Pass numpy values for other types.
+    `padded` pads the header even if no tensor follows it.
     """
     path, tensors = as_path(path), list(tensors)
     stored = {key: to_stored(key, value) for key, value in metadata.items()}
@@ -45,7 +47,7 @@ def write(
             desc="Writing GGUF", total=total, unit="B", unit_scale=True, disable=not progress
         ) as bar,
     ):
-        file.write(header + bytes(-len(header) % alignment))
+        file.write(header + bytes(-len(header) % alignment if tensors or padded else 0))
         for tensor in tensors:
             file.write(tensor.read().data)
             file.write(bytes(-tensor.nbytes % alignment))

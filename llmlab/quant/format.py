@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,26 @@ from numpy.typing import NDArray
 from llmlab.arrays import Floats
 
 Blocks: TypeAlias = NDArray[Any]  # [blocks], of a format's structured dtype
+
+
+class Scaled(NamedTuple):
+    """What a block comes down to in every format: weight = scale * level + offset.
+
+    A block is divided into equal groups, and the weights of a group share a scale and an offset.
+    """
+
+    levels: NDArray[Any]  # [blocks, block size]
+    scales: Floats | None = None  # [blocks, groups]
+    offsets: Floats | None = None  # [blocks, groups]
+
+    def weights(self) -> Floats:
+        weights = self.levels.astype(np.float32, order="C")
+        if self.scales is not None:
+            groups = weights.reshape(*self.scales.shape, -1)  # a view of the same memory
+            groups *= self.scales[..., None]
+            if self.offsets is not None:
+                groups += self.offsets[..., None]
+        return weights
 
 
 @dataclass(frozen=True)
@@ -20,7 +40,7 @@ class Format:
     id: int  # the number that stands for it in a GGUF file
     block_size: int
     layout: np.dtype[Any] = field(repr=False)
-    decode: Callable[[Blocks], Floats] | None = field(default=None, repr=False)
+    decode: Callable[[Blocks], Scaled] = field(repr=False)
     encode: Callable[[Floats], Blocks] | None = field(default=None, repr=False)
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from llmlab.quant.format import Format
+from llmlab.quant.format import Format, Scaled
 
 
 def plain(name: str, id: int, number: Any) -> Format:
@@ -15,7 +15,7 @@ def plain(name: str, id: int, number: Any) -> Format:
         id,
         block_size=1,
         layout=layout,
-        decode=lambda blocks: blocks["value"].astype(np.float32, copy=False),
+        decode=lambda blocks: Scaled(blocks["value"][:, None]),
         encode=(lambda weights: weights.astype(number).view(layout)) if "F" in name else None,
     )
 

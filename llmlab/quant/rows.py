@@ -35,8 +35,6 @@ def quantize(array: ArrayLike, type: str) -> Bytes:
 def dequantize(blocks: Bytes, type: str) -> Floats:
     """Read uint8 [..., bytes a row], in the format named `type`, as float32 [..., columns]."""
     format, stored = find_format(type), np.ascontiguousarray(blocks)
-    if format.decode is None:
-        raise UnsupportedError(f"llmlab cannot decode {format.name}. Use a file of another type.")
     if stored.dtype != np.uint8 or stored.shape[-1] % format.layout.itemsize:
         raise InputError(
             f"A row of {format.name} is uint8, in blocks of {format.layout.itemsize} bytes. "
@@ -46,7 +44,7 @@ def dequantize(blocks: Bytes, type: str) -> Floats:
     weights = np.empty((len(records), format.block_size), np.float32)
     with np.errstate(all="ignore"):  # a damaged scale decodes to NaN, as it does in llama.cpp
         for piece in _pieces(len(records), format):
-            weights[piece] = format.decode(records[piece]).reshape(-1, format.block_size)
+            weights[piece] = format.decode(records[piece]).weights()
     columns = stored.shape[-1] // format.layout.itemsize * format.block_size
     return weights.reshape(*stored.shape[:-1], columns)
 

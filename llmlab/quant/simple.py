@@ -1,65 +1,106 @@
-"""Blocks of 32 weights that share one scale: weight = scale * small whole number.
+"""Blocks of 32 weights that share one scale. The `_1` formats add an offset.
 
-Decoders map [blocks] to float32 [blocks, 32], and encoders go the other way. The encoders round
-in float32 and in llama.cpp's order, so that they write the same bytes.
+Encoders map float32 [blocks, 32] to [blocks]. They round in float32 and in llama.cpp's order, so
+that they write the same bytes.
 """
 
 import numpy as np
 
-from llmlab.arrays import Bytes, Floats
+from llmlab.arrays import Bytes, Floats, Ints
 from llmlab.quant.bits import pack, unpack
-from llmlab.quant.format import Blocks, Format, column, pack_blocks
+from llmlab.quant.fitting import extreme, reciprocal
+from llmlab.quant.format import Blocks, Format, Scaled, column, pack_blocks
 
-Q8_0 = np.dtype([("scale", "<f2"), ("quants", "i1", 32)])
-Q4_0 = np.dtype([("scale", "<f2"), ("quants", "u1", 16)])
+Q8_0 = np.dtype([("scale", "<f2"), ("levels", "i1", 32)])
+Q8_1 = np.dtype([("scale", "<f2"), ("sum", "<f2"), ("levels", "i1", 32)])  # for activations
+Q4_0 = np.dtype([("scale", "<f2"), ("levels", "u1", 16)])
+Q4_1 = np.dtype([("scale", "<f2"), ("offset", "<f2"), ("levels", "u1", 16)])
+Q5_0 = np.dtype([("scale", "<f2"), ("high_bits", "u1", 4), ("levels", "u1", 16)])
+Q5_1 = np.dtype([("scale", "<f2"), ("offset", "<f2"), ("high_bits", "u1", 4), ("levels", "u1", 16)])
 
 
-def decode_q8_0(blocks: Blocks) -> Floats:
-    return column(blocks, "scale") * blocks["quants"].astype(np.float32)
+def decode_q8(blocks: Blocks) -> Scaled:
+    return Scaled(blocks["levels"], column(blocks, "scale"))
 
 
 def encode_q8_0(weights: Floats) -> Blocks:
     scale = np.abs(weights).max(axis=1, keepdims=True) / 127
-    quants = round_half_away(weights * reciprocal(scale))
-    return pack_blocks(Q8_0, scale=scale, quants=quants)
+    return pack_blocks(Q8_0, scale=scale, levels=round_half_away(weights * reciprocal(scale)))
 
 
-def decode_q4_0(blocks: Blocks) -> Floats:
-    quants = unpack(blocks["quants"], bits=4, run=16)
-    return column(blocks, "scale") * (quants.astype(np.float32) - 8)
+def decode_q4_0(blocks: Blocks) -> Scaled:
+    return Scaled(_four_bits(blocks).view(np.int8) - 8, column(blocks, "scale"))
 
 
 def encode_q4_0(weights: Floats) -> Blocks:
-    scale, quants = fit_around_zero(weights, levels=16)
-    return pack_blocks(Q4_0, scale=scale, quants=pack(quants, bits=4, run=16))
+    scale, levels = _around_zero(weights, count=16)
+    return pack_blocks(Q4_0, scale=scale, levels=pack(levels, bits=4, run=16))
 
 
-def fit_around_zero(weights: Floats, levels: int) -> tuple[Floats, Bytes]:
-    """Levels run from -8 to 7, say. The scale's sign puts the largest weight on the longer side."""
-    scale = extreme(weights) / -(levels // 2)
-    quants = np.trunc(weights * reciprocal(scale) + (levels // 2 + 0.5))
-    return scale, np.minimum(quants, levels - 1).astype(np.uint8)
+def decode_q4_1(blocks: Blocks) -> Scaled:
+    return Scaled(_four_bits(blocks), column(blocks, "scale"), column(blocks, "offset"))
 
 
-def extreme(weights: Floats) -> Floats:
-    """The weight furthest from zero along the last axis, with its sign."""
-    furthest = np.take_along_axis(weights, np.abs(weights).argmax(-1, keepdims=True), axis=-1)
-    return furthest + 0  # turns -0.0 into 0.0
+def encode_q4_1(weights: Floats) -> Blocks:
+    scale, offset, levels = _from_lowest(weights, count=16)
+    return pack_blocks(Q4_1, scale=scale, offset=offset, levels=pack(levels, bits=4, run=16))
 
 
-def reciprocal(scale: Floats) -> Floats:
-    """1 / scale, or 0 where a block is all but zero."""
-    usable = np.abs(scale) >= np.finfo(np.float32).tiny
-    return np.divide(1, scale, out=np.zeros_like(scale), where=usable)
+def decode_q5_0(blocks: Blocks) -> Scaled:
+    return Scaled(_five_bits(blocks).view(np.int8) - 16, column(blocks, "scale"))
+
+
+def encode_q5_0(weights: Floats) -> Blocks:
+    scale, levels = _around_zero(weights, count=32)
+    return pack_blocks(Q5_0, scale=scale, **_five_bit_fields(levels))
+
+
+def decode_q5_1(blocks: Blocks) -> Scaled:
+    return Scaled(_five_bits(blocks), column(blocks, "scale"), column(blocks, "offset"))
+
+
+def encode_q5_1(weights: Floats) -> Blocks:
+    scale, offset, levels = _from_lowest(weights, count=32)
+    return pack_blocks(Q5_1, scale=scale, offset=offset, **_five_bit_fields(levels))
 
 
 def round_half_away(x: Floats) -> Floats:
     """C's rounding. numpy's would send 2.5 to 2."""
-    fraction, whole = np.modf(x)
-    return whole + np.trunc(2 * fraction)
+    whole = np.trunc(x)
+    return whole + np.trunc(2 * (x - whole))
+
+
+def _around_zero(weights: Floats, count: int) -> tuple[Floats, Bytes]:
+    """Levels run from -8 to 7, say. The scale's sign puts the largest weight on the longer side."""
+    scale = extreme(weights) / -(count // 2)
+    levels = np.trunc(weights * reciprocal(scale) + (count // 2 + 0.5))
+    return scale, np.minimum(levels, count - 1).astype(np.uint8)
+
+
+def _from_lowest(weights: Floats, count: int) -> tuple[Floats, Floats, Bytes]:
+    """The first level is the block's lowest weight, and the last its highest."""
+    lowest, highest = weights.min(axis=1, keepdims=True), weights.max(axis=1, keepdims=True)
+    scale = (highest - lowest) / (count - 1)
+    return scale, lowest, ((weights - lowest) * reciprocal(scale) + 0.5).astype(np.uint8)
+
+
+def _four_bits(blocks: Blocks) -> Bytes:
+    return unpack(blocks["levels"], bits=4, run=16)
+
+
+def _five_bits(blocks: Blocks) -> Ints:
+    return _four_bits(blocks) | unpack(blocks["high_bits"], bits=1, run=1) << 4
+
+
+def _five_bit_fields(levels: Bytes) -> dict[str, Bytes]:
+    return {"levels": pack(levels, bits=4, run=16), "high_bits": pack(levels >> 4, bits=1, run=1)}
 
 
 FORMATS = (
+    Format("Q8_0", 8, 32, Q8_0, decode_q8, encode_q8_0),
+    Format("Q8_1", 9, 32, Q8_1, decode_q8),
+    Format("Q5_1", 7, 32, Q5_1, decode_q5_1, encode_q5_1),
+    Format("Q5_0", 6, 32, Q5_0, decode_q5_0, encode_q5_0),
+    Format("Q4_1", 3, 32, Q4_1, decode_q4_1, encode_q4_1),
     Format("Q4_0", 2, 32, Q4_0, decode_q4_0, encode_q4_0),
-    Format("Q8_0", 8, 32, Q8_0, decode_q8_0, encode_q8_0),
 )

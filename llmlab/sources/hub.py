@@ -8,11 +8,12 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm.auto import tqdm
 
 from llmlab.errors import FileError, InputError
 
-DESCRIPTIONS = ("*.json", "*.jinja")
+DESCRIPTIONS = ("*.json", "*.jinja", "tokenizer.model")
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 _USE_LOCAL = 'A model on disk needs no network: give its path, as in llmlab.load("model.gguf").'
 
@@ -37,6 +38,21 @@ def snapshot(repo: str) -> Path:
             tqdm_class=_bar(disable=True),
         )
     return Path(folder)
+
+
+def list_files(repo: str, folder: Path) -> list[str]:
+    """The files in a `snapshot`'s commit. Offline, those of them that are here."""
+    try:
+        with explaining(repo):
+            return huggingface_hub.list_repo_files(repo, revision=folder.name)
+    except FileError:
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def address(repo: str, folder: Path, name: str) -> tuple[str, dict[str, str]]:
+    """A file's URL, and the headers that carry the user's login."""
+    url = huggingface_hub.hf_hub_url(repo, name, revision=folder.name)
+    return url, build_hf_headers()
 
 
 def fetch(repo: str, folder: Path, name: str) -> Path:

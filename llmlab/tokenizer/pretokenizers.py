@@ -1,14 +1,16 @@
 """Cutting text into words before BPE, so that no token spans two of them.
 
-A GGUF file holds only a name for its way of cutting. The names and their patterns are constants
+A GGUF file holds only a name for its way of cutting. The names are constants
 of the format, from `src/llama-vocab.cpp` in llama.cpp.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 
 import regex
+
+from llmlab.tokenizer import patterns as p
 
 
 @dataclass(frozen=True)
@@ -29,36 +31,87 @@ class Pretokenizer:
 
 @cache
 def _compiled(pattern: str) -> regex.Pattern[str]:
-    return regex.compile(f"({pattern})")  # with a group, `split` keeps the matches
+    return regex.compile(f"({pattern})", regex.V1)  # with a group, `split` keeps the matches
 
 
-CONTRACTION = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
-LEAD = r"[^\r\n\p{L}\p{N}]?"  # a word may take the space or the mark before it
-SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"  # the last space of a run is left for the next word
-GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+def _cuts(*patterns: str, ignore_merges: bool = False, add_bos: bool = False) -> Pretokenizer:
+    return Pretokenizer(patterns, ignore_merges, add_bos)
 
 
-def _gpt4_like(digits: str) -> str:
-    return rf"{CONTRACTION}|{LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
+_HALVING_SPACES = p.any_of(*(rf"\s{{{2**n}}}(?!\S)" for n in range(9, 1, -1)), r"\s{1,2}(?!\S)|\s")
+_MARKED_WORD = p.LEAD + r"[\p{L}\p{M}]+"
 
 
-_THREE_DIGITS = Pretokenizer((_gpt4_like(r"\p{N}{1,3}"),))
+def _any_case(digits: str) -> str:
+    return p.any_of(_MARKED_WORD + p.CONTRACTION + "?", digits, p.MARKS + r"[\r\n/]*", p.SPACES)
+
 
 # The first name of a group is the one that conversion writes.
 _GROUPS = {
     "gpt-2 phi-2 jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code roberta-bpe "
     "gigachat a.x-4.0 mellum modern-bert exaone4 mpt olmo jais trillion granite-docling":
-        Pretokenizer((GPT2,)),
+        _cuts(p.GPT2),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2":
-        Pretokenizer((r"\p{N}", GPT2)),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano":
-        replace(_THREE_DIGITS, ignore_merges=True, add_bos=True),
-    "smaug-bpe dbrx glm4 chatglm-bpe":
-        _THREE_DIGITS,
-    "qwen2 deepseek-r1-qwen kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2":
-        Pretokenizer((_gpt4_like(r"\p{N}"),)),
+        _cuts(p.DIGIT, p.GPT2),
+    "falcon":
+        _cuts(r"[\p{P}$+<=>^~|`]+", p.GPT2, "[0-9]{3}"),
     "default":
-        Pretokenizer((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", r"[0-9]{3}")),
+        _cuts(r"[\p{P}$+<=>^~|]+", p.GPT2, p.DIGITS, "[0-9]{3}"),
+    "chameleon":
+        _cuts("<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}", p.DIGIT,
+              r"[\p{P}!-/:-@\[-`{-~]", p.GPT2, add_bos=True),
+    "bloom poro-chat gpt3-finnish":
+        _cuts(p.BLOOM),
+    "viking":
+        _cuts(p.BLOOM, p.DIGIT),
+
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano":
+        _cuts(p.gpt4_like(p.THREE_DIGITS), ignore_merges=True, add_bos=True),
+    "smaug-bpe dbrx glm4 chatglm-bpe":
+        _cuts(p.gpt4_like(p.THREE_DIGITS)),
+    "qwen2 deepseek-r1-qwen kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2":
+        _cuts(p.gpt4_like(p.DIGIT)),
+    "qwen35":
+        _cuts(p.gpt4_like(p.DIGIT, _MARKED_WORD, marks=r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
+    "bailingmoe bailingmoe2 llada-moe":
+        _cuts(p.gpt4_like(p.DIGIT, spaces=r"\s*[\r\n]|\s+(?!\S)|\s+")),
+    "seed-coder":
+        _cuts(p.gpt4_like(p.DIGIT, marks=p.MARKS)),
+    "laguna":
+        _cuts(p.LINES, p.gpt4_like(p.DIGIT)),
+    "minicpm5":
+        _cuts(p.THREE_DIGITS, p.gpt4_like(p.DIGITS), ignore_merges=True),
+    "jais-2":
+        _cuts(p.gpt4_like(p.THREE_DIGITS, spaces=r"\s*[\r\n]+|" + _HALVING_SPACES)),
+    "exaone-moe":
+        _cuts(p.gpt4_like(p.DIGIT, p.LEAD + r"\p{L}(?: ?\p{L}|\p{M})*", p.MARKS + r"[\r\n/]?")),
+
+    "gpt-4o llama4 kanana2 talkie minimax-m2":
+        _cuts(p.gpt4o_like(p.THREE_DIGITS)),
+    "tekken":
+        _cuts(p.gpt4o_like(p.DIGIT, ending=""), ignore_merges=True, add_bos=True),
+    "granite-embed-multi-97m":
+        _cuts(p.gpt4o_like(p.THREE_DIGITS, letter=r"\p{L}\p{M}"), ignore_merges=True),
+    "tiny_aya cohere2moe":
+        _cuts(p.THOUSANDS, _any_case(p.THREE_DIGITS)),
+    "youtu":
+        _cuts(p.YOUTU_SCRIPTS, _any_case(p.DIGIT), ignore_merges=True),
+    "kimi-k2":
+        _cuts(p.any_of(p.HAN + "+", rf"{p.LEAD}[\p{{L}}--{p.HAN}]+{p.CONTRACTION}?", p.THREE_DIGITS,
+                       p.PUNCTUATION, p.SPACES)),
+
+    "deepseek-llm":
+        _cuts(r"[\r\n]", rf"\s?[{p.CASED}]+", r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e‘-‟、。]+",
+              r"(?<!\s)\s+\Z", p.DEEPSEEK_SCRIPTS, p.DIGITS),
+    "deepseek-coder":
+        _cuts(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", p.DEEPSEEK_SCRIPTS, p.DIGIT),
+    "deepseek-v3 hunyuan-dense joyai-llm":
+        _cuts(p.THREE_DIGITS, p.HAN_AND_KANA, p.DEEPSEEK3),
+    "afmoe":
+        _cuts(p.THOUSANDS, p.ASIAN_SCRIPTS, p.DEEPSEEK3),
 }  # fmt: skip
+
+# These names mean another algorithm altogether, which cuts at runs of newlines alone.
+CHARACTER_LEVEL = ("gemma4", "granite-embed-multi-311m", "sarvam-moe")
 
 PRETOKENIZERS = {name: group for names, group in _GROUPS.items() for name in names.split()}

@@ -1,14 +1,20 @@
 """Cutting special tokens out of a text, before the rest of it is tokenized."""
 
-from collections.abc import Iterator, Sequence
+import string
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from llmlab.tokenizer.token import SPECIAL
+from llmlab.tokenizer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class Special:
     id: int
     text: str
+    swallows_before: bool = False  # the white space next to it disappears
+    swallows_after: bool = False
 
 
 class Fragment(NamedTuple):
@@ -29,8 +35,9 @@ def cut_specials(text: str, specials: Sequence[Special]) -> Iterator[Fragment]:
         while start >= 0:
             end = start + len(special.text)
             if taken.find(1, start, end) < 0:
-                taken[start:end] = b"\1" * (end - start)
-                claims.append(Fragment(start, end, special.id))
+                claim = _widened(Fragment(start, end, special.id), special, text, taken)
+                taken[claim.start : claim.end] = b"\1" * (claim.end - claim.start)
+                claims.append(claim)
             start = text.find(special.text, start + 1)
 
     at = 0
@@ -41,3 +48,34 @@ def cut_specials(text: str, specials: Sequence[Special]) -> Iterator[Fragment]:
         at = claim.end
     if at < len(text):
         yield Fragment(at, len(text), None)
+
+
+def find_specials(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> list[Special]:
+    """Longest first, so that a marker is never taken for a shorter one inside it.
+
+    GGUF cannot say which tokens swallow white space, so llama.cpp goes by the model's name.
+    """
+    name = str(metadata.get("general.name", "")).lower()
+    architecture = str(metadata.get("general.architecture", ""))
+    is_phi3 = "phi-3" in name or "phi3" in name
+    masks = {"[MASK]"} if "modern-bert" in name else set()
+    if vocabulary.pre.startswith("jina-v2-") or architecture in ("nomic-bert-moe", "jina-bert-v3"):
+        masks, is_phi3 = {"<mask>"}, False
+    specials = [
+        Special(id, text, text in masks, is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"))
+        for id, text in enumerate(vocabulary.texts)
+        if vocabulary.types[id] in SPECIAL
+    ]
+    return sorted(specials, key=lambda s: -len(s.text.encode("utf-8", "surrogateescape")))
+
+
+def _widened(claim: Fragment, special: Special, text: str, taken: bytearray) -> Fragment:
+    def is_free_space(at: int) -> bool:
+        return 0 <= at < len(text) and text[at] in string.whitespace and not taken[at]
+
+    start, end, id = claim
+    while special.swallows_before and is_free_space(start - 1):
+        start -= 1
+    while special.swallows_after and is_free_space(end):
+        end += 1
+    return Fragment(start, end, id)

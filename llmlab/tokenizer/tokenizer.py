@@ -1,8 +1,9 @@
 """The steps that every tokenizer shares: special tokens, then words, then tokens."""
 
+import re
 import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from itertools import chain
 from numbers import Integral
@@ -12,12 +13,20 @@ import numpy as np
 
 from llmlab.checks import check_text
 from llmlab.errors import InputError, LLMLabWarning, UnsupportedError
+from llmlab.tokenizer.algorithm import Algorithm, Piece
 from llmlab.tokenizer.byte_level import ByteLevelBPE
-from llmlab.tokenizer.specials import Fragment, Special, cut_specials
+from llmlab.tokenizer.character_level import CharacterBPE, SentencePiece
+from llmlab.tokenizer.history import History, replay
+from llmlab.tokenizer.pretokenizers import CHARACTER_LEVEL
+from llmlab.tokenizer.specials import Fragment, Special, cut_specials, find_specials
 from llmlab.tokenizer.token import HIDDEN, SPECIAL, Token, TokenType
 from llmlab.tokenizer.vocabulary import read_vocabulary
 
-ALGORITHMS = {"gpt2": ByteLevelBPE}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "gpt2": ByteLevelBPE,
+    "llama": SentencePiece,
+    "gemma4": CharacterBPE,
+}
 
 
 class Tokenizer:
@@ -47,7 +56,7 @@ class Tokenizer:
         ids = self._added("bos", add_special)
         for start, end, id in self._fragments(text, parse_special):
             if id is None:
-                ids += chain.from_iterable(map(ids_of, self._algorithm.words(text[start:end])))
+                ids += chain.from_iterable(map(ids_of, self._words(text[start:end])))
             else:
                 ids.append(id)
         return ids + self._added("eos", add_special)
@@ -56,16 +65,36 @@ class Tokenizer:
         self, text: str, add_special: bool = True, parse_special: bool = True
     ) -> list[Token]:
         """The same as `encode`, as tokens that know which characters they came from."""
+        encode_word = cache(self._encode_word)
         tokens = self.tokens(self._added("bos", add_special))
         for start, end, id in self._fragments(text, parse_special):
-            places = self._place(text[start:end], start) if id is None else [(id, start, end)]
-            tokens += [self._token(*place) for place in places]
+            if id is None:
+                places = self._place(text[start:end], start, encode_word)
+                tokens += [self._token(*place) for place in places]
+            else:
+                tokens.append(self._token(id, start, end))
         return tokens + self.tokens(self._added("eos", add_special))
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
-        """The text of `ids`. Control tokens print as nothing unless `special` is set."""
-        pieces = [token.piece if special else token.printed for token in self.tokens(ids)]
+        """The text of `ids`. Control tokens print as nothing unless `special` is set.
+
+        The space that SentencePiece puts before a text is taken off again. With `special`, so is
+        the one after each special token, and the text encodes to the same ids.
+        """
+        pieces, prefix = [], self.vocabulary.prefix.encode()
+        at_start = True
+        for token in self.tokens(ids):
+            piece = token.piece if special else token.printed
+            pieces.append(piece.removeprefix(prefix) if at_start and not token.special else piece)
+            at_start = token.special and (special or at_start)
         return b"".join(pieces).decode("utf-8", "replace")
+
+    def history(self, token: Token | int) -> History:
+        """The merges that make a token, in the order in which they happen."""
+        [token] = self.tokens([token.id if isinstance(token, Token) else token])
+        if token.type != TokenType.NORMAL:
+            return History((token.piece,))
+        return replay(self.vocabulary.texts[token.id], self._algorithm)
 
     def tokens(self, ids: Iterable[int]) -> list[Token]:
         """The tokens that have these ids."""
@@ -87,8 +116,10 @@ class Tokenizer:
         text, type = self.vocabulary.texts[id], self.vocabulary.types[id]
         if type in SPECIAL:
             piece = text.encode("utf-8", "surrogateescape")
+        elif type == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", text):
+            piece = bytes.fromhex(text[3:5])
         else:
-            piece = self._algorithm.piece(text) if type == TokenType.NORMAL else b""
+            piece = self._algorithm.unspell(text) if type == TokenType.NORMAL else b""
         return Token(id, piece, type, start, end)
 
     def _added(self, role: str, wanted: bool) -> list[int]:
@@ -101,25 +132,31 @@ class Tokenizer:
         specials = [s for s in self._specials if parse_special or types[s.id] not in HIDDEN]
         return cut_specials(text, specials)
 
-    def _place(self, text: str, start: int) -> Iterator[tuple[int, int, int]]:
+    def _words(self, text: str) -> list[str]:
+        return self._algorithm.words(self.vocabulary.prefix + text)
+
+    def _place(
+        self, text: str, start: int, encode_word: Callable[[str], list[Piece]]
+    ) -> Iterator[tuple[int, int, int]]:
         """Each token's id and range. Tokens that share one character each get all of it."""
-        encode_word = cache(self._encode_word)
-        for word in self._algorithm.words(text):
-            character_at = [start + i for i, c in enumerate(word) for _ in c.encode()]  # by byte
+        at = start - len(self.vocabulary.prefix)  # an added space has no place in the text
+        for word in self._words(text):
+            character_at = [at + i for i, c in enumerate(word) for _ in c.encode()]  # by byte
             byte = 0
             for id, size in encode_word(word):
+                first, last = character_at[byte], character_at[byte + max(size, 1) - 1]
                 if id is not None:
-                    yield id, character_at[byte], character_at[byte + size - 1] + 1
+                    yield id, max(first, start), last + 1
                 byte += size
-            start += len(word)
+            at += len(word)
 
-    def _encode_word(self, word: str) -> list[tuple[int | None, int]]:
+    def _encode_word(self, word: str) -> list[Piece]:
         parts, byte = self._algorithm.encode_word(word), 0
         for id, size in parts:
             if id is None:
                 warnings.warn(
                     f"The vocabulary has no token for the byte 0x{word.encode()[byte]:02X}. "
-                    "It is dropped, as llama.cpp drops it, so the model will not see it.",
+                    "It is dropped, so the model will not see it.",
                     LLMLabWarning,
                     stacklevel=2,
                 )
@@ -129,16 +166,16 @@ class Tokenizer:
 
     @cached_property
     def _specials(self) -> list[Special]:
-        """Longest first, so that a marker is never taken for a shorter one inside it."""
-        texts, types = self.vocabulary.texts, self.vocabulary.types
-        specials = [Special(id, texts[id]) for id, type in enumerate(types) if type in SPECIAL]
-        return sorted(specials, key=lambda s: -len(s.text.encode("utf-8", "surrogateescape")))
+        return find_specials(self.vocabulary, self._metadata)
 
     @cached_property
-    def _algorithm(self) -> ByteLevelBPE:
+    def _algorithm(self) -> Algorithm:
         model = self.vocabulary.model
+        if model == "gpt2" and self.vocabulary.pre in CHARACTER_LEVEL:
+            model = "gemma4"
         if model not in ALGORITHMS:
             raise UnsupportedError(
-                f"llmlab has no tokenizer of the kind {model!r}. It has: {', '.join(ALGORITHMS)}."
+                f"llmlab has no tokenizer of the kind {model!r}. It has byte-level BPE (gpt2), "
+                "SentencePiece (llama) and Gemma 4's. The file's metadata still works."
             )
         return ALGORITHMS[model](self.vocabulary, self._metadata)

@@ -34,6 +34,11 @@ class Vocabulary:
     stop_ids: frozenset[int]
     add_bos: bool
     add_eos: bool
+    prefix: str  # SentencePiece puts a space before a text, and again after each special token
+
+    @property
+    def is_gemma4(self) -> bool:
+        return _is_gemma4(self.model, self.pre)
 
     def role_text(self, role: str) -> str:
         return self.texts[self.roles[role]] if role in self.roles else ""
@@ -50,10 +55,28 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     types = _types(metadata, len(texts))
     for id, type in overruled.items():
         types[id] = type
-    usually_adds_bos = pre in PRETOKENIZERS and PRETOKENIZERS[pre].add_bos
-    add_bos = optional(metadata, PREFIX + "add_bos_token", usually_adds_bos) and "bos" in roles
-    add_eos = optional(metadata, PREFIX + "add_eos_token", False) and "eos" in roles
-    return Vocabulary(model, pre, texts, types, ids, roles, stop_ids, add_bos, add_eos)
+    pretokenizer = PRETOKENIZERS.get(pre) if model == "gpt2" else None
+    usually_adds_bos = pretokenizer.add_bos if pretokenizer else model == "llama"
+    add_bos = optional(metadata, PREFIX + "add_bos_token", usually_adds_bos) or _is_gemma4(
+        model, pre
+    )
+    adds_space = model == "llama" and optional(metadata, PREFIX + "add_space_prefix", True)
+    return Vocabulary(
+        model=model,
+        pre=pre,
+        texts=texts,
+        types=types,
+        ids=ids,
+        roles=roles,
+        stop_ids=stop_ids,
+        add_bos=add_bos and "bos" in roles,
+        add_eos=optional(metadata, PREFIX + "add_eos_token", False) and "eos" in roles,
+        prefix=" " if adds_space else "",
+    )
+
+
+def _is_gemma4(model: str, pre: str) -> bool:
+    return model == "gemma4" or (model == "gpt2" and pre in ("gemma4", "granite-embed-multi-311m"))
 
 
 def _index(texts: list[str]) -> dict[str, int]:
@@ -69,6 +92,8 @@ def _index(texts: list[str]) -> dict[str, int]:
 
 def _roles(metadata: Mapping[str, Any], model: str, size: int) -> dict[str, int]:
     roles = {role: id for role, id in _DEFAULT_ROLES.get(model, {}).items() if id < size}
+    if metadata.get(PREFIX + "pre") in ("glm4", "chatglm-bpe"):
+        roles.pop("bos", None)
     for name, role in _ROLE_KEYS.items():
         if (key := f"{PREFIX}{name}_token_id") not in metadata:
             continue
@@ -81,16 +106,16 @@ def _roles(metadata: Mapping[str, Any], model: str, size: int) -> dict[str, int]
 
 
 def _types(metadata: Mapping[str, Any], size: int) -> list[TokenType]:
-    if PREFIX + "token_type" not in metadata:
-        return [TokenType.NORMAL] * size
     by_code = {type.value: type for type in TokenType}
-    codes = per_token(metadata, "token_type", int, size)
+    codes = per_token(metadata, "token_type", size, default=TokenType.NORMAL.value)
     return [by_code.get(code, TokenType.UNDEFINED) for code in codes]
 
 
-def per_token(metadata: Mapping[str, Any], name: str, kind: type, size: int) -> list[Any]:
+def per_token(metadata: Mapping[str, Any], name: str, size: int, default: float) -> list[Any]:
     """A list in the metadata that has one item for each token."""
-    items: list[Any] = required_list(metadata, PREFIX + name, kind)
+    if PREFIX + name not in metadata:
+        return [default] * size
+    items = required_list(metadata, PREFIX + name, type(default))
     if len(items) < size:
         raise FileError(
             f"{PREFIX}{name} has {len(items):,} items for {size:,} tokens. Convert the model again."

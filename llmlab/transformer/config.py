@@ -8,6 +8,8 @@ from llmlab.cache.kv import CacheShape
 from llmlab.checks import optional, required, required_list
 from llmlab.errors import FileError, UnsupportedError
 
+MAX_LAYERS = 512  # as in llama.cpp
+
 
 @dataclass(frozen=True)
 class Keys:
@@ -18,6 +20,23 @@ class Keys:
     @property
     def architecture(self) -> str:
         return required(self.metadata, "general.architecture", str)
+
+    @property
+    def layers(self) -> int:
+        if (layers := self.size("block_count")) > MAX_LAYERS:
+            raise FileError(f"The model declares {layers:,} layers, and the limit is {MAX_LAYERS}.")
+        return layers
+
+    def __contains__(self, name: str) -> bool:
+        return f"{self.architecture}.{name}" in self.metadata
+
+    def per_layer(self, name: str, layers: int, default: int | list[int]) -> list[int]:
+        """A size that is either the same in every layer, or listed for each."""
+        key = f"{self.architecture}.{name}"
+        if isinstance(self.metadata.get(key), list):
+            return required_list(self.metadata, key, int)
+        size = required(self.metadata, key, int) if name in self else default
+        return size if isinstance(size, list) else [size] * layers
 
     def size(self, name: str, default: int | None = None) -> int:
         key = f"{self.architecture}.{name}"
@@ -69,7 +88,7 @@ def read_config(keys: Keys) -> Config:
         raise FileError(f"RoPE cannot turn {rope_width} features, in pairs, of {key_width}.")
     return Config(
         vocabulary_size=len(required_list(keys.metadata, "tokenizer.ggml.tokens", str)),
-        layers=keys.size("block_count"),
+        layers=keys.layers,
         width=width,
         hidden_width=keys.size("feed_forward_length"),
         heads=heads,

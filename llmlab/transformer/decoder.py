@@ -20,10 +20,7 @@ BATCH_TOKENS = 512  # a longer prompt goes through in parts, which bounds the at
 
 class Decoder:
     def __init__(self, file: GGUFFile) -> None:
-        if not file.tensors:
-            raise FileError(
-                f"{file.path} has no weights, so it cannot generate. Open a full model."
-            )
+        _check_is_model(file)
         keys, weights = Keys(file.metadata), Weights(file.tensors)
         family = find_family(keys.architecture)
         self.config = config = read_config(keys)
@@ -65,3 +62,19 @@ def _frequencies(weights: Weights, config: Config) -> Floats:
     if "rope_freqs.weight" in weights:  # Llama 3 slows each pair down by a factor of its own
         frequencies /= weights.vector("rope_freqs.weight", len(frequencies))
     return frequencies
+
+
+def _check_is_model(file: GGUFFile) -> None:
+    """Several kinds of file that go with a model are GGUF too."""
+    kind = file.metadata.get("general.type")
+    if kind == "adapter":
+        what = "a LoRA adapter, which holds only changes. Merge it with llama-export-lora first."
+    elif kind in ("mmproj", "clip-vision") or file.metadata.get("general.architecture") == "clip":
+        what = "an mmproj, the image or audio encoder of a model. Open the language model itself."
+    elif kind == "imatrix":
+        what = "an imatrix, which holds statistics for quantizing. Open the model itself."
+    elif not file.tensors:
+        what = "a vocabulary with no weights. Open the whole model."
+    else:
+        return
+    raise FileError(f"{file.location} cannot generate: it is {what}")

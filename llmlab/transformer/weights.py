@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from llmlab.arrays import Floats
+from llmlab.checks import some_of
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.gguf import Tensor
 from llmlab.ops.matrix import Matrix
@@ -33,9 +34,8 @@ class Weights:
     def check_all_taken(self) -> None:
         """A tensor that nothing took means that the model has a part that we would leave out."""
         if unused := [name for name in self.tensors if name not in self.taken]:
-            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
             raise UnsupportedError(
-                f"The file has tensors that llmlab has no use for: {', '.join(unused[:3])}{more}. "
+                f"The file has tensors that llmlab has no use for: {some_of(unused, 3)}. "
                 "Running without them would give wrong answers."
             )
 

@@ -7,19 +7,30 @@ from markupsafe import Markup
 
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
+from llmlab.engine.overview import overview
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run
+from llmlab.gguf import GGUFFile, Tensor
+from llmlab.quant.comparison import FormatCosts
+from llmlab.tokenizer.history import History
 from llmlab.views.cache import cache_view
-from llmlab.views.model import model_view
-from llmlab.views.page import standalone
+from llmlab.views.file import file_view, overview_view
+from llmlab.views.listing import tensor_facts
+from llmlab.views.merges import history_view
+from llmlab.views.page import fill, standalone
 from llmlab.views.prompt import prompt_view
+from llmlab.views.quantization import costs_view
 from llmlab.views.reply import run_view
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
     Context: lambda context: cache_view(context.runs),
-    Model: model_view,
+    FormatCosts: costs_view,
+    GGUFFile: file_view,
+    History: history_view,
+    Model: lambda model: overview_view(overview(model.file)),
     Prompt: prompt_view,
     Run: run_view,
+    Tensor: lambda tensor: fill("facts", title=tensor.name, facts=tensor_facts(tensor)),
 }
 
 

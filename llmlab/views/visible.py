@@ -27,6 +27,12 @@ def visible(text: str | bytes, newline: str = "") -> Markup:
     return Markup("".join(parts))
 
 
+def visible_text(piece: bytes) -> str:
+    """Like `visible`, for a terminal."""
+    text = piece.decode("utf-8", "surrogateescape")
+    return _UNSEEN.sub(lambda match: _MARKS.get(match[0]) or _escape(match[0]), text)
+
+
 def _escape(character: str) -> str:
     if "\udc80" <= character <= "\udcff":  # Python's stand-in for a byte that is not UTF-8
         return f"\\x{ord(character) - 0xDC00:02x}"

@@ -8,18 +8,26 @@ from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run
 from llmlab.errors import InputError
+from llmlab.gguf import GGUFFile, Tensor
+from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.widgets.base import Explorer
+from llmlab.widgets.block import BlockExplorer
 from llmlab.widgets.cache import CacheExplorer
+from llmlab.widgets.file import FileExplorer
 from llmlab.widgets.reply import ReplyExplorer
 from llmlab.widgets.template import TemplateExplorer
+from llmlab.widgets.tokenizer import TokenizerExplorer
 
 __all__ = ["explore"]
 
 _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Context: CacheExplorer,
-    Model: lambda model: TemplateExplorer(model.prompt([{"role": "user", "content": "Hello!"}])),
+    GGUFFile: FileExplorer,
+    Model: lambda model: FileExplorer(model.file),
     Prompt: TemplateExplorer,
     Run: ReplyExplorer,
+    Tensor: BlockExplorer,
+    Tokenizer: TokenizerExplorer,
 }
 
 

@@ -20,12 +20,19 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._drawing = threading.RLock()
-        self.pane = Pane()
+        self.pane = self.add_pane()
         self.problem = Pane()
-        self.pane.on_pick(self._picked)
 
     def view(self) -> Markup:
         raise NotImplementedError
+
+    def static_view(self) -> Markup:
+        return self.view()
+
+    def add_pane(self) -> Pane:
+        pane = Pane()
+        pane.on_pick(self._picked)
+        return pane
 
     def pick(self, kind: str, number: int) -> None:
         """Called when something in the view is clicked."""
@@ -50,12 +57,26 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         if caught and not self.problem.html:
             self.report(*dict.fromkeys(str(warning.message) for warning in caught))
 
+    def follow(self, update: Callable[[], None], *controls: ipywidgets.Widget) -> None:
+        """Whenever one of the controls changes, call `update` and redraw."""
+
+        def changed(change: object) -> None:
+            with self.reporting():
+                update()
+                self.redraw()
+
+        for control in controls:
+            control.observe(changed, "value")
+
     def _picked(self, kind: str, number: int) -> None:
         with self.reporting():
             self.pick(kind, number)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        static = {"text/html": standalone(self.view()), "text/plain": f"<{type(self).__name__}>"}
+        static = {
+            "text/html": standalone(self.static_view()),
+            "text/plain": f"<{type(self).__name__}>",
+        }
         return {**super()._repr_mimebundle_(**options), **static}
 
 
@@ -63,6 +84,17 @@ def button(label: str, action: Callable[[], object], tooltip: str = "") -> ipywi
     control = ipywidgets.Button(description=label, tooltip=tooltip, layout={"width": "auto"})
     control.on_click(lambda _: action())
     return control
+
+
+def checkbox(label: str, value: bool) -> ipywidgets.Checkbox:
+    layout = {"width": "auto", "margin": "2px 8px"}
+    return ipywidgets.Checkbox(value, description=label, indent=False, layout=layout)
+
+
+def labelled(kind: Any, label: str, width: int, **options: Any) -> Any:
+    """A control of this kind, with a label that is never cut short."""
+    layout = {"width": f"{width}px", "margin": "2px 12px 2px 4px"}
+    return kind(description=label, style={"description_width": "auto"}, layout=layout, **options)
 
 
 def row(*controls: ipywidgets.Widget) -> ipywidgets.HBox:

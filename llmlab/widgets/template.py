@@ -1,12 +1,11 @@
 """Edit the messages, and see the text and the tokens that the template makes of them."""
 
-import ipywidgets
 from markupsafe import Markup
 
 from llmlab.engine.prompt import Prompt
 from llmlab.errors import InputError
 from llmlab.views.prompt import prompt_view
-from llmlab.widgets.base import Explorer, button, row
+from llmlab.widgets.base import Explorer, button, checkbox, row
 from llmlab.widgets.messages import MessageEditor
 
 
@@ -18,10 +17,9 @@ class TemplateExplorer(Explorer):
         self.value = prompt  # the last prompt that rendered
         self._model, self._variables = prompt.model, prompt.chat.variables
         self.editor = MessageEditor(prompt.chat.messages, self._render)
-        self.opens_reply = _checkbox("Open the assistant's turn", prompt.chat.add_generation_prompt)
-        self.shows_ids = _checkbox("Show ids", True)
-        for control in (self.opens_reply, self.shows_ids):
-            control.observe(lambda _: self._render(), "value")
+        self.opens_reply = checkbox("Open the assistant's turn", prompt.chat.add_generation_prompt)
+        self.shows_ids = checkbox("Show ids", True)
+        self.follow(self._render, self.opens_reply, self.shows_ids)
         controls = row(button("Add a message", self.editor.add), self.opens_reply, self.shows_ids)
         self.children = [self.editor, controls, self.problem, self.pane]
         self.redraw()
@@ -34,8 +32,3 @@ class TemplateExplorer(Explorer):
             messages, opens_reply = self.editor.messages, self.opens_reply.value
             self.value = self._model.prompt(messages, opens_reply, **self._variables)
         self.redraw()
-
-
-def _checkbox(label: str, value: bool) -> ipywidgets.Checkbox:
-    layout = {"width": "auto", "margin": "2px 2px 2px 16px"}
-    return ipywidgets.Checkbox(value, description=label, indent=False, layout=layout)

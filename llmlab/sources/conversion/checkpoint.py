@@ -11,10 +11,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from llmlab.arrays import Floats
-from llmlab.checks import required
+from llmlab.checks import optional, required
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.files import PathLike, as_path, read_json_object
 from llmlab.sources import hub
+
+FLOATS = ("F32", "F16", "BF16")
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class Weight:
 
     shape: tuple[int, ...]
     load: Callable[[], Floats]
+    type: str = "F32"  # the precision that it has in the checkpoint
 
     def then(self, change: Callable[[Floats], Floats]) -> "Weight":
-        return Weight(self.shape, lambda: change(self.load()))
+        return Weight(self.shape, lambda: change(self.load()), self.type)
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,35 @@ class Checkpoint:
             )
         return cls(folder, folder.resolve().name)
 
-    @cached_property
+    @property
+    def location(self) -> str:
+        return f"hf:{self.repo}" if self.repo else str(self.folder.resolve())
+
+    @property
+    def model_type(self) -> str:
+        return optional(self._whole_config, "model_type", "unknown")
+
+    @property
     def config(self) -> dict[str, Any]:
+        """A model that also sees or hears keeps its language model's settings one level down."""
+        return self._whole_config | optional(self._whole_config, "text_config", {})
+
+    @cached_property
+    def tokenizer(self) -> dict[str, Any]:
+        return self.optional_json("tokenizer.json")
+
+    def stamp(self) -> object:
+        """Changes whenever the weights do."""
+        if self.repo:
+            return self.folder.name  # the commit
+        return [
+            (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in self._shards()
+        ]
+
+    @cached_property
+    def _whole_config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
-            raise FileError(
-                f"There is no config.json in {self.folder}. "
-                "Give the folder of a Hugging Face model, or hf:org/repo."
-            )
+            raise FileError(f"{self.location} has no config.json, so it is not a whole model.")
         return read_json_object(self.folder / "config.json")
 
     def optional_json(self, name: str) -> dict[str, Any]:
@@ -86,17 +111,18 @@ def _open(path: Path) -> dict[str, Weight]:
             f"{path} is not a whole safetensors file ({error}). Download it again; "
             "in a git clone, run: git lfs pull"
         ) from None
+    for name, (type, _) in described.items():
+        if type not in FLOATS and name.endswith("weight"):
+            raise UnsupportedError(
+                f"{name} is stored as {type}, so this checkpoint is already quantized. "
+                "Convert the original, in F32, F16 or BF16."
+            )
     return {
-        name: Weight(shape, partial(_load, path, name, dtype))
-        for name, (dtype, shape) in described.items()
+        name: Weight(shape, partial(_load, path, name), type)
+        for name, (type, shape) in described.items()
     }
 
 
-def _load(path: Path, name: str, dtype: str) -> Floats:
-    if dtype not in ("F32", "F16", "BF16"):
-        raise UnsupportedError(
-            f"{name} is stored as {dtype}, so this checkpoint is already quantized. "
-            "Convert the original, in F32, F16 or BF16."
-        )
+def _load(path: Path, name: str) -> Floats:
     with safe_open(path, framework="numpy") as file:
         return np.asarray(file.get_tensor(name))

@@ -12,6 +12,7 @@ from llmlab.checks import optional, required
 from llmlab.errors import LLMLabWarning, UnsupportedError
 from llmlab.ops import rope
 from llmlab.sources.conversion.checkpoint import Weight
+from llmlab.sources.conversion.recipe import Config, Recipe, Shapes, Weights, in_every_layer
 
 NAMES = {
     "embed_tokens": "token_embd",
@@ -29,8 +30,7 @@ NAMES = {
 }
 
 
-def metadata(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that follow "llama."."""
+def metadata(config: Config) -> dict[str, Any]:
     if (activation := optional(config, "hidden_act", "silu")) != "silu":
         raise UnsupportedError(f"A llama GGUF always uses SiLU, but this model uses {activation}.")
     heads, scaling = required(config, "num_attention_heads", int), _rope_settings(config)
@@ -58,8 +58,7 @@ def metadata(config: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
-def shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """The weights that the configuration calls for."""
+def shapes(config: Config) -> Shapes:
     width, hidden, head = config["hidden_size"], config["intermediate_size"], _head_width(config)
     heads = config["num_attention_heads"]
     q, kv = heads * head, optional(config, "num_key_value_heads", heads) * head
@@ -71,15 +70,12 @@ def shapes(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     wanted = {"token_embd": (config["vocab_size"], width), "output_norm": (width,)}
     if not optional(config, "tie_word_embeddings", False):
         wanted["output"] = wanted["token_embd"]
-    for n in range(config["num_hidden_layers"]):
-        wanted |= {f"blk.{n}.{name}": shape for name, shape in layer.items()}
-    return wanted
+    if _rope_settings(config)["rope_type"] == "llama3":
+        wanted["rope_freqs"] = (head // 2,)
+    return wanted | in_every_layer(config["num_hidden_layers"], layer)
 
 
-def tensors(
-    config: Mapping[str, Any], weights: Mapping[str, Weight]
-) -> Iterator[tuple[str, Weight]]:
-    """`weights` already have GGUF's names."""
+def adapt(config: Config, weights: Weights) -> Iterator[tuple[str, Weight]]:
     width, scaling = _head_width(config), _rope_settings(config)
     if scaling["rope_type"] == "llama3":
         yield "rope_freqs.weight", Weight((width // 2,), partial(llama3_factors, width, scaling))
@@ -106,7 +102,7 @@ def llama3_factors(head_width: int, scaling: Mapping[str, Any]) -> Floats:
     return 1 / speed
 
 
-def _context_length(config: Mapping[str, Any]) -> int:
+def _context_length(config: Config) -> int:
     trained = required(config, "max_position_embeddings", int)
     window = optional(config, "sliding_window", trained)
     if window < trained:
@@ -119,7 +115,7 @@ def _context_length(config: Mapping[str, Any]) -> int:
     return min(window, trained)
 
 
-def _head_width(config: Mapping[str, Any]) -> int:
+def _head_width(config: Config) -> int:
     width, heads = (
         required(config, "hidden_size", int),
         required(config, "num_attention_heads", int),
@@ -127,10 +123,13 @@ def _head_width(config: Mapping[str, Any]) -> int:
     return optional(config, "head_dim", width // max(heads, 1))
 
 
-def _rope_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+def _rope_settings(config: Config) -> dict[str, Any]:
     """transformers has kept these in three different ways over the years."""
     given: dict[str, Any] = optional(
         config, "rope_scaling", optional(config, "rope_parameters", {})
     )
     theta = optional(config, "rope_theta", 10_000.0)
     return {"rope_type": given.get("type", "default"), "rope_theta": theta, **given}
+
+
+LLAMA = Recipe(architecture="llama", names=NAMES, metadata=metadata, adapt=adapt, shapes=shapes)

@@ -8,7 +8,8 @@ from typing import Any
 
 import regex
 
-from llmlab.tokenizer.pretokenizers import GPT2, PRETOKENIZERS, Pretokenizer
+from llmlab.tokenizer.patterns import GPT2
+from llmlab.tokenizer.pretokenizers import PRETOKENIZERS, Pretokenizer
 
 PROBE = (
     "Hello  world, it's THEY'RE don't I'LL camelCase HTTPServer naïve cafe\u0301 x1 a_b (a|b) `c`"

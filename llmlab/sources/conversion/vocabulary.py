@@ -1,33 +1,32 @@
 """A checkpoint's tokenizer and chat template, as GGUF metadata."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llmlab.checks import optional, required
-from llmlab.errors import FileError, UnsupportedError
+from llmlab.checks import required
+from llmlab.errors import FileError, LLMLabWarning, UnsupportedError
 from llmlab.files import read_text
 from llmlab.sources.conversion.checkpoint import Checkpoint
-from llmlab.sources.conversion.pretokenizer import pretokenizer_name
-from llmlab.tokenizer.token import TokenType
-from llmlab.tokenizer.vocabulary import PREFIX
+from llmlab.sources.conversion.tokens import UNKNOWN_PRETOKENIZER, token_keys
+from llmlab.tokenizer.vocabulary import PREFIX, read_vocabulary
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _ADDS = ("add_bos_token", "add_eos_token")
 
 
 def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    tokenizer = checkpoint.optional_json("tokenizer.json")
-    if not tokenizer:
-        raise FileError(f"{checkpoint.name} has no tokenizer.json. Save the tokenizer beside it.")
     settings = checkpoint.optional_json("special_tokens_map.json")
     settings |= checkpoint.optional_json("tokenizer_config.json")
     try:
-        keys = _byte_level(tokenizer, optional(checkpoint.config, "vocab_size", 0))
+        keys = token_keys(checkpoint, settings)
         keys |= _roles(settings, checkpoint.config, keys["tokens"])
-        keys |= _added_around(tokenizer, keys)
+        keys |= _added_around(checkpoint.tokenizer, keys) if checkpoint.tokenizer else {}
+        if keys["model"] == "llama" and isinstance(settings.get("add_prefix_space"), bool):
+            keys["add_space_prefix"] = settings["add_prefix_space"]
         keys |= {key: settings[key] for key in _ADDS if isinstance(settings.get(key), bool)}
         templates = dict(_templates(checkpoint, settings))
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise FileError(
             f"The tokenizer files of {checkpoint.name} are not as transformers writes them "
             f"({error!r}). Save them again with save_pretrained."
@@ -35,42 +34,29 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     return {PREFIX + key: value for key, value in keys.items()} | templates
 
 
-def _byte_level(tokenizer: Mapping[str, Any], rows: int) -> dict[str, Any]:
-    model = required(tokenizer, "model", dict)
-    if model.get("type", "BPE") != "BPE" or model.get("byte_fallback"):
-        raise UnsupportedError(
-            "llmlab converts only byte-level BPE tokenizers, and this is not one."
-        )
-    if (pre := pretokenizer_name(tokenizer)) is None:
+def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None:
+    """Before a file is written: would it give the ids, and stop where, the checkpoint does?"""
+    vocabulary = read_vocabulary(metadata)
+    if vocabulary.model in ("t5", "bert") or vocabulary.pre == UNKNOWN_PRETOKENIZER:
         raise UnsupportedError(
             "This tokenizer cuts or rewrites text in a way that llmlab knows no GGUF name for, "
             "so a converted file would give wrong ids."
         )
-    entries = {id: (text, TokenType.NORMAL) for text, id in model["vocab"].items()}
-    entries |= {t["id"]: (t["content"], _added_type(t)) for t in tokenizer.get("added_tokens", [])}
-    if rows and max(entries) >= rows:
+    if len(vocabulary.texts) > (rows := required(checkpoint.config, "vocab_size", int)):
         raise FileError(
-            f"The tokenizer has ids up to {max(entries)}, but vocab_size is {rows}. After adding "
-            "tokens, call resize_token_embeddings and save the model again."
+            f"The tokenizer has {len(vocabulary.texts):,} tokens, but vocab_size is {rows:,}. After "
+            "adding tokens, call resize_token_embeddings and save the model again."
         )
-    # Embeddings are often padded to a round number of rows, and each row needs a token.
-    table = [
-        entries.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(rows or len(entries))
-    ]
-    return {
-        "model": "gpt2",
-        "pre": pre,
-        "tokens": [text for text, _ in table],
-        "token_type": [int(type) for _, type in table],
-        "merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in model["merges"]],
-    }
-
-
-def _added_type(token: Mapping[str, Any]) -> TokenType:
-    """Publishers forget to flag their markers, so one that looks like <|this|> counts as well."""
-    text = token["content"]
-    is_marker = text[:2] + text[-2:] in ("<||>", "<｜｜>")
-    return TokenType.CONTROL if token.get("special") or is_marker else TokenType.USER_DEFINED
+    generation = checkpoint.optional_json("generation_config.json") or checkpoint.config
+    listed = generation.get("eos_token_id")
+    ids = listed if isinstance(listed, list) else [listed]
+    if lost := [id for id in ids if isinstance(id, int) and id not in vocabulary.stop_ids]:
+        warnings.warn(
+            f"transformers stops on the ids {lost}, but llama.cpp and llmlab will not. If one of "
+            f"them ends a reply, use --override-kv tokenizer.ggml.eot_token_id=int:{lost[0]}",
+            LLMLabWarning,
+            stacklevel=3,
+        )
 
 
 def _roles(

@@ -1,0 +1,1 @@
+"""Timings, each taken beside a peer in the same run, since only the ratio carries to other machines."""

@@ -1,0 +1,34 @@
+"""`llmlab quantize`"""
+
+import argparse
+
+from llmlab import gguf
+from llmlab.cli import options
+from llmlab.cli.terminal import show, tell
+from llmlab.engine.overview import overview
+from llmlab.sources.quantization.quantizer import TYPES, quantize_model
+from llmlab.views import listing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="IN", help=options.SOURCES)
+    parser.add_argument("output", metavar="OUT", help="the file to write")
+    parser.add_argument("type", metavar="TYPE", help=", ".join(TYPES))
+    parser.add_argument(
+        "--allow-requantize", action="store_true", help="accept weights that are already quantized"
+    )
+    options.add_overrides(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    path = quantize_model(
+        args.source,
+        args.output,
+        args.type,
+        overrides=options.overrides(args),
+        allow_requantize=args.allow_requantize,
+        progress=True,
+    )
+    facts = listing.overview_facts(overview(gguf.read(path)))
+    tell(listing.table([row for row in facts if row[0] in ("Size", "Bits a weight", "Tensors")]))
+    show(str(path))

@@ -1,0 +1,1 @@
+"""Writing a model's weights in a smaller format."""

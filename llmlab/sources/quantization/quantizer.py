@@ -1,0 +1,81 @@
+"""Quantizing a whole model, a few rows at a time."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmlab.arrays import Bytes
+from llmlab.checks import check_names
+from llmlab.errors import FileError, InputError
+from llmlab.files import PathLike
+from llmlab.gguf import Tensor
+from llmlab.quant import dequantize, quantize
+from llmlab.quant.table import find_format
+from llmlab.sources.locate import open_source
+from llmlab.sources.quantization.mixes import MIXES, choose_types
+
+TYPES = (*MIXES, "COPY")
+WEIGHTS_A_TASK = 2**19
+
+
+def quantize_model(
+    source: PathLike | None,
+    output: PathLike,
+    type: str,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    allow_requantize: bool = False,
+    progress: bool = False,
+) -> Path:
+    """Write `source`, which is anything that `load` takes, as a GGUF of `type`, such as "Q4_K_M".
+
+    "COPY" leaves the weights as they are. `overrides` change the metadata of the result.
+    """
+    type = str(type).upper()
+    check_names("quantization", [type], TYPES)
+    file = open_source(source)
+    if type != "COPY":
+        if not file.tensors:
+            raise FileError(f"{file.location} has no weights to quantize.")
+        types = choose_types(file.tensors, file.metadata, MIXES[type])
+        tensors = {
+            name: _as_type(tensor, types.get(name, tensor.type), allow_requantize)
+            for name, tensor in file.tensors.items()
+        }
+        labels = {"general.file_type": MIXES[type].file_type, "general.quantization_version": 2}
+        file = replace(file.with_metadata(labels), find_tensors=lambda: tensors)
+    return file.with_metadata(overrides or {}).save(output, progress=progress)
+
+
+def _as_type(tensor: Tensor, type: str, allow_requantize: bool) -> Tensor:
+    if type == tensor.type:
+        return tensor
+    format = find_format(type)
+    if (
+        tensor.format
+        and min(tensor.format.block_size, format.block_size) > 1
+        and not allow_requantize
+    ):
+        raise InputError(
+            f"{tensor.name} is already quantized, as {tensor.type}, and doing it twice adds the two "
+            "errors together. Start from the F16 file, or pass --allow-requantize."
+        )
+    nbytes = format.row_bytes(tensor.size)
+    return Tensor(tensor.name, format.id, tensor.shape, nbytes, lambda: _recoded(tensor, type))
+
+
+def _recoded(tensor: Tensor, type: str) -> Bytes:
+    """numpy lets go of the interpreter while it works, so threads use every core."""
+    rows = tensor.blocks.reshape(-1, tensor.blocks.shape[-1])
+    tasks = np.array_split(rows, min(len(rows), 1 + tensor.size // WEIGHTS_A_TASK))
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            done = pool.map(lambda task: quantize(dequantize(task, tensor.type), type), tasks)
+            return np.concatenate(list(done)).reshape(-1)
+    except InputError as error:
+        raise InputError(f"Tensor {tensor.name}: {error}") from None

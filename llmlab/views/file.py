@@ -1,0 +1,62 @@
+"""A model file: its facts, a map of its bytes, its metadata and its tensors."""
+
+from itertools import islice
+
+from markupsafe import Markup
+
+from llmlab.engine.overview import Overview, overview
+from llmlab.gguf import GGUFFile
+from llmlab.gguf.regions import Region, regions
+from llmlab.views import listing
+from llmlab.views.page import fill
+
+MOST_ROWS = 300
+MOST_REGIONS = 600
+MOST_CHARACTERS = 20_000
+
+
+def file_view(file: GGUFFile) -> Markup:
+    return overview_view(overview(file)) + byte_map(file) + contents_view(file, most=40)
+
+
+def overview_view(facts: Overview) -> Markup:
+    return fill("facts", title=facts.name, facts=listing.overview_facts(facts))
+
+
+def file_regions(file: GGUFFile) -> list[Region]:
+    return [region for part in file.parts for region in regions(part)][:MOST_REGIONS]
+
+
+def byte_map(file: GGUFFile, picked: int = 0, inner: int | None = None) -> Markup:
+    """The whole file, and under it the inside of the region `picked`."""
+    whole = file_regions(file)
+    if not whole:
+        return Markup()
+    inside = whole[picked].inside[:MOST_REGIONS]
+    kinds = dict.fromkeys(["metadata", *(tensor.type for tensor in file.tensors.values())])
+    hues = {kind: f"hue{number % 6}" for number, kind in enumerate(kinds, start=-1)}
+    return fill("byte_map", whole=whole, picked=picked, inside=inside, inner=inner, hues=hues)
+
+
+def contents_view(
+    file: GGUFFile, search: str = "", opened: str | None = None, most: int = MOST_ROWS
+) -> Markup:
+    """The keys and tensors that match `search`, with the value of the key `opened` in full."""
+    return fill(
+        "contents",
+        keys=list(listing.key_rows(file, search)),
+        tensors=listing.tensor_rows(file, search),
+        shape=listing.shape,
+        most=most,
+        opened=opened,
+        value=opened and _in_full(file.metadata[opened], search.lower()),
+    )
+
+
+def _in_full(value: object, search: str) -> str:
+    if isinstance(value, list):
+        found = list(islice(listing.matches(value, search), MOST_ROWS + 1)) or range(len(value))
+        lines = [f"{i:>7}  {value[i]!r:.200}" for i in found[:MOST_ROWS]]
+        return "\n".join(lines + ["      …"] * (len(found) > MOST_ROWS))
+    text = str(value)
+    return text[:MOST_CHARACTERS] + "…" * (len(text) > MOST_CHARACTERS)

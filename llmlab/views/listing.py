@@ -1,0 +1,108 @@
+"""A file's facts, metadata and tensors as rows of text, for the terminal and the notebook alike."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from llmlab.engine.overview import Overview
+from llmlab.gguf import GGUFFile, Tensor
+from llmlab.gguf.values import type_name
+from llmlab.views import words
+from llmlab.views.visible import printable
+
+Facts = list[tuple[str, object]]
+BRIEF = 70  # characters of a value
+ITEMS = 5
+
+
+@dataclass(frozen=True)
+class KeyRow:
+    index: int
+    key: str
+    type: str
+    brief: str
+
+
+def overview_facts(facts: Overview) -> Facts:
+    kv, bits = facts.kv_size, facts.bits_per_weight
+    tokenizer = " / ".join(str(name) for name in (facts.tokenizer, facts.pretokenizer) if name)
+    rows = {
+        "Architecture": facts.architecture,
+        "Parameters": facts.parameters and f"{facts.parameters:,}",
+        "Size": _size(facts),
+        "Bits a weight": bits and f"{bits:.2f}",
+        "Tensors": ", ".join(f"{number} {type}" for type, number in facts.tensor_types.items()),
+        "Layers": facts.layers,
+        "Width": facts.width,
+        "Trained length": facts.trained_length,
+        "Vocabulary": facts.vocabulary_size and f"{facts.vocabulary_size:,} tokens ({tokenizer})",
+        "Chat template": "yes" if facts.has_template else "none",
+        "KV cache": kv
+        and f"{'at most ' if kv.upper_bound else ''}{_mib(kv.total)} for {facts.n_ctx:,} positions "
+        f"in {facts.cache_type} (K {_mib(kv.keys)}, V {_mib(kv.values)})",
+    }
+    return [(name, value) for name, value in rows.items() if value]
+
+
+def tensor_facts(tensor: Tensor) -> Facts:
+    return [("Type", tensor.type), ("Shape", shape(tensor)), ("Size", words.size(tensor.nbytes))]
+
+
+def shape(tensor: Tensor) -> str:
+    return " × ".join(map(str, tensor.shape))
+
+
+def key_rows(file: GGUFFile, search: str = "") -> Iterator[KeyRow]:
+    """The keys that have `search` in their name or value, in any case. It looks in lists too."""
+    search = search.lower()
+    for index, (key, value) in enumerate(file.metadata.items()):
+        type = type_name(file.stored[key])
+        if search in key.lower() or (not isinstance(value, list) and search in str(value).lower()):
+            yield KeyRow(index, key, type, _brief(value))
+        elif isinstance(value, list) and (found := list(islice(matches(value, search), ITEMS))):
+            yield KeyRow(index, key, type, ", ".join(f"[{i}] {_brief(value[i])}" for i in found))
+
+
+def matches(items: Sequence[Any], search: str) -> Iterator[int]:
+    """Where a list of text has `search`."""
+    texts = items if items and isinstance(items[0], str) else ()
+    return (i for i, text in enumerate(texts) if search in text.lower())
+
+
+def tensor_rows(file: GGUFFile, search: str = "") -> list[Tensor]:
+    """A checkpoint's tensors are left out, because listing them would convert them."""
+    tensors = file.tensors.values() if file.parts else ()
+    return [t for t in tensors if search.lower() in f"{t.name} {t.type}".lower()]
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Columns for a terminal, one line to a row."""
+    cells = [[printable(str(cell)).replace("\n", r"\n") for cell in row] for row in rows]
+    widths = [min(60, max(map(len, column))) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        text = f"[{', '.join(map(_brief, value[:ITEMS]))}{', …' if len(value) > ITEMS else ''}]"
+    elif isinstance(value, float):
+        text = f"{value:.7g}"
+    else:
+        text = json.dumps(value[:BRIEF] if isinstance(value, str) else value, ensure_ascii=False)
+    return text if len(text) <= BRIEF else text[: BRIEF - 1] + "…"
+
+
+def _size(facts: Overview) -> str:
+    if not facts.shards:
+        return "a Hugging Face checkpoint, whose weights are converted at first use"
+    shards = f" in {facts.shards} files" if facts.shards > 1 else ""
+    missing = (
+        f". INCOMPLETE: {facts.missing_bytes:,} bytes are missing" if facts.missing_bytes else ""
+    )
+    return words.size(facts.file_bytes) + shards + missing
+
+
+def _mib(nbytes: int) -> str:
+    return f"{nbytes / 2**20:,.{0 if nbytes % 2**20 == 0 else 2}f} MiB"

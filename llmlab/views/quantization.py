@@ -1,0 +1,39 @@
+"""One quantized block, and what each format costs."""
+
+import numpy as np
+from markupsafe import Markup
+
+from llmlab.quant.anatomy import Block
+from llmlab.quant.comparison import FormatCosts
+from llmlab.views.page import fill
+
+WIDTH, HALF_HEIGHT = 820, 80  # of the chart's plotting area
+
+
+def block_view(block: Block) -> Markup:
+    scaled, after, before = block.scaled, np.nan_to_num(block.after), block.before
+    top = float(np.abs(after if before is None else [before, after]).max()) or 1.0
+    groups = 1 if scaled.scales is None else scaled.scales.size
+    moved = None if before is None or not before.any() else np.linalg.norm(after - before)
+    return fill(
+        "block",
+        block=block,
+        levels=scaled.levels.reshape(groups, -1).tolist(),
+        scales=None if scaled.scales is None else scaled.scales[0].tolist(),
+        offsets=None if scaled.offsets is None else (scaled.offsets[0] + 0).tolist(),
+        error=None if moved is None or before is None else float(moved / np.linalg.norm(before)),
+        top=top,
+        xs=((np.arange(len(after)) + 0.5) * WIDTH / len(after)).round(1).tolist(),
+        after=(after / top * -HALF_HEIGHT).astype(float).round(1).tolist(),
+        before=None
+        if before is None
+        else (before / top * -HALF_HEIGHT).astype(float).round(1).tolist(),
+        borders=[WIDTH * group / groups for group in range(1, groups)],
+    )
+
+
+def costs_view(costs: FormatCosts) -> Markup:
+    from llmlab.views import figures  # matplotlib is slow to import
+
+    picture = figures.as_image(figures.error_against_bits(costs), "Error against bits a weight")
+    return picture + fill("costs", costs=costs)
