@@ -136,3 +136,11 @@ def llama_dequantize(blocks, format):
     decode = getattr(_ggml(), f"dequantize_row_{format.name.lower().replace('_k', '_K')}")
     decode(_address(blocks), _address(weights), ctypes.c_int64(weights.size))
     return weights.reshape(len(blocks), -1)
+
+
+def llama_quantize_file(source, output, type):
+    lib = module("llama_cpp")
+    settings = lib.llama_model_quantize_default_params()
+    settings.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{type}")
+    assert lib.llama_model_quantize(bytes(source), bytes(output), ctypes.byref(settings)) == 0
+    return output

@@ -2,9 +2,12 @@ import os
 import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 import llmlab
 
@@ -43,6 +46,7 @@ def test_the_wheel_works_away_from_the_clone(tmp_path, tiny_path):
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     elsewhere["env"]["JUPYTER_DATA_DIR"] = str(tmp_path / "jupyter")
     code = f"import llmlab; print(llmlab.__file__); llmlab.explore(llmlab.load({str(tiny_path)!r}))"
+    code += "; llmlab.quant.quantize([1.0] * 256, 'IQ2_S')"
     assert python("-c", code, **elsewhere).startswith(str(tmp_path / "site"))
     assert python("-m", "llmlab", "run", "-m", tiny_path, "-p", "hi", "-n", "9", **elsewhere)
     assert re.match(r"\d+\.\d+", python("-m", "llmlab", "lab", "--version", **elsewhere))
@@ -56,3 +60,16 @@ def test_notebooks_are_saved_with_static_outputs_only(path):
     assert '"text/html"' in saved
     assert "jupyter.widget" not in saved
     assert len(saved) < 400_000
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb"))[1:], ids=lambda p: p.name)
+def test_each_exercise_passes_with_its_solution(smol, path):
+    notebook, solved = nbformat.read(path, as_version=4), 0
+    for exercise, answer in pairwise(notebook.cells):
+        if solution := re.search(
+            r"Solution</summary>\s*```python\n(.*?)```", answer.source, re.DOTALL
+        ):
+            exercise.source = solution[1] + exercise.source.partition("\n")[2]
+            solved += 1
+    assert solved >= 2
+    NotebookClient(notebook).execute()

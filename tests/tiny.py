@@ -96,3 +96,13 @@ def scripted(path, pieces, end=True):
         arrays["token_embd.weight"][id] = np.eye(64)[feature]
         arrays["output.weight"][following, feature] = 5
     return llmlab.load(write(path, metadata, arrays))
+
+
+def split(file, folder, name="m"):
+    tensors = list(file.tensors.values())
+    paths = [folder / f"{name}-{number:05}-of-00003.gguf" for number in (1, 2, 3)]
+    for number, path in enumerate(paths):
+        keys = {"split.no": np.uint16(number), "split.count": np.uint16(3)}
+        keys["split.tensors.count"] = np.int32(len(tensors))
+        llmlab.gguf.write(path, ({} if number else dict(file.stored)) | keys, tensors[number::3])
+    return paths

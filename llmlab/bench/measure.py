@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
 
-REPEATS = 3
+REPEATS = 5
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,8 @@
 
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from ctypes import c_int32
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -19,18 +20,30 @@ def run(model: Model) -> Iterator[Result]:
     if (path := model.file.path) is None:
         raise InputError("bench needs a GGUF file on this machine. Convert or download it first.")
     package = installed("gguf")
-    theirs = package and partial(package.GGUFReader, path)
+    theirs = partial(package.GGUFReader, path) if package else None
     yield race("Open the header", lambda: gguf.read(path).metadata, "gguf", theirs)
 
-    binding = installed("llama_cpp")
-    llama = binding and binding.Llama(str(path), vocab_only=True, verbose=False)
+    llama_tokenize = _llama_tokenizer(path)
     text = ordinary_text(MEGABYTE)
     letters = re.sub("[^a-z]", "", ordinary_text(2 * MEGABYTE).lower())[:MEGABYTE]
     for kind, whole in (("text", text), ("letters with no space", letters)):
         for size, sample in (("100 kB", whole[: len(whole) // 10]), ("1 MB", whole)):
-            theirs = llama and partial(llama.tokenize, sample.encode(), special=True)
+            peer = partial(llama_tokenize, sample.encode()) if llama_tokenize else None
             ours = partial(model.tokenizer.encode, sample)
-            yield race(f"Tokenize {size} of {kind}", ours, "llama.cpp", theirs)
+            yield race(f"Tokenize {size} of {kind}", ours, "llama.cpp", peer)
+
+
+def _llama_tokenizer(path: Path) -> Callable[[bytes], int] | None:
+    """The C function itself. The binding's method does the work twice for a long text."""
+    if (binding := installed("llama_cpp")) is None:
+        return None
+    llama = binding.Llama(str(path), vocab_only=True, verbose=False)
+
+    def tokenize(text: bytes) -> int:
+        vocabulary, ids = binding.llama_model_get_vocab(llama.model), (c_int32 * (len(text) + 8))()
+        return binding.llama_tokenize(vocabulary, text, len(text), ids, len(ids), True, True)
+
+    return tokenize
 
 
 def ordinary_text(size: int) -> str:

@@ -1,6 +1,7 @@
 """`llmlab inspect`"""
 
 import argparse
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from llmlab.checks import check_names
@@ -81,5 +82,5 @@ def _as_json(file: GGUFFile, args: argparse.Namespace) -> None:
     show_json(report)
 
 
-def _section(title: str, rows: list[tuple[str, ...]]) -> None:
+def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
     show(f"\n{title}\n{listing.table(rows) or '(none)'}")

@@ -75,7 +75,7 @@ def replacement(key: str, old: Stored | None, value: Any) -> Stored:
             same_type = new.astype(old.dtype)
         kinds = old.dtype.kind + new.dtype.kind
         exact = np.array_equal(same_type, new) and kinds.count("b") != 1
-        if exact or kinds in ("ff", "fu", "fi"):
+        if old.ndim == new.ndim and (exact or kinds in ("ff", "fu", "fi")):
             return np.asarray(value, old.dtype)[()]
     elif isinstance(old, str) == isinstance(new, str) and not isinstance(old, np.generic):
         return new

@@ -44,7 +44,9 @@ def list_files(repo: str, folder: Path) -> list[str]:
     """The files in a `snapshot`'s commit. Offline, those of them that are here."""
     try:
         with explaining(repo):
-            return huggingface_hub.list_repo_files(repo, revision=folder.name)
+            # Unlike list_repo_files, this fails at once when there is no network.
+            files = huggingface_hub.model_info(repo, revision=folder.name).siblings
+            return [file.rfilename for file in files or ()]
     except FileError:
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 

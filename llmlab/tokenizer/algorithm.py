@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from llmlab.checks import required_list
-from llmlab.tokenizer.merging import merge
+from llmlab.tokenizer.merging import Rank, merge
 from llmlab.tokenizer.vocabulary import PREFIX, Vocabulary
 
 Piece: TypeAlias = tuple[int | None, int]  # an id, or None if there is no token; its size in bytes
@@ -33,9 +33,13 @@ class Algorithm(ABC):
     def pieces(self, word: str, symbols: list[str]) -> list[Piece]:
         """The tokens for the symbols that `word` was merged into."""
 
-    def rank(self, left: str, right: str) -> float | None:
-        """When a pair is joined: the lower, the sooner. None is never."""
-        return self._merge_ranks.get(f"{left} {right}")
+    @cached_property
+    def rank(self) -> Rank:
+        """Merges were learnt most common first. A line that comes twice keeps its first rank."""
+        absent = self.vocabulary.pre == "kimi-k2" and PREFIX + "merges" not in self.metadata
+        lines = [] if absent else required_list(self.metadata, PREFIX + "merges", str)
+        line_number = dict(zip(reversed(lines), reversed(range(len(lines))), strict=True)).get
+        return lambda left, right: line_number(f"{left} {right}")
 
     def takes_whole(self, spelling: str) -> bool:
         """Whether a word that is already a token skips the merging."""
@@ -46,11 +50,3 @@ class Algorithm(ABC):
         if spelling in self.vocabulary.ids and self.takes_whole(spelling):
             return self.pieces(word, [spelling])
         return self.pieces(word, merge(spelling, self.rank)[0])
-
-    @cached_property
-    def _merge_ranks(self) -> dict[str, int]:
-        """Merges were learnt most common first. A line that comes twice keeps its first rank."""
-        if self.vocabulary.pre == "kimi-k2" and PREFIX + "merges" not in self.metadata:
-            return {}  # the one kind of file that llama.cpp accepts without them
-        lines = required_list(self.metadata, PREFIX + "merges", str)
-        return dict(zip(reversed(lines), reversed(range(len(lines))), strict=True))

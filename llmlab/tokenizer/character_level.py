@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from llmlab.tokenizer.algorithm import Algorithm, Piece
+from llmlab.tokenizer.merging import Rank
 from llmlab.tokenizer.vocabulary import per_token
 
 SPACE = "▁"
@@ -41,25 +42,26 @@ class CharacterLevel(Algorithm):
     def _word_starts(self) -> re.Pattern[str]:
         """These tokenizers merge a whole text at once, with no words. That is slow.
 
-        But a merge can only join "a" to a following space if some token has those two side by
-        side. Everywhere else, cutting before the space changes nothing.
+        But a merge can only join two characters if some token has them side by side. So cutting
+        before a space changes nothing, except after a character that some token has there. Often
+        no token has a newline beside anything, and then that can be cut out too.
         """
-        inner = (text for text in self.vocabulary.texts if SPACE in text[1:])
+        longer = [text for text in self.vocabulary.texts if len(text) > 1]
+        inner = (text for text in longer if SPACE in text[1:])
         joiners = {c for text in inner for c in re.findall(f"(.)(?={SPACE})", text, re.DOTALL)}
-        return re.compile(f"(?<![{re.escape(' ' + SPACE + ''.join(joiners))}])(?=[ {SPACE}])")
+        before_space = f"(?=[ {SPACE}])(?<![{re.escape(' ' + SPACE + ''.join(joiners))}])"
+        return re.compile(before_space + ("" if "\n" in "".join(longer) else "|(\n)"))
 
 
 class SentencePiece(CharacterLevel):
     """Llama 2, Mistral, Gemma 1 to 3. There is no list of merges: each token has a score."""
 
-    def rank(self, left: str, right: str) -> float | None:
-        return self._ranks.get(left + right)
-
     @cached_property
-    def _ranks(self) -> dict[str, float]:
+    def rank(self) -> Rank:
         texts = self.vocabulary.texts
         scores = per_token(self.metadata, "scores", len(texts), default=0.0)
-        return {text: -score for text, score in zip(texts, scores, strict=True)}
+        rank_of = {text: -score for text, score in zip(texts, scores, strict=True)}.get
+        return lambda left, right: rank_of(left + right)
 
 
 class CharacterBPE(CharacterLevel):

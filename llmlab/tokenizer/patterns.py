@@ -16,14 +16,12 @@ GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|
 BLOOM = r" ?[^(\s|.,!?…。，、।۔،)]+"
 LINES = r"[^\n]+|\n+"
 
-# Digits in threes from the right, as in 1|234|567. What precedes a number stays with it.
-THOUSANDS = r"\P{N}*+(?:(?<!\p{N})\p{N}{1,2}(?=(?:\p{N}{3})*+(?!\p{N}))|\p{N}{3}|\Z)"
+# Digits in threes from the right, as in 1|234|567. The run is measured once, at its start.
+THREES_FROM_RIGHT = r"(?<!\p{N})\p{N}{1,2}(?=(?:\p{N}{3})*+(?!\p{N}))|\p{N}{3}"
+THOUSANDS = rf"\P{{N}}*+(?:{THREES_FROM_RIGHT}|\Z)"  # what precedes a number stays with it
 
-_SYMBOL = r"[[\p{P}\p{S}]--~]"  # llama.cpp leaves the tilde out of \p{S}
-DEEPSEEK3 = (
-    rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}{_SYMBOL}]?[\p{{L}}\p{{M}}]+"
-    rf"| ?{_SYMBOL}+[\r\n]*|{SPACES}"
-)
+DEEPSEEK_WORD = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+DEEPSEEK3 = DEEPSEEK_WORD + r"| ?[\p{P}\p{S}]+[\r\n]*|" + SPACES
 DEEPSEEK_SCRIPTS = r"[[\u0800-\u9fa5\uac00-\ud7ff]--\s]+"
 HAN_AND_KANA = r"[\u4e00-\u9fa5\u3040-\u30ff]+"
 HAN = (
@@ -63,8 +61,8 @@ def gpt4_like(digits: str, word: str = WORD, marks: str = PUNCTUATION, spaces: s
     return any_of(CONTRACTION, word, digits, marks, spaces)
 
 
-def gpt4o_like(digits: str, letter: str = r"\p{L}", ending: str = CONTRACTION + "?") -> str:
+def gpt4o_like(digits: str, ending: str = CONTRACTION + "?") -> str:
     """A word also ends where lower case turns to upper. Only ASCII letters have a case here."""
-    upper, lower = f"[[{letter}]--[a-z]]", f"[[{letter}]--[A-Z]]"
+    upper, lower = r"[[\p{L}\p{M}]--[a-z]]", r"[[\p{L}\p{M}]--[A-Z]]"
     word = f"{LEAD}{upper}*{lower}+{ending}|{LEAD}{upper}+{lower}*{ending}"
     return any_of(word, digits, MARKS + r"[\r\n/]*", SPACES)

@@ -65,12 +65,20 @@ _GROUPS = {
     "viking":
         _cuts(p.BLOOM, p.DIGIT),
 
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano":
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano":
         _cuts(p.gpt4_like(p.THREE_DIGITS), ignore_merges=True, add_bos=True),
-    "smaug-bpe dbrx glm4 chatglm-bpe":
+    "glm4 glm5":
+        _cuts(p.gpt4_like(p.THREE_DIGITS), ignore_merges=True),
+    "smaug-bpe dbrx chatglm-bpe":
         _cuts(p.gpt4_like(p.THREE_DIGITS)),
-    "qwen2 deepseek-r1-qwen kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2":
+    "qwen2 deepseek-r1-qwen kormo f2llmv2 megrez stablelm2 hunyuan solar-open grok-2 domyn-edge":
         _cuts(p.gpt4_like(p.DIGIT)),
+    "ufakzeka":
+        _cuts(p.any_of(p.WORD, p.DIGIT, p.PUNCTUATION, p.SPACES)),
+    "k2-horizon":
+        _cuts("'ſ|" + p.gpt4_like(p.THREE_DIGITS, p.LEAD + r"[\p{L}\p{M}\u200c\u200d]+")),
+    "zonos3":
+        _cuts(p.THREE_DIGITS + r"| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)"),
     "qwen35":
         _cuts(p.gpt4_like(p.DIGIT, _MARKED_WORD, marks=r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*")),
     "bailingmoe bailingmoe2 llada-moe":
@@ -88,10 +96,12 @@ _GROUPS = {
 
     "gpt-4o llama4 kanana2 talkie minimax-m2":
         _cuts(p.gpt4o_like(p.THREE_DIGITS)),
-    "tekken":
+    "tekken-num3":
+        _cuts(p.gpt4o_like(p.THREES_FROM_RIGHT, ending=""), ignore_merges=True, add_bos=True),
+    "tekken pixtral":
         _cuts(p.gpt4o_like(p.DIGIT, ending=""), ignore_merges=True, add_bos=True),
-    "granite-embed-multi-97m":
-        _cuts(p.gpt4o_like(p.THREE_DIGITS, letter=r"\p{L}\p{M}"), ignore_merges=True),
+    "granite-embed-multi-97m inkling2":
+        _cuts(p.gpt4o_like(p.THREE_DIGITS), ignore_merges=True),
     "tiny_aya cohere2moe":
         _cuts(p.THOUSANDS, _any_case(p.THREE_DIGITS)),
     "youtu":
@@ -105,8 +115,11 @@ _GROUPS = {
               r"(?<!\s)\s+\Z", p.DEEPSEEK_SCRIPTS, p.DIGITS),
     "deepseek-coder":
         _cuts(r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", p.DEEPSEEK_SCRIPTS, p.DIGIT),
-    "deepseek-v3 hunyuan-dense joyai-llm":
+    "deepseek-v3 hunyuan-dense joyai-llm hy_v4":
         _cuts(p.THREE_DIGITS, p.HAN_AND_KANA, p.DEEPSEEK3),
+    "spark2_5":
+        _cuts(p.THREE_DIGITS, p.HAN_AND_KANA,
+              p.DEEPSEEK_WORD + r"| ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+", p.DIGIT),
     "afmoe":
         _cuts(p.THOUSANDS, p.ASIAN_SCRIPTS, p.DEEPSEEK3),
 }  # fmt: skip

@@ -11,7 +11,7 @@ END_OF_GENERATION = (
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>",
     "<|flush|>", "<|endoftext|>", "<|end_of_text|>", "<end_of_turn>", "<end_of_utterance>", "</s>",
     "<eos>", "<turn|>", "<|tool_response>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~[",
-    "<｜end▁of▁sentence｜>",
+    "<｜end▁of▁sentence｜>", "<|eot|>", "<|ifm|im_end|>",
 )  # fmt: skip
 
 # The fill-in-the-middle roles of code models. A spelling counts only if the file names no token.
@@ -63,7 +63,7 @@ def recognise(
         stops.remove(ids["<|end|>"])
         types[ids["<|end|>"]] = TokenType.USER_DEFINED
     # In Gemma 4, </s> is only the HTML tag.
-    if has("</s>") and has("<|tool_response>"):
+    if has("</s>") and has("<|tool_response>", '<rfl:parameter name="'):
         stops.remove(ids["</s>"])
         types[ids["</s>"]] = TokenType.NORMAL
     return frozenset(stops), types

@@ -173,6 +173,8 @@ class Tokenizer:
         model = self.vocabulary.model
         if model == "gpt2" and self.vocabulary.pre in CHARACTER_LEVEL:
             model = "gemma4"
+        if self._metadata.get("tokenizer.ggml.metaspace.prepend_scheme") == "first":
+            model += " with a space before the first word only"
         if model not in ALGORITHMS:
             raise UnsupportedError(
                 f"llmlab has no tokenizer of the kind {model!r}. It has byte-level BPE (gpt2), "

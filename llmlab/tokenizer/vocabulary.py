@@ -92,7 +92,7 @@ def _index(texts: list[str]) -> dict[str, int]:
 
 def _roles(metadata: Mapping[str, Any], model: str, size: int) -> dict[str, int]:
     roles = {role: id for role, id in _DEFAULT_ROLES.get(model, {}).items() if id < size}
-    if metadata.get(PREFIX + "pre") in ("glm4", "chatglm-bpe"):
+    if metadata.get(PREFIX + "pre") in ("glm4", "glm5", "chatglm-bpe", "inkling2"):
         roles.pop("bos", None)
     for name, role in _ROLE_KEYS.items():
         if (key := f"{PREFIX}{name}_token_id") not in metadata:
@@ -115,7 +115,9 @@ def per_token(metadata: Mapping[str, Any], name: str, size: int, default: float)
     """A list in the metadata that has one item for each token."""
     if PREFIX + name not in metadata:
         return [default] * size
-    items = required_list(metadata, PREFIX + name, type(default))
+    items = required(metadata, PREFIX + name, list)
+    if set(map(type, items)) - {int, float}:
+        raise FileError(f"{PREFIX}{name} should be a list of numbers. Convert the model again.")
     if len(items) < size:
         raise FileError(
             f"{PREFIX}{name} has {len(items):,} items for {size:,} tokens. Convert the model again."

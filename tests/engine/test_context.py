@@ -230,7 +230,7 @@ def test_a_bad_request_is_refused_before_any_work(model, passes, prompt, options
 
 
 def test_a_cache_larger_than_memory_gives_both_sizes(tiny_path):
-    model = llmlab.load(tiny_path, overrides={"llama.context_length": 2**40})
+    model = llmlab.load(tiny_path, overrides={"llama.context_length": np.uint64(2**40)})
     with pytest.raises(LLMLabError, match=r"524,288.0 GiB, and this machine has [\d.,]+ GiB"):
         Context(model, n_ctx=2**40)
 

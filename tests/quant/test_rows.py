@@ -6,7 +6,7 @@ from llmlab import LLMLabError
 from llmlab.quant import dequantize, quantize
 from llmlab.quant.table import FORMATS
 
-EXACT = ["F32", "F16", "BF16", "Q8_0", "Q4_0"]
+EXACT = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"]
 
 
 def weights():
@@ -41,7 +41,7 @@ def test_block_sizes_are_those_of_the_gguf_package():
         (np.zeros((2, 32)), "Q80", "Did you mean Q8_0"),
         (np.full((1, 32), np.nan), "Q4_0", "NaN"),
         (np.full((1, 32), 1e6), "F16", "too large for F16"),
-        (np.zeros((1, 256)), "IQ2_S", "cannot write IQ2_S"),
+        (np.zeros((1, 256)), "Q8_K", "cannot write Q8_K"),
     ],
 )
 def test_what_cannot_be_stored_is_refused(array, type, words):

@@ -102,7 +102,7 @@ def test_a_pretokenizer_is_named_by_what_it_does(digits, ignore_merges, name):
         ("config.json", '{"model_type": "t5"}', "type 't5'"),
         ("config.json", '{"model_type": "llama"}', "lack the key"),
         ("tokenizer.json", None, "no tokenizer.json"),
-        ("tokenizer.json", '{"model": {"type": "Unigram"}}', "only byte-level BPE"),
+        ("tokenizer.json", '{"model": {"vocab": [["a", 0]]}}', "no GGUF name for"),
         ("model.safetensors", None, "does not open PyTorch pickles"),
         ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],

@@ -31,7 +31,19 @@ def test_the_default_model_has_the_same_pieces_and_stop_tokens(smol):
 @pytest.mark.parametrize(
     ("spellings", "keys"),
     [
-        (["<|eot_id|>", "</s>", "<|end|>", "<fim_pad>", "<|file_sep|>", "<PRE>", "<other>"], {}),
+        (
+            [
+                "<|eot_id|>",
+                "</s>",
+                "<|end|>",
+                "<fim_pad>",
+                "<|file_sep|>",
+                "<PRE>",
+                "<|eot|>",
+                "<other>",
+            ],
+            {},
+        ),
         (["<|end|>", "<|call|>", "<|return|>", "<|channel|>"], {}),
         (["</s>", "<|tool_response>", "<turn|>"], {}),
         (["<PAD>", "<mine>"], {"fim_pad_token_id": 268, "eot_token_id": 100}),

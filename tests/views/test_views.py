@@ -36,8 +36,8 @@ def test_markup_stays_text_in_every_view(tmp_path):
     model = llmlab.load(path, overrides={"general.name": MARKUP})
     context = llmlab.Context(model)
     run = context.chat([{"role": "user", "content": MARKUP}], stop=MARKUP)
-    for thing in (model, run.prompt, run, context):
-        for html in (static_html(thing), llmlab.explore(thing).pane.html):
+    for thing in (model, model.file, run.prompt, run, context):
+        for html in (static_html(thing), llmlab.explore(thing).view()):
             assert "<script" not in html
             assert "\x1b" not in html
         assert "&lt;script&gt;" in static_html(thing)

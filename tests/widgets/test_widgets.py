@@ -98,3 +98,44 @@ def test_a_widget_carries_a_static_view_for_saved_notebooks(model):
 def test_something_with_no_widget_is_named():
     with pytest.raises(llmlab.LLMLabError, match="no widget for int"):
         llmlab.explore(3)
+
+
+def test_the_file_widget_searches_opens_values_and_sizes_the_cache(model):
+    widget = llmlab.explore(model)
+    widget.search.value = "template"
+    assert "block_count" not in widget.contents.html
+    widget.pick("key", list(model.file.metadata).index("tokenizer.chat_template"))
+    assert "add_generation_prompt" in widget.contents.html
+    click(widget, "region:4")
+    click(widget, "inner:1")
+    assert "blk.0.attn_q.weight</b> (F32): 16.0 KiB" in widget.pane.html
+    widget.n_ctx.value, widget.cache_type.value = 8192, "F32"
+    assert widget.value.kv_size.total == 4 * 2**20
+    widget.n_ctx.value = 0
+    assert "n_ctx must be" in widget.problem.html
+
+
+def test_the_tokenizer_widget_follows_the_text(model):
+    widget = llmlab.explore(model.tokenizer)
+    widget.text.value = "hello<|im_end|>"
+    assert [token.id for token in widget.value] == [262, 2]
+    assert "Merges" in widget.pane.html
+    click(widget, "token:1")
+    assert "text[5:15]" in widget.pane.html
+    widget.text.value = ""
+    assert widget.value == []
+
+
+@pytest.mark.parametrize("stored", ["F32", "Q4_0", "Q6_K"])
+def test_the_block_widget_shows_any_block_in_any_format(stored):
+    tensor = llmlab.gguf.Tensor.from_array("w", tiny.random_arrays({"w": (4, 256)})["w"], stored)
+    weights, widget = tensor.dequantize().ravel(), llmlab.explore(tensor)
+    widget.index.value = 3
+    for name in widget.type.options:
+        widget.type.value = name
+        size, block = widget.value.format.block_size, widget.value
+        shown = block.after if name == "as stored" else block.before
+        assert shown.tolist() == weights[3 * size : 4 * size].tolist()
+        assert block.data[:2].hex(" ") in widget.pane.html or name == "MXFP4"
+    widget.index.value = 99
+    assert "blocks 0 to 31" in widget.problem.html

@@ -45,7 +45,7 @@ def token_keys(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str,
 def _table(checkpoint: Checkpoint) -> Table:
     tokenizer, original = checkpoint.tokenizer, checkpoint.folder / "tokenizer.model"
     model = tokenizer.get("model", {})
-    if model.get("type") == "Unigram":  # these two open and list, but cannot tokenize
+    if isinstance(model.get("vocab"), list):  # Unigram and WordPiece open, but cannot tokenize
         return {id: Entry(text) for id, (text, _) in enumerate(model["vocab"])}, {"model": "t5"}
     if model and "merges" not in model:
         return _entries(model), {"model": "bert"}

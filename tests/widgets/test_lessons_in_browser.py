@@ -1,0 +1,44 @@
+from tests import browser
+
+
+def test_the_file_widget(smol, tmp_path):
+    with browser.lab(tmp_path, "01-gguf.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(model)"), notebook.expect
+        widget.locator(".map [title^='blk.3:']").click()
+        widget.locator(".map [title^='blk.3.ffn_up']").click()
+        expect(widget).to_contain_text("blk.3.ffn_up.weight (F16): 1.7 MiB")
+        widget.locator("input[type=number]").fill("4096")
+        widget.locator("input[type=text]").fill("attn_k")
+        expect(widget).to_contain_text("90 MiB for 4,096 positions")
+        expect(widget.locator(".tensors tr")).to_have_count(30)
+        widget.locator("input[type=text]").fill("chat_")
+        widget.locator(".keys tr", has_text="chat_template").click()
+        expect(widget.locator(".value")).to_contain_text("<|im_start|>assistant")
+        notebook.photograph(widget, "file")
+
+
+def test_the_tokenizer_widget(smol, tmp_path):
+    with browser.lab(tmp_path, "02-tokenizers.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(tokenizer)"), notebook.expect
+        widget.locator("textarea").fill("<img src=x> a strawberry, שלום 🍓<|im_end|>")
+        expect(widget.locator(".strip .special")).to_have_count(1)
+        expect(widget.locator("img")).to_have_count(0)
+        widget.locator(".strip .tok", has_text="img").click()
+        expect(widget.locator(".merges tbody tr")).to_have_count(3)
+        widget.locator(".strip .tok", has_text="strawberry").click()
+        expect(widget).to_contain_text("text[13:24]")
+        notebook.photograph(widget, "tokenizer")
+
+
+def test_the_quantization_widgets(smol, tmp_path):
+    with browser.lab(tmp_path, "04-quantization.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(tensor)"), notebook.expect
+        expect(widget).to_contain_text("Q4_0 stores 32 weights in 18 bytes")
+        widget.locator("select").select_option("Q4_K")
+        expect(widget.locator(".groups tbody tr")).to_have_count(8)
+        expect(widget.locator("circle")).to_have_count(512)
+        notebook.photograph(widget, "block")
+        notebook.photograph(notebook.output("quant.compare_formats"), "formats")
