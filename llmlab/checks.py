@@ -3,11 +3,11 @@
 import difflib
 import math
 import reprlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
-from llmlab.errors import FileError, InputError
+from llmlab.errors import FileError, InputError, MissingKeyError
 
 T = TypeVar("T")
 
@@ -94,7 +94,38 @@ def suggest(name: object, choices: Iterable[str]) -> str:
     nearest = [c for c in by_lower_case if name and c.startswith(str(name).lower())] or nearest
     if nearest:
         return f"Did you mean {by_lower_case[nearest[0]]}?"
-    return f"Choose from: {', '.join(by_lower_case.values())}."
+    return f"Choose from: {some_of(list(by_lower_case.values()), 20)}."
+
+
+class Named(Mapping[str, T]):
+    """A mapping that cannot be changed, and that answers a wrong name with the nearest right one."""
+
+    def __init__(self, what: str, items: Mapping[str, T]) -> None:
+        self._what, self._items = what, items
+
+    def __getitem__(self, name: str) -> T:
+        if name not in self._items:
+            raise MissingKeyError(
+                f"There is no {self._what} {name!r}. {suggest(name, self._items)}"
+            )
+        return self._items[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._items
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} of {self._what}: {some_of(list(self), 5)}>"
+
+
+def one_or_many(given: object) -> list[Any]:
+    """An argument that may be one item or several, as a list. Text is one item."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def some_of(names: Sequence[str], most: int = 12) -> str:

@@ -21,6 +21,12 @@ class InputError(LLMLabError, ValueError):
     """A prompt, a message or a setting is wrong, or is past a limit."""
 
 
+class MissingKeyError(InputError, KeyError):
+    """A record has nothing under that name."""
+
+    __str__ = Exception.__str__  # KeyError's own would put the sentence in quotes
+
+
 class TemplateError(LLMLabError):
     """A chat template does not parse, or fails on the messages that it was given."""
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -73,3 +74,12 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def without_secrets(source: str) -> str:
+    """A URL without its password or signed query, fit for a message. Anything else is unchanged."""
+    return (
+        re.sub(r"(?<=://)[^/?]*:(?!\d+(/|$)).*@|(?<=://)[^/]*@|[?#].*", "", source)
+        if "://" in source
+        else source
+    )

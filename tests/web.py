@@ -26,6 +26,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, b"Not found", {})
         data = file.read_bytes()
         headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = headers if server.stamps else {}
         asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not asked:
             return self.answer(200, data, headers)
@@ -69,6 +70,7 @@ class Handler(BaseHTTPRequestHandler):
 def serving(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.ranges, server.cut_after, server.sent = folder, True, None, 0
+        server.stamps = True
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

@@ -35,6 +35,10 @@ def race(
     name: str, ours: Callable[[], object], peer: str, theirs: Callable[[], object] | None
 ) -> Result:
     """The best of a few turns each. They alternate, so that a busy moment hits both alike."""
+    try:
+        theirs and theirs()
+    except Exception:  # a peer that refuses this input is left out
+        theirs = None
     turns = [(_time(ours), theirs and _time(theirs)) for _ in range(REPEATS)]
     peer_seconds = min((seconds for _, seconds in turns if seconds), default=None)
     return Result(name, min(seconds for seconds, _ in turns), peer, peer_seconds)

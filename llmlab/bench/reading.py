@@ -37,7 +37,10 @@ def _llama_tokenizer(path: Path) -> Callable[[bytes], int] | None:
     """The C function itself. The binding's method does the work twice for a long text."""
     if (binding := installed("llama_cpp")) is None:
         return None
-    llama = binding.Llama(str(path), vocab_only=True, verbose=False)
+    try:
+        llama = binding.Llama(str(path), vocab_only=True, verbose=False)
+    except ValueError:  # it does not know the architecture
+        return None
 
     def tokenize(text: bytes) -> int:
         vocabulary, ids = binding.llama_model_get_vocab(llama.model), (c_int32 * (len(text) + 8))()

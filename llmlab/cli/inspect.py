@@ -48,7 +48,7 @@ def _as_text(file: GGUFFile, args: argparse.Namespace) -> None:
     if args.metadata:
         keys = listing.key_rows(file, args.search)
         _section("Metadata", [(row.key, row.type, row.brief) for row in keys])
-    if args.tensors:
+    if args.tensors and file.parts:
         tensors = listing.tensor_rows(file, args.search)
         _section(
             "Tensors", [(t.name, t.type, listing.shape(t), words.size(t.nbytes)) for t in tensors]

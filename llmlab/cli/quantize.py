@@ -29,6 +29,8 @@ def main(args: argparse.Namespace) -> None:
         allow_requantize=args.allow_requantize,
         progress=True,
     )
+    for key, value in options.overrides(args).items():
+        tell(f"Set {key} to {value!r}.")
     facts = listing.overview_facts(overview(gguf.read(path)))
     tell(listing.table([row for row in facts if row[0] in ("Size", "Bits a weight", "Tensors")]))
     show(str(path))

@@ -1,6 +1,5 @@
 """A model: one file, and the stages that are read from it when they are first needed."""
 
-import difflib
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -49,17 +48,7 @@ def load(
     check_type("overrides", overrides, Mapping | None, "a dict of metadata keys and values")
     chosen = None if template is None else find_template(template)
     file = open_source(source)
-    _warn_of_typos(overrides or {}, file.metadata)
     return Model(file.with_metadata(overrides or {}), chosen, KERNELS[kernels])
-
-
-def _warn_of_typos(overrides: Mapping[str, Any], metadata: Mapping[str, Any]) -> None:
-    for key in map(str, overrides.keys() - metadata.keys()):
-        # Real keys often differ by one changed letter (bos, eos, eot), but not by a missing one.
-        others = [other for other in metadata if len(other) != len(key)]
-        for near in difflib.get_close_matches(key, others, n=1, cutoff=0.95):
-            message = f"The file has no key {key}, so it is added. Did you mean {near}?"
-            warnings.warn(message, LLMLabWarning, stacklevel=3)
 
 
 class Model:

@@ -1,5 +1,7 @@
 """A GGUF file: metadata, and tensors that stay where they are until they are used."""
 
+import difflib
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,6 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from llmlab.checks import check_type
+from llmlab.errors import InputError, LLMLabWarning
 from llmlab.files import PathLike, as_path, check_not_input
 from llmlab.gguf.header import Header
 from llmlab.gguf.tensor import Tensor
@@ -39,6 +42,7 @@ class GGUFFile:
     stored: Mapping[str, Stored] = field(repr=False)  # the metadata, with the file's own types
     find_tensors: Callable[[], Mapping[str, Tensor]] = field(repr=False)
     parts: tuple[Part, ...] = field(default=(), repr=False)  # none for a Hugging Face checkpoint
+    made_from: tuple[Path, ...] = field(default=(), repr=False)  # a checkpoint's files
 
     @cached_property
     def metadata(self) -> Mapping[str, Any]:
@@ -81,6 +85,9 @@ class GGUFFile:
         stored = dict(self.stored)
         for key, value in changes.items():
             check_type("A metadata key", key, str, "text")
+            if key.startswith("split."):
+                raise InputError(f"{key} describes a shard, and llmlab writes whole models only.")
+            _warn_if_typo(key, self.stored)
             if value is None:
                 stored.pop(key, None)
             else:
@@ -90,9 +97,17 @@ class GGUFFile:
     def save(self, path: PathLike, *, progress: bool = False) -> Path:
         """Write a copy, as one file. The tensors are streamed across byte for byte."""
         path = as_path(path)
-        check_not_input(path, self.paths)
+        check_not_input(path, [*self.paths, *self.made_from])
         # Writers differ on whether a file with no tensors ends in padding, so do as this one did.
         padded = any(part.size > part.header.end for part in self.parts)
         tensors = self.tensors.values()
         write(path, self.stored, tensors, version=self.version, padded=padded, progress=progress)
         return path
+
+
+def _warn_if_typo(key: str, known: Mapping[str, Stored]) -> None:
+    # Real keys often differ by one changed letter (bos, eos, eot), but not by a missing one.
+    others = [] if key in known else [other for other in known if len(other) != len(key)]
+    for near in difflib.get_close_matches(key, others, n=1, cutoff=0.95):
+        message = f"The file has no key {key}, so it is added. Did you mean {near}?"
+        warnings.warn(message, LLMLabWarning, stacklevel=3)

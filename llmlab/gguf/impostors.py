@@ -13,7 +13,8 @@ _SIGNS = {
     f"llmlab never opens one. {_CONVERT}",
     rb'.{4}\0{4}\{\s*"': f"is a safetensors file, which holds weights alone. {_CONVERT}",
     _TEXT + rb"<": f"is an HTML or XML page, not a model. {_AGAIN}",
-    _TEXT + rb"[{\[]": f"is JSON, such as a server's error reply, and not a model. {_AGAIN}",
+    _TEXT + rb"[{\[]": "is JSON, not a model. If it is a config.json, give its folder. If it is "
+    "a server's error reply, download the model again.",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd": "is a compressed archive. Unpack it first.",
     rb"\0{16}": "begins with zeros, as a download does before its data arrives. Let it finish.",
     rb"[ -~\s]{8,}\Z": f"is text, such as a server's error reply, and not a model. {_AGAIN}",

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from types import MappingProxyType
 from typing import Any
 
-from llmlab.checks import optional
+from llmlab.checks import Named, optional
 from llmlab.errors import FileError, MissingFileError
 from llmlab.gguf.file import GGUFFile, Part
 from llmlab.gguf.tensor import Tensor
@@ -70,9 +69,10 @@ def _open_all(names: list[str], open_part: Callable[[str], Part]) -> list[Part]:
     return parts
 
 
-def _tensors(parts: Sequence[Part]) -> Callable[[], MappingProxyType[str, Tensor]]:
+def _tensors(parts: Sequence[Part]) -> Callable[[], Named[Tensor]]:
     tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
-    return lambda: MappingProxyType(tensors)
+    named = Named("tensor", tensors)
+    return lambda: named
 
 
 def _split_key(part: Part, name: str) -> int:

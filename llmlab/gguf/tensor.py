@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -70,6 +71,9 @@ class Tensor:
             )
         columns = self.shape[-1] if self.shape else 1
         return self.read().reshape(*self.shape[:-1], self.format.row_bytes(columns))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        return np.asarray(self.dequantize(), dtype)
 
     def dequantize(self) -> Floats:
         """The weights, as a new float32 array of `shape`."""

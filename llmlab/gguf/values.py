@@ -4,7 +4,9 @@ A *stored* value carries its own type: a numpy scalar, a numpy array, a `str`, o
 strings or of arrays. A *plain* value is the same in ordinary Python.
 """
 
+import re
 import reprlib
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,6 +25,13 @@ NUMBERS: dict[int, np.dtype[Any]] = {
     }.items()
 }  # fmt: skip
 _CODES = {dtype: code for code, dtype in NUMBERS.items()}
+# A value of the type that llama.cpp wants, for keys that are often added by hand.
+_USUAL: dict[str, Stored] = {
+    r"\.ggml\.add_\w+$": np.bool_(),
+    r"\.(\w+_token_id|context_length|sliding_window)$": np.uint32(),
+    r"(freq_base(_swa)?|epsilon|scaling\.(attn_)?factor|softcapping)$": np.float32(),
+    r"^general\.name$|\.ggml\.pre$|\.chat_template$|scaling\.type$": "",
+}
 
 
 def type_code(value: Stored) -> int:
@@ -63,11 +72,13 @@ def to_stored(key: str, value: Any) -> Stored:
 
 
 def replacement(key: str, old: Stored | None, value: Any) -> Stored:
-    """`value` in the type that the key already has, since llama.cpp insists on each key's type.
+    """`value` in the type that the key has or usually has, since llama.cpp insists on each key's type.
 
     A numpy value is taken to mean its own type.
     """
     new = to_stored(key, value)
+    if old is None and not isinstance(value, list | tuple):
+        old = next((usual for ending, usual in _USUAL.items() if re.search(ending, key)), None)
     if old is None or isinstance(value, np.generic | np.ndarray):
         return new
     if isinstance(old, np.generic | np.ndarray) and isinstance(new, np.generic | np.ndarray):
@@ -101,8 +112,9 @@ def _numbers(key: str, values: Any, whole_types: tuple[str, ...]) -> np.ndarray:
             if np.iinfo(name).min <= min(values) and max(values) <= np.iinfo(name).max:
                 return np.array(values, name)
     elif all(isinstance(value, int | float | np.integer | np.floating) for value in values):
-        return np.array(values, "<f4")
+        with suppress(FloatingPointError, OverflowError), np.errstate(over="raise"):
+            return np.array(values, "<f4")
     raise InputError(
         f"GGUF cannot store {reprlib.repr(values)} under {key}. It holds text, true or false, "
-        "numbers of up to 64 bits, and lists of one of those."
+        "whole numbers of up to 64 bits, float32 numbers, and lists of one of those."
     )

@@ -37,6 +37,8 @@ def write(
         alignment = alignment_of(stored)
         header = _header(version, stored, tensors, alignment)
         parse_header(header)  # never write what could not be read back
+    except UnicodeEncodeError as error:
+        raise InputError(f"Not written: {error.object[:80]!r} holds a lone surrogate.") from None
     except BadHeader as problem:
         raise InputError(f"Not written, because the result {problem}") from None
 

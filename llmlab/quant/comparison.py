@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from llmlab.arrays import Floats, as_numbers
+from llmlab.checks import one_or_many
 from llmlab.errors import InputError
 from llmlab.quant.rows import dequantize, quantize
 from llmlab.quant.table import BLOCK_FORMATS, find_format
@@ -38,14 +39,14 @@ class FormatCosts(Mapping[str, Cost]):
         return len(self.costs)
 
 
-def compare_formats(array: ArrayLike, types: Iterable[str] | None = None) -> FormatCosts:
+def compare_formats(array: ArrayLike, types: str | Iterable[str] | None = None) -> FormatCosts:
     """Quantize an even sample of `array` in each format, and measure how far the weights move."""
     weights = as_numbers("array", array).reshape(-1)
     blocks = weights[: len(weights) // BLOCK * BLOCK].reshape(-1, BLOCK)
     sample = blocks[:: max(1, len(blocks) // SAMPLE_BLOCKS)][:SAMPLE_BLOCKS].astype(np.float32)
     if not sample.any():
         raise InputError(f"array must have at least {BLOCK} weights, and not only zeros.")
-    formats = BLOCK_FORMATS if types is None else map(find_format, types)
+    formats = BLOCK_FORMATS if types is None else map(find_format, one_or_many(types))
     costs = {
         format.name: Cost(format.bits_per_weight, relative_error(sample, format.name))
         for format in sorted(formats, key=lambda format: -format.bits_per_weight)

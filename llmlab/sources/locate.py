@@ -15,7 +15,7 @@ def open_source(source: PathLike | None) -> gguf.GGUFFile:
     """The libraries for the network and for conversion are slow to import, so each way in waits."""
     if source is None:
         return default_model()
-    scheme, colon, name = source.partition(":") if isinstance(source, str) else ("", "", "")
+    scheme, colon, name = source.strip().partition(":") if isinstance(source, str) else ("", "", "")
     match scheme.lower() + colon:
         case "hf:":
             from llmlab.sources.repos import open_repo
@@ -24,7 +24,7 @@ def open_source(source: PathLike | None) -> gguf.GGUFFile:
         case "http:" | "https:":
             from llmlab.sources.remote import open_url
 
-            return open_url(str(source))
+            return open_url(str(source).strip())
         case "ollama:":
             return gguf.read(ollama.find(name))
     return _open_path(source)

@@ -25,7 +25,11 @@ def find(name: str) -> Path:
         for manifest in manifests:
             known.append(_names(manifest)[0])
             if wanted in map(str.lower, _names(manifest)):
-                return store / "blobs" / _blob(manifest)
+                if not (blob := store / "blobs" / _blob(manifest)).exists():
+                    raise FileError(
+                        f"Ollama lists {name}, but its file is gone. Run: ollama pull {name}"
+                    )
+                return blob
     if known:
         raise MissingFileError(f"Ollama has no model {name}. It has: {some_of(known)}.")
     raise MissingFileError(

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from llmlab.arrays import Bytes
 from llmlab.errors import FileError, MissingFileError
-from llmlab.files import reporting
+from llmlab.files import reporting, without_secrets
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.cursor import BadHeader, CutHeader
 from llmlab.gguf.file import Part
@@ -34,8 +34,7 @@ class Address:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
-        """Without a password or a signed query, so that it is safe in a message."""
-        return re.sub(r"(?<=//)[^/]*@|[?#].*", "", self.url)
+        return without_secrets(self.url)
 
 
 @dataclass(frozen=True)
@@ -48,9 +47,11 @@ class Edition:
 
 def open_url(url: str) -> GGUFFile:
     try:
-        parts = urlsplit(url)
-    except ValueError as error:
-        raise FileError(f"{Address(url)} is not a valid URL: {error}.") from None
+        parts, _ = urlsplit(url), httpx.URL(url)
+    except (ValueError, httpx.InvalidURL):  # their messages may quote a password
+        raise FileError(
+            f"{Address(url)} is not a valid URL. Is a / or # in it not escaped?"
+        ) from None
     folder, slash, name = parts.path.rpartition("/")
 
     def open_part(name: str) -> Part:
@@ -84,19 +85,27 @@ def _fetch_header(address: Address) -> tuple[Header, bytes, Edition]:
                 if len(data) >= wanted:  # a server that ignores ranges would go on to the end
                     break
         try:
-            return parse_header(bytes(data)), bytes(data), edition
+            header = parse_header(bytes(data))
         except BadHeader as problem:
             if not isinstance(problem, CutHeader) or not wanted <= len(data) != edition.size:
                 raise FileError(f"{address} {problem}") from None
-        known = edition
+            known = edition
+            continue
+        if not edition.size:
+            raise FileError(f"{address} is sent with no length. Download it, and open the file.")
+        return header, bytes(data[: header.end]), edition
 
 
 def _download(address: Address, edition: Edition, header: bytes) -> Path:
     """Fetch the whole file into the cache, going on from where an earlier try broke off."""
-    path = cache_folder("downloads") / f"{fingerprint(str(address), edition, header)}.gguf"
+    # With a stamp, a link that is signed afresh is the same file. Without one, nothing says so.
+    name = str(address) if edition.stamp else address.url
+    path = cache_folder("downloads") / f"{fingerprint(name, edition, header)}.gguf"
     partial = path.with_suffix(".partial")
     with reporting("write", path), FileLock(path.with_suffix(".lock")):
-        if path.exists():
+        if not edition.stamp:
+            partial.unlink(missing_ok=True)
+        elif path.exists():
             return path
         have = min(partial.stat().st_size if partial.exists() else 0, edition.size - 1)
         with (

@@ -3,6 +3,7 @@
 import warnings
 from functools import cached_property
 
+from llmlab.checks import suggest
 from llmlab.errors import LLMLabWarning, UnsupportedError
 from llmlab.tokenizer.algorithm import Algorithm, Piece
 from llmlab.tokenizer.pretokenizers import PRETOKENIZERS, Pretokenizer
@@ -49,5 +50,7 @@ class ByteLevelBPE(Algorithm):
             message = "The file names no pre-tokenizer, so 'default' is used and ids may be wrong."
             warnings.warn(f"{message} {fix}", LLMLabWarning, stacklevel=2)
         elif name not in PRETOKENIZERS:
-            raise UnsupportedError(f"llmlab does not know the pre-tokenizer {name!r}. {fix}")
+            raise UnsupportedError(
+                f"llmlab does not know the pre-tokenizer {name!r}. {fix} {suggest(name, PRETOKENIZERS)}"
+            )
         return PRETOKENIZERS[name or "default"]

@@ -90,7 +90,7 @@ _GROUPS = {
     "minicpm5":
         _cuts(p.THREE_DIGITS, p.gpt4_like(p.DIGITS), ignore_merges=True),
     "jais-2":
-        _cuts(p.gpt4_like(p.THREE_DIGITS, spaces=r"\s*[\r\n]+|" + _HALVING_SPACES)),
+        _cuts(p.gpt4_like(p.THREE_DIGITS, spaces=r"(?<![^\S\r\n]{2})\s*[\r\n]+|" + _HALVING_SPACES)),
     "exaone-moe":
         _cuts(p.gpt4_like(p.DIGIT, p.LEAD + r"\p{L}(?: ?\p{L}|\p{M})*", p.MARKS + r"[\r\n/]?")),
 

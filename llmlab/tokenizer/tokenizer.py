@@ -79,7 +79,7 @@ class Tokenizer:
         """The text of `ids`. Control tokens print as nothing unless `special` is set.
 
         The space that SentencePiece puts before a text is taken off again. With `special`, so is
-        the one after each special token, and the text encodes to the same ids.
+        the one after each special token.
         """
         pieces, prefix = [], self.vocabulary.prefix.encode()
         at_start = True

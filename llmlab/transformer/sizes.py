@@ -4,10 +4,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmlab.checks import check_count
+from llmlab.checks import check_count, check_names
 from llmlab.errors import UnsupportedError
 from llmlab.quant.table import find_format
 from llmlab.transformer.config import Keys
+
+CACHE_TYPES = (
+    "F32",
+    "F16",
+    "BF16",
+    "Q8_0",
+    "Q5_1",
+    "Q5_0",
+    "Q4_1",
+    "Q4_0",
+    "IQ4_NL",
+)  # llama.cpp's
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,7 @@ class KVSize:
 def kv_size(metadata: Mapping[str, Any], n_ctx: int, type: str) -> KVSize:
     """Every layer keeps one key and one value for each of its KV heads at each position."""
     check_count("n_ctx", n_ctx, low=1)
+    check_names("cache type", [str(type).upper()], CACHE_TYPES)
     format, keys = find_format(type), Keys(metadata)
     layers = keys.layers
     heads = keys.per_layer("attention.head_count", layers, default=0)

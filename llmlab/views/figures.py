@@ -2,13 +2,15 @@
 
 import base64
 import io
+from collections.abc import Mapping
 
 import numpy as np
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
-from llmlab.quant.comparison import FormatCosts
+from llmlab.quant.comparison import Cost, FormatCosts
 
 # A kind of format, the test for its name, its colour (as in the style sheet) and its marker.
 _KINDS = (
@@ -29,16 +31,12 @@ def error_against_bits(costs: FormatCosts) -> Figure:
             bits, errors = [point.bits for point in points], [point.error for point in points]
             axes.scatter(bits, errors, label=label, color=colour, marker=marker, zorder=3)
     axes.set(xlabel="Bits a weight", ylabel="Error (root mean square)", yscale="log")
-    # Names go in a column beside their points, pushed apart where the points crowd together.
-    ceiling, gap = np.inf, np.ptp(np.log(axes.get_ylim())) / 34
-    for name, cost in sorted(labels.items(), key=lambda item: -item[1].error):
-        ceiling = min(np.log(cost.error) + 2 * gap, ceiling - gap)
-        place = (cost.bits + 0.9, np.exp(ceiling))
-        line = {"arrowstyle": "-", "color": "0.7", "linewidth": 0.6, "relpos": (0, 0.5)}
-        axes.annotate(
-            name, (cost.bits, cost.error), place, fontsize=8, va="center", arrowprops=line
-        )
-    axes.set_xlim(right=axes.get_xlim()[1] + 1.2)
+    # The frugal kinds lie along the lower edge of the cloud, so their names go on that side.
+    lower = {name: cost for name, cost in labels.items() if name[0] == "I" or name[-1] == "K"}
+    gap = float(np.ptp(np.log(axes.get_ylim()))) / 30
+    _name_points(axes, lower, side=-1, gap=gap)
+    _name_points(axes, {n: c for n, c in labels.items() if n not in lower}, side=1, gap=gap)
+    axes.set_xlim(0, axes.get_xlim()[1] + 1)
     axes.set_ylim(top=axes.get_ylim()[1] * np.exp(2 * gap))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
     axes.yaxis.set_minor_formatter(NullFormatter())
@@ -47,6 +45,23 @@ def error_against_bits(costs: FormatCosts) -> Figure:
     if labels:
         axes.legend(frameon=False, loc="lower left")
     return figure
+
+
+def _name_points(axes: Axes, costs: Mapping[str, Cost], side: int, gap: float) -> None:
+    """Put names to the left (-1) or the right (1), pushed down or up where points crowd together."""
+    height = -side * np.inf
+    line = {"arrowstyle": "-", "color": "0.6", "linewidth": 0.6, "relpos": (int(side < 0), 0.5)}
+    for name, cost in sorted(costs.items(), key=lambda item: side * item[1].error):
+        height = side * max(side * np.log(cost.error) + gap / 2, side * height + gap)
+        axes.annotate(
+            name,
+            (cost.bits, cost.error),
+            (cost.bits + 0.5 * side, np.exp(height)),
+            fontsize=8,
+            ha="left" if side > 0 else "right",
+            va="center",
+            arrowprops=line,
+        )
 
 
 def as_image(figure: Figure, description: str) -> Markup:

@@ -1,7 +1,5 @@
 """A model file: its facts, a map of its bytes, its metadata and its tensors."""
 
-from itertools import islice
-
 from markupsafe import Markup
 
 from llmlab.engine.overview import Overview, overview
@@ -35,7 +33,9 @@ def byte_map(file: GGUFFile, picked: int = 0, inner: int | None = None) -> Marku
     inside = whole[picked].inside[:MOST_REGIONS]
     kinds = dict.fromkeys(["metadata", *(tensor.type for tensor in file.tensors.values())])
     hues = {kind: f"hue{number % 6}" for number, kind in enumerate(kinds, start=-1)}
-    return fill("byte_map", whole=whole, picked=picked, inside=inside, inner=inner, hues=hues)
+    return fill(
+        "byte_map", whole=whole, picked=picked, inside=inside, inner=inner, hues=hues, label=_label
+    )
 
 
 def contents_view(
@@ -46,6 +46,7 @@ def contents_view(
         "contents",
         keys=list(listing.key_rows(file, search)),
         tensors=listing.tensor_rows(file, search),
+        lists_tensors=bool(file.parts),
         shape=listing.shape,
         most=most,
         opened=opened,
@@ -53,9 +54,15 @@ def contents_view(
     )
 
 
+def _label(region: Region, share: float) -> str:
+    """As much of the name as there is room for: blk.3 may be just 3, and blk.3.attn_q.weight attn_q."""
+    words = [word for word in region.name[:200].split(".") if word != "weight"]
+    return next((w for w in (".".join(words), *words[-1:]) if share > 0.009 * len(w)), "")
+
+
 def _in_full(value: object, search: str) -> str:
     if isinstance(value, list):
-        found = list(islice(listing.matches(value, search), MOST_ROWS + 1)) or range(len(value))
+        found = listing.matches(value, search) or range(len(value))
         lines = [f"{i:>7}  {value[i]!r:.200}" for i in found[:MOST_ROWS]]
         return "\n".join(lines + ["      …"] * (len(found) > MOST_ROWS))
     text = str(value)

@@ -1,9 +1,9 @@
 """A file's facts, metadata and tensors as rows of text, for the terminal and the notebook alike."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from llmlab.engine.overview import Overview
@@ -15,6 +15,7 @@ from llmlab.views.visible import printable
 Facts = list[tuple[str, object]]
 BRIEF = 70  # characters of a value
 ITEMS = 5
+NOT_LISTED = "not listed, because a checkpoint's weights are not opened until they are used"
 
 
 @dataclass(frozen=True)
@@ -26,22 +27,21 @@ class KeyRow:
 
 
 def overview_facts(facts: Overview) -> Facts:
-    kv, bits = facts.kv_size, facts.bits_per_weight
-    tokenizer = " / ".join(str(name) for name in (facts.tokenizer, facts.pretokenizer) if name)
+    bits = facts.bits_per_weight
+    tokenizer = f"tokenizer {facts.tokenizer}, pre-tokenizer {facts.pretokenizer or 'not named'}"
     rows = {
         "Architecture": facts.architecture,
         "Parameters": facts.parameters and f"{facts.parameters:,}",
         "Size": _size(facts),
         "Bits a weight": bits and f"{bits:.2f}",
-        "Tensors": ", ".join(f"{number} {type}" for type, number in facts.tensor_types.items()),
+        "Tensors": ", ".join(f"{number} {type}" for type, number in facts.tensor_types.items())
+        or ("none: it has no weights" if facts.shards else NOT_LISTED),
         "Layers": facts.layers,
         "Width": facts.width,
         "Trained length": facts.trained_length,
         "Vocabulary": facts.vocabulary_size and f"{facts.vocabulary_size:,} tokens ({tokenizer})",
         "Chat template": "yes" if facts.has_template else "none",
-        "KV cache": kv
-        and f"{'at most ' if kv.upper_bound else ''}{_mib(kv.total)} for {facts.n_ctx:,} positions "
-        f"in {facts.cache_type} (K {_mib(kv.keys)}, V {_mib(kv.values)})",
+        "KV cache": _cache(facts),
     }
     return [(name, value) for name, value in rows.items() if value]
 
@@ -61,14 +61,20 @@ def key_rows(file: GGUFFile, search: str = "") -> Iterator[KeyRow]:
         type = type_name(file.stored[key])
         if search in key.lower() or (not isinstance(value, list) and search in str(value).lower()):
             yield KeyRow(index, key, type, _brief(value))
-        elif isinstance(value, list) and (found := list(islice(matches(value, search), ITEMS))):
-            yield KeyRow(index, key, type, ", ".join(f"[{i}] {_brief(value[i])}" for i in found))
+        elif isinstance(value, list) and (found := matches(value, search)):
+            first = ", ".join(f"[{i}] {_brief(value[i])}" for i in found[:ITEMS])
+            more = f" and {len(found) - ITEMS:,} more" if len(found) > ITEMS else ""
+            yield KeyRow(index, key, type, first + more)
 
 
-def matches(items: Sequence[Any], search: str) -> Iterator[int]:
-    """Where a list of text has `search`."""
-    texts = items if items and isinstance(items[0], str) else ()
-    return (i for i, text in enumerate(texts) if search in text.lower())
+def matches(items: Sequence[Any], search: str) -> list[int]:
+    """Where a list of text has `search`, closest first. A space also finds the Ġ or ▁ for one."""
+    if not search or not items or not isinstance(items[0], str):
+        return []
+    pattern = re.compile(re.escape(search).replace(r"\ ", "[ Ġ▁]"), re.IGNORECASE)
+    return sorted(
+        (i for i, text in enumerate(items) if pattern.search(text)), key=lambda i: len(items[i])
+    )
 
 
 def tensor_rows(file: GGUFFile, search: str = "") -> list[Tensor]:
@@ -96,12 +102,22 @@ def _brief(value: Any) -> str:
 
 def _size(facts: Overview) -> str:
     if not facts.shards:
-        return "a Hugging Face checkpoint, whose weights are converted at first use"
+        return ""
     shards = f" in {facts.shards} files" if facts.shards > 1 else ""
     missing = (
         f". INCOMPLETE: {facts.missing_bytes:,} bytes are missing" if facts.missing_bytes else ""
     )
     return words.size(facts.file_bytes) + shards + missing
+
+
+def _cache(facts: Overview) -> str:
+    if (size := facts.kv_size) is None:
+        return ""
+    hedge = "at most " if size.upper_bound else "" if facts.shards else "about "
+    parts = f"K {_mib(size.keys)}, V {_mib(size.values)}"
+    return (
+        f"{hedge}{_mib(size.total)} for {facts.n_ctx:,} positions in {facts.cache_type} ({parts})"
+    )
 
 
 def _mib(nbytes: int) -> str:

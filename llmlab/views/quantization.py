@@ -8,6 +8,23 @@ from llmlab.quant.comparison import FormatCosts
 from llmlab.views.page import fill
 
 WIDTH, HALF_HEIGHT = 820, 80  # of the chart's plotting area
+MEANINGS = {
+    "value": "the weight itself",
+    "scale": "the size of one step, for the whole block",
+    "scales": "each group's scale",
+    "offset": "the weight that level 0 stands for",
+    "depth": "how far below zero the levels start, for the whole block",
+    "multipliers": "small whole numbers that multiply the block's scale (and depth) for each group",
+    "levels": "each weight's level, or its low bits",
+    "high_bits": "the top bits of numbers that are in another field",
+    "indices": "places in the format's table of levels or vectors",
+    "signs": "one bit for each weight's sign",
+    "groups": "for each group, its multiplier, its signs and some or all of its indices",
+    "indices_and_signs": "for every 8 weights, a place in the codebook and 7 signs",
+    "signs_and_multipliers": "for each group, 28 signs and a multiplier of the block's scale",
+    **dict.fromkeys(["first", "second", "last"], "levels as digits in base 3, several to a byte"),
+    **dict.fromkeys(["sum", "sums"], "sums of levels, which speed up a dot product"),
+}
 
 
 def block_view(block: Block) -> Markup:
@@ -18,6 +35,12 @@ def block_view(block: Block) -> Markup:
     return fill(
         "block",
         block=block,
+        meanings=MEANINGS,
+        numbers={
+            name: float(np.frombuffer(data, "<f2")[0])
+            for name, data in block.fields.items()
+            if block.format.layout[name] == "<f2"
+        },
         levels=scaled.levels.reshape(groups, -1).tolist(),
         scales=None if scaled.scales is None else scaled.scales[0].tolist(),
         offsets=None if scaled.offsets is None else (scaled.offsets[0] + 0).tolist(),

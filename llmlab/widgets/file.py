@@ -5,11 +5,10 @@ from markupsafe import Markup
 
 from llmlab.engine.overview import overview
 from llmlab.gguf import GGUFFile
+from llmlab.transformer.sizes import CACHE_TYPES
 from llmlab.views.file import byte_map, contents_view, file_view, overview_view
 from llmlab.widgets.base import Explorer, labelled, row
 from llmlab.widgets.pane import Pane
-
-CACHE_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
 
 
 class FileExplorer(Explorer):

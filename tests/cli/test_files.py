@@ -1,6 +1,7 @@
 """The commands that look at a file or copy it."""
 
 import json
+import re
 
 import pytest
 
@@ -81,3 +82,12 @@ def test_quantize_and_copy(command, tiny_path, tmp_path):
     )
     assert llmlab.load(tmp_path / "c.gguf").name == "new"
     assert "Did you mean Q4_K_M" in command("quantize", tiny_path, tmp_path / "x", "Q4_KM")[2]
+
+
+def test_search_puts_the_closest_tokens_first_and_knows_how_a_space_is_spelled(command, smol):
+    assert re.search(
+        r'\] +\[\d+\] "cat", .* and \d+ more',
+        command("inspect", "--search", "cat")[1],
+        re.IGNORECASE,
+    )
+    assert '[7042] "ĠParis"' in command("inspect", "--search", " Paris")[1]

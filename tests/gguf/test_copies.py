@@ -103,3 +103,18 @@ def test_missing_renamed_and_mixed_up_shards_are_named(tmp_path, model):
         gguf.read(second)
     with pytest.raises(LLMLabError, match=r"shard 2 of 3.*-00002-of-00003.gguf"):
         gguf.read(second.rename(tmp_path / "renamed.gguf"))
+
+
+def test_a_new_key_gets_the_type_that_llama_cpp_wants(model):
+    assert (
+        model.file.with_metadata({"llama.rope.freq_base": 500}).stored["llama.rope.freq_base"].dtype
+        == "f4"
+    )
+    for changes in ({"tokenizer.ggml.add_space_prefix": 0}, {"a": 1e99}, {"split.count": 3}):
+        with pytest.raises(LLMLabError, match=next(iter(changes))):
+            model.file.with_metadata(changes)
+
+
+def test_a_wrong_tensor_name_suggests_the_right_one(model):
+    with pytest.raises(KeyError, match=r"Did you mean blk\.0\.attn_k\.weight"):
+        model.file.tensors["blk.0.attn_k"]

@@ -101,3 +101,57 @@ def test_so_does_the_tokenizer_json_that_transformers_makes_of_it(folder, pieces
     original.save_pretrained(folder)
     (folder / "tokenizer.model").unlink(missing_ok=True)
     assert_as_sentencepiece(folder, pieces)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_no_output_replaces_a_file_of_the_checkpoint(folder, name):
+    before = (folder / name).read_bytes()
+    with pytest.raises(llmlab.LLMLabError, match="also the input"):
+        llmlab.quantize_model(folder, folder / name, "Q4_0")
+    assert (folder / name).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("config", "mib"),
+    [
+        (
+            {
+                "num_hidden_layers": 32,
+                "hidden_size": 4544,
+                "num_attention_heads": 71,
+                "multi_query": True,
+                "num_kv_heads": 71,
+            },
+            16,
+        ),
+        (
+            {
+                "num_hidden_layers": 60,
+                "hidden_size": 8192,
+                "num_attention_heads": 128,
+                "num_kv_heads": 8,
+            },
+            240,
+        ),
+        (
+            {
+                "num_layers": 48,
+                "d_model": 2048,
+                "num_heads": 2,
+                "d_kv": 256,
+                "full_attention_interval": 4,
+            },
+            48,
+        ),
+    ],
+    ids=["falcon 7B", "falcon 40B", "hybrid"],
+)
+def test_the_cache_size_follows_each_way_of_writing_a_configuration(folder, config, mib):
+    checkpoints.write_json(folder / "config.json", config)
+    assert llmlab.load(folder).kv_size(2048).total == mib * 2**20
+
+
+def test_the_template_is_kept_when_the_tokenizer_is_missing(folder):
+    (folder / "tokenizer.json").unlink()
+    with pytest.warns(llmlab.LLMLabWarning, match="no tokenizer.json"):
+        assert llmlab.load(folder).template.render(HELLO).text.startswith("<|im_start|>user")

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -32,10 +33,12 @@ def test_only_the_header_is_fetched_until_the_weights_are_used(server, big, path
     assert server.sent < 2 * HEADER
 
 
-def test_a_server_that_ignores_ranges_still_works(server, big):
+def test_a_server_that_ignores_ranges_still_works(server, big, cache):
     server.ranges = False
+    llmlab.load(f"{server.url}/{big.name}").logits([5])
     model = llmlab.load(f"{server.url}/{big.name}")
     assert np.array_equal(model.logits([5]), llmlab.load(big).logits([5]))
+    assert len(list(cache.glob("*/*.gguf"))) == 1
 
 
 def test_a_download_that_broke_off_goes_on_from_there(server, big):
@@ -71,7 +74,7 @@ def test_a_bad_answer_is_named_without_the_urls_secrets(server, content, words):
         (server.folder / "a.gguf").write_bytes(content)
     with pytest.raises(LLMLabError, match=words) as caught:
         llmlab.load(server.url.replace("//", "//me:secret@") + "/a.gguf?token=secret")
-    assert "secret" not in str(caught.value).split(" ")[0]
+    assert "secret" not in str(caught.value)
 
 
 def test_a_server_that_is_down_is_named():
@@ -123,4 +126,22 @@ def test_a_gguf_repository_is_read_by_header_then_downloaded_then_used_offline(s
     run = ["run", "-m", "hf:org/repo:q4_k_m", "-p", "hello", "-n", "9", "--temp", "0"]
     assert llmlab_with(server.url, *run) == llmlab_with(
         f"http://127.0.0.1:{peers.free_port()}", *run
+    )
+
+
+@pytest.mark.parametrize("login", ["me:se/cret", "me:se#cret", "me:secret"])
+def test_no_password_reaches_a_message(server, login):
+    url = server.url.replace("//", f"//{login}@") + "/a.gguf?token=secret"
+    for call in (lambda: llmlab.load(f" {url}"), lambda: llmlab.convert(url, "out.gguf")):
+        with pytest.raises(LLMLabError, match=r"127\.0\.0\.1") as caught:
+            call()
+        assert not re.search("cret|:se|'se", str(caught.value))
+
+
+def test_without_a_stamp_the_cache_is_not_trusted(server, big):
+    server.stamps = False
+    llmlab.load(f"{server.url}/{big.name}").logits([5])
+    big.write_bytes(big.read_bytes()[:-400] + bytes(400))
+    assert np.array_equal(
+        llmlab.load(f"{server.url}/{big.name}").logits([5]), llmlab.load(big).logits([5])
     )

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from llmlab.arrays import Floats
 from llmlab.checks import optional, required
 from llmlab.errors import FileError, UnsupportedError
-from llmlab.files import PathLike, as_path, read_json_object
+from llmlab.files import PathLike, as_path, read_json_object, without_secrets
 from llmlab.sources import hub
 
 FLOATS = ("F32", "F16", "BF16")
@@ -43,7 +43,7 @@ class Checkpoint:
             return cls(hub.snapshot(source[3:]), Path(source[3:]).name, repo=source[3:])
         if not (folder := as_path(source)).is_dir():
             raise FileError(
-                f"{folder} is not a folder. Give the folder that holds config.json, "
+                f"{without_secrets(str(source))} is not a folder. Give the folder that holds config.json, "
                 "or hf:org/repo for a model on Hugging Face."
             )
         return cls(folder, folder.resolve().name)
@@ -64,6 +64,11 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> dict[str, Any]:
         return self.optional_json("tokenizer.json")
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        """What no output may replace. A GGUF in the folder is an earlier output."""
+        return tuple(path for path in self.folder.iterdir() if path.suffix != ".gguf")
 
     def stamp(self) -> object:
         """Changes whenever the weights do."""
@@ -90,7 +95,9 @@ class Checkpoint:
         names = ["model.safetensors"]
         index = self.optional_json("model.safetensors.index.json")
         if index and not (self.folder / names[0]).is_file():
-            names = sorted({Path(n).name for n in required(index, "weight_map", dict).values()})
+            names = sorted(
+                {Path(str(n)).name for n in required(index, "weight_map", dict).values()}
+            )
         if self.repo:
             return [hub.fetch(self.repo, self.folder, name) for name in names]
         if missing := [name for name in names if not (self.folder / name).is_file()]:

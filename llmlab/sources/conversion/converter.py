@@ -17,7 +17,11 @@ from llmlab.sources.conversion import llama
 from llmlab.sources.conversion.checkpoint import Checkpoint, Weight
 from llmlab.sources.conversion.recipe import Recipe
 from llmlab.sources.conversion.sizes import sizes
-from llmlab.sources.conversion.vocabulary import check_tokenizer, tokenizer_metadata
+from llmlab.sources.conversion.vocabulary import (
+    check_tokenizer,
+    template_metadata,
+    tokenizer_metadata,
+)
 
 OUTTYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7}  # with their `general.file_type`
 RECIPES = {"llama": llama.LLAMA, "mistral": llama.LLAMA}  # by `model_type`
@@ -37,8 +41,9 @@ def convert(
     recipe = _recipe(checkpoint)
     metadata = _model_metadata(checkpoint, recipe.architecture, recipe.metadata(checkpoint.config))
     metadata |= {"general.file_type": OUTTYPES[outtype], **tokenizer_metadata(checkpoint)}
+    metadata |= template_metadata(checkpoint)
     check_tokenizer(checkpoint, metadata)
-    check_not_input(output, (p for p in checkpoint.folder.iterdir() if p.suffix != ".gguf"))
+    check_not_input(output, checkpoint.files)
     tensors = [
         _tensor(name, weight, outtype) for name, weight in recipe.weights(checkpoint).items()
     ]
@@ -55,10 +60,11 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
     except LLMLabError as error:
         refusal = error
     metadata = _model_metadata(checkpoint, architecture, keys)
-    try:
-        metadata |= tokenizer_metadata(checkpoint)
-    except FileError as error:
-        warnings.warn(str(error), LLMLabWarning, stacklevel=2)
+    for read in (template_metadata, tokenizer_metadata):
+        try:
+            metadata |= read(checkpoint)
+        except FileError as error:
+            warnings.warn(str(error), LLMLabWarning, stacklevel=2)
 
     @cache
     def tensors() -> Mapping[str, gguf.Tensor]:
@@ -66,7 +72,9 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
             raise refusal
         return _converted(checkpoint, recipe).tensors
 
-    return gguf.GGUFFile(checkpoint.location, {}, tensors).with_metadata(metadata)
+    return gguf.GGUFFile(
+        checkpoint.location, {}, tensors, made_from=checkpoint.files
+    ).with_metadata(metadata)
 
 
 def _converted(checkpoint: Checkpoint, recipe: Recipe) -> gguf.GGUFFile:

@@ -21,10 +21,7 @@ PROBE = (
 def pretokenizer_name(tokenizer: Mapping[str, Any]) -> str | None:
     """None if llama.cpp has no name for it, as far as we know."""
     patterns = list(_patterns(tokenizer.get("pre_tokenizer") or {}))
-    normalizer = tokenizer.get("normalizer") or {"normalizers": []}
-    # GGUF has no normalizers. NFC is let through: nearly all text is in that form already.
-    rewrites = any(step["type"] != "NFC" for step in normalizer.get("normalizers", [normalizer]))
-    if None in patterns or rewrites:
+    if None in patterns:
         return None
     try:
         words = Pretokenizer(tuple(filter(None, patterns))).split(PROBE)

@@ -51,6 +51,11 @@ def _table(checkpoint: Checkpoint) -> Table:
         return _entries(model), {"model": "bert"}
     if model and not model.get("byte_fallback"):
         pre = pretokenizer_name(tokenizer) or UNKNOWN_PRETOKENIZER
+        # GGUF has no normalizers. NFC is let through: nearly all text is in that form already.
+        if rewrites := [
+            s["type"] for s in _steps(tokenizer.get("normalizer")) if s["type"] != "NFC"
+        ]:
+            pre = f"{UNKNOWN_PRETOKENIZER}: the tokenizer first rewrites text with {rewrites[0]}"
         return _entries(model), {"model": "gpt2", "pre": pre, "merges": _merges(model)}
     if model and checkpoint.model_type.startswith("gemma4"):
         return _entries(model), {"model": "gemma4", "merges": _merges(model)}
@@ -115,7 +120,7 @@ def _sentencepiece_from_merges(tokenizer: Mapping[str, Any]) -> Table:
 
 
 def _steps(step: Mapping[str, Any] | None) -> list[Any]:
-    return list(step.get("normalizers") or step.get("pretokenizers") or [step]) if step else []
+    return list(step.get("normalizers", step.get("pretokenizers", [step]))) if step else []
 
 
 def _added(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Iterator[tuple[int, Any]]:

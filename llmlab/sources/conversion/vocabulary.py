@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from llmlab.checks import required
@@ -18,26 +19,36 @@ _ADDS = ("add_bos_token", "add_eos_token")
 def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     settings = checkpoint.optional_json("special_tokens_map.json")
     settings |= checkpoint.optional_json("tokenizer_config.json")
-    try:
+    with _trusting_layout(checkpoint):
         keys = token_keys(checkpoint, settings)
         keys |= _roles(settings, checkpoint.config, keys["tokens"])
         keys |= _added_around(checkpoint.tokenizer, keys) if checkpoint.tokenizer else {}
-        if keys["model"] == "llama" and isinstance(settings.get("add_prefix_space"), bool):
-            keys["add_space_prefix"] = settings["add_prefix_space"]
-        keys |= {key: settings[key] for key in _ADDS if isinstance(settings.get(key), bool)}
-        templates = dict(_templates(checkpoint, settings))
+    keys |= {key: settings[key] for key in _ADDS if isinstance(settings.get(key), bool)}
+    if keys["model"] == "llama" and isinstance(settings.get("add_prefix_space"), bool):
+        keys["add_space_prefix"] = settings["add_prefix_space"]
+    return {PREFIX + key: value for key, value in keys.items()}
+
+
+def template_metadata(checkpoint: Checkpoint) -> dict[str, str]:
+    with _trusting_layout(checkpoint):
+        return dict(_templates(checkpoint, checkpoint.optional_json("tokenizer_config.json")))
+
+
+@contextmanager
+def _trusting_layout(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise FileError(
             f"The tokenizer files of {checkpoint.name} are not as transformers writes them "
             f"({error!r}). Save them again with save_pretrained."
         ) from error
-    return {PREFIX + key: value for key, value in keys.items()} | templates
 
 
 def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None:
     """Before a file is written: would it give the ids, and stop where, the checkpoint does?"""
     vocabulary = read_vocabulary(metadata)
-    if vocabulary.model in ("t5", "bert") or vocabulary.pre == UNKNOWN_PRETOKENIZER:
+    if vocabulary.model in ("t5", "bert") or vocabulary.pre.startswith(UNKNOWN_PRETOKENIZER):
         raise UnsupportedError(
             "This tokenizer cuts or rewrites text in a way that llmlab knows no GGUF name for, "
             "so a converted file would give wrong ids."

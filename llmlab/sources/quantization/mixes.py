@@ -86,6 +86,7 @@ FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6
 # Small or delicate matrices, and those that llama.cpp can only use as floats.
 _LEFT_ALONE = re.compile(
     r"_norm\.|ffn_gate_inp\.|ffn_gate_tid2eid|position_embd|token_types|conv1d|\.conv\.|attn_rel_b"
+    r"|engram_gate|conv_dw|\.patch_(embd|merger)"
     r"|altup|laurel|per_layer_model_proj|indexer\.[kq]_proj|time_mix_(first|lerp|decay_w|[wvag]\d)"
 )
 _VALUES = re.compile(r"\.attn_(v|qkv|kv_b)\.weight")

@@ -11,13 +11,14 @@ import numpy as np
 
 from llmlab.arrays import Bytes
 from llmlab.checks import check_names
-from llmlab.errors import FileError, InputError
+from llmlab.errors import FileError, InputError, UnsupportedError
 from llmlab.files import PathLike
 from llmlab.gguf import Tensor
 from llmlab.quant import dequantize, quantize
-from llmlab.quant.table import find_format
+from llmlab.quant.table import FORMATS, find_format
 from llmlab.sources.locate import open_source
 from llmlab.sources.quantization.mixes import MIXES, choose_types
+from llmlab.tokenizer.vocabulary import read_vocabulary
 
 TYPES = (*MIXES, "COPY")
 WEIGHTS_A_TASK = 2**19
@@ -37,6 +38,10 @@ def quantize_model(
     "COPY" leaves the weights as they are. `overrides` change the metadata of the result.
     """
     type = str(type).upper()
+    if type not in TYPES and type in FORMATS:
+        raise UnsupportedError(
+            f"llmlab reads {type} models but does not write them. Use llama-quantize."
+        )
     check_names("quantization", [type], TYPES)
     file = open_source(source)
     if type != "COPY":
@@ -49,7 +54,10 @@ def quantize_model(
         }
         labels = {"general.file_type": MIXES[type].file_type, "general.quantization_version": 2}
         file = replace(file.with_metadata(labels), find_tensors=lambda: tensors)
-    return file.with_metadata(overrides or {}).save(output, progress=progress)
+    file = file.with_metadata(overrides or {})
+    if any(key.startswith("tokenizer.ggml.") for key in overrides or {}):
+        read_vocabulary(file.metadata)  # objects to a wrong id now, and not at the copy's first use
+    return file.save(output, progress=progress)
 
 
 def _as_type(tensor: Tensor, type: str, allow_requantize: bool) -> Tensor:
