@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from llmlab.engine.model import Model, load
     from llmlab.engine.prompt import Prompt
     from llmlab.engine.run import Run
+    from llmlab.experiments.comparison import compare
+    from llmlab.experiments.perplexity import perplexity
     from llmlab.sampling.settings import Sampling
     from llmlab.sources.conversion import convert
     from llmlab.sources.quantization.quantizer import quantize_model
@@ -27,10 +29,12 @@ __all__ = [
     "Run",
     "Sampling",
     "Template",
+    "compare",
     "convert",
     "explore",
     "gguf",
     "load",
+    "perplexity",
     "quant",
     "quantize_model",
 ]
@@ -43,9 +47,11 @@ _HOMES = {
     "Run": "engine.run",
     "Sampling": "sampling.settings",
     "Template": "templates.template",
+    "compare": "experiments.comparison",
     "convert": "sources.conversion",
     "explore": "widgets",
     "load": "engine.model",
+    "perplexity": "experiments.perplexity",
     "quantize_model": "sources.quantization.quantizer",
 }
 

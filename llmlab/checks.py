@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
@@ -60,6 +61,17 @@ def check_count(name: str, value: object, low: int = 0, high: float = math.inf) 
         raise InputError(
             f"{name} must be a whole number {_span(low, high)}, not {reprlib.repr(value)}."
         )
+
+
+def as_bytes(name: str, size: object) -> float:
+    """A number of bytes, or text such as "4 GiB" or "500M". Units are powers of 1,024."""
+    if not isinstance(size, str):
+        check_number(name, size)
+        return cast(float, size)
+    parts = re.fullmatch(r"\s*(\d+\.?\d*)\s*(?:([KMGT])i?)?B?\s*", size, re.IGNORECASE)
+    if not parts:
+        raise InputError(f'{name} must be a size such as "4 GiB" or "500M", not {size!r:.40}.')
+    return float(parts[1]) * 1024 ** " KMGT".index((parts[2] or " ").upper())
 
 
 def check_text(name: str, value: object) -> None:

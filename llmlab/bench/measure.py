@@ -14,21 +14,21 @@ REPEATS = 5
 @dataclass(frozen=True)
 class Result:
     name: str
-    seconds: float
+    ours: float
     peer: str
-    peer_seconds: float | None  # None if it is not installed, or was not asked
+    theirs: float | None  # None if the peer is not installed, or refused the input
+    unit: str = "s"
 
     @property
     def ratio(self) -> float | None:
-        return self.peer_seconds and self.peer_seconds / self.seconds
+        """Less is better in every unit here, so above 1 llmlab is ahead."""
+        return self.theirs and self.theirs / self.ours
 
     def row(self) -> tuple[str, ...]:
-        theirs = (
-            ("-", "")
-            if self.ratio is None
-            else (f"{self.peer_seconds:.3f} s", f"{self.ratio:.2f}x")
+        ours, theirs = (
+            "-" if n is None else f"{n:.3f} {self.unit}" for n in (self.ours, self.theirs)
         )
-        return self.name, f"{self.seconds:.3f} s", theirs[0], self.peer, theirs[1]
+        return self.name, ours, theirs, self.peer, f"{self.ratio:.3g}x" if self.ratio else ""
 
 
 def race(

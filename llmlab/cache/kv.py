@@ -28,7 +28,7 @@ class KVCache:
 
     def __init__(self, shape: CacheShape, limit: int) -> None:
         self.ids: list[int] = []
-        self._limit = limit  # it grows as it fills, up to this many positions
+        self.limit = limit  # it grows as it fills, up to this many positions
         self._keys = [_empty(shape.kv_heads, 0, shape.key_width)] * shape.layers
         self._values = [_empty(shape.kv_heads, 0, shape.value_width)] * shape.layers
 
@@ -50,7 +50,7 @@ class KVCache:
         start, end = len(self), len(self) + len(new)
         heads, capacity, width = layers[layer].shape
         if end > capacity:  # doubling keeps the copying in proportion to the length
-            grown = _empty(heads, max(end, min(2 * end, self._limit)), width)
+            grown = _empty(heads, max(end, min(2 * end, self.limit)), width)
             grown[:, :start] = layers[layer][:, :start]
             layers[layer] = grown
         layers[layer][:, start:end] = new.swapaxes(0, 1)

@@ -19,6 +19,7 @@ COMMANDS = {
     "run": "continue a prompt, streaming the text to the terminal",
     "convert": "write a Hugging Face model as a GGUF file",
     "quantize": "write a model with its weights in a smaller format",
+    "perplexity": "measure how well a model predicts a text, or compare two models on it",
     "bench": "time llmlab beside the peers that are installed",
 }
 

@@ -22,13 +22,21 @@ _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
 }
 
 
-def add_model(parser: argparse.ArgumentParser, positional: bool = False) -> None:
+def add_model(
+    parser: argparse.ArgumentParser, positional: bool = False, runs: bool = False
+) -> None:
     """A command that is about the model itself also takes it without the flag."""
     group = parser.add_mutually_exclusive_group()
     if positional:
         group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
     add_overrides(parser)
+    parser.set_defaults(source=None, memory_budget=None)
+    if runs:
+        help = (
+            "the most memory for decoded weights, such as 4G (default: a quarter of this machine's)"
+        )
+        parser.add_argument("--memory-budget", metavar="SIZE", help=help)
 
 
 def add_json(parser: argparse._ActionsContainer) -> None:
@@ -46,7 +54,9 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> Model:
-    return load(getattr(args, "source", None) or args.model, overrides=overrides(args))
+    return load(
+        args.source or args.model, overrides=overrides(args), memory_budget=args.memory_budget
+    )
 
 
 def overrides(args: argparse.Namespace) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from llmlab.views import words
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser)
+    options.add_model(parser, runs=True)
     options.add_prompt(parser)
     add = parser.add_argument
     add("--chat", action="store_true", help="send the text as a user's message, not as raw text")

@@ -8,8 +8,9 @@ import psutil
 from llmlab.checks import check_count, check_type
 from llmlab.engine.log import RunLog
 from llmlab.engine.model import Model
+from llmlab.engine.prompt import PromptLike
 from llmlab.engine.reply import Reply
-from llmlab.engine.request import PromptLike, make_request
+from llmlab.engine.request import make_request
 from llmlab.engine.run import Run
 from llmlab.engine.slot import Slot
 from llmlab.engine.stream import Stream

@@ -7,12 +7,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import psutil
 
 from llmlab.arrays import Floats
-from llmlab.cache.kv import KVCache
-from llmlab.checks import check_names, check_type, optional
+from llmlab.checks import as_bytes, check_names, check_type, optional
+from llmlab.engine.activations import Activations, record
+from llmlab.engine.geometry import Geometry, geometry
 from llmlab.engine.overview import name_of
-from llmlab.engine.prompt import Chat, Prompt
+from llmlab.engine.passes import in_batches
+from llmlab.engine.prompt import Chat, Prompt, PromptLike, as_prompt
 from llmlab.errors import InputError, LLMLabWarning, TemplateError
 from llmlab.files import PathLike
 from llmlab.gguf import GGUFFile
@@ -22,9 +25,8 @@ from llmlab.templates.messages import Message, checked_messages
 from llmlab.templates.named import find_template
 from llmlab.templates.template import Template
 from llmlab.tokenizer.tokenizer import Tokenizer
-from llmlab.transformer.batch import Feed
-from llmlab.transformer.config import Keys
-from llmlab.transformer.decoder import BATCH_TOKENS, Decoder
+from llmlab.transformer.decoder import Decoder
+from llmlab.transformer.keys import Keys
 from llmlab.transformer.sizes import KVSize, kv_size
 
 KERNELS = {"auto": NUMPY, "numpy": NUMPY}
@@ -36,6 +38,7 @@ def load(
     template: Template | str | None = None,
     overrides: Mapping[str, Any] | None = None,
     kernels: str = "auto",
+    memory_budget: float | str | None = None,
 ) -> "Model":
     """Open a model. Only its header is read.
 
@@ -43,22 +46,32 @@ def load(
     `ollama:name[:tag]`. With none, it is the default model.
 
     `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
+    `memory_budget` bounds the decoded copies of weights that are kept, in bytes or as "4 GiB". The
+    default is a quarter of the machine's memory.
     """
     check_names("choice of kernels", [kernels], KERNELS)
     check_type("overrides", overrides, Mapping | None, "a dict of metadata keys and values")
     chosen = None if template is None else find_template(template)
+    budget = None if memory_budget is None else as_bytes("memory_budget", memory_budget)
     file = open_source(source)
-    return Model(file.with_metadata(overrides or {}), chosen, KERNELS[kernels])
+    return Model(file.with_metadata(overrides or {}), chosen, KERNELS[kernels], budget)
 
 
 class Model:
     """What `llmlab.load` gives. It holds no conversation: a `Context` does that."""
 
     def __init__(
-        self, file: GGUFFile, template: Template | None = None, kernels: Kernels = NUMPY
+        self,
+        file: GGUFFile,
+        template: Template | None = None,
+        kernels: Kernels = NUMPY,
+        memory_budget: float | None = None,
     ) -> None:
         self.file = file
         self.kernels = kernels
+        self.memory_budget = (
+            psutil.virtual_memory().total / 4 if memory_budget is None else memory_budget
+        )
         self._chosen_template = template
 
     def __repr__(self) -> str:
@@ -106,7 +119,12 @@ class Model:
 
     @cached_property
     def decoder(self) -> Decoder:
-        return Decoder(self.file)
+        return Decoder(self.file, self.memory_budget)
+
+    @property
+    def geometry(self) -> Geometry:
+        """Its masks, its RoPE and how its heads share keys. `explore` draws them."""
+        return geometry(self.decoder)
 
     def prompt(
         self,
@@ -134,16 +152,30 @@ class Model:
     def logits(self, ids: Iterable[int]) -> Floats:
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
         ids = self.tokenizer.check_ids(ids)
-        config = self.decoder.config
-        if not 0 < len(ids) <= self.trained_length:
-            raise InputError(
-                f"ids has {len(ids):,} tokens, and this model takes 1 to {self.trained_length:,}."
-            )
-        cache = KVCache(config.cache_shape, limit=len(ids))
-        logits = np.empty((len(ids), config.vocabulary_size), np.float32)
-        for start in range(0, len(ids), BATCH_TOKENS):
-            part = ids[start : start + BATCH_TOKENS]
-            [logits[start : start + len(part)]] = self.decoder.forward(
-                [Feed(cache, part, len(part))]
-            )
+        self._check_length("ids", len(ids))
+        logits, filled = np.empty((len(ids), self.decoder.config.vocabulary_size), np.float32), 0
+        for rows in in_batches(self.decoder, ids):
+            logits[filled : filled + len(rows)] = rows
+            filled += len(rows)
         return logits
+
+    def activations(
+        self,
+        prompt: PromptLike,
+        layers: int | Iterable[int] | None = None,
+        kinds: str | Iterable[str] | None = None,
+    ) -> Activations:
+        """Run `prompt`, and keep what is computed in `layers`: by default, in all of them.
+
+        `kinds` chooses among "residual", "q", "k", "v", "attention" and "experts".
+        """
+        prompt = as_prompt(self, prompt)
+        self._check_length("prompt", len(prompt.tokens))
+        return record(self, prompt, layers, kinds)
+
+    def _check_length(self, name: str, length: int) -> None:
+        self.decoder  # noqa: B018 (a file that cannot run should say so first)
+        if not 0 < length <= self.trained_length:
+            raise InputError(
+                f"{name} has {length:,} tokens, and this model takes 1 to {self.trained_length:,}."
+            )

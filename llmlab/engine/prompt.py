@@ -1,9 +1,11 @@
 """A prompt, as text and as the tokens that the model is given."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from llmlab.checks import check_text
+from llmlab.errors import InputError
 from llmlab.templates.messages import Message
 from llmlab.tokenizer.token import Token
 
@@ -32,3 +34,35 @@ class Prompt:
     @property
     def ids(self) -> list[int]:
         return [token.id for token in self.tokens]
+
+
+PromptLike: TypeAlias = str | Iterable[int] | Prompt
+
+
+def as_prompt(model: "Model", given: PromptLike) -> Prompt:
+    prompt = _tokenized(model, given)
+    if not prompt.tokens:
+        raise InputError("prompt is empty. The model needs at least one token to go on from.")
+    return prompt
+
+
+def _tokenized(model: "Model", prompt: PromptLike) -> Prompt:
+    tokenizer = model.tokenizer
+    if isinstance(prompt, Prompt):
+        if prompt.model is not model:
+            same = tokenizer.tokens(tokenizer.check_ids(prompt.ids, "prompt"))
+            if [token.piece for token in same] != [token.piece for token in prompt.tokens]:
+                raise InputError(
+                    "prompt was made with another vocabulary. Use this model's prompt()."
+                )
+        return replace(prompt, model=model)
+    if isinstance(prompt, str):
+        check_text("prompt", prompt)
+        return Prompt(prompt, tuple(tokenizer.tokenize(prompt)), model=model)
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
+        raise InputError("prompt is a list of messages. Pass model.prompt(messages) instead.")
+    ids = tokenizer.check_ids(prompt, "prompt")
+    # As in any other prompt, the text leaves out a BOS that the tokenizer would add.
+    added = tokenizer.vocabulary.add_bos and ids[:1] == [tokenizer.vocabulary.roles["bos"]]
+    text = tokenizer.decode(ids[1:] if added else ids, special=True)
+    return Prompt(text, tuple(tokenizer.tokens(ids)), model=model)

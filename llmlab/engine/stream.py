@@ -5,8 +5,10 @@ import time
 from dataclasses import replace
 from typing import Self
 
+from llmlab.arrays import Floats
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.log import RunLog
+from llmlab.engine.passes import prompt_bar
 from llmlab.engine.reply import Reply
 from llmlab.engine.run import Run
 from llmlab.engine.slot import Slot
@@ -18,6 +20,7 @@ class Stream:
     """The steps of a reply, each computed only when it is asked for."""
 
     def __init__(self, reply: Reply, slot: Slot, log: RunLog, kernels: str) -> None:
+        self.progress = True  # whether a long prompt shows a progress bar
         self._reply, self._slot, self._log, self._kernels = reply, slot, log, kernels
         self._given = list(reply.ids)  # the prompt, and for a branch the steps that it repeats
         self._use: CacheUse | None = None
@@ -60,19 +63,28 @@ class Stream:
         return self._close()
 
     def _advance(self) -> Step | None:
-        reply, slot = self._reply, self._slot
-        while reply.stop is None and not self._cancelled:
-            if self._use is None:
-                self._use = replace(slot.forecast(self._given), evaluated=0)
-                slot.prompt_length = len(self._given)
-            logits = slot.evaluate(reply.ids)  # None while a long prompt is still going through
-            done = len(slot.cache) if logits is None else len(self._given)
-            self._use = replace(self._use, evaluated=min(done, len(self._given)) - self._use.reused)
-            if logits is not None and reply.request.rules.max_tokens == 0:
-                reply.finish(StopKind.LIMIT)  # the request only fills the cache
-            elif logits is not None:
-                return reply.advance(logits)
-        return None
+        reply = self._reply
+        if reply.stop is not None or self._cancelled:
+            return None
+        logits = self._read_prompt() if self._use is None else None
+        while logits is None and not self._cancelled:
+            logits = self._slot.evaluate(reply.ids)
+        if logits is not None and reply.request.rules.max_tokens == 0:
+            reply.finish(StopKind.LIMIT)  # the request only fills the cache
+            return None
+        return None if logits is None else reply.advance(logits)
+
+    def _read_prompt(self) -> Floats | None:
+        slot, logits = self._slot, None
+        planned = slot.forecast(self._given)
+        self._use, slot.prompt_length = replace(planned, evaluated=0), len(self._given)
+        with prompt_bar(planned.evaluated, self.progress) as bar:
+            while logits is None and not self._cancelled:
+                logits = slot.evaluate(self._given)  # None until the last batch
+                evaluated = min(len(slot.cache), len(self._given)) - planned.reused
+                bar.update(evaluated - self._use.evaluated)
+                self._use = replace(planned, evaluated=evaluated)
+        return logits
 
     def _close(self) -> Run:
         if self._run is None:

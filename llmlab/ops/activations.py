@@ -1,5 +1,7 @@
 """The functions that bend a network, and those that turn scores into probabilities."""
 
+import math
+
 import numpy as np
 
 from llmlab.arrays import Floats
@@ -9,6 +11,20 @@ def silu(x: Floats) -> Floats:
     """x * sigmoid(x), written with tanh because that cannot overflow."""
     half = 0.5 * x
     return half + half * np.tanh(half)
+
+
+def gelu(x: Floats) -> Floats:
+    """x times the normal distribution's CDF, in the tanh form that GPT-2 and Gemma were trained on."""
+    return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+def sigmoid(x: Floats) -> Floats:
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def soft_cap(x: Floats, cap: float | None) -> Floats:
+    """Leave small values alone, and bend large ones so that they never pass `cap`."""
+    return cap * np.tanh(x / cap) if cap else x
 
 
 def softmax(scores: Floats) -> Floats:

@@ -12,7 +12,7 @@ class Kernels:
     name: str
     matmul: Callable[[Floats, matrix.Matrix], Floats]
     rms_norm: Callable[[Floats, Floats, float], Floats]
-    attend: Callable[..., Floats]  # takes what `attention.attend` takes
+    attend: Callable[[Floats, Floats, Floats, attention.Scoring], Floats]
 
 
 NUMPY = Kernels("numpy", matrix.matmul, norms.rms_norm, attention.attend)

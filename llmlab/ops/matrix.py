@@ -1,23 +1,54 @@
-"""Multiplying by a matrix that is stored in blocks."""
+"""Multiplying by a matrix that is stored in blocks.
 
-from dataclasses import dataclass
+numpy multiplies floats, so the blocks must be decoded first. A decoded copy is quick to use again,
+but is 7 times the size of a 4-bit matrix. So copies are kept only while a budget lasts.
+"""
+
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+import numpy as np
 
 from llmlab.arrays import Bytes, Floats, Ints
 from llmlab.quant import dequantize
+
+WEIGHTS_A_PIECE = 2**18
+
+
+@dataclass
+class Budget:
+    """Bytes that a model may still spend on decoded copies."""
+
+    left: float
+
+    def spend(self, nbytes: int) -> bool:
+        affordable = nbytes <= self.left
+        self.left -= nbytes if affordable else 0
+        return affordable
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """Weights [outputs, inputs], as the file stores them."""
 
-    blocks: Bytes  # [outputs, bytes a row]
+    blocks: Bytes = field(repr=False)  # [outputs, bytes a row]
     type: str
+    inputs: int
+    budget: Budget
 
     @cached_property
+    def kept(self) -> Floats | None:
+        """The whole matrix as floats, if that is free or the budget allows it."""
+        if self.type == "F32":
+            return self.blocks.view(np.float32)
+        affordable = self.budget.spend(4 * len(self.blocks) * self.inputs)
+        return self.rows(slice(None)) if affordable else None
+
     def floats(self) -> Floats:
-        """The decoded copy, made at first use and kept."""
-        return dequantize(self.blocks, self.type)
+        return self.rows(slice(None)) if self.kept is None else self.kept
+
+    def part(self, rows: slice) -> "Matrix":
+        return replace(self, blocks=self.blocks[rows])
 
     def rows(self, which: Ints | slice) -> Floats:
         return dequantize(self.blocks[which], self.type)
@@ -25,4 +56,12 @@ class Matrix:
 
 def matmul(x: Floats, matrix: Matrix) -> Floats:
     """[tokens, inputs] -> [tokens, outputs]"""
-    return x @ matrix.floats.T
+    if matrix.kept is not None:
+        return x @ matrix.kept.T
+    # Decode a few rows, use them and let them go. With many tokens, larger pieces multiply better.
+    step = max(1, WEIGHTS_A_PIECE * min(len(x), 16) // matrix.inputs)
+    product = np.empty((len(x), len(matrix.blocks)), np.float32)
+    for start in range(0, len(matrix.blocks) if len(x) else 0, step):
+        rows = slice(start, start + step)
+        product[:, rows] = x @ matrix.rows(rows).T
+    return product

@@ -19,6 +19,18 @@ def frequencies(width: int, base: float) -> Floats:
     return base ** -(np.arange(0, width, 2) / width)
 
 
+def yarn(plain: Floats, stretch: float, trained_length: int) -> Floats:
+    """Stretch a model's positions by slowing its slow pairs, and leaving its fast ones alone.
+
+    A pair is fast if it went round 32 times in the length that was trained on, and slow if not once.
+    """
+    step = np.log(plain[0] / plain[1])  # each pair is slower than the last by the same ratio
+    first, last = np.log(trained_length / (2 * np.pi * np.array([32, 1]))) / step
+    first, last = max(np.floor(first), 0), min(np.ceil(last), 2 * len(plain) - 1)
+    slowness = np.clip((np.arange(len(plain)) - first) / max(last - first, 0.001), 0, 1)
+    return plain * (1 - slowness + slowness / stretch)
+
+
 def turns_at(positions: Ints, frequencies: Floats) -> Turns:
     return np.exp(1j * np.outer(positions, frequencies)).astype(np.complex64)
 
@@ -28,4 +40,12 @@ def rotate_neighbours(x: Floats, turns: Turns) -> Floats:
     rotated, width = x.copy(), 2 * turns.shape[-1]
     pairs = rotated[..., :width].view(np.complex64)  # two neighbours are one complex number
     pairs *= turns[:, None, :]
+    return rotated
+
+
+def rotate_halves(x: Floats, turns: Turns) -> Floats:
+    """The same, pairing feature i with feature i + pairs. Any features after those stay as they are."""
+    rotated, half = x.copy(), turns.shape[-1]
+    pairs = (x[..., :half] + 1j * x[..., half : 2 * half]) * turns[:, None, :]
+    rotated[..., :half], rotated[..., half : 2 * half] = pairs.real, pairs.imag
     return rotated

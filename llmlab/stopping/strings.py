@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from llmlab.checks import check_text
+from llmlab.checks import check_text, one_or_many
 from llmlab.errors import InputError
 
 MAX_STOP_STRINGS = 256
@@ -34,7 +34,7 @@ def stop_strings(stop: str | Iterable[str] | None) -> tuple[str, ...]:
     """The `stop` setting, checked. An empty string would match at once, so it is skipped."""
     if stop is None:
         return ()
-    words = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    words = one_or_many(stop)
     if len(words) > MAX_STOP_STRINGS:
         raise InputError(f"stop has {len(words):,} strings, and the limit is {MAX_STOP_STRINGS}.")
     for word in words:

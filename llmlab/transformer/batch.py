@@ -1,13 +1,16 @@
 """What goes through the decoder in one pass: new tokens for one or more sequences."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from llmlab.arrays import Floats
+import numpy as np
+
+from llmlab.arrays import Floats, Ints
 from llmlab.cache.kv import KVCache
 from llmlab.ops.kernels import Kernels
 from llmlab.ops.rope import Turns
+from llmlab.transformer.positions import Rope
 
 Tap: TypeAlias = Callable[[str, Floats], None]  # is shown each activation, with its name
 
@@ -24,6 +27,10 @@ class Feed:
     ids: Sequence[int]
     logit_rows: int = 1  # how many of the last tokens need logits; they are costly
 
+    @property
+    def positions(self) -> Ints:
+        return len(self.cache) + np.arange(len(self.ids))
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -33,10 +40,26 @@ class Batch:
     """
 
     feeds: Sequence[Feed]
-    turns: Turns  # for RoPE, a row for each token
     kernels: Kernels
-    tap: Tap
+    tap: Tap = no_tap
+    shows_attention: Container[int] = ()  # for these layers; the weights cost extra to make whole
     layer: int = 0
+    _turns: dict[Rope, Turns] = field(default_factory=dict)
+
+    @property
+    def ids(self) -> Ints:
+        return np.concatenate([feed.ids for feed in self.feeds])
+
+    @property
+    def positions(self) -> Ints:
+        return np.concatenate([feed.positions for feed in self.feeds])
+
+    def turns(self, rope: Rope) -> Turns:
+        """A row for each token. The layers that share a RoPE share this."""
+        if rope not in self._turns:
+            rows = [rope.turns(feed.positions, feed.cache.limit) for feed in self.feeds]
+            self._turns[rope] = np.concatenate(rows)
+        return self._turns[rope]
 
     def at(self, layer: int) -> "Batch":
         return replace(self, layer=layer)

@@ -1,67 +1,73 @@
 """The forward pass: embed the tokens, go through the layers, and score the vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.errors import FileError
 from llmlab.gguf import GGUFFile
-from llmlab.ops import rope
+from llmlab.ops.activations import soft_cap
 from llmlab.ops.kernels import NUMPY, Kernels
-from llmlab.transformer.batch import Batch, Feed, Tap, no_tap
-from llmlab.transformer.config import Config, Keys, read_config
+from llmlab.ops.matrix import Budget
+from llmlab.transformer.batch import Batch, Feed, Part, Tap, no_tap
+from llmlab.transformer.config import Config, read_config
 from llmlab.transformer.families import find_family
+from llmlab.transformer.keys import Keys
 from llmlab.transformer.parts import linear
 from llmlab.transformer.weights import Weights
 
-BATCH_TOKENS = 512  # a longer prompt goes through in parts, which bounds the attention scores
+BATCH_TOKENS = 512  # a longer prompt goes through in parts
 
 
 class Decoder:
-    def __init__(self, file: GGUFFile) -> None:
+    def __init__(self, file: GGUFFile, budget: float) -> None:
+        """`budget` is the bytes that may go on decoded copies of the weights."""
         _check_is_model(file)
-        keys, weights = Keys(file.metadata), Weights(file.tensors)
-        family = find_family(keys.architecture)
-        self.config = config = read_config(keys)
-        self._embedding = weights.matrix("token_embd.weight", config.vocabulary_size, config.width)
-        self._frequencies = _frequencies(weights, config)
-        self._blocks = [
-            family.block(weights.within(f"blk.{layer}."), config, family)
-            for layer in range(config.layers)
-        ]
-        self._output_norm = family.norm(weights, "output_norm", config.width, config)
+        keys, weights = Keys(file.metadata), Weights(file.tensors, Budget(budget))
+        self.family = family = find_family(keys.architecture)
+        self.config = config = read_config(keys, weights)
+        self.layers = [family.adjust(replace(config, layer=n)) for n in range(config.layers)]
+        weights.require(*family.needs)
+        self._embed = family.embed(weights, config)
+        self._blocks = [self._block(weights.within(f"blk.{c.layer}."), c) for c in self.layers]
+        self._output_norm = family.norm(weights, "output_norm", (config.width,), config)
         # A small model often scores tokens with the same matrix that embeds them.
         output = "output" if "output.weight" in weights else "token_embd"
         self._output = linear(weights, output, config.vocabulary_size, config.width)
+        self._logit_cap = family.logit_cap(keys)
         weights.check_all_taken()
 
     def forward(
-        self, feeds: Sequence[Feed], kernels: Kernels = NUMPY, tap: Tap = no_tap
+        self,
+        feeds: Sequence[Feed],
+        kernels: Kernels = NUMPY,
+        tap: Tap = no_tap,
+        shows_attention: Container[int] = (),
     ) -> list[Floats]:
         """Add each feed's tokens to its cache, and give its logits, [logit rows, vocabulary]."""
-        ids = np.concatenate([feed.ids for feed in feeds])
-        positions = np.concatenate([len(feed.cache) + np.arange(len(feed.ids)) for feed in feeds])
-        batch = Batch(feeds, rope.turns_at(positions, self._frequencies), kernels, tap)
-
-        x = self._embedding.rows(ids)  # [tokens, width]: the residual stream
+        batch = Batch(feeds, kernels, tap, shows_attention)
+        x = self._embed(batch)  # [tokens, width]: the residual stream
         tap("embedding", x)
         for layer, block in enumerate(self._blocks):
             here = batch.at(layer)
             x = here.show("residual", block(x, here))
 
         wanted = [x[rows.stop - feed.logit_rows : rows.stop] for feed, rows in batch.sequences()]
-        logits = self._output(self._output_norm(np.concatenate(wanted), batch), batch)
+        logits = self.unembed(np.concatenate(wanted), kernels)
         for feed in feeds:
             feed.cache.commit(feed.ids)
         return np.split(logits, np.cumsum([feed.logit_rows for feed in feeds[:-1]], dtype=int))
 
+    def unembed(self, x: Floats, kernels: Kernels = NUMPY) -> Floats:
+        """From the residual stream [tokens, width] to logits [tokens, vocabulary]."""
+        batch = Batch((), kernels)
+        return soft_cap(self._output(self._output_norm(x, batch), batch), self._logit_cap)
 
-def _frequencies(weights: Weights, config: Config) -> Floats:
-    frequencies = rope.frequencies(config.rope_width, config.rope_base) / config.rope_stretch
-    if "rope_freqs.weight" in weights:  # Llama 3 slows each pair down by a factor of its own
-        frequencies /= weights.vector("rope_freqs.weight", len(frequencies))
-    return frequencies
+    def _block(self, weights: Weights, config: Config) -> Part:
+        weights.require(*self.family.each_layer_needs)
+        return self.family.block(weights, config, self.family)
 
 
 def _check_is_model(file: GGUFFile) -> None:

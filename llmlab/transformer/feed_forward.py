@@ -1,4 +1,6 @@
-"""The part of a layer that works on each token by itself."""
+"""The part of a layer that works on each token by itself: [tokens, width] in and out."""
+
+import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.transformer.batch import Batch, Part
@@ -8,17 +10,33 @@ from llmlab.transformer.parts import linear
 from llmlab.transformer.weights import Weights
 
 
-def gated(weights: Weights, config: Config, family: Family) -> Part:
-    """Widen twice, let one copy decide how much of the other passes, and narrow again.
+def plain(weights: Weights, config: Config, family: Family) -> Part:
+    """Widen, bend, and narrow again."""
+    hidden = config.keys.size("feed_forward_length")
+    up = linear(weights, "ffn_up", hidden, config.width)
+    down = linear(weights, "ffn_down", config.width, hidden)
+    return lambda x, batch: down(family.activation(up(x, batch)), batch)
 
-    With SiLU as the activation, this is SwiGLU.
-    """
-    gate = linear(weights, "ffn_gate", config.hidden_width, config.width)
-    up = linear(weights, "ffn_up", config.hidden_width, config.width)
-    down = linear(weights, "ffn_down", config.width, config.hidden_width)
 
-    def forward(x: Floats, batch: Batch) -> Floats:  # [tokens, width]
-        hidden = family.activation(gate(x, batch)) * up(x, batch)  # [tokens, hidden width]
-        return down(hidden, batch)
+def gated(
+    weights: Weights, config: Config, family: Family, suffix: str = "", hidden: int | None = None
+) -> Part:
+    """Widen twice, and let one copy decide how much of the other passes. With SiLU, this is SwiGLU."""
+    hidden = hidden or config.keys.size("feed_forward_length")
+    gate = linear(weights, f"ffn_gate{suffix}", hidden, config.width)
+    up = linear(weights, f"ffn_up{suffix}", hidden, config.width)
+    down = linear(weights, f"ffn_down{suffix}", config.width, hidden)
+    return lambda x, batch: down(family.activation(gate(x, batch)) * up(x, batch), batch)
+
+
+def fused_gated(weights: Weights, config: Config, family: Family) -> Part:
+    """The same, with the gate stored as the first half of `ffn_up`."""
+    hidden = config.keys.size("feed_forward_length")
+    both = linear(weights, "ffn_up", 2 * hidden, config.width)
+    down = linear(weights, "ffn_down", config.width, hidden)
+
+    def forward(x: Floats, batch: Batch) -> Floats:
+        gate, up = np.split(both(x, batch), 2, axis=-1)
+        return down(family.activation(gate) * up, batch)
 
     return forward

@@ -4,15 +4,18 @@ Each function here takes its tensors from `weights`, once, and gives back the fu
 """
 
 from llmlab.arrays import Floats
+from llmlab.ops import norms
 from llmlab.transformer.batch import Batch, Part
 from llmlab.transformer.config import Config
 from llmlab.transformer.weights import Weights
+
+Shape = tuple[int, ...]
 
 
 def linear(weights: Weights, name: str, outputs: int, inputs: int) -> Part:
     """x @ W.T, plus a bias if the file has one."""
     matrix = weights.matrix(f"{name}.weight", outputs, inputs)
-    bias = weights.vector(f"{name}.bias", outputs) if f"{name}.bias" in weights else None
+    bias = weights.array(f"{name}.bias", outputs) if f"{name}.bias" in weights else None
 
     def forward(x: Floats, batch: Batch) -> Floats:
         product = batch.kernels.matmul(x, matrix)
@@ -21,6 +24,25 @@ def linear(weights: Weights, name: str, outputs: int, inputs: int) -> Part:
     return forward
 
 
-def rms_norm(weights: Weights, name: str, width: int, config: Config) -> Part:
-    weight = weights.vector(f"{name}.weight", width)
-    return lambda x, batch: batch.kernels.rms_norm(x, weight, config.epsilon)
+def rms_norm(weights: Weights, name: str, shape: Shape, config: Config) -> Part:
+    weight = weights.array(f"{name}.weight", *shape)
+    epsilon = config.keys.number("attention.layer_norm_rms_epsilon")
+    return lambda x, batch: batch.kernels.rms_norm(x, weight, epsilon)
+
+
+def layer_norm(weights: Weights, name: str, shape: Shape, config: Config) -> Part:
+    weight = weights.array(f"{name}.weight", *shape)
+    bias = (
+        weights.array(f"{name}.bias", *shape) if len(shape) == 1 else 0
+    )  # those for heads have none
+    epsilon = config.keys.number("attention.layer_norm_epsilon")
+    return lambda x, batch: norms.layer_norm(x, weight, epsilon) + bias
+
+
+def unchanged(x: Floats, batch: Batch) -> Floats:
+    return x
+
+
+def head_rms_norm(weights: Weights, config: Config, name: str, heads: int) -> Part:
+    """Normed queries and keys cannot make huge scores. All heads share one weight."""
+    return rms_norm(weights, name, (config.key_width,), config)

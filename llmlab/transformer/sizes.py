@@ -7,7 +7,7 @@ from typing import Any
 from llmlab.checks import check_count, check_names
 from llmlab.errors import UnsupportedError
 from llmlab.quant.table import find_format
-from llmlab.transformer.config import Keys
+from llmlab.transformer.keys import Keys
 
 CACHE_TYPES = (
     "F32",

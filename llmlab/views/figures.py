@@ -1,4 +1,4 @@
-"""Curves, drawn with matplotlib. No figure goes through pyplot, so none is kept or shown twice."""
+"""Curves and heat maps. No matplotlib figure goes through pyplot, so none is kept or shown twice."""
 
 import base64
 import io
@@ -8,8 +8,10 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import imsave
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
+from llmlab.arrays import Floats
 from llmlab.quant.comparison import Cost, FormatCosts
 
 # A kind of format, the test for its name, its colour (as in the style sheet) and its marker.
@@ -67,5 +69,22 @@ def _name_points(axes: Axes, costs: Mapping[str, Cost], side: int, gap: float) -
 def as_image(figure: Figure, description: str) -> Markup:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=96)
-    source = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
-    return Markup('<img alt="{}" src="{}">').format(description, source)
+    return Markup('<img alt="{}" src="{}">').format(description, _data_url(png))
+
+
+def heat_map(shares: Floats) -> str:
+    """A picture's address, with one pixel for each value from 0 to 1. Small values are brought up."""
+    png = io.BytesIO()
+    imsave(
+        png,
+        np.sqrt(shares),
+        vmin=0,
+        vmax=1,
+        cmap="Blues",
+        format="png",
+    )
+    return _data_url(png)
+
+
+def _data_url(png: io.BytesIO) -> str:
+    return "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()

@@ -5,16 +5,24 @@ from typing import Any
 
 from markupsafe import Markup
 
+from llmlab.engine.activations import Activations
 from llmlab.engine.context import Context
+from llmlab.engine.geometry import Geometry
+from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
 from llmlab.engine.overview import overview
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run
+from llmlab.experiments.comparison import Comparison
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.quant.comparison import FormatCosts
 from llmlab.tokenizer.history import History
+from llmlab.views.attention import activations_view
 from llmlab.views.cache import cache_view
+from llmlab.views.comparison import comparison_view
 from llmlab.views.file import file_view, overview_view
+from llmlab.views.geometry import geometry_view
+from llmlab.views.lens import lens_view
 from llmlab.views.listing import tensor_facts
 from llmlab.views.merges import history_view
 from llmlab.views.page import fill, standalone
@@ -23,6 +31,10 @@ from llmlab.views.quantization import costs_view
 from llmlab.views.reply import run_view
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
+    Activations: activations_view,
+    Comparison: comparison_view,
+    Geometry: geometry_view,
+    LogitLens: lens_view,
     Context: lambda context: cache_view(context.runs),
     FormatCosts: costs_view,
     GGUFFile: file_view,

@@ -3,17 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
+from llmlab.engine.activations import Activations
 from llmlab.engine.context import Context
+from llmlab.engine.geometry import Geometry
+from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run
 from llmlab.errors import InputError
+from llmlab.experiments.comparison import Comparison
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.tokenizer.tokenizer import Tokenizer
+from llmlab.widgets.attention import AttentionExplorer
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.block import BlockExplorer
 from llmlab.widgets.cache import CacheExplorer
+from llmlab.widgets.comparison import ComparisonExplorer
 from llmlab.widgets.file import FileExplorer
+from llmlab.widgets.geometry import GeometryExplorer
+from llmlab.widgets.lens import LensExplorer
 from llmlab.widgets.reply import ReplyExplorer
 from llmlab.widgets.template import TemplateExplorer
 from llmlab.widgets.tokenizer import TokenizerExplorer
@@ -21,6 +29,10 @@ from llmlab.widgets.tokenizer import TokenizerExplorer
 __all__ = ["explore"]
 
 _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
+    Activations: AttentionExplorer,
+    Comparison: ComparisonExplorer,
+    Geometry: GeometryExplorer,
+    LogitLens: LensExplorer,
     Context: CacheExplorer,
     GGUFFile: FileExplorer,
     Model: lambda model: FileExplorer(model.file),

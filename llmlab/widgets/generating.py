@@ -32,6 +32,7 @@ class GeneratingExplorer(Explorer):
         """Called with each run that this widget made."""
 
     def generate(self, stream: Stream) -> None:
+        stream.progress = False  # from a thread, the bar would land in some other cell
         self._set_stream(stream)
         self._thread = threading.Thread(target=self._follow, args=[stream], daemon=True)
         self._thread.start()

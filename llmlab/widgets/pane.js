@@ -21,7 +21,7 @@ function render({ model, el }) {
     }
     for (const item of el.querySelectorAll("[data-pick]")) {
       // Tab reaches one item of each group, and the arrow keys move within it.
-      const first = !item.previousElementSibling;
+      const first = !item.previousElementSibling?.dataset.pick && item.previousElementSibling?.tagName !== "BR";
       item.tabIndex = first || item.classList.contains("picked") ? 0 : -1;
       if (item.dataset.pick === focused) item.focus({ preventScroll: true });
     }

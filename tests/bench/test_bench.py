@@ -1,4 +1,4 @@
-from llmlab.bench import measure, reading
+from llmlab.bench import large, measure, reading, synthetic
 
 
 def test_a_ratio_is_how_many_times_faster_we_are():
@@ -7,7 +7,7 @@ def test_a_ratio_is_how_many_times_faster_we_are():
         "0.500 s",
         "2.000 s",
         "peer",
-        "4.00x",
+        "4x",
     )
     assert measure.race("a", list, "peer", None).ratio is None
 
@@ -16,4 +16,12 @@ def test_each_measurement_runs(model, monkeypatch):
     monkeypatch.setattr(reading, "MEGABYTE", 2000)
     results = list(reading.run(model))
     assert [result.peer for result in results] == ["gguf"] + ["llama.cpp"] * 4
-    assert results[0].peer_seconds is not None
+    assert results[0].theirs is not None
+
+
+def test_the_large_benchmark_runs_on_a_small_shape(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path))
+    shape = {"layers": 2, "width": 256, "hidden": 512, "heads": 4, "vocabulary": 300}
+    monkeypatch.setattr(synthetic, "LLAMA_2_7B", shape)
+    assert [result.unit for result in large.run() if result.ours > 0] == ["s", "s", "GiB"]
+    assert not list(tmp_path.iterdir())

@@ -1,8 +1,10 @@
+import json
 import subprocess
 import sys
 
 import pytest
 
+import llmlab
 from tests import checkpoints, tiny
 
 
@@ -79,3 +81,14 @@ def test_an_override_changes_one_load(command, path):
 @pytest.mark.parametrize("text", ["a=1", "a=int:x", "a=bool:yes", "a=list:1", "=int:1", "a=str"])
 def test_a_malformed_override_shows_the_form(command, path, text):
     assert "KEY=TYPE:VALUE" in command("run", "-m", path, "-p", "a", "--override-kv", text)[2]
+
+
+def test_perplexity_alone_and_against_a_reference(command, model, tmp_path):
+    small = llmlab.quantize_model(model.file.path, tmp_path / "q.gguf", "Q4_0")
+    flags = ["perplexity", small, "-p", "abc " * 40, "-c", 32, "--memory-budget", "0"]
+    assert "over 30 tokens in 2 chunks of 32" in command(*flags, "--chunks", 2)[1]
+    report = json.loads(command(*flags, "--reference", model.file.path, "--json")[1])
+    assert report["mean_kl"] == pytest.approx(
+        llmlab.compare(model, llmlab.load(small), "abc " * 40, 32).mean_kl, rel=1e-3
+    )
+    assert "Same top token" in command(*flags, "--reference", model.file.path)[1]

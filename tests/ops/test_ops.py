@@ -1,21 +1,24 @@
 import numpy as np
+import pytest
 
 from llmlab.ops import rope
 from llmlab.ops.activations import silu, softmax
-from llmlab.ops.attention import attend
+from llmlab.ops.attention import Scoring, attend, attention_weights
 
 
-def test_attention_equals_a_loop_over_heads_and_tokens():
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (5, None), (70, 1.5)])
+def test_attention_equals_a_loop_over_heads_and_tokens(window, cap):
     random = np.random.default_rng(0)
-    q, k, v = (random.normal(size=shape) for shape in [(3, 4, 8), (2, 5, 8), (2, 5, 6)])
-    seen = []
-    mixed = attend(q, k, v, 0.5, seen.append)
-    for token, head in np.ndindex(3, 4):
-        visible = 3 + token
-        weights = np.exp(0.5 * k[head // 2, :visible] @ q[token, head])
+    q, k, v = (random.normal(size=shape) for shape in [(140, 4, 8), (2, 150, 8), (2, 150, 6)])
+    scoring = Scoring(0.5, window, cap)
+    mixed, table = attend(q, k, v, scoring), attention_weights(q, k, scoring)
+    for token, head in np.ndindex(140, 4):
+        seen = np.arange(11 + token)[-(window or 150) :]
+        scores = 0.5 * k[head // 2, seen] @ q[token, head]
+        weights = np.exp(cap * np.tanh(scores / cap) if cap else scores)
         weights /= weights.sum()
-        assert np.allclose(mixed[token, head], weights @ v[head // 2, :visible])
-        assert np.allclose(seen[0][head, token], np.pad(weights, (0, 5 - visible)))
+        assert np.allclose(mixed[token, head], weights @ v[head // 2, seen])
+        assert np.allclose(table[head, token, seen], weights)
 
 
 def test_after_rope_a_product_depends_on_distance_alone():

@@ -155,3 +155,16 @@ def test_the_template_is_kept_when_the_tokenizer_is_missing(folder):
     (folder / "tokenizer.json").unlink()
     with pytest.warns(llmlab.LLMLabWarning, match="no tokenizer.json"):
         assert llmlab.load(folder).template.render(HELLO).text.startswith("<|im_start|>user")
+
+
+def test_llama_cpp_runs_a_conversion_with_a_sentencepiece_vocabulary(folder, pieces, tmp_path):
+    checkpoints.write_json(folder / "config.json", checkpoints.CONFIG | {"vocab_size": 544})
+    weights = load_file(folder / "model.safetensors")
+    taller = {n: np.vstack([a, -a]) for n, a in weights.items() if len(a) == 272}
+    save_file(weights | taller, folder / "model.safetensors")
+    model = llmlab.load(llmlab.convert(folder, tmp_path / "a.gguf", "f32"))
+    ids = peers.LlamaVocabulary(model.file.path).encode(texts.PROSE[:200] + "<|im_end|>")
+    assert ids == [1, *pieces.encode(texts.PROSE[:200]), 500]
+    assert (
+        peers.normalised_error(peers.llama_logits(model.file.path, ids), model.logits(ids)) < 1e-9
+    )

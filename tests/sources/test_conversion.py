@@ -10,6 +10,12 @@ LLAMA3_ROPE = {
     "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64, "rope_theta": 500.0,
 }  # fmt: skip
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "rope_theta": 1e4,
+}
 
 
 @pytest.fixture
@@ -30,8 +36,23 @@ def converted(folder, outtype="f32"):
         {"rope_parameters": LLAMA3_ROPE},
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}},
         {"model_type": "mistral"},
+        {"model_type": "qwen2", "tie_word_embeddings": True, "sliding_window": 8},
+        {"model_type": "qwen2", "rope_parameters": YARN},
+        {"model_type": "qwen3", "head_dim": 32},
+        {"model_type": "gpt2", "tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": 2},
     ],
-    ids=["plain", "tied", "biases", "llama3", "linear", "mistral"],
+    ids=[
+        "plain",
+        "tied",
+        "biases",
+        "llama3",
+        "linear",
+        "mistral",
+        "qwen2",
+        "yarn",
+        "qwen3",
+        "gpt2",
+    ],
 )
 def test_what_transformers_saves_in_shards_gives_its_logits_here_and_in_llama_cpp(
     tmp_path, changes
@@ -47,7 +68,8 @@ def test_what_transformers_saves_in_shards_gives_its_logits_here_and_in_llama_cp
 
     model, theirs = converted(tmp_path / "hf"), peers.transformers_logits(tmp_path / "hf", IDS)
     assert peers.normalised_error(theirs, model.logits(IDS)) < 1e-9
-    assert peers.normalised_error(theirs, peers.llama_logits(model.file.path, IDS)) < 1e-9
+    limit = 1e-5 if config.model_type == "gpt2" else 1e-9  # llama.cpp's GELU is a float16 table
+    assert peers.normalised_error(theirs, peers.llama_logits(model.file.path, IDS)) < limit
 
 
 @pytest.mark.parametrize(("outtype", "error"), [("f16", 1e-5), ("bf16", 1e-3), ("q8_0", 1e-2)])

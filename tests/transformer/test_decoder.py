@@ -38,7 +38,9 @@ def test_sequences_in_one_batch_do_not_mix(model):
 
 def test_the_tap_is_shown_each_activation(model):
     seen = {}
-    model.decoder.forward([Feed(new_cache(model), IDS[:5])], tap=seen.__setitem__)
+    model.decoder.forward(
+        [Feed(new_cache(model), IDS[:5])], tap=seen.__setitem__, shows_attention=[1]
+    )
     shapes = [seen[f"blk.1.{name}"].shape for name in ("q", "k", "attention", "residual")]
     assert shapes == [(5, 4, 16), (5, 2, 16), (4, 5, 5), (5, 64)]
 

@@ -36,7 +36,9 @@ def test_markup_stays_text_in_every_view(tmp_path):
     model = llmlab.load(path, overrides={"general.name": MARKUP})
     context = llmlab.Context(model)
     run = context.chat([{"role": "user", "content": MARKUP}], stop=MARKUP)
-    for thing in (model, model.file, run.prompt, run, context):
+    inside = model.activations([*run.ids, *run.ids])
+    records = (inside, inside.logit_lens(), llmlab.compare(model, model, "ab"))
+    for thing in (model, model.file, run.prompt, run, context, *records):
         for html in (static_html(thing), llmlab.explore(thing).view()):
             assert "<script" not in html
             assert "\x1b" not in html

@@ -42,3 +42,39 @@ def test_the_quantization_widgets(smol, tmp_path):
         expect(widget.locator("circle")).to_have_count(512)
         notebook.photograph(widget, "block")
         notebook.photograph(notebook.output("quant.compare_formats"), "formats")
+        widget = notebook.output("llmlab.explore(comparison)")
+        widget.locator(".strip .tok", has_text="fog").click()
+        expect(widget).to_contain_text("At ·fog")
+        notebook.photograph(widget, "comparison")
+
+
+def test_the_attention_widgets(smol, tmp_path):
+    with browser.lab(tmp_path, "05-attention.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(inside)"), notebook.expect
+        widget.locator(".noUi-handle").press("End")
+        expect(widget).to_contain_text("Layer 29 every head")
+        widget.locator(".noUi-handle").press("PageDown")
+        widget.get_by_alt_text("Head 4").click()
+        expect(widget).to_contain_text("Head 4 what")
+        widget.locator(".strip .tok").first.click()
+        expect(widget.locator(".top")).to_have_text("Most: The 100.0%")
+        widget.locator(".grid tbody tr").nth(9).click()
+        expect(widget.locator(".strip .picked")).not_to_have_text("The")
+        notebook.photograph(widget, "attention")
+
+        widget = notebook.output("llmlab.explore(model.geometry)")
+        widget.locator("select").select_option("4")
+        expect(widget.locator(".mask td", has_text="•")).to_have_count(58)
+        widget.locator(".noUi-handle").last.press("ArrowRight")
+        expect(widget).to_contain_text("343.8°")
+        notebook.photograph(widget, "geometry")
+
+
+def test_the_logit_lens(smol, tmp_path):
+    with browser.lab(tmp_path, "06-forward-pass.ipynb") as notebook:
+        notebook.run_all()
+        widget = notebook.output("llmlab.explore(lens)")
+        widget.locator(".lens tbody tr").nth(27).locator("td").last.click()
+        notebook.expect(widget.locator(".top")).to_contain_text("Layer 27 after ·of")
+        notebook.photograph(widget, "lens")

@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 import llmlab
-from tests import tiny
+from tests import families, tiny
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -139,3 +141,44 @@ def test_the_block_widget_shows_any_block_in_any_format(stored):
         assert block.data[:2].hex(" ") in widget.pane.html or name == "MXFP4"
     widget.index.value = 99
     assert "blocks 0 to 31" in widget.problem.html
+
+
+def test_the_attention_widget_follows_layer_head_and_token(tmp_path):
+    model = llmlab.load(families.write("mixtral", tmp_path))
+    activations = model.activations("<b>" * 20)
+    widget = llmlab.explore(activations)
+    widget.layer.value = 1
+    click(widget, "head:2")
+    click(widget, "query:0")
+    assert widget.value.tolist() == activations["blk.1.attention"][2].tolist()
+    assert re.search(r"Most: .*100.0%</p>\s*<p>This layer sends it to expert", widget.pane.html)
+    widget.without_first.value = True
+    assert "nan" not in widget.pane.html
+
+
+def test_the_lens_and_the_comparison_show_what_was_clicked(model):
+    lens = model.activations("one two").logit_lens()
+    widget = llmlab.explore(lens)
+    click(widget, "cell:2")
+    assert widget.value == lens[0, 2]
+    both = llmlab.compare(model, model, "ab " * 300)
+    widget = llmlab.explore(both)
+    widget.page.value = 2
+    click(widget, "place:700")
+    assert widget.value is both.places[700]
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "dots"),
+    [
+        ("gemma2", "has a window of 7", 7 * 16 - 21),
+        ("gpt2", "No RoPE", 136),
+        ("phi2", "8 of a head's 16", 136),
+    ],
+)
+def test_the_geometry_widget_draws_the_models_own_layout(tmp_path, name, words, dots):
+    widget = llmlab.explore(llmlab.load(families.write(name, tmp_path)).geometry)
+    assert words in widget.pane.html
+    assert widget.pane.html.count("•") == dots
+    widget.layer.value = 1
+    assert widget.pane.html.count("•") == 136

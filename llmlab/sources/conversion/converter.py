@@ -13,7 +13,7 @@ from llmlab.errors import FileError, LLMLabError, LLMLabWarning, UnsupportedErro
 from llmlab.files import PathLike, as_path, check_not_input
 from llmlab.quant.table import find_format
 from llmlab.sources.cache_folder import cache_folder, fingerprint
-from llmlab.sources.conversion import llama
+from llmlab.sources.conversion import gpt2, llama, qwen
 from llmlab.sources.conversion.checkpoint import Checkpoint, Weight
 from llmlab.sources.conversion.recipe import Recipe
 from llmlab.sources.conversion.sizes import sizes
@@ -24,7 +24,13 @@ from llmlab.sources.conversion.vocabulary import (
 )
 
 OUTTYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7}  # with their `general.file_type`
-RECIPES = {"llama": llama.LLAMA, "mistral": llama.LLAMA}  # by `model_type`
+RECIPES = {  # by `model_type`
+    "llama": llama.LLAMA,
+    "mistral": llama.LLAMA,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "gpt2": gpt2.GPT2,
+}
 VERSION = 1  # raise it when the same checkpoint would convert to other tensors
 
 
@@ -114,7 +120,7 @@ def _model_metadata(
 
 
 def _tensor(name: str, weight: Weight, type: str) -> gguf.Tensor:
-    if len(weight.shape) == 1:  # norms and biases are few and delicate, so they stay exact
+    if len(weight.shape) == 1 or name == "position_embd.weight":  # few and delicate, so kept exact
         type = "F32"
     elif weight.shape[-1] % find_format(type).block_size:
         type = "F16"

@@ -28,11 +28,18 @@ NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+USUAL_YARN = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "attention_factor": None,
+    "mscale": None,
+}
 
 
 def metadata(config: Config) -> dict[str, Any]:
     if (activation := optional(config, "hidden_act", "silu")) != "silu":
-        raise UnsupportedError(f"A llama GGUF always uses SiLU, but this model uses {activation}.")
+        raise UnsupportedError(f"Its GGUF would always use SiLU, but this model uses {activation}.")
     heads, scaling = required(config, "num_attention_heads", int), _rope_settings(config)
     keys: dict[str, Any] = {
         "block_count": required(config, "num_hidden_layers", int),
@@ -42,16 +49,23 @@ def metadata(config: Config) -> dict[str, Any]:
         "vocab_size": required(config, "vocab_size", int),
         "attention.head_count": heads,
         "attention.head_count_kv": optional(config, "num_key_value_heads", heads),
-        "attention.key_length": _head_width(config),
-        "attention.value_length": _head_width(config),
+        "attention.key_length": head_width(config),
+        "attention.value_length": head_width(config),
         "attention.layer_norm_rms_epsilon": optional(config, "rms_norm_eps", 1e-6),
-        "rope.dimension_count": _head_width(config),
+        "rope.dimension_count": head_width(config),
         "rope.freq_base": required(scaling, "rope_theta", float),
     }
-    if scaling["rope_type"] == "linear":
-        keys["rope.scaling.type"] = "linear"
+    if scaling["rope_type"] in ("linear", "yarn"):
+        keys["rope.scaling.type"] = scaling["rope_type"]
         keys["rope.scaling.factor"] = required(scaling, "factor", float)
-    elif scaling["rope_type"] not in ("default", "llama3"):
+    if scaling["rope_type"] == "yarn":
+        if odd := [
+            name for name, usual in USUAL_YARN.items() if scaling.get(name) not in (None, usual)
+        ]:
+            raise UnsupportedError(f"llama.cpp would ignore this model's YaRN setting {odd[0]}.")
+        original = optional(scaling, "original_max_position_embeddings", keys["context_length"])
+        keys["rope.scaling.original_context_length"] = original
+    elif scaling["rope_type"] not in ("default", "linear", "llama3"):
         raise UnsupportedError(
             f"llmlab cannot convert RoPE scaling of type {scaling['rope_type']}."
         )
@@ -59,7 +73,7 @@ def metadata(config: Config) -> dict[str, Any]:
 
 
 def shapes(config: Config) -> Shapes:
-    width, hidden, head = config["hidden_size"], config["intermediate_size"], _head_width(config)
+    width, hidden, head = config["hidden_size"], config["intermediate_size"], head_width(config)
     heads = config["num_attention_heads"]
     q, kv = heads * head, optional(config, "num_key_value_heads", heads) * head
     layer = {
@@ -76,38 +90,39 @@ def shapes(config: Config) -> Shapes:
 
 
 def adapt(config: Config, weights: Weights) -> Iterator[tuple[str, Weight]]:
-    width, scaling = _head_width(config), _rope_settings(config)
+    width, scaling = head_width(config), _rope_settings(config)
     if scaling["rope_type"] == "llama3":
         yield "rope_freqs.weight", Weight((width // 2,), partial(llama3_factors, width, scaling))
     for name, weight in weights.items():
         turned = name.split(".")[-2] in ("attn_q", "attn_k")
-        yield name, weight.then(partial(interleave_halves, head_width=width)) if turned else weight
+        yield name, weight.then(partial(interleave_halves, width=width)) if turned else weight
 
 
-def interleave_halves(rows: Floats, head_width: int) -> Floats:
+def interleave_halves(rows: Floats, width: int) -> Floats:
     """RoPE pairs feature i with i + width / 2 in transformers, but with its neighbour in GGUF."""
-    halves = rows.reshape(-1, 2, head_width // 2, *rows.shape[1:])  # [heads, half, pair, inputs]
+    halves = rows.reshape(-1, 2, width // 2, *rows.shape[1:])  # [heads, half, pair, inputs]
     return halves.swapaxes(1, 2).reshape(rows.shape)
 
 
-def llama3_factors(head_width: int, scaling: Mapping[str, Any]) -> Floats:
+def llama3_factors(width: int, scaling: Mapping[str, Any]) -> Floats:
     """How much each pair is slowed: fast pairs not at all, slow ones in full, others in between."""
     low, high = (
         optional(scaling, "low_freq_factor", 1.0),
         optional(scaling, "high_freq_factor", 4.0),
     )
     trained = optional(scaling, "original_max_position_embeddings", 8192)
-    full_turns = trained * rope.frequencies(head_width, scaling["rope_theta"]) / (2 * np.pi)
+    full_turns = trained * rope.frequencies(width, scaling["rope_theta"]) / (2 * np.pi)
     speed = np.interp(full_turns, [low, high], [1 / optional(scaling, "factor", 8.0), 1])
     return 1 / speed
 
 
 def _context_length(config: Config) -> int:
     trained = required(config, "max_position_embeddings", int)
-    window = optional(config, "sliding_window", trained)
+    windowed = config.get("use_sliding_window", not config["model_type"].startswith("qwen"))
+    window = optional(config, "sliding_window", trained) if windowed else trained
     if window < trained:
         warnings.warn(
-            f"This model attends to the last {window:,} tokens only, which a llama GGUF cannot "
+            f"This model attends to the last {window:,} tokens only, which its GGUF cannot "
             f"say. Its context length is set to {window:,}, up to which the results are right.",
             LLMLabWarning,
             stacklevel=2,
@@ -115,7 +130,7 @@ def _context_length(config: Config) -> int:
     return min(window, trained)
 
 
-def _head_width(config: Config) -> int:
+def head_width(config: Config) -> int:
     width, heads = (
         required(config, "hidden_size", int),
         required(config, "num_attention_heads", int),

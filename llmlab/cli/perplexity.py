@@ -1,0 +1,40 @@
+"""`llmlab perplexity`"""
+
+import argparse
+from dataclasses import asdict
+
+from llmlab.cli import options
+from llmlab.cli.terminal import show, show_json
+from llmlab.engine.model import load
+from llmlab.experiments.comparison import compare
+from llmlab.experiments.perplexity import perplexity
+from llmlab.views import listing
+from llmlab.views.comparison import comparison_facts, perplexity_sentence
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, positional=True, runs=True)
+    options.add_prompt(parser)
+    add = parser.add_argument
+    add(
+        "-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens a chunk (default: 512)"
+    )
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--chunks", type=options.count_or_none, metavar="N", help="use only the first N chunks")
+    either("--reference", metavar="MODEL", help="compare with this model, on every token")
+    options.add_json(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    text, model = options.prompt_text(args), options.load_model(args)
+    if args.reference is None:
+        result = perplexity(model, text, args.ctx_size, args.chunks, progress=True)
+        return show_json(asdict(result)) if args.json else show(perplexity_sentence(result))
+    reference = load(args.reference, memory_budget=args.memory_budget)
+    both = compare(reference, model, text, args.ctx_size, progress=True)
+    if args.json:
+        names = ("names", "perplexities", "mean_kl", "agreement")
+        return show_json(
+            {name: getattr(both, name) for name in names} | {"scored": len(both.places)}
+        )
+    return show(listing.table(comparison_facts(both)))

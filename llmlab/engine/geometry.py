@@ -1,0 +1,35 @@
+"""The shape of a model's attention, which does not depend on any prompt."""
+
+from dataclasses import dataclass
+
+from llmlab.arrays import Floats
+from llmlab.ops.rope import rotate_neighbours
+from llmlab.transformer.decoder import Decoder
+
+
+@dataclass(frozen=True, eq=False)
+class Geometry:
+    heads: int
+    kv_heads: int
+    key_width: int
+    windows: tuple[int | None, ...]  # for each layer; None sees every earlier token
+    frequencies: tuple[Floats, ...]  # for each layer, the angle that each pair turns a position
+    pairing: str | None  # "neighbours" or "halves"; None if the model has no RoPE
+
+
+def geometry(decoder: Decoder) -> Geometry:
+    config, rotate = decoder.config, decoder.family.rotate
+    return Geometry(
+        heads=config.heads,
+        kv_heads=config.kv_heads,
+        key_width=config.key_width,
+        windows=tuple(layer.scoring.window for layer in decoder.layers),
+        frequencies=tuple(
+            layer.rope.frequencies[: None if rotate else 0] for layer in decoder.layers
+        ),
+        pairing=None
+        if rotate is None
+        else "neighbours"
+        if rotate is rotate_neighbours
+        else "halves",
+    )

@@ -1,0 +1,56 @@
+"""The logit lens: read the residual stream after each layer as if it were the last."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from llmlab.arrays import Floats
+from llmlab.engine.prompt import Prompt
+from llmlab.errors import MissingKeyError
+from llmlab.ops.activations import softmax
+from llmlab.sampling.candidates import largest
+from llmlab.tokenizer.token import Token
+
+if TYPE_CHECKING:
+    from llmlab.engine.model import Model
+
+TOP = 5
+
+
+class Guess(NamedTuple):
+    token: Token
+    probability: float
+
+
+@dataclass(frozen=True, eq=False)
+class LogitLens:
+    """`lens[layer, position]` is that layer's five best guesses at the token after `position`."""
+
+    prompt: Prompt
+    layers: tuple[int, ...]
+    positions: tuple[int, ...]
+    guesses: Mapping[tuple[int, int], tuple[Guess, ...]] = field(repr=False)
+
+    def __getitem__(self, place: tuple[int, int]) -> tuple[Guess, ...]:
+        layer, position = place
+        if position < 0:
+            position += len(self.prompt.tokens)
+        if (layer, position) not in self.guesses:
+            raise MissingKeyError(
+                f"The lens has layers {self.layers} and positions {self.positions}."
+            )
+        return self.guesses[layer, position]
+
+
+def logit_lens(
+    model: "Model", prompt: Prompt, streams: Mapping[int, Floats], positions: Sequence[int]
+) -> LogitLens:
+    guesses = {}
+    for position in positions:  # all layers at once, so the output matrix is read once for them
+        rows = softmax(model.decoder.unembed(np.stack([x[position] for x in streams.values()])))
+        for layer, probabilities in zip(streams, rows, strict=True):
+            tokens = model.tokenizer.tokens(largest(probabilities, TOP))
+            guesses[layer, position] = tuple(Guess(t, float(probabilities[t.id])) for t in tokens)
+    return LogitLens(prompt, tuple(streams), tuple(positions), guesses)

@@ -1,0 +1,110 @@
+"""Two models read the same text. Where do they disagree?"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from llmlab.arrays import Floats
+from llmlab.checks import check_count, check_type
+from llmlab.engine.lens import Guess
+from llmlab.engine.model import Model
+from llmlab.engine.passes import in_batches
+from llmlab.errors import InputError
+from llmlab.experiments.perplexity import from_surprises
+from llmlab.ops.activations import log_softmax
+from llmlab.tokenizer.token import Token
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """One token of the text, and what the two models expected there. Pairs are (reference, other)."""
+
+    token: Token
+    kl: float  # how far the other's whole distribution is from the reference's, in nats
+    logprobs: tuple[float, float]  # of the token that really came
+    best: tuple[Guess, Guess]
+
+    @property
+    def probabilities(self) -> tuple[float, float]:
+        return math.exp(self.logprobs[0]), math.exp(self.logprobs[1])
+
+    @property
+    def agree(self) -> bool:
+        return self.best[0].token.id == self.best[1].token.id
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `llmlab.compare` gives. Pairs are (reference, other)."""
+
+    names: tuple[str, str]
+    perplexities: tuple[float, float]
+    mean_kl: float
+    agreement: float  # the share of places where both would take the same token
+    first: Token = field(repr=False)  # nothing comes before it, so it is not predicted
+    places: tuple[Place, ...] = field(repr=False)
+
+
+def compare(
+    reference: Model, other: Model, text: str, n_ctx: int = 512, *, progress: bool = False
+) -> Comparison:
+    """Compare two models that share a vocabulary, such as one model before and after quantizing.
+
+    Every token but the first is scored, in chunks of `n_ctx` that each start afresh.
+    """
+    for name, model in (("reference", reference), ("other", other)):
+        check_type(name, model, Model, "what llmlab.load() gives")
+    if reference.tokenizer.vocabulary.texts != other.tokenizer.vocabulary.texts:
+        raise InputError(
+            "The two models have different vocabularies, so their predictions cannot be lined up. "
+            "Compare two versions of one model."
+        )
+    check_count("n_ctx", n_ctx, low=4)
+    tokens = reference.tokenizer.tokenize(text, parse_special=False)
+    if len(tokens) < 2:
+        raise InputError("text must have at least two tokens: one to read, and one to predict.")
+    n_ctx = min(n_ctx, reference.trained_length, other.trained_length)
+    places = list(
+        tqdm(
+            _places(reference, other, tokens, n_ctx),
+            "Comparing",
+            len(tokens) - 1,
+            disable=not progress,
+        )
+    )
+    surprises = -np.array([place.logprobs for place in places])
+    return Comparison(
+        names=(_label(reference), _label(other)),
+        perplexities=(from_surprises(surprises[:, 0]), from_surprises(surprises[:, 1])),
+        mean_kl=float(np.mean([place.kl for place in places])),
+        agreement=float(np.mean([place.agree for place in places])),
+        first=tokens[0],
+        places=tuple(places),
+    )
+
+
+def _places(reference: Model, other: Model, tokens: Sequence[Token], n_ctx: int) -> Iterator[Place]:
+    ids = [token.id for token in tokens[:-1]]
+    bos = ids[:1] if reference.tokenizer.vocabulary.add_bos else []  # every chunk needs its own
+    for start in range(0, len(ids), n_ctx - len(bos)):
+        lead = bos if start else []
+        chunk = lead + ids[start : start + n_ctx - len(bos)]
+        rows = (_logprobs(model, chunk, len(lead)) for model in (reference, other))
+        for index, (p, q) in enumerate(zip(*rows, strict=True), start=start + 1):
+            token, (a, b) = tokens[index], reference.tokenizer.tokens([p.argmax(), q.argmax()])
+            best = Guess(a, float(np.exp(p[a.id]))), Guess(b, float(np.exp(q[b.id])))
+            kl = max(float(np.exp(p) @ (p - q)), 0.0)
+            yield Place(token, kl, (float(p[token.id]), float(q[token.id])), best)
+
+
+def _logprobs(model: Model, ids: Sequence[int], first: int) -> Iterator[Floats]:
+    """In float64, because a small KL is a difference between nearly equal numbers."""
+    for logits in in_batches(model.decoder, ids, first):
+        yield from (log_softmax(row.astype(np.float64)) for row in logits)
+
+
+def _label(model: Model) -> str:
+    return f"{model.name} ({model.file.bits_per_weight:.1f} bits a weight)"

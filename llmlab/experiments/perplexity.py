@@ -1,0 +1,69 @@
+"""Perplexity: how many tokens a model is, in effect, choosing between at each step of a text."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from llmlab.arrays import Floats
+from llmlab.checks import check_count, check_type
+from llmlab.engine.model import Model
+from llmlab.engine.passes import in_batches
+from llmlab.errors import InputError
+from llmlab.ops.activations import log_softmax
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    value: float
+    uncertainty: float  # one standard error
+    scored: int  # tokens
+    chunks: int
+    n_ctx: int
+
+    def __float__(self) -> float:
+        return self.value
+
+
+def perplexity(
+    model: Model, text: str, n_ctx: int = 512, chunks: int | None = None, *, progress: bool = False
+) -> Perplexity:
+    """Measured as `llama-perplexity` does, so that the two can be compared.
+
+    The text is cut into chunks of `n_ctx` tokens, and any remainder is dropped. Only the second
+    half of a chunk is scored, so that every prediction has something to go on.
+    """
+    check_type("model", model, Model, "what llmlab.load() gives")
+    check_count("n_ctx", n_ctx, low=4, high=model.trained_length)
+    ids = model.tokenizer.encode(text, parse_special=False)
+    if len(ids) < n_ctx:
+        raise InputError(
+            f"The text has {len(ids):,} tokens, and one chunk takes {n_ctx:,}. "
+            "Give more text, or lower n_ctx (-c)."
+        )
+    if chunks is not None:
+        check_count("chunks", chunks, low=1)
+    starts = range(0, len(ids) - n_ctx + 1, n_ctx)[:chunks]
+    bos = model.tokenizer.encode("")[:1] if model.tokenizer.vocabulary.add_bos else []
+    surprises = np.concatenate([
+        _second_half(model, bos + ids[start + len(bos) : start + n_ctx])
+        for start in tqdm(starts, desc="Perplexity", unit=" chunks", disable=not progress)
+    ])  # fmt: skip
+    value = from_surprises(surprises)
+    spread = float(surprises.std()) / math.sqrt(max(len(surprises) - 1, 1))
+    return Perplexity(value, value * spread, len(surprises), len(starts), n_ctx)
+
+
+def from_surprises(surprises: Floats) -> float:
+    """A surprise is minus the log of the probability that the model gave the right token."""
+    with np.errstate(over="ignore"):
+        return float(np.exp(surprises.mean(dtype=np.float64)))
+
+
+def _second_half(model: Model, ids: list[int]) -> Floats:
+    first = len(ids) // 2
+    rows = (row for logits in in_batches(model.decoder, ids, first) for row in logits)
+    return np.array(
+        [-log_softmax(row)[id] for row, id in zip(rows, ids[first + 1 :], strict=False)]
+    )

@@ -1,0 +1,62 @@
+"""DeepSeek V2 and V3: latent attention, and many small experts beside some that every token uses."""
+
+from dataclasses import replace
+
+from llmlab.errors import UnsupportedError
+from llmlab.ops.activations import sigmoid, softmax
+from llmlab.ops.attention import Scoring
+from llmlab.ops.routing import Routing
+from llmlab.transformer import experts, feed_forward, latent_attention
+from llmlab.transformer.batch import Part
+from llmlab.transformer.config import Config
+from llmlab.transformer.families.llama import LLAMA
+from llmlab.transformer.family import Family
+from llmlab.transformer.positions import is_yarn, stretch, yarn_magnitude
+from llmlab.transformer.weights import Weights
+
+_GATES = {1: softmax, 2: sigmoid}
+
+
+def _feed_forward(weights: Weights, config: Config, family: Family) -> Part:
+    if config.layer < config.keys.count("leading_dense_block_count"):
+        return feed_forward.gated(weights, config, family)
+    routed = experts.mixture(weights, config, family, _routing(config))
+    hidden = config.keys.size("expert_shared_count") * experts.expert_width(config)
+    shared = feed_forward.gated(weights, config, family, "_shexp", hidden)
+    return lambda x, batch: routed(x, batch) + shared(x, batch)
+
+
+def _routing(config: Config) -> Routing:
+    keys = config.keys
+    is_glm_flash = (
+        config.layers in (47, 48) and config.vocabulary_size == 154_880
+    )  # it omits the key
+    gate = keys.count("expert_gating_func") or (2 if is_glm_flash else 1)
+    if gate not in _GATES:
+        raise UnsupportedError(f"llmlab has no expert gating function number {gate}.")
+    return Routing(
+        used=keys.size("expert_used_count"),
+        gate=_GATES[gate],
+        normalise=keys.flag("expert_weights_norm"),
+        scale=keys.number("expert_weights_scale", 0.0) or 1.0,
+        groups=keys.count("expert_group_count") or 1,
+        groups_used=keys.count("expert_group_used_count") or 1,
+    )
+
+
+def _adjust(config: Config) -> Config:
+    """YaRN usually lengthens the turned features. Here it lengthens the whole query and key."""
+    keys, rope = config.keys, config.rope
+    if keys.number("attention.temperature_scale", 0.0):
+        raise UnsupportedError("llmlab cannot run attention whose temperature rises with position.")
+    length = rope.magnitude
+    if is_yarn(keys) and (rate := keys.number("rope.scaling.yarn_log_multiplier", 0.0)):
+        rope = replace(rope, magnitude=rope.magnitude / yarn_magnitude(stretch(keys)))
+        length = rope.magnitude * yarn_magnitude(stretch(keys), rate)
+    scale = length**2 * latent_attention.Sizes(config).key ** -0.5
+    return replace(config, rope=rope, scoring=Scoring(scale))
+
+
+DEEPSEEK2 = replace(
+    LLAMA, attention=latent_attention.latent, feed_forward=_feed_forward, adjust=_adjust
+)

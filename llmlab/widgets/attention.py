@@ -1,0 +1,39 @@
+"""Attention by layer and head. Click a token to see what it attends to."""
+
+import ipywidgets
+from markupsafe import Markup
+
+from llmlab.arrays import Floats
+from llmlab.engine.activations import Activations
+from llmlab.errors import InputError
+from llmlab.views.attention import attention_view
+from llmlab.widgets.base import Explorer, checkbox, labelled, row
+
+
+class AttentionExplorer(Explorer):
+    def __init__(self, activations: Activations) -> None:
+        if not (layers := activations.layers_with("attention")):
+            raise InputError(
+                'These activations have no attention weights. Add "attention" to kinds.'
+            )
+        super().__init__()
+        self._activations = activations
+        self.head, self.query = 0, len(activations.prompt.tokens) - 1
+        self.layer = labelled(ipywidgets.SelectionSlider, "Layer", 380, options=layers)
+        self.without_first = checkbox("Shade without the first token", False)
+        self.follow(lambda: None, self.layer, self.without_first)
+        self.children = [row(self.layer, self.without_first), self.problem, self.pane]
+        self.redraw()
+
+    @property
+    def value(self) -> Floats:
+        """The weights of the head on show, [tokens, tokens]."""
+        return self._activations[f"blk.{self.layer.value}.attention"][self.head]
+
+    def view(self) -> Markup:
+        chosen = (self.layer.value, self.head, self.query, self.without_first.value)
+        return attention_view(self._activations, *chosen)
+
+    def pick(self, kind: str, number: int) -> None:
+        self.head, self.query = (number, self.query) if kind == "head" else (self.head, number)
+        self.redraw()
