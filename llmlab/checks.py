@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypeVar, cast
 
+import psutil
+
 from llmlab.errors import FileError, InputError, MissingKeyError
 
 T = TypeVar("T")
@@ -72,6 +74,15 @@ def as_bytes(name: str, size: object) -> float:
     if not parts:
         raise InputError(f'{name} must be a size such as "4 GiB" or "500M", not {size!r:.40}.')
     return float(parts[1]) * 1024 ** " KMGT".index((parts[2] or " ").upper())
+
+
+def check_memory(what: str, nbytes: float, advice: str) -> None:
+    """Refuse now what would fail, or bring the machine to its knees, later."""
+    if nbytes > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"{what} would take {nbytes / 2**30:,.1f} GiB, and this machine has "
+            f"{memory / 2**30:,.1f} GiB. {advice}"
+        )
 
 
 def check_text(name: str, value: object) -> None:

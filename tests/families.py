@@ -167,6 +167,17 @@ VARIANTS = {
     "deepseek2 lite, newer layout": deepseek(absorbed=True, low_rank=False, keys=DEEPSEEK_YARN),
     "deepseek2 older layout": deepseek(absorbed=False, low_rank=True),
     "deepseek2 plain yarn": deepseek(absorbed=True, low_rank=True, keys=YARN, fused=True),
+    "gemma2 window base": spec(
+        "gemma2", GEMMA, WINDOWED | LINEAR | {"rope.freq_base_swa": 100.0}, TIED
+    ),
+    "gemma3 longer vectors": spec(
+        "gemma3", GEMMA | HEAD_NORMS, WINDOWED | {"rope.scaling.attn_factor": 1.3}
+    ),
+    "qwen3moe groups": spec(
+        "qwen3moe",
+        PRE | attention(32) | HEAD_NORMS | experts(32),
+        WIDE_HEADS | MOE | {"expert_group_count": 4, "expert_group_used_count": 2},
+    ),
     "deepseek v3": deepseek(absorbed=True, low_rank=True, keys=DEEPSEEK_YARN | V3),
 }
 

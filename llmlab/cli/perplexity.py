@@ -19,9 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "-c", "--ctx-size", type=int, default=512, metavar="N", help="tokens a chunk (default: 512)"
     )
-    either = parser.add_mutually_exclusive_group().add_argument
-    either("--chunks", type=options.count_or_none, metavar="N", help="use only the first N chunks")
-    either("--reference", metavar="MODEL", help="compare with this model, on every token")
+    add("--chunks", type=options.count_or_none, metavar="N", help="use only the first N chunks")
+    add("--reference", metavar="MODEL", help="compare with this model, on every token")
     options.add_json(parser)
 
 
@@ -31,6 +30,11 @@ def main(args: argparse.Namespace) -> None:
         result = perplexity(model, text, args.ctx_size, args.chunks, progress=True)
         return show_json(asdict(result)) if args.json else show(perplexity_sentence(result))
     reference = load(args.reference, memory_budget=args.memory_budget)
+    if args.chunks is not None:
+        tokens = model.tokenizer.tokenize(text, parse_special=False)[
+            : args.chunks * args.ctx_size + 1
+        ]
+        text = text[: max((token.end or 0 for token in tokens), default=0)]
     both = compare(reference, model, text, args.ctx_size, progress=True)
     if args.json:
         names = ("names", "perplexities", "mean_kl", "agreement")

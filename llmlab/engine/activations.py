@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
-import psutil
 
 from llmlab.arrays import Floats
-from llmlab.checks import Named, check_count, check_names, one_or_many
+from llmlab.checks import check_count, check_memory, check_names, one_or_many, some_of
 from llmlab.engine.lens import LogitLens, logit_lens
 from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import Prompt
-from llmlab.errors import InputError
+from llmlab.errors import InputError, MissingKeyError
 from llmlab.transformer.config import Config
 
 if TYPE_CHECKING:
@@ -29,7 +28,15 @@ class Activations(Mapping[str, Floats]):
     arrays: Mapping[str, Floats] = field(repr=False)
     model: "Model" = field(repr=False)
 
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping would compare the arrays
+
     def __getitem__(self, name: str) -> Floats:
+        if name not in self.arrays:
+            kinds = [kind for kind in KINDS if self.layers_with(kind)]
+            layers = some_of([str(n) for n in self.layers_with(kinds[0])], 40)
+            raise MissingKeyError(
+                f"There is no {name!r}. Write blk.LAYER.KIND, with {', '.join(kinds)} in layers {layers}."
+            )
         return self.arrays[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -58,6 +65,7 @@ def record(
     prompt: Prompt,
     layers: int | Iterable[int] | None,
     kinds: str | Iterable[str] | None,
+    n_ctx: int | None,
 ) -> Activations:
     decoder, length = model.decoder, len(prompt.tokens)
     count = decoder.config.layers
@@ -79,9 +87,15 @@ def record(
             arrays[name] = np.zeros(shape, np.float32)
         arrays[name][np.s_[:, start:end, :end] if is_weights else np.s_[start:end]] = part
 
-    for _ in in_batches(decoder, prompt.ids, length, keep, layers if "attention" in kinds else ()):
+    for _ in in_batches(
+        decoder, prompt.ids, length, keep, layers if "attention" in kinds else (), n_ctx
+    ):
         pass
-    return Activations(prompt, Named("activation", arrays), model)
+    if len(arrays) == 1:
+        raise InputError(
+            f"These layers have nothing of the kinds {kinds}. Only some models have experts."
+        )
+    return Activations(prompt, arrays, model)
 
 
 def indices(name: str, given: int | Iterable[int], count: int) -> list[int]:
@@ -103,8 +117,4 @@ def _check_memory(config: Config, tokens: int, layers: int, kinds: Iterable[str]
         "attention": config.heads * tokens,
     }
     needed = 4 * layers * tokens * sum(widths.get(kind, 0) for kind in kinds)
-    if needed > (allowed := psutil.virtual_memory().total / 2):
-        raise InputError(
-            f"These activations would take {needed / 2**30:,.1f} GiB, and the limit is half of this "
-            f"machine's memory, {allowed / 2**30:,.1f} GiB. Ask for fewer layers or kinds."
-        )
+    check_memory("These activations", needed, "Ask for fewer layers or kinds.")

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import psutil
-
-from llmlab.checks import check_count, check_type
+from llmlab.checks import check_count, check_memory, check_type
 from llmlab.engine.log import RunLog
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import PromptLike
@@ -31,12 +29,9 @@ class Context:
         shape = model.decoder.config.cache_shape
         self.model = model
         self.n_ctx = min(int(n_ctx), model.trained_length)
-        needed, memory = shape.nbytes(self.n_ctx), psutil.virtual_memory().total
-        if needed > memory:
-            raise InputError(
-                f"A cache of {self.n_ctx:,} tokens would grow to {needed / 2**30:,.1f} GiB, and "
-                f"this machine has {memory / 2**30:,.1f} GiB. Lower n_ctx (-c)."
-            )
+        check_memory(
+            f"A cache of {self.n_ctx:,} tokens", shape.nbytes(self.n_ctx), "Lower n_ctx (-c)."
+        )
         self.runs = RunLog()
         self._slot = Slot(model, self.n_ctx)
 

@@ -1,9 +1,10 @@
 """The shape of a model's attention, which does not depend on any prompt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.ops.rope import rotate_neighbours
 from llmlab.transformer.decoder import Decoder
 
 
@@ -13,7 +14,9 @@ class Geometry:
     kv_heads: int
     key_width: int
     windows: tuple[int | None, ...]  # for each layer; None sees every earlier token
-    frequencies: tuple[Floats, ...]  # for each layer, the angle that each pair turns a position
+    frequencies: tuple[Floats, ...] = field(
+        repr=False
+    )  # each layer's angle a position for each pair
     pairing: str | None  # "neighbours" or "halves"; None if the model has no RoPE
 
 
@@ -25,11 +28,7 @@ def geometry(decoder: Decoder) -> Geometry:
         key_width=config.key_width,
         windows=tuple(layer.scoring.window for layer in decoder.layers),
         frequencies=tuple(
-            layer.rope.frequencies[: None if rotate else 0] for layer in decoder.layers
+            layer.rope.frequencies if rotate else np.empty(0) for layer in decoder.layers
         ),
-        pairing=None
-        if rotate is None
-        else "neighbours"
-        if rotate is rotate_neighbours
-        else "halves",
+        pairing=rotate.__name__.removeprefix("rotate_") if rotate else None,
     )

@@ -1,6 +1,7 @@
 """The logit lens: read the residual stream after each layer as if it were the last."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,19 +30,21 @@ class LogitLens:
     """`lens[layer, position]` is that layer's five best guesses at the token after `position`."""
 
     prompt: Prompt
+    depth: int  # of the model
     layers: tuple[int, ...]
     positions: tuple[int, ...]
     guesses: Mapping[tuple[int, int], tuple[Guess, ...]] = field(repr=False)
 
     def __getitem__(self, place: tuple[int, int]) -> tuple[Guess, ...]:
-        layer, position = place
-        if position < 0:
-            position += len(self.prompt.tokens)
-        if (layer, position) not in self.guesses:
-            raise MissingKeyError(
-                f"The lens has layers {self.layers} and positions {self.positions}."
-            )
-        return self.guesses[layer, position]
+        with suppress(TypeError, ValueError, KeyError):
+            layer, position = place
+            layer += self.depth if layer < 0 else 0
+            position += len(self.prompt.tokens) if position < 0 else 0
+            return self.guesses[layer, position]
+        raise MissingKeyError(
+            f"Write lens[layer, position] with two numbers: a layer from {self.layers[0]} to "
+            f"{self.layers[-1]} that was kept, and a position among {self.positions}."
+        )
 
 
 def logit_lens(
@@ -53,4 +56,4 @@ def logit_lens(
         for layer, probabilities in zip(streams, rows, strict=True):
             tokens = model.tokenizer.tokens(largest(probabilities, TOP))
             guesses[layer, position] = tuple(Guess(t, float(probabilities[t.id])) for t in tokens)
-    return LogitLens(prompt, tuple(streams), tuple(positions), guesses)
+    return LogitLens(prompt, model.decoder.config.layers, tuple(streams), tuple(positions), guesses)

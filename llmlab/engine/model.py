@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from llmlab.arrays import Floats
-from llmlab.checks import as_bytes, check_names, check_type, optional
+from llmlab.checks import as_bytes, check_count, check_memory, check_names, check_type, optional
 from llmlab.engine.activations import Activations, record
 from llmlab.engine.geometry import Geometry, geometry
 from llmlab.engine.overview import name_of
@@ -53,6 +53,10 @@ def load(
     check_type("overrides", overrides, Mapping | None, "a dict of metadata keys and values")
     chosen = None if template is None else find_template(template)
     budget = None if memory_budget is None else as_bytes("memory_budget", memory_budget)
+    if budget is not None and 0 < budget < 2**20:
+        raise InputError(
+            f'memory_budget is {budget:g} bytes. Give a unit, as in "4 GiB", or 0 for none.'
+        )
     file = open_source(source)
     return Model(file.with_metadata(overrides or {}), chosen, KERNELS[kernels], budget)
 
@@ -153,7 +157,9 @@ class Model:
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
         ids = self.tokenizer.check_ids(ids)
         self._check_length("ids", len(ids))
-        logits, filled = np.empty((len(ids), self.decoder.config.vocabulary_size), np.float32), 0
+        shape = (len(ids), self.decoder.config.vocabulary_size)
+        check_memory("These logits", 4 * shape[0] * shape[1], "Use fewer ids.")
+        logits, filled = np.empty(shape, np.float32), 0
         for rows in in_batches(self.decoder, ids):
             logits[filled : filled + len(rows)] = rows
             filled += len(rows)
@@ -164,14 +170,18 @@ class Model:
         prompt: PromptLike,
         layers: int | Iterable[int] | None = None,
         kinds: str | Iterable[str] | None = None,
+        n_ctx: int | None = None,
     ) -> Activations:
         """Run `prompt`, and keep what is computed in `layers`: by default, in all of them.
 
-        `kinds` chooses among "residual", "q", "k", "v", "attention" and "experts".
+        `kinds` chooses among "residual", "q", "k", "v", "attention" and "experts". Give a run's
+        `n_ctx` to match it on a model whose RoPE depends on that, as Phi-3's does.
         """
         prompt = as_prompt(self, prompt)
         self._check_length("prompt", len(prompt.tokens))
-        return record(self, prompt, layers, kinds)
+        if n_ctx is not None:
+            check_count("n_ctx", n_ctx, low=len(prompt.tokens))
+        return record(self, prompt, layers, kinds, n_ctx)
 
     def _check_length(self, name: str, length: int) -> None:
         self.decoder  # noqa: B018 (a file that cannot run should say so first)

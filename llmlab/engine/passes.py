@@ -7,8 +7,11 @@ from tqdm.auto import tqdm
 
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
+from llmlab.checks import check_memory
 from llmlab.transformer.batch import Feed, Tap, no_tap
 from llmlab.transformer.decoder import BATCH_TOKENS, Decoder
+
+LOGIT_ROWS = 128  # a row is a megabyte for the largest vocabularies
 
 
 def in_batches(
@@ -17,18 +20,28 @@ def in_batches(
     logits_from: int = 0,
     tap: Tap = no_tap,
     shows_attention: Container[int] = (),
+    n_ctx: int | None = None,
 ) -> Iterator[Floats]:
-    """Each batch's logits, for the positions from `logits_from` on."""
-    cache = KVCache(decoder.config.cache_shape, limit=len(ids))
+    """Logits, a few rows at a time, for the positions from `logits_from` on.
+
+    `n_ctx` matters only to a model that chooses its RoPE by the context's size.
+    """
+    shape, last = decoder.config.cache_shape, f"blk.{decoder.config.layers - 1}.residual"
+    check_memory(f"A cache of {len(ids):,} tokens", shape.nbytes(len(ids)), "Use fewer tokens.")
+    cache, streams = KVCache(shape, limit=max(n_ctx or 0, len(ids))), []
+
+    def keep_last(name: str, array: Floats) -> None:
+        streams.extend([array] if name == last else [])
+        tap(name, array)
+
     with prompt_bar(len(ids)) as bar:
         for start in range(0, len(ids), BATCH_TOKENS):
             batch = ids[start : start + BATCH_TOKENS]
-            rows = min(len(batch), max(0, start + len(batch) - logits_from))
-            [logits] = decoder.forward(
-                [Feed(cache, batch, rows)], tap=tap, shows_attention=shows_attention
-            )
+            decoder.forward([Feed(cache, batch, 0)], tap=keep_last, shows_attention=shows_attention)
             bar.update(len(batch))
-            yield logits
+            stream = streams.pop()
+            for row in range(max(0, logits_from - start), len(batch), LOGIT_ROWS):
+                yield decoder.unembed(stream[row : row + LOGIT_ROWS])
 
 
 def prompt_bar(tokens: int, wanted: bool = True) -> "tqdm[Any]":

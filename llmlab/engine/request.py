@@ -32,10 +32,12 @@ def make_request(
     sampling = _sampling(settings.pop("sampling", None) or Sampling(), settings)
     prompt = as_prompt(model, prompt)
     if len(prompt.tokens) >= n_ctx:
+        more = f", or raise n_ctx (-c) up to {model.trained_length:,}" * (
+            n_ctx < model.trained_length
+        )
         raise InputError(
             f"The prompt has {len(prompt.tokens):,} tokens, which leaves no room for a reply in a "
-            f"context of {n_ctx:,}. Shorten it, or raise n_ctx (-c); this model takes up to "
-            f"{model.trained_length:,}."
+            f"context of {n_ctx:,}. Shorten it{more}."
         )
     rules = StopRules(model.stop_ids, stop_strings(stop), max_tokens, n_ctx - len(prompt.tokens))
     return Request(prompt, sampling, rules, n_ctx)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -92,7 +93,7 @@ def _places(reference: Model, other: Model, tokens: Sequence[Token], n_ctx: int)
     for start in range(0, len(ids), n_ctx - len(bos)):
         lead = bos if start else []
         chunk = lead + ids[start : start + n_ctx - len(bos)]
-        rows = (_logprobs(model, chunk, len(lead)) for model in (reference, other))
+        rows = (_logprobs(model, chunk, len(lead), n_ctx) for model in (reference, other))
         for index, (p, q) in enumerate(zip(*rows, strict=True), start=start + 1):
             token, (a, b) = tokens[index], reference.tokenizer.tokens([p.argmax(), q.argmax()])
             best = Guess(a, float(np.exp(p[a.id]))), Guess(b, float(np.exp(q[b.id])))
@@ -100,11 +101,11 @@ def _places(reference: Model, other: Model, tokens: Sequence[Token], n_ctx: int)
             yield Place(token, kl, (float(p[token.id]), float(q[token.id])), best)
 
 
-def _logprobs(model: Model, ids: Sequence[int], first: int) -> Iterator[Floats]:
+def _logprobs(model: Model, ids: Sequence[int], first: int, n_ctx: int) -> Iterator[Floats]:
     """In float64, because a small KL is a difference between nearly equal numbers."""
-    for logits in in_batches(model.decoder, ids, first):
+    for logits in in_batches(model.decoder, ids, first, n_ctx=n_ctx):
         yield from (log_softmax(row.astype(np.float64)) for row in logits)
 
 
 def _label(model: Model) -> str:
-    return f"{model.name} ({model.file.bits_per_weight:.1f} bits a weight)"
+    return f"{Path(model.file.location).name} ({model.file.bits_per_weight:.1f} bits a weight)"

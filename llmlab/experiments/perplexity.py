@@ -35,7 +35,7 @@ def perplexity(
     half of a chunk is scored, so that every prediction has something to go on.
     """
     check_type("model", model, Model, "what llmlab.load() gives")
-    check_count("n_ctx", n_ctx, low=4, high=model.trained_length)
+    check_count("n_ctx", n_ctx, low=8, high=model.trained_length)
     ids = model.tokenizer.encode(text, parse_special=False)
     if len(ids) < n_ctx:
         raise InputError(

@@ -57,5 +57,5 @@ def _open_path(source: PathLike) -> gguf.GGUFFile:
     except MissingFileError as error:
         if path.is_absolute() or len(path.parts) > 2 or path.suffix == ".gguf":
             raise
-        prefix = "hf" if len(path.parts) == 2 else "ollama"
-        raise MissingFileError(f"{error} If it is not a file, try {prefix}:{source}") from None
+        others = f"hf:{source}" if len(path.parts) == 2 else f"hf:ORG/{source} or ollama:{source}"
+        raise MissingFileError(f"{error} If it is not a file, try {others}") from None

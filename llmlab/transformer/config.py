@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llmlab.cache.kv import CacheShape
 from llmlab.checks import required
-from llmlab.errors import FileError
+from llmlab.errors import FileError, UnsupportedError
 from llmlab.ops.attention import Scoring
 from llmlab.transformer.keys import Keys
 from llmlab.transformer.positions import Rope, read_rope
@@ -25,11 +25,9 @@ class Config:
     rope: Rope
     scoring: Scoring
     layer: int = 0
-
-    @property
-    def caches_values(self) -> bool:
-        """In the newer layout of latent attention, a value is the first part of its key."""
-        return "attention.key_length_mla" not in self.keys
+    caches_values: bool = (
+        True  # in the newer layout of latent attention, a value is part of its key
+    )
 
     @property
     def cache_shape(self) -> CacheShape:
@@ -41,6 +39,10 @@ def read_config(keys: Keys, weights: Weights) -> Config:
     width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     kv_heads = keys.size("attention.head_count_kv", heads)
     key_width = keys.size("attention.key_length", width // heads)
+    if not keys.flag("attention.causal", True):
+        raise UnsupportedError(
+            "This model's tokens see later ones too: it embeds, and cannot generate."
+        )
     if heads % kv_heads:
         raise FileError(f"The model's {heads} heads cannot share {kv_heads} KV heads evenly.")
     return Config(

@@ -27,8 +27,9 @@ class Decoder:
         _check_is_model(file)
         keys, weights = Keys(file.metadata), Weights(file.tensors, Budget(budget))
         self.family = family = find_family(keys.architecture)
-        self.config = config = read_config(keys, weights)
+        config = read_config(keys, weights)
         self.layers = [family.adjust(replace(config, layer=n)) for n in range(config.layers)]
+        self.config = self.layers[0]  # the sizes are the same in every layer
         weights.require(*family.needs)
         self._embed = family.embed(weights, config)
         self._blocks = [self._block(weights.within(f"blk.{c.layer}."), c) for c in self.layers]
@@ -37,6 +38,8 @@ class Decoder:
         output = "output" if "output.weight" in weights else "token_embd"
         self._output = linear(weights, output, config.vocabulary_size, config.width)
         self._logit_cap = family.logit_cap(keys)
+        for layer in range(config.layers, min(keys.size("block_count"), 2 * config.layers + 1)):
+            weights.within(f"blk.{layer}.").skip()
         weights.check_all_taken()
 
     def forward(

@@ -17,7 +17,7 @@ def mixture(
     weights: Weights, config: Config, family: Family, routing: Routing | None = None
 ) -> Part:
     count, hidden = config.keys.size("expert_count"), expert_width(config)
-    routing = routing or Routing(config.keys.size("expert_used_count"))
+    routing = routing or usual_routing(config)
     if count % routing.groups or routing.used > count // routing.groups * routing.groups_used:
         raise FileError(
             f"This model cannot choose {routing.used} of its {count} experts as it says."
@@ -37,6 +37,14 @@ def mixture(
         return total
 
     return forward
+
+
+def usual_routing(config: Config) -> Routing:
+    return Routing(
+        used=config.keys.size("expert_used_count"),
+        groups=config.keys.count("expert_group_count") or 1,
+        groups_used=config.keys.count("expert_group_used_count") or 1,
+    )
 
 
 def expert_width(config: Config) -> int:

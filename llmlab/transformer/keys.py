@@ -25,7 +25,9 @@ class Keys:
 
     @property
     def layers(self) -> int:
-        if (layers := self.size("block_count")) > MAX_LAYERS:
+        """Not counting any at the end that only guess further tokens, to speed up decoding."""
+        layers = self.size("block_count") - self.count("nextn_predict_layers")
+        if not 0 < layers <= MAX_LAYERS:
             raise FileError(f"The model declares {layers:,} layers, and the limit is {MAX_LAYERS}.")
         return layers
 
@@ -51,11 +53,9 @@ class Keys:
 
     def count(self, name: str, default: int = 0) -> int:
         """Like `size`, for something that a model may have none of."""
-        return (
-            self.size(name)
-            if self._get(name, default) and name in self
-            else self._get(name, default)
-        )
+        if (count := self._get(name, default)) < 0:
+            raise FileError(f"The model's {self.architecture}.{name} cannot be {count}.")
+        return count
 
     def number(self, name: str, default: float | None = None) -> float:
         key = f"{self.architecture}.{name}"
@@ -68,8 +68,8 @@ class Keys:
             )
         return number
 
-    def flag(self, name: str) -> bool:
-        return self._get(name, False)
+    def flag(self, name: str, default: bool = False) -> bool:
+        return self._get(name, default)
 
     def text(self, name: str, default: str) -> str:
         return self._get(name, default)

@@ -32,9 +32,8 @@ def rms_norm(weights: Weights, name: str, shape: Shape, config: Config) -> Part:
 
 def layer_norm(weights: Weights, name: str, shape: Shape, config: Config) -> Part:
     weight = weights.array(f"{name}.weight", *shape)
-    bias = (
-        weights.array(f"{name}.bias", *shape) if len(shape) == 1 else 0
-    )  # those for heads have none
+    is_for_heads = len(shape) > 1
+    bias = 0 if is_for_heads else weights.array(f"{name}.bias", *shape)
     epsilon = config.keys.number("attention.layer_norm_epsilon")
     return lambda x, batch: norms.layer_norm(x, weight, epsilon) + bias
 

@@ -13,9 +13,8 @@ from llmlab.transformer.weights import Weights
 @dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Floats  # [pairs]: the angle for one position
-    magnitude: float = (
-        1.0  # stretched positions blur attention, and longer vectors sharpen it again
-    )
+    # Stretched positions blur attention, and longer vectors sharpen it again.
+    magnitude: float = 1.0
     long_frequencies: Floats | None = None  # Phi-3 has a second set, for a context past `short`
     short: int = 0
 

@@ -50,6 +50,10 @@ class Weights:
                     f"The file lacks the tensor {self.prefix}{name}. Download or convert it again."
                 )
 
+    def skip(self) -> None:
+        """For a part that plays no role in the logits."""
+        self.taken.update(name for name in self.tensors if name.startswith(self.prefix))
+
     def check_all_taken(self) -> None:
         """A tensor that nothing took means that the model has a part that we would leave out."""
         if unused := [name for name in self.tensors if name not in self.taken]:

@@ -35,8 +35,9 @@ def attention_view(
         rest = np.concatenate([0 * rows[..., :1], rows[..., 1:]], axis=-1)
         return rest / np.maximum(rest.sum(axis=-1, keepdims=True), 1e-30)
 
-    row, end = weights[head, query], min(len(tokens), max(query + 1, GRID))
-    near = range(max(0, end - GRID), end)
+    row, end = shades(weights[head, query]), min(len(tokens), max(query + 1, GRID))
+    near = sorted({0, *range(max(0, end - GRID), end)})  # the first token takes most of the weight
+    around = range(max(0, query - STRIP), min(len(tokens), query + STRIP // 4))
     shares = activations.get(f"blk.{layer}.experts")
     return fill(
         "attention",
@@ -46,12 +47,11 @@ def attention_view(
         query=query,
         thumbnails=[figures.heat_map(_shrunk(shades(each))) for each in weights],
         row=row.tolist(),
-        row_shades=shades(row).tolist(),
-        strip=range(max(0, query - STRIP), min(len(tokens), query + STRIP // 4)),
+        strip=sorted({0, *around}),
+        without_first=without_first,
         top=[int(i) for i in np.argsort(-row)[:5] if row[i] > 0],
         near=near,
-        grid=weights[head, near.start : end, near.start : end].tolist(),
-        grid_shades=shades(weights[head, near.start : end])[:, near.start : end].tolist(),
+        grid=shades(weights[head, near])[:, near].tolist(),
         experts=[]
         if shares is None
         else [(e, float(shares[query, e])) for e in np.flatnonzero(shares[query])],

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from matplotlib.ticker import NullFormatter, PercentFormatter
@@ -21,6 +22,7 @@ _KINDS = (
     ("Four-bit floats", lambda name: name.endswith("FP4"), "#cc79a7", "D"),
     ("One scale a block", lambda name: True, "#e69f00", "s"),
 )
+_SHADES = LinearSegmentedColormap.from_list("shades", ["white", "#0072b2"])
 
 
 def error_against_bits(costs: FormatCosts) -> Figure:
@@ -80,7 +82,7 @@ def heat_map(shares: Floats) -> str:
         np.sqrt(shares),
         vmin=0,
         vmax=1,
-        cmap="Blues",
+        cmap=_SHADES,
         format="png",
     )
     return _data_url(png)

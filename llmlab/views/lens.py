@@ -5,7 +5,7 @@ from markupsafe import Markup
 from llmlab.engine.lens import LogitLens
 from llmlab.views.page import fill
 
-COLUMNS = 8
+COLUMNS = 10
 
 
 def lens_view(lens: LogitLens, picked: tuple[int, int] | None = None) -> Markup:

@@ -20,7 +20,7 @@ class AttentionExplorer(Explorer):
         self._activations = activations
         self.head, self.query = 0, len(activations.prompt.tokens) - 1
         self.layer = labelled(ipywidgets.SelectionSlider, "Layer", 380, options=layers)
-        self.without_first = checkbox("Shade without the first token", False)
+        self.without_first = checkbox("Leave out the first token", False)
         self.follow(lambda: None, self.layer, self.without_first)
         self.children = [row(self.layer, self.without_first), self.problem, self.pane]
         self.redraw()

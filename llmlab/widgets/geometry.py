@@ -12,7 +12,7 @@ class GeometryExplorer(Explorer):
     def __init__(self, geometry: Geometry) -> None:
         super().__init__()
         self._geometry = geometry
-        windows = [("none", None), *((str(size), size) for size in range(1, TOKENS))]
+        windows = [("none", 0), *((str(size), size) for size in range(1, TOKENS))]
         self.layer = labelled(ipywidgets.IntSlider, "Layer", 230, max=len(geometry.windows) - 1)
         self.position = labelled(ipywidgets.IntSlider, "Position", 330, value=5, max=255)
         self.window = labelled(ipywidgets.Dropdown, "Window", 140, options=windows)
@@ -33,5 +33,5 @@ class GeometryExplorer(Explorer):
         )
 
     def _suit_layer(self) -> None:
-        real = self._geometry.windows[self.layer.value]
-        self.window.value = real and (real if real < TOKENS else TOKENS // 3)
+        real = self._geometry.windows[self.layer.value] or 0
+        self.window.value = TOKENS // 3 if real >= TOKENS else real

@@ -14,10 +14,11 @@ function render({ model, el }) {
     const scrolled = [...el.querySelectorAll(SCROLLERS)].map((box) => box.scrollTop);
     el.innerHTML = model.get("html");
     el.querySelectorAll(SCROLLERS).forEach((box, i) => (box.scrollTop = scrolled[i] ?? 0));
-    for (const row of el.querySelectorAll(".scroll tr.picked")) {
-      const box = row.closest(".scroll");
-      const below = row.getBoundingClientRect().bottom - box.getBoundingClientRect().bottom;
-      if (below > 0) box.scrollTop += below;
+    for (const row of el.querySelectorAll(":is(.scroll, .strip) .picked")) {
+      const box = row.closest(".scroll, .strip");
+      const [inner, outer] = [row, box].map((each) => each.getBoundingClientRect());
+      if (inner.bottom > outer.bottom) box.scrollTop += inner.bottom - outer.bottom + 4;
+      if (inner.top < outer.top) box.scrollTop -= outer.top - inner.top + 4;
     }
     for (const item of el.querySelectorAll("[data-pick]")) {
       // Tab reaches one item of each group, and the arrow keys move within it.
@@ -47,6 +48,7 @@ function render({ model, el }) {
   });
   model.on("change:html", draw);
   draw();
+  requestAnimationFrame(draw); // now that it is on the page, and has sizes to scroll by
 }
 
 export default { render };

@@ -51,7 +51,7 @@ def test_experts_and_latent_attention_work_with_no_budget(tmp_path, name):
     )
 
 
-@pytest.mark.parametrize("budget", [-1, "lots", "4 parsecs", float("nan")])
+@pytest.mark.parametrize("budget", [-1, 4, "lots", "4 parsecs", float("nan")])
 def test_a_bad_budget_is_named(tiny_path, budget):
     with pytest.raises(llmlab.LLMLabError, match="memory_budget"):
         llmlab.load(tiny_path, memory_budget=budget)

@@ -99,3 +99,44 @@ def test_one_family_does_not_run_as_another(tmp_path):
     path = tiny.write(tmp_path / "a.gguf", metadata | {"general.architecture": "qwen2"}, arrays)
     with pytest.raises(llmlab.LLMLabError, match=r"no use for: blk\.0\.attn_q_norm"):
         llmlab.load(path).logits([1])
+
+
+def test_a_layer_for_guessing_further_tokens_is_left_out(tmp_path):
+    metadata, arrays = families.build("deepseek v3")
+    plain = llmlab.load(tiny.write(tmp_path / "a.gguf", metadata, arrays))
+    arrays |= {
+        name.replace("blk.2", "blk.3"): array for name, array in arrays.items() if "blk.2" in name
+    }
+    arrays |= tiny.random_arrays(
+        {
+            "blk.3.nextn.eh_proj.weight": (64, 128),
+            "blk.3.nextn.enorm.weight": (64,),
+            "blk.3.nextn.hnorm.weight": (64,),
+        }
+    )
+    metadata |= {"deepseek2.block_count": 4, "deepseek2.nextn_predict_layers": 1}
+    path = tiny.write(tmp_path / "b.gguf", metadata, arrays)
+    assert np.array_equal(llmlab.load(path).logits(IDS), plain.logits(IDS))
+    assert peers.normalised_error(peers.llama_logits(path, IDS), plain.logits(IDS)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("attention.causal", False, "later ones"),
+        ("attention.temperature_scale", 0.1, "temperature"),
+        ("rope.scaling.type", "linear", "YaRN only"),
+    ],
+)
+def test_a_setting_that_would_give_other_logits_is_refused(tmp_path, key, value, words):
+    with pytest.raises(llmlab.LLMLabError, match=words):
+        llmlab.load(
+            families.write("deepseek v3", tmp_path), overrides={f"deepseek2.{key}": value}
+        ).logits([1])
+
+
+def test_with_its_n_ctx_the_lens_explains_a_run_that_used_the_long_factors(tmp_path):
+    model = llmlab.load(families.write("phi3 long factors", tmp_path))
+    [step] = llmlab.Context(model, n_ctx=100).complete(IDS[:9], max_tokens=1, temperature=0).steps
+    guess = model.activations(IDS[:9], n_ctx=100).logit_lens()[-1, -1][0]
+    assert guess == (step.token, pytest.approx(step.probability, abs=1e-4))

@@ -58,7 +58,7 @@ def test_the_attention_widgets(smol, tmp_path):
         widget.get_by_alt_text("Head 4").click()
         expect(widget).to_contain_text("Head 4 what")
         widget.locator(".strip .tok").first.click()
-        expect(widget.locator(".top")).to_have_text("Most: The 100.0%")
+        expect(widget.locator(".top")).to_have_text("Most: The 100.0% (at 0)")
         widget.locator(".grid tbody tr").nth(9).click()
         expect(widget.locator(".strip .picked")).not_to_have_text("The")
         notebook.photograph(widget, "attention")

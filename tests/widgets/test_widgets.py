@@ -151,7 +151,7 @@ def test_the_attention_widget_follows_layer_head_and_token(tmp_path):
     click(widget, "head:2")
     click(widget, "query:0")
     assert widget.value.tolist() == activations["blk.1.attention"][2].tolist()
-    assert re.search(r"Most: .*100.0%</p>\s*<p>This layer sends it to expert", widget.pane.html)
+    assert re.search(r"Most: .*100.0% .*</p>\s*<p>This layer sends it to expert", widget.pane.html)
     widget.without_first.value = True
     assert "nan" not in widget.pane.html
 

@@ -40,6 +40,10 @@ USUAL_YARN = {
 def metadata(config: Config) -> dict[str, Any]:
     if (activation := optional(config, "hidden_act", "silu")) != "silu":
         raise UnsupportedError(f"Its GGUF would always use SiLU, but this model uses {activation}.")
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+        raise UnsupportedError(
+            "This model's tokens see later ones too: it embeds, and cannot generate."
+        )
     heads, scaling = required(config, "num_attention_heads", int), _rope_settings(config)
     keys: dict[str, Any] = {
         "block_count": required(config, "num_hidden_layers", int),
@@ -119,6 +123,7 @@ def llama3_factors(width: int, scaling: Mapping[str, Any]) -> Floats:
 def _context_length(config: Config) -> int:
     trained = required(config, "max_position_embeddings", int)
     windowed = config.get("use_sliding_window", not config["model_type"].startswith("qwen"))
+    windowed = windowed and optional(config, "max_window_layers", 0) < config["num_hidden_layers"]
     window = optional(config, "sliding_window", trained) if windowed else trained
     if window < trained:
         warnings.warn(

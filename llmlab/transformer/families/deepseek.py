@@ -28,19 +28,16 @@ def _feed_forward(weights: Weights, config: Config, family: Family) -> Part:
 
 def _routing(config: Config) -> Routing:
     keys = config.keys
-    is_glm_flash = (
-        config.layers in (47, 48) and config.vocabulary_size == 154_880
-    )  # it omits the key
+    # GLM-4.7-Flash uses sigmoid gates, and its first files did not say so.
+    is_glm_flash = config.layers in (47, 48) and config.vocabulary_size == 154_880
     gate = keys.count("expert_gating_func") or (2 if is_glm_flash else 1)
     if gate not in _GATES:
         raise UnsupportedError(f"llmlab has no expert gating function number {gate}.")
-    return Routing(
-        used=keys.size("expert_used_count"),
+    return replace(
+        experts.usual_routing(config),
         gate=_GATES[gate],
         normalise=keys.flag("expert_weights_norm"),
         scale=keys.number("expert_weights_scale", 0.0) or 1.0,
-        groups=keys.count("expert_group_count") or 1,
-        groups_used=keys.count("expert_group_used_count") or 1,
     )
 
 
@@ -50,11 +47,18 @@ def _adjust(config: Config) -> Config:
     if keys.number("attention.temperature_scale", 0.0):
         raise UnsupportedError("llmlab cannot run attention whose temperature rises with position.")
     length = rope.magnitude
-    if is_yarn(keys) and (rate := keys.number("rope.scaling.yarn_log_multiplier", 0.0)):
+    if stretch(keys) != 1 and not is_yarn(keys):
+        raise UnsupportedError("llmlab stretches a deepseek2 model's positions with YaRN only.")
+    if rate := keys.number("rope.scaling.yarn_log_multiplier", 0.0):
         rope = replace(rope, magnitude=rope.magnitude / yarn_magnitude(stretch(keys)))
         length = rope.magnitude * yarn_magnitude(stretch(keys), rate)
-    scale = length**2 * latent_attention.Sizes(config).key ** -0.5
-    return replace(config, rope=rope, scoring=Scoring(scale))
+    scale = length**2 * keys.size("attention.key_length_mla", config.key_width) ** -0.5
+    return replace(
+        config,
+        rope=rope,
+        scoring=Scoring(scale),
+        caches_values="attention.key_length_mla" not in keys,
+    )
 
 
 DEEPSEEK2 = replace(

@@ -4,6 +4,7 @@ Its norms multiply by 1 + weight, but conversion has already added the 1.
 """
 
 from dataclasses import replace
+from functools import cache
 
 from llmlab.ops import rope
 from llmlab.ops.activations import gelu
@@ -11,22 +12,35 @@ from llmlab.ops.attention import Scoring
 from llmlab.transformer import attention, blocks, embedding, feed_forward, parts
 from llmlab.transformer.config import Config
 from llmlab.transformer.family import Family
-from llmlab.transformer.positions import Rope, rope_base
+from llmlab.transformer.positions import Rope, rope_base, stretch
 
 
 def _adjust_2(config: Config) -> Config:
     window = _window(config, default=4096, period=2)
     cap = config.keys.number("attn_logit_softcapping", 50.0)
-    return replace(config, scoring=Scoring(_scale(config, layers_of_27b=46), window, cap))
+    config = replace(config, scoring=Scoring(_scale(config, layers_of_27b=46), window, cap))
+    has_own_base = window and "rope.freq_base_swa" in config.keys
+    return _with_window_rope(config, stretch(config.keys)) if has_own_base else config
 
 
 def _adjust_3(config: Config) -> Config:
     window = _window(config, default=0, period=6)
     config = replace(config, scoring=Scoring(_scale(config, layers_of_27b=62), window))
-    if window is None:
-        return config
-    base = rope_base(config.keys, "rope.freq_base_swa", 10_000.0)  # short reach needs no stretching
-    return replace(config, rope=Rope(rope.frequencies(2 * len(config.rope.frequencies), base)))
+    return _with_window_rope(config, stretch=1) if window else config  # a short reach needs none
+
+
+def _with_window_rope(config: Config, stretch: float) -> Config:
+    keys, width = config.keys, 2 * len(config.rope.frequencies)
+    base, magnitude = (
+        rope_base(keys, "rope.freq_base_swa", 10_000.0),
+        keys.number("rope.scaling.attn_factor", 1.0),
+    )
+    return replace(config, rope=_rope(width, base, stretch, magnitude))
+
+
+@cache  # one object for all the windowed layers, so that a pass works out their turns once
+def _rope(width: int, base: float, stretch: float, magnitude: float) -> Rope:
+    return Rope(rope.frequencies(width, base) / stretch, magnitude)
 
 
 def _window(config: Config, default: int, period: int) -> int | None:
