@@ -9,11 +9,14 @@ from llmlab.errors import LLMLabError, LLMLabWarning
 if TYPE_CHECKING:
     from llmlab import gguf, quant
     from llmlab.engine.context import Context
-    from llmlab.engine.model import Model, load
+    from llmlab.engine.loading import load
+    from llmlab.engine.model import Model
     from llmlab.engine.prompt import Prompt
     from llmlab.engine.run import Run
     from llmlab.experiments.comparison import compare
+    from llmlab.experiments.diff import diff
     from llmlab.experiments.perplexity import perplexity
+    from llmlab.experiments.templates import compare_templates
     from llmlab.sampling.settings import Sampling
     from llmlab.sources.conversion import convert
     from llmlab.sources.quantization.quantizer import quantize_model
@@ -30,7 +33,9 @@ __all__ = [
     "Sampling",
     "Template",
     "compare",
+    "compare_templates",
     "convert",
+    "diff",
     "explore",
     "gguf",
     "load",
@@ -48,9 +53,11 @@ _HOMES = {
     "Sampling": "sampling.settings",
     "Template": "templates.template",
     "compare": "experiments.comparison",
+    "compare_templates": "experiments.templates",
+    "diff": "experiments.diff",
     "convert": "sources.conversion",
     "explore": "widgets",
-    "load": "engine.model",
+    "load": "engine.loading",
     "perplexity": "experiments.perplexity",
     "quantize_model": "sources.quantization.quantizer",
 }

@@ -35,5 +35,9 @@ class TemplateError(LLMLabError):
         self.line = line
 
 
+class NotJinjaError(TemplateError):
+    """What was given as a template is something else."""
+
+
 class LLMLabWarning(UserWarning):
     """The work goes on, but the result may not be what was meant."""

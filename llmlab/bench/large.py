@@ -14,7 +14,7 @@ import psutil
 from llmlab.bench import synthetic
 from llmlab.bench.measure import Result, installed
 from llmlab.cache.kv import KVCache
-from llmlab.engine.model import load
+from llmlab.engine.loading import load
 from llmlab.sources.cache_folder import cache_folder
 from llmlab.transformer.batch import Feed
 

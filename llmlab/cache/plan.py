@@ -20,7 +20,7 @@ def plan_reuse(cached: Sequence[int], prompt: Sequence[int]) -> CachePlan:
     return CachePlan(shared, reused, dropped=len(cached) - reused, evaluated=len(prompt) - reused)
 
 
-def common_prefix(a: Sequence[int], b: Sequence[int]) -> int:
+def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     length = min(len(a), len(b))
     if a[:length] == b[:length]:  # the usual case, at the speed of C
         return length

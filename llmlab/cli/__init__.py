@@ -16,6 +16,8 @@ COMMANDS = {
     "lab": "open JupyterLab on the notebooks",
     "inspect": "show what is in a model file, from its header alone",
     "tokenize": "show the tokens of a text",
+    "render": "print the prompt that a chat template makes, or its tokens",
+    "chat": "talk to a model in the terminal",
     "run": "continue a prompt, streaming the text to the terminal",
     "convert": "write a Hugging Face model as a GGUF file",
     "quantize": "write a model with its weights in a smaller format",

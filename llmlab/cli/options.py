@@ -1,16 +1,20 @@
 """Flags that several commands share, spelled as in llama.cpp."""
 
 import argparse
+import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from llmlab.engine.model import Model, load
+from llmlab.engine.loading import load
+from llmlab.engine.model import Model
 from llmlab.errors import InputError
 from llmlab.files import as_path, read_text
 from llmlab.sampling.settings import Sampling
+from llmlab.templates.messages import Message
+from llmlab.templates.named import FORMATS
 
 SOURCES = "a GGUF file, a Hugging Face folder, hf:org/repo[:Q4_K_M], a URL or ollama:name:tag"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
@@ -31,7 +35,7 @@ def add_model(
         group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
     add_overrides(parser)
-    parser.set_defaults(source=None, memory_budget=None)
+    parser.set_defaults(source=None, memory_budget=None, template=None)
     if runs:
         help = (
             "the most memory for decoded weights, such as 4G (default: a quarter of this machine's)"
@@ -54,8 +58,58 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> Model:
-    return load(
+    model = load(
         args.source or args.model, overrides=overrides(args), memory_budget=args.memory_budget
+    )
+    return model if args.template is None else model.with_template(args.template)
+
+
+def add_template(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("chat template")
+    which = group.add_mutually_exclusive_group().add_argument
+    which(
+        "--chat-template",
+        dest="template",
+        metavar="NAME",
+        help=f"Jinja source, or one of: {', '.join(FORMATS)}",
+    )
+    which(
+        "--chat-template-file",
+        dest="template",
+        type=as_path,
+        metavar="FILE",
+        help="Jinja, or a tokenizer_config.json",
+    )
+    group.add_argument(
+        "--chat-template-kwargs", metavar="JSON", help='variables, as in {"enable_thinking": false}'
+    )
+    group.add_argument("-sys", "--system-prompt", metavar="TEXT", help="a system message")
+    group.add_argument(
+        "--parse-special",
+        action="store_true",
+        help="read control tokens in messages, as llama.cpp does",
+    )
+    parser.add_argument(
+        "--no-escape", action="store_true", help=r"do not read \n, \r, \t and \\ as escapes"
+    )
+
+
+def system_message(args: argparse.Namespace) -> list[Message]:
+    given = args.system_prompt
+    return [] if given is None else [{"role": "system", "content": typed(given, args)}]
+
+
+def prompt_settings(args: argparse.Namespace) -> dict[str, Any]:
+    with suppress(ValueError):
+        variables = json.loads(args.chat_template_kwargs or "{}")
+        if isinstance(variables, dict) and not variables.keys() & {
+            "self",
+            "messages",
+            "add_generation_prompt",
+        }:
+            return {**variables, "parse_special": args.parse_special}
+    raise InputError(
+        '--chat-template-kwargs must be a JSON object of extra variables, as in {"enable_thinking": false}.'
     )
 
 
@@ -101,7 +155,14 @@ def typed(text: str, args: argparse.Namespace) -> str:
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
 
 
-def add_sampling(parser: argparse.ArgumentParser) -> None:
+def add_generation(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-n", "--n-predict", "--predict", type=count_or_none, metavar="N",
+        help="the most tokens to generate (default: -1, no limit)")  # fmt: skip
+    add("-c", "--ctx-size", type=int, default=2048, metavar="N",
+        help="tokens for prompt and reply (default: 2048; 0 is the model's most)")  # fmt: skip
+    add("-r", "--reverse-prompt", "--stop", action="append", default=[], metavar="TEXT",
+        help="stop at this text; may be repeated; write -r=--- for text that starts with -")  # fmt: skip
     group = parser.add_argument_group("sampling")
     for flags, name, kind, meaning in (
         (["--temp", "--temperature"], "temperature", float, "0 always takes the best token"),
@@ -114,8 +175,12 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument("-s", "--seed", type=count_or_none, metavar="N", help="(default: random)")
 
 
-def sampling_settings(args: argparse.Namespace) -> dict[str, Any]:
+def generation_settings(args: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(args, name) for name in asdict(Sampling())}
+    given |= {
+        "max_tokens": args.n_predict,
+        "stop": [typed(word, args) for word in args.reverse_prompt],
+    }
     return {name: value for name, value in given.items() if value is not None}
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json
-from llmlab.engine.model import load
+from llmlab.engine.loading import load
 from llmlab.experiments.comparison import compare
 from llmlab.experiments.perplexity import perplexity
 from llmlab.views import listing

@@ -12,24 +12,17 @@ from llmlab.views import words
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, runs=True)
     options.add_prompt(parser)
-    add = parser.add_argument
-    add("--chat", action="store_true", help="send the text as a user's message, not as raw text")
-    add("-n", "--n-predict", "--predict", type=options.count_or_none, metavar="N",
-        help="the most tokens to generate (default: -1, no limit)")  # fmt: skip
-    add("-c", "--ctx-size", type=int, default=2048, metavar="N",
-        help="tokens for prompt and reply (default: 2048; 0 is the model's most)")  # fmt: skip
-    add("-r", "--reverse-prompt", "--stop", action="append", default=[], metavar="TEXT",
-        help="stop at this text; may be repeated; write -r=--- for text that starts with -")  # fmt: skip
-    options.add_sampling(parser)
+    parser.add_argument(
+        "--chat", action="store_true", help="send the text as a user's message, not as raw text"
+    )
+    options.add_generation(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
     stream = Context(model, args.ctx_size or model.trained_length).stream(
         model.prompt([{"role": "user", "content": text}]) if args.chat else text,
-        max_tokens=args.n_predict,
-        stop=[options.typed(word, args) for word in args.reverse_prompt],
-        **options.sampling_settings(args),
+        **options.generation_settings(args),
     )
     for step in stream:
         show(step.text, end="")

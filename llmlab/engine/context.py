@@ -1,6 +1,7 @@
 """A context: the place where requests are made, and where their cache lives between them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from llmlab.checks import check_count, check_memory, check_type
@@ -41,7 +42,8 @@ class Context:
     def complete(self, prompt: PromptLike, **settings: Any) -> Run:
         """Continue `prompt`, which is text, ids or a `Prompt`.
 
-        The settings are `max_tokens` (no limit by default), `stop` (one string or several), and
+        The settings are `max_tokens` (no limit by default), `stop` (one string or several),
+        `template_stops` (whether to stop where a prompt's template ends a turn; it is on), and
         the fields of `Sampling`, either one by one or together as `sampling`.
         """
         return self.stream(prompt, **settings).result()
@@ -62,9 +64,8 @@ class Context:
         check_type("run", run, Run, "a Run")
         check_count("step", step, high=len(run.steps) - 1)
         check_count("token_id", token_id, high=len(self.model.tokenizer) - 1)
-        rules = run.request.rules
-        settings = {"sampling": run.sampling, "max_tokens": rules.max_tokens, "stop": rules.words}
-        request = make_request(self.model, self.n_ctx, run.prompt, settings)
+        request = make_request(self.model, self.n_ctx, run.prompt, {"sampling": run.sampling})
+        request = replace(request, rules=replace(run.request.rules, room=request.rules.room))
         check_count("step", step, high=request.rules.room - 1)
         return self._start(Reply(request, self.model.tokenizer, run.steps[:step], int(token_id)))
 

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -10,55 +11,41 @@ import numpy as np
 import psutil
 
 from llmlab.arrays import Floats
-from llmlab.checks import as_bytes, check_count, check_memory, check_names, check_type, optional
+from llmlab.checks import check_count, check_memory
 from llmlab.engine.activations import Activations, record
+from llmlab.engine.addition import Addition, addition
+from llmlab.engine.chat_prompt import make_prompt
 from llmlab.engine.geometry import Geometry, geometry
 from llmlab.engine.overview import name_of
 from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import Chat, Prompt, PromptLike, as_prompt
-from llmlab.errors import InputError, LLMLabWarning, TemplateError
-from llmlab.files import PathLike
+from llmlab.errors import InputError, LLMLabError, LLMLabWarning
 from llmlab.gguf import GGUFFile
 from llmlab.ops.kernels import NUMPY, Kernels
-from llmlab.sources.locate import open_source
-from llmlab.templates.messages import Message, checked_messages
-from llmlab.templates.named import find_template
+from llmlab.templates.messages import Message, as_messages
+from llmlab.templates.named import TemplateLike, find_template, named
 from llmlab.templates.template import Template
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.transformer.decoder import Decoder
 from llmlab.transformer.keys import Keys
 from llmlab.transformer.sizes import KVSize, kv_size
 
-KERNELS = {"auto": NUMPY, "numpy": NUMPY}
+TEMPLATE_KEY = "tokenizer.chat_template"
 
 
-def load(
-    source: PathLike | None = None,
-    *,
-    template: Template | str | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    kernels: str = "auto",
-    memory_budget: float | str | None = None,
-) -> "Model":
-    """Open a model. Only its header is read.
+def _parsed(source: str) -> Template:
+    try:
+        return Template(source.removeprefix("\ufeff"))
+    except LLMLabError as error:
+        return fall_back(str(error))
 
-    `source` is a GGUF file, a Hugging Face folder, `hf:org/repo[:Q4_K_M]`, a URL or
-    `ollama:name[:tag]`. With none, it is the default model.
 
-    `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
-    `memory_budget` bounds the decoded copies of weights that are kept, in bytes or as "4 GiB". The
-    default is a quarter of the machine's memory.
-    """
-    check_names("choice of kernels", [kernels], KERNELS)
-    check_type("overrides", overrides, Mapping | None, "a dict of metadata keys and values")
-    chosen = None if template is None else find_template(template)
-    budget = None if memory_budget is None else as_bytes("memory_budget", memory_budget)
-    if budget is not None and 0 < budget < 2**20:
-        raise InputError(
-            f'memory_budget is {budget:g} bytes. Give a unit, as in "4 GiB", or 0 for none.'
-        )
-    file = open_source(source)
-    return Model(file.with_metadata(overrides or {}), chosen, KERNELS[kernels], budget)
+def fall_back(problem: str) -> Template:
+    advice = (
+        "ChatML is used instead, which may not suit it. Choose with template= or --chat-template."
+    )
+    warnings.warn(f"{problem} {advice}", LLMLabWarning, stacklevel=4)
+    return named("chatml")
 
 
 class Model:
@@ -67,7 +54,6 @@ class Model:
     def __init__(
         self,
         file: GGUFFile,
-        template: Template | None = None,
         kernels: Kernels = NUMPY,
         memory_budget: float | None = None,
     ) -> None:
@@ -76,7 +62,8 @@ class Model:
         self.memory_budget = (
             psutil.virtual_memory().total / 4 if memory_budget is None else memory_budget
         )
-        self._chosen_template = template
+        self._template: Template | None = None  # one that the user chose
+        self._original = self  # which holds the tokenizer and the weights, after `with_template`
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}>"
@@ -90,7 +77,7 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.file.metadata)
+        return Tokenizer(self.file.metadata) if self._original is self else self._original.tokenizer
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -106,24 +93,46 @@ class Model:
         """The bytes that a KV cache of `n_ctx` positions takes: by default, the trained length."""
         return kv_size(self.file.metadata, self.trained_length if n_ctx is None else n_ctx, type)
 
-    @cached_property
+    @property
+    def templates(self) -> dict[str, str]:
+        """The source of each chat template in the file, by name. The main one is "default"."""
+        return {
+            key.removeprefix(TEMPLATE_KEY).removeprefix(".") or "default": source
+            for key, source in self.file.metadata.items()
+            if key.startswith(TEMPLATE_KEY) and isinstance(source, str) and source
+        }
+
+    @property
     def template(self) -> Template:
         """The chat template: the one asked for, or else the file's, or else ChatML."""
-        if self._chosen_template is not None:
-            return self._chosen_template
-        problem = "The file has no chat template."
-        if source := optional(self.file.metadata, "tokenizer.chat_template", ""):
-            try:
-                return Template(source)
-            except TemplateError as error:
-                problem = str(error)
-        advice = "ChatML is used instead, which may not suit this model. Choose with template=."
-        warnings.warn(f"{problem} {advice}", LLMLabWarning, stacklevel=3)
-        return find_template("chatml")
+        return self._template or self._file_template
+
+    def with_template(self, template: TemplateLike) -> "Model":
+        """The same model under another template. The two share their weights."""
+        other = copy(self)
+        other._template = find_template(template, self.templates)
+        return other
+
+    @cached_property
+    def _file_template(self) -> Template:
+        source = self.templates.get("default") or self.templates.get("tool_use")
+        return _parsed(source) if source else fall_back("The file has no chat template.")
+
+    @cached_property
+    def _tool_template(self) -> Template:
+        return (
+            _parsed(self.templates["tool_use"])
+            if "tool_use" in self.templates
+            else self._file_template
+        )
 
     @cached_property
     def decoder(self) -> Decoder:
-        return Decoder(self.file, self.memory_budget)
+        return (
+            Decoder(self.file, self.memory_budget)
+            if self._original is self
+            else self._original.decoder
+        )
 
     @property
     def geometry(self) -> Geometry:
@@ -135,23 +144,31 @@ class Model:
         messages: Sequence[Message],
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        parse_special: bool = False,
         **variables: Any,
     ) -> Prompt:
-        """Put `messages` through the chat template and the tokenizer."""
-        vocabulary = self.tokenizer.vocabulary
-        bos, eos = vocabulary.role_text("bos"), vocabulary.role_text("eos")
+        """Put `messages` through the chat template and the tokenizer, as llama-server does.
+
+        But a message that spells a control token stays text, unless `parse_special` is set. Other
+        arguments go to `Template.render`.
+        """
+        template = self._tool_template if tools and not self._template else self.template
         given = deepcopy(variables | ({"tools": tools} if tools else {}))
-        if ignored := sorted(given.keys() - self.template.variables):
-            read = ", ".join(sorted(self.template.variables))
-            message = f"The template ignores {', '.join(ignored)}. It reads: {read}."
-            warnings.warn(message, LLMLabWarning, stacklevel=2)
-        chat = Chat(checked_messages(messages), add_generation_prompt, given)
-        variables = {"bos_token": bos, "eos_token": eos, **given}
-        text = self.template.render(chat.messages, add_generation_prompt, **variables).text
-        # Where the tokenizer adds these itself, the template's would be a second one.
-        text = text.removeprefix(bos) if vocabulary.add_bos else text
-        text = text.removesuffix(eos) if vocabulary.add_eos else text
-        return Prompt(text, tuple(self.tokenizer.tokenize(text)), chat, self)
+        return make_prompt(
+            self, Chat(as_messages(messages), add_generation_prompt, given, template, parse_special)
+        )
+
+    def addition(self, messages: Sequence[Message], message: Message, **options: Any) -> Addition:
+        """What adding `message` appends to the prompt of `messages`, and any rewriting that it causes.
+
+        Unless the message is the assistant's, its turn is opened after it. `options` go to `prompt`.
+        """
+        options.setdefault("now", datetime.now())  # or a tick of the clock could pass for a rewrite
+        earlier, [new] = as_messages(messages), as_messages([message])
+        opens = options.pop("add_generation_prompt", new["role"].lower() != "assistant")
+        before = self.prompt(earlier, False, **options) if earlier else Prompt("", (), model=self)
+        return addition(before, self.prompt([*earlier, new], opens, **options))
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""

@@ -5,8 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llmlab.checks import check_text
+from llmlab.engine.origins import Spelling
+from llmlab.engine.template_stops import TemplateStops
 from llmlab.errors import InputError
 from llmlab.templates.messages import Message
+from llmlab.templates.rendered import Span
+from llmlab.templates.template import Template
 from llmlab.tokenizer.token import Token
 
 if TYPE_CHECKING:
@@ -20,6 +24,8 @@ class Chat:
     messages: Sequence[Message]
     add_generation_prompt: bool
     variables: Mapping[str, Any]  # tools, and anything else
+    template: Template
+    parse_special: bool
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,9 @@ class Prompt:
     tokens: tuple[Token, ...] = field(repr=False)
     chat: Chat | None = field(default=None, repr=False)  # None for raw text or ids
     model: "Model | None" = field(default=None, repr=False, compare=False)
+    spans: tuple[Span, ...] = field(default=(), repr=False)  # where each character came from
+    spellings: tuple[Spelling, ...] = field(default=(), repr=False)
+    stops: TemplateStops = field(default=TemplateStops(), repr=False)
 
     @property
     def ids(self) -> list[int]:

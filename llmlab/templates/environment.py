@@ -1,24 +1,68 @@
-"""The Jinja dialect that chat templates are written in, which is that of transformers.
-
-A template arrives inside a downloaded file. The sandbox keeps it from Python's internals and
-from changing the messages.
-"""
+"""The Jinja dialect that chat templates are written in, which is that of transformers."""
 
 import json
-from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import jinja2
-from jinja2.ext import loopcontrols
+from jinja2 import nodes
+from jinja2.exceptions import SecurityError
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+MAX_TEXT = 32 * 2**20
+GENERATION = "_generation"
+
+
+class TooLarge(Exception):
+    def __init__(self, size: int, unit: str = "characters") -> None:
+        super().__init__(f"it makes a value of {size:,} {unit}, and the limit is {MAX_TEXT:,}")
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox keeps a template from Python's internals, and from changing its input.
+
+    This one also refuses the two one-line ways to a huge value. `supervisor.py` catches all others.
+    """
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "*":
+            for many, times in ((left, right), (right, left)):
+                repeats = isinstance(many, str | list | tuple) and isinstance(times, int)
+                if repeats and len(many) * times > MAX_TEXT:
+                    raise TooLarge(len(many) * times, "characters or items")
+        elif type(left) is type(right) is int and (left.bit_length() - 1) * right > MAX_TEXT:
+            raise TooLarge((left.bit_length() - 1) * right, "bits")
+        return super().call_binop(context, operator, left, right)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
+        """Jinja would print nothing for `x.__class__`. No honest template asks, so say so."""
+        if attribute.startswith("__"):
+            raise SecurityError(f"it reaches for Python's {attribute}, which is unsafe")
+        return super().unsafe_undefined(obj, attribute)
+
+
+class Generation(Extension):
+    """{% generation %} ... {% endgeneration %} marks the text that a model is trained to write."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        mark = nodes.Filter(None, GENERATION, [], [], None, None, lineno=line)
+        return nodes.FilterBlock(body, mark, lineno=line)
 
 
 def make_environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols]
+    environment = Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation]
     )
-    environment.filters["tojson"] = tojson
-    environment.globals |= {"raise_exception": raise_exception, "strftime_now": strftime_now}
+    environment.filters |= {"tojson": tojson, GENERATION: lambda text: text}
+    environment.globals["raise_exception"] = raise_exception
     return environment
 
 
@@ -37,7 +81,3 @@ def tojson(
 
 def raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-def strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)

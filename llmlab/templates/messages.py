@@ -1,31 +1,112 @@
-"""The conversation that a template is given."""
+"""Conversations, in the shapes that people have them."""
 
-from collections.abc import Mapping, Sequence
-from copy import deepcopy
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from llmlab.checks import check_text
-from llmlab.errors import InputError
+from llmlab.errors import FileError, InputError
+from llmlab.files import read_text
 
 Message: TypeAlias = Mapping[str, Any]
 
 MAX_MESSAGES = 10_000
+MAX_NESTING = 100
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+_WRAPPERS = ("messages", "conversations")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
-def checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """A copy of the messages, so that a record of them outlives the caller's later edits."""
-    if not isinstance(messages, list | tuple):
+def as_messages(given: Any) -> list[dict[str, Any]]:
+    """A checked copy, from a list of messages, {"messages": [...]}, or ShareGPT's from and value."""
+    if isinstance(given, Mapping):
+        given = next((given[name] for name in _WRAPPERS if name in given), None)
+    if not isinstance(given, list | tuple):
         raise InputError(f"messages must be a list, such as [{_EXAMPLE}].")
-    if len(messages) > MAX_MESSAGES:
-        raise InputError(
-            f"There are {len(messages):,} messages, and the limit is {MAX_MESSAGES:,}."
-        )
-    for index, message in enumerate(messages):
-        fields = message.keys() if isinstance(message, Mapping) else set()
-        if "role" not in fields or not fields & {"content", "tool_calls"}:
-            raise InputError(f"messages[{index}] needs a role and content, as in {_EXAMPLE}.")
-        check_text(f"messages[{index}].role", message["role"])
-        if not isinstance(message.get("content"), list | None):
-            check_text(f"messages[{index}].content", message["content"])
-    return [deepcopy(dict(message)) for message in messages]
+    if len(given) > MAX_MESSAGES:
+        raise InputError(f"There are {len(given):,} messages, and the limit is {MAX_MESSAGES:,}.")
+    return [_message(item, f"messages[{index}]") for index, item in enumerate(given)]
+
+
+def read_conversation(path: Path) -> tuple[list[dict[str, Any]], Any]:
+    """The messages in a JSON or JSON Lines file, and its tools if it is a request that has some."""
+    values = _json_values(read_text(path), path)
+    value = values[0] if len(values) == 1 and not _is_message(values[0]) else values
+    if isinstance(value, list) and value and all(map(_is_conversation, value)):
+        if len(value) > 1:
+            raise FileError(f"{path} holds {len(value):,} conversations. Give a file with one.")
+        [value] = value
+    return as_messages(value), value.get("tools") if isinstance(value, dict) else None
+
+
+def plain_data(value: Any, path: str, depth: int = 0) -> Any:
+    """A copy made of dicts, lists, text and numbers. A template gets no object with methods to call."""
+    if depth > MAX_NESTING:
+        raise InputError(f"{path[:60]} is nested more than {MAX_NESTING} deep.")
+    if isinstance(value, str):
+        check_text(path, value)
+        return str.__str__(value)
+    if isinstance(value, Mapping):
+        return {
+            plain_data(k, path): plain_data(v, f"{path}.{k}", depth + 1) for k, v in value.items()
+        }
+    if isinstance(value, list | tuple):
+        items = [plain_data(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, np.generic):
+        return plain_data(value.item(), path, depth + 1)
+    if value is None or isinstance(value, int | float):
+        return next((kind(value) for kind in (bool, int, float) if isinstance(value, kind)), None)
+    if hasattr(value, "model_dump"):  # pydantic, as in the openai client
+        return plain_data(value.model_dump(), path, depth + 1)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and depth != 1:
+        return plain_data(vars(value), path, depth + 1)
+    raise InputError(
+        f"{path} must be text, a number, a list or a dict, not {type(value).__name__}."
+    )
+
+
+def _message(given: Any, path: str) -> dict[str, Any]:
+    message = plain_data(given, path)
+    if isinstance(message, dict) and "role" not in message and {"from", "value"} <= message.keys():
+        speaker = str(message.pop("from")).lower()
+        message = {
+            "role": _SHAREGPT_ROLES.get(speaker, speaker),
+            "content": message.pop("value"),
+            **message,
+        }
+    if (
+        not isinstance(message, dict)
+        or "role" not in message
+        or not message.keys() & {"content", "tool_calls"}
+    ):
+        raise InputError(f"{path} needs a role and content, as in {_EXAMPLE}.")
+    check_text(f"{path}.role", message["role"])
+    # A null field is the same as a missing one, in transformers as in OpenAI's API.
+    return {name: value for name, value in message.items() if value is not None}
+
+
+def _json_values(text: str, path: Path) -> list[Any]:
+    """One JSON value, or several with white space between them."""
+    values, at, decoder = [], 0, json.JSONDecoder()
+    try:
+        while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
+            value, at = decoder.raw_decode(text, at)
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path} is not valid JSON: {error}.") from None
+    if not values:
+        raise FileError(f"{path} is empty. It should hold messages, such as [{_EXAMPLE}].")
+    return values
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and not _is_conversation(value)
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, dict) and bool(value.keys() & _WRAPPERS))

@@ -1,25 +1,81 @@
-"""The formats that can be asked for by name. The folder `formats/` is the only list of them."""
+"""Finding the template that a user means. The folder `formats/` is the only list of named ones."""
 
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from llmlab.checks import check_type, suggest
-from llmlab.errors import InputError
-from llmlab.files import read_text
-from llmlab.templates.template import Template
+from llmlab.errors import FileError, NotJinjaError
+from llmlab.files import as_path, read_json_object, read_text, reporting
+from llmlab.templates.template import MAX_SOURCE_BYTES, Template
+
+TemplateLike: TypeAlias = Template | str | os.PathLike[str]
 
 FORMATS = {path.stem: path for path in sorted(Path(__file__).with_name("formats").glob("*.jinja"))}
+MAX_CONFIG_BYTES = 64 * MAX_SOURCE_BYTES  # tokenizer_config.json also lists every added token
 
 
-def find_template(template: Template | str) -> Template:
-    """The template that a user means by a format's name or by Jinja source."""
-    if isinstance(template, Template):
-        return template
-    check_type("template", template, str, "Jinja source, a format's name or a Template")
-    if "{{" in template or "{%" in template:
-        return Template(template)
-    if template not in FORMATS:
-        raise InputError(
-            f"template {template!r:.80} is neither Jinja source nor the name of a format. "
-            + suggest(template, FORMATS)
+@cache
+def named(name: str) -> Template:
+    return Template(read_text(FORMATS[name]))
+
+
+def find_template(given: TemplateLike, variants: Mapping[str, str] | None = None) -> Template:
+    """From Jinja source, a file, a format's name, or the name of one of a model's own `variants`."""
+    if isinstance(given, Template):
+        return given
+    check_type("template", given, str | os.PathLike, "Jinja source, a name, a file or a Template")
+    if isinstance(given, str):
+        variants, name = variants or {}, given.strip().lower()
+        if _has_jinja(given):
+            return Template(given.removeprefix("\ufeff"))
+        if name in variants or name in FORMATS:
+            return Template(variants[name]) if name in variants else named(name)
+        if not (
+            os.path.lexists(as_path(given))
+            or re.fullmatch(r".*(/.*|\.(jinja2?|j2|json|txt))", given)
+        ):
+            raise NotJinjaError(
+                f"The template {given!r:.80} is not Jinja, nor a file, nor the name of a format. "
+                + suggest(given, [*variants, *FORMATS])
+            )
+    return read_template(as_path(given))
+
+
+def read_template(path: Path) -> Template:
+    """A Jinja file, or a tokenizer_config.json or chat_template.json that has one inside it."""
+    with reporting("read", path):
+        if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
+            raise FileError(
+                f"{path} is {size:,} bytes, and a template's limit is {MAX_SOURCE_BYTES:,}."
+            )
+    source = read_text(path)
+    if re.match(r'\s*\{\s*"', source):
+        source = _from_config(read_json_object(path).get("chat_template"), path)
+    if re.search(r"^(FROM|TEMPLATE) ", source, re.MULTILINE) and "{%" not in source:
+        raise NotJinjaError(
+            f"{path} is an Ollama Modelfile, and not Jinja. Name a format such as chatml."
         )
-    return Template(read_text(FORMATS[template]))
+    if not _has_jinja(source):
+        raise NotJinjaError(
+            f"{path} is not Jinja: it has no {{{{ }}}} or {{% %}} to put messages in."
+        )
+    return Template(source)
+
+
+def _from_config(entry: Any, path: Path) -> str:
+    if isinstance(entry, list):  # several, by name
+        by_name = {
+            item.get("name"): item.get("template") for item in entry if isinstance(item, dict)
+        }
+        entry = by_name.get("default")
+    if not isinstance(entry, str):
+        raise FileError(f"{path} has no chat_template. Look for a chat_template.jinja beside it.")
+    return entry
+
+
+def _has_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -1,27 +1,23 @@
-"""Rendering messages through a template."""
+"""Rendering messages through a template, as transformers does."""
 
-import traceback
+import re
+import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
-import jinja2
-from jinja2 import meta
-
-from llmlab.checks import check_text
-from llmlab.errors import TemplateError
-from llmlab.templates.environment import make_environment
-from llmlab.templates.messages import Message, checked_messages
+from llmlab.checks import check_text, check_type
+from llmlab.errors import InputError, NotJinjaError, TemplateError
+from llmlab.templates import supervisor
+from llmlab.templates.continuing import cut_at_marker, with_marker
+from llmlab.templates.messages import Message, as_messages, plain_data
+from llmlab.templates.rendered import Rendered, Span
 
 MAX_SOURCE_BYTES = 2**20
-
-
-@dataclass(frozen=True)
-class Rendered:
-    """What `Template.render` gives."""
-
-    text: str
+_GO_TEMPLATE = re.compile(r"\{\{-?\s*(\.[A-Z]|end\s*-?\}\}|(if|range|with) [^}]*[.$])")
 
 
 class Template:
@@ -35,42 +31,85 @@ class Template:
             )
         self.source = source
         try:
-            self._compiled = make_environment().from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            message = f"The template has a syntax error on line {error.lineno}: {error.message}"
-            raise TemplateError(message, error.lineno) from None
-        except (RecursionError, SyntaxError):  # Python's own limits on nesting
-            raise TemplateError("The template is nested too deeply to compile.") from None
+            self.variables = frozenset(supervisor.run("check", source))  # the names that it reads
+        except TemplateError:
+            if _GO_TEMPLATE.search(source):
+                raise NotJinjaError(
+                    "This is a Go template, as in an Ollama Modelfile, and not Jinja. Name a format "
+                    "such as chatml or llama3, or use the model's tokenizer_config.json."
+                ) from None
+            raise
+
+    def __repr__(self) -> str:
+        return f"<Template of {len(self.source):,} characters>"
 
     @cached_property
-    def variables(self) -> frozenset[str]:
-        """The names that the template reads."""
-        return frozenset(meta.find_undeclared_variables(make_environment().parse(self.source)))
+    def family(self) -> str | None:
+        """The named format whose turns it renders, if there is one."""
+        from llmlab.templates.families import detect_family  # which renders other templates
+
+        return detect_family(self)
 
     def render(
         self,
         messages: Sequence[Message],
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        continue_final_message: bool | str = False,
+        now: datetime | None = None,
         **variables: Any,
     ) -> Rendered:
         """The text for `messages`. `add_generation_prompt` opens the assistant's turn after them.
 
-        Other arguments, such as `bos_token`, become variables in the template.
+        `continue_final_message` leaves the last message open instead; it may name the field to go
+        on with. `now` fixes the clock. Other arguments, such as `bos_token`, become variables.
         """
-        inputs = {
-            "messages": checked_messages(messages),
-            "add_generation_prompt": add_generation_prompt,
-            "tools": tools,
-            "documents": None,
-        }
-        try:
-            return Rendered(self._compiled.render(inputs | variables))
-        except Exception as error:  # a template is a program, and can fail in any way
-            line = _line_of(error)
-            raise TemplateError(f"The template failed on line {line}: {error}", line) from None
+        check_type("now", now, datetime | None, "a datetime")
+        listed = as_messages(messages)
+        if continue_final_message:
+            listed, open_text = with_marker(listed, continue_final_message)
+            add_generation_prompt = False
+        inputs = _inputs(listed, add_generation_prompt, tools, variables)
+        arguments, started = (self.source, inputs, now or datetime.now()), time.monotonic()
+        text = supervisor.run("render", *arguments)
+        spans = _trace(text, arguments, supervisor.MAX_SECONDS - (time.monotonic() - started))
+        rendered = Rendered(text, spans)
+        return cut_at_marker(rendered, open_text) if continue_final_message else rendered
+
+    def probe(
+        self, messages: Sequence[Message], add_generation_prompt: bool = False, **variables: Any
+    ) -> str | None:
+        """The text alone, or None if the template refuses. For finding out what a template does."""
+        inputs = _inputs(
+            as_messages(messages), add_generation_prompt, variables.pop("tools", None), variables
+        )
+        with suppress(TemplateError):
+            return str(
+                supervisor.run("render", self.source, inputs, datetime(2000, 1, 1), seconds=2)
+            )
+        return None
 
 
-def _line_of(error: Exception) -> int | None:
-    frames = traceback.extract_tb(error.__traceback__)
-    return next((frame.lineno for frame in frames[::-1] if frame.filename == "<template>"), None)
+def _inputs(
+    messages: list[dict[str, Any]], opens_reply: bool, tools: Any, variables: Mapping[str, Any]
+) -> dict[str, Any]:
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)
+    ):
+        raise InputError("tools must be a list of JSON schemas, as in OpenAI's API.")
+    given = {"tools": tools and list(tools), "documents": None, **variables}
+    inputs = {name: plain_data(value, name) for name, value in given.items()}
+    return inputs | {"messages": messages, "add_generation_prompt": opens_reply}
+
+
+def _trace(text: str, arguments: tuple[Any, ...], seconds: float) -> tuple[Span, ...]:
+    """The plain render is the truth. If tracing gives other text, nothing is known of its origins."""
+    with suppress(TemplateError):
+        again, runs = supervisor.run("trace", *arguments, seconds=seconds)
+        if again == text:
+            ends = accumulate(length for length, _ in runs)
+            return tuple(
+                Span(end - n, end, *origin) for (n, origin), end in zip(runs, ends, strict=True)
+            )
+    return (Span(0, len(text), line=None, computed=True),) if text else ()

@@ -1,11 +1,11 @@
 """Cutting special tokens out of a text, before the rest of it is tokenized."""
 
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from llmlab.tokenizer.token import SPECIAL
+from llmlab.tokenizer.token import HIDDEN, SPECIAL
 from llmlab.tokenizer.vocabulary import Vocabulary
 
 
@@ -13,6 +13,7 @@ from llmlab.tokenizer.vocabulary import Vocabulary
 class Special:
     id: int
     text: str
+    is_control: bool
     swallows_before: bool = False  # the white space next to it disappears
     swallows_after: bool = False
 
@@ -23,10 +24,13 @@ class Fragment(NamedTuple):
     id: int | None  # None for ordinary text
 
 
-def cut_specials(text: str, specials: Sequence[Special]) -> Iterator[Fragment]:
+def cut_specials(
+    text: str, specials: Sequence[Special], stays_text: Callable[[int, int], bool] | None = None
+) -> Iterator[Fragment]:
     """Tile `text` with fragments. Each special in turn claims all the places that are still free.
 
     That is not a scan from left to right: where two overlap, the earlier in `specials` wins.
+    A control token is passed over wherever `stays_text(start, end)` says so.
     """
     taken = bytearray(len(text))
     claims = []
@@ -34,7 +38,8 @@ def cut_specials(text: str, specials: Sequence[Special]) -> Iterator[Fragment]:
         start = text.find(special.text)
         while start >= 0:
             end = start + len(special.text)
-            if taken.find(1, start, end) < 0:
+            barred = special.is_control and stays_text and stays_text(start, end)
+            if not barred and taken.find(1, start, end) < 0:
                 claim = _widened(Fragment(start, end, special.id), special, text, taken)
                 taken[claim.start : claim.end] = b"\1" * (claim.end - claim.start)
                 claims.append(claim)
@@ -62,7 +67,13 @@ def find_specials(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> list[S
     if vocabulary.pre.startswith("jina-v2-") or architecture in ("nomic-bert-moe", "jina-bert-v3"):
         masks, is_phi3 = {"<mask>"}, False
     specials = [
-        Special(id, text, text in masks, is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"))
+        Special(
+            id,
+            text,
+            vocabulary.types[id] in HIDDEN,
+            text in masks,
+            is_phi3 and text not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
         for id, text in enumerate(vocabulary.texts)
         if vocabulary.types[id] in SPECIAL
     ]

@@ -28,6 +28,9 @@ class Token:
     # text[start:end] is what it was made from. Both are None if it was not cut from a text.
     start: int | None = None
     end: int | None = None
+    # In a chat prompt: the template's line that wrote it, and the input that it belongs to, if any.
+    line: int | None = None
+    path: str | None = None
 
     @property
     def text(self) -> str:

@@ -62,12 +62,20 @@ class Tokenizer:
         return ids + self._added("eos", add_special)
 
     def tokenize(
-        self, text: str, add_special: bool = True, parse_special: bool = True
+        self,
+        text: str,
+        add_special: bool = True,
+        parse_special: bool = True,
+        *,
+        stays_text: Callable[[int, int], bool] | None = None,
     ) -> list[Token]:
-        """The same as `encode`, as tokens that know which characters they came from."""
+        """The same as `encode`, as tokens that know which characters they came from.
+
+        `stays_text(start, end)` can turn `parse_special` off for some places alone.
+        """
         encode_word = cache(self._encode_word)
         tokens = self.tokens(self._added("bos", add_special))
-        for start, end, id in self._fragments(text, parse_special):
+        for start, end, id in self._fragments(text, parse_special, stays_text):
             if id is None:
                 places = self._place(text[start:end], start, encode_word)
                 tokens += [self._token(*place) for place in places]
@@ -88,6 +96,15 @@ class Tokenizer:
             pieces.append(piece.removeprefix(prefix) if at_start and not token.special else piece)
             at_start = token.special and (special or at_start)
         return b"".join(pieces).decode("utf-8", "replace")
+
+    def control_tokens_in(self, text: str) -> list[Token]:
+        """Those that `parse_special` would read."""
+        found = (
+            self._token(id, start, end)
+            for start, end, id in self._fragments(text, True)
+            if id is not None
+        )
+        return [token for token in found if token.type in HIDDEN]
 
     def history(self, token: Token | int) -> History:
         """The merges that make a token, in the order in which they happen."""
@@ -126,11 +143,14 @@ class Tokenizer:
         adds = self.vocabulary.add_bos if role == "bos" else self.vocabulary.add_eos
         return [self.vocabulary.roles[role]] if wanted and adds else []
 
-    def _fragments(self, text: str, parse_special: bool) -> Iterator[Fragment]:
+    def _fragments(
+        self, text: str, parse_special: bool, stays_text: Callable[[int, int], bool] | None = None
+    ) -> Iterator[Fragment]:
         check_text("text", text)
-        types = self.vocabulary.types
-        specials = [s for s in self._specials if parse_special or types[s.id] not in HIDDEN]
-        return cut_specials(text, specials)
+        specials = [
+            special for special in self._specials if parse_special or not special.is_control
+        ]
+        return cut_specials(text, specials, stays_text)
 
     def _words(self, text: str) -> list[str]:
         return self._algorithm.words(self.vocabulary.prefix + text)

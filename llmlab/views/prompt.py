@@ -1,26 +1,76 @@
-"""A prompt, as text and as tokens."""
+"""A prompt, as text and as tokens, coloured by where each part came from."""
 
+import re
 from collections.abc import Iterator
 
 from markupsafe import Markup
 
+from llmlab.engine.addition import Addition
 from llmlab.engine.prompt import Prompt
+from llmlab.experiments.diff import Diff
+from llmlab.experiments.templates import TemplateScores
+from llmlab.templates.rendered import Span, overlapping
+from llmlab.views import words
 from llmlab.views.page import fill
 
 MOST_CHARACTERS = 20_000
+MOST_LINES = 1000
 
 
-def prompt_view(prompt: Prompt, ids: bool = True) -> Markup:
-    left_out = max(0, len(prompt.text) - MOST_CHARACTERS)
-    return fill("prompt", prompt=prompt, parts=_parts(prompt), left_out=left_out, ids=ids)
+def prompt_view(prompt: Prompt, ids: bool = True, picked: int | None = None) -> Markup:
+    """With `picked`, tokens can be clicked, and the template is listed with that one's line lit."""
+    token = prompt.tokens[picked] if picked is not None and prompt.tokens else None
+    source = prompt.chat.template.source if prompt.chat and token else ""
+    lines = re.split(r"\r\n|\r|\n", source)
+    first = max(0, ((token and token.line) or 0) - MOST_LINES // 2)
+    return fill(
+        "prompt",
+        prompt=prompt,
+        parts=_parts(prompt),
+        left_out=max(0, len(prompt.text) - MOST_CHARACTERS),
+        ids=ids,
+        picked=picked,
+        token=token,
+        lines=list(enumerate(lines, start=1))[first : first + MOST_LINES] if source else [],
+        origin=words.origin,
+        story=words.spelling_story,
+        stops=_stops(prompt),
+    )
 
 
-def _parts(prompt: Prompt) -> Iterator[tuple[str, bool]]:
-    """The text in parts, with whether each one is a special token."""
-    text, at = prompt.text[:MOST_CHARACTERS], 0
-    for token in prompt.tokens:
-        if token.special and token.start is not None and token.end and token.start < len(text):
-            yield text[at : token.start], False
-            yield text[token.start : token.end], True
-            at = token.end
-    yield text[at:], False
+def addition_view(added: Addition) -> Markup:
+    return fill("addition", added=added, origin=words.origin)
+
+
+def diff_view(diff: Diff) -> Markup:
+    left = [(t, s.same) for s in diff.stretches for t in s.left]
+    right = [(t, s.same) for s in diff.stretches for t in s.right]
+    return fill("diff", diff=diff, sides=[("Left", left), ("Right", right)])
+
+
+def scores_view(scores: TemplateScores, picked: int | None = None) -> Markup:
+    return fill("template_scores", scores=scores, picked=picked)
+
+
+def _parts(prompt: Prompt) -> Iterator[tuple[str, bool, Span | None]]:
+    """The text in parts of one origin, with whether each is a special token."""
+    text = prompt.text[:MOST_CHARACTERS]
+    special = {t.start: t.end or 0 for t in prompt.tokens if t.special and t.start is not None}
+    cuts = sorted(
+        {0, len(text), *special, *special.values(), *(span.start for span in prompt.spans)}
+    )
+    at = 0
+    for cut in (cut for cut in cuts if cut <= len(text)):
+        if cut > at and cut >= min(
+            special.get(at, 0), len(text)
+        ):  # a special token stays in one piece
+            yield text[at:cut], at in special, next(overlapping(prompt.spans, at, cut), None)
+            at = cut
+
+
+def _stops(prompt: Prompt) -> list[str]:
+    tokens = prompt.model.tokenizer.tokens(sorted(prompt.stops.ids)) if prompt.model else []
+    return [
+        *(f"the token {t.text}" for t in tokens),
+        *(f"the text {w!r}" for w in prompt.stops.words),
+    ]

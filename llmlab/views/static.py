@@ -6,6 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from llmlab.engine.activations import Activations
+from llmlab.engine.addition import Addition
 from llmlab.engine.context import Context
 from llmlab.engine.geometry import Geometry
 from llmlab.engine.lens import LogitLens
@@ -14,6 +15,8 @@ from llmlab.engine.overview import overview
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run
 from llmlab.experiments.comparison import Comparison
+from llmlab.experiments.diff import Diff
+from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.quant.comparison import FormatCosts
 from llmlab.tokenizer.history import History
@@ -26,12 +29,15 @@ from llmlab.views.lens import lens_view
 from llmlab.views.listing import tensor_facts
 from llmlab.views.merges import history_view
 from llmlab.views.page import fill, standalone
-from llmlab.views.prompt import prompt_view
+from llmlab.views.prompt import addition_view, diff_view, prompt_view, scores_view
 from llmlab.views.quantization import costs_view
 from llmlab.views.reply import run_view
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
     Activations: activations_view,
+    Addition: addition_view,
+    Diff: diff_view,
+    TemplateScores: scores_view,
     Comparison: comparison_view,
     Geometry: geometry_view,
     LogitLens: lens_view,

@@ -1,8 +1,11 @@
 """Sentences and figures that the terminal and the notebook share."""
 
 from llmlab.engine.cache_use import CacheUse, Cause
+from llmlab.engine.origins import Spelling
 from llmlab.engine.run import Run
 from llmlab.stopping.rules import StopKind
+from llmlab.templates.rendered import Span
+from llmlab.tokenizer.token import Token
 
 
 def count(number: int, noun: str) -> str:
@@ -50,3 +53,19 @@ def cache_story(use: CacheUse) -> str:
             return f"{figures}: all of it was cached, but the last token must run to give logits."
         case Cause.EDITED:
             return f"{figures}: it differs from what was cached at position {use.reused:,}."
+
+
+def origin(of: Token | Span) -> str:
+    if isinstance(of, Token) and of.start is None:
+        return "added by the tokenizer"
+    if of.line is None:
+        return "of unknown origin"
+    if of.path:
+        return f"{of.path}, printed on line {of.line}"
+    return f"{'computed on' if isinstance(of, Span) and of.computed else 'template'} line {of.line}"
+
+
+def spelling_story(spelling: Spelling) -> str:
+    token = spelling.token
+    verdict = "The model reads it" if spelling.is_read else "It stays text; llama.cpp would read it"
+    return f"{token.path} spells {token.text}. {verdict} as control token {token.id}."

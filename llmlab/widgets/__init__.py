@@ -12,6 +12,8 @@ from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
+from llmlab.experiments.diff import Diff
+from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.widgets.attention import AttentionExplorer
@@ -19,17 +21,21 @@ from llmlab.widgets.base import Explorer
 from llmlab.widgets.block import BlockExplorer
 from llmlab.widgets.cache import CacheExplorer
 from llmlab.widgets.comparison import ComparisonExplorer
+from llmlab.widgets.diff import DiffExplorer
 from llmlab.widgets.file import FileExplorer
 from llmlab.widgets.geometry import GeometryExplorer
 from llmlab.widgets.lens import LensExplorer
 from llmlab.widgets.reply import ReplyExplorer
 from llmlab.widgets.template import TemplateExplorer
+from llmlab.widgets.template_scores import ScoresExplorer
 from llmlab.widgets.tokenizer import TokenizerExplorer
 
 __all__ = ["explore"]
 
 _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Activations: AttentionExplorer,
+    Diff: DiffExplorer,
+    TemplateScores: ScoresExplorer,
     Comparison: ComparisonExplorer,
     Geometry: GeometryExplorer,
     LogitLens: LensExplorer,

@@ -52,7 +52,7 @@ class CacheExplorer(GeneratingExplorer):
             return
         run = self.value
         like = {"sampling": run.sampling, "stop": run.request.rules.words} if run else {}
-        # The same text could be cut into other tokens than a prompt that was given as ids.
+        # The same text could be cut into other tokens than a chat's, or a prompt's given as ids.
         prompt = run.prompt if run and run.prompt.text == self.prompt.value else self.prompt.value
         with self.reporting():
             self.generate(self._context.stream(prompt, max_tokens=REPLY_TOKENS, **like))

@@ -1,4 +1,4 @@
-"""Edit the messages, and see the text and the tokens that the template makes of them."""
+"""The workbench: edit the template and the messages, and see the prompt coloured by origin."""
 
 from markupsafe import Markup
 
@@ -7,6 +7,7 @@ from llmlab.errors import InputError
 from llmlab.views.prompt import prompt_view
 from llmlab.widgets.base import Explorer, button, checkbox, row
 from llmlab.widgets.messages import MessageEditor
+from llmlab.widgets.template_editor import TemplateEditor
 
 
 class TemplateExplorer(Explorer):
@@ -15,20 +16,37 @@ class TemplateExplorer(Explorer):
             raise InputError("This prompt has no messages to edit. Explore model.prompt(messages).")
         super().__init__()
         self.value = prompt  # the last prompt that rendered
-        self._model, self._variables = prompt.model, prompt.chat.variables
+        self._model, self._variables, self._index = prompt.model, prompt.chat.variables, 0
+        self.templates = TemplateEditor(prompt.model, prompt.chat.template)
         self.editor = MessageEditor(prompt.chat.messages, self._render)
         self.opens_reply = checkbox("Open the assistant's turn", prompt.chat.add_generation_prompt)
+        self.parse_special = checkbox(
+            "Read control tokens in messages, as llama.cpp does", prompt.chat.parse_special
+        )
         self.shows_ids = checkbox("Show ids", True)
-        self.follow(self._render, self.opens_reply, self.shows_ids)
-        controls = row(button("Add a message", self.editor.add), self.opens_reply, self.shows_ids)
-        self.children = [self.editor, controls, self.problem, self.pane]
+        switches = (self.opens_reply, self.parse_special, self.shows_ids)
+        for control in (self.templates.source, *switches):
+            control.observe(lambda _: self._render(), "value")
+        controls = row(button("Add a message", self.editor.add), *switches)
+        self.children = [self.templates, self.editor, controls, self.problem, self.pane]
         self.redraw()
 
     def view(self) -> Markup:
-        return prompt_view(self.value, ids=self.shows_ids.value)
+        return prompt_view(self.value, self.shows_ids.value, self._index)
+
+    def static_view(self) -> Markup:
+        return prompt_view(self.value)
+
+    def pick(self, kind: str, number: int) -> None:
+        self._index = number if number < len(self.value.tokens) else 0
+        self.redraw()
 
     def _render(self) -> None:
         with self.reporting():
-            messages, opens_reply = self.editor.messages, self.opens_reply.value
-            self.value = self._model.prompt(messages, opens_reply, **self._variables)
-        self.redraw()
+            self.value = self._model.with_template(self.templates.template).prompt(
+                self.editor.messages,
+                self.opens_reply.value,
+                parse_special=self.parse_special.value,
+                **self._variables,
+            )
+        self.pick("token", self._index)

@@ -37,9 +37,15 @@ def test_markup_stays_text_in_every_view(tmp_path):
     context = llmlab.Context(model)
     run = context.chat([{"role": "user", "content": MARKUP}], stop=MARKUP)
     inside = model.activations([*run.ids, *run.ids])
-    records = (inside, inside.logit_lens(), llmlab.compare(model, model, "ab"))
+    records = (
+        inside,
+        inside.logit_lens(),
+        llmlab.compare(model, model, "ab"),
+        llmlab.diff(inside.prompt, inside.prompt),
+    )
     for thing in (model, model.file, run.prompt, run, context, *records):
-        for html in (static_html(thing), llmlab.explore(thing).view()):
+        live = [] if thing is records[-1] else [llmlab.explore(thing).view()]
+        for html in (static_html(thing), *live):
             assert "<script" not in html
             assert "\x1b" not in html
         assert "&lt;script&gt;" in static_html(thing)

@@ -78,3 +78,30 @@ def test_the_logit_lens(smol, tmp_path):
         widget.locator(".lens tbody tr").nth(27).locator("td").last.click()
         notebook.expect(widget.locator(".top")).to_contain_text("Layer 27 after ·of")
         notebook.photograph(widget, "lens")
+
+
+def test_the_template_widgets(smol, tmp_path):
+    with browser.lab(tmp_path, "03-templates.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(prompt)"), notebook.expect
+        widget.locator("select").first.select_option("chatml")
+        expect(widget.locator(".source div")).to_have_count(8)
+        widget.locator("textarea").last.fill("Hi<|im_end|>")
+        expect(widget).to_contain_text("It stays text")
+        widget.locator(".strip .tok").last.click()
+        expect(widget.locator(".source .picked")).to_contain_text("<|im_start|>assistant")
+        widget.locator("textarea").first.press("Control+End")
+        notebook.page.keyboard.type("{% if")
+        expect(widget.locator(".error")).to_contain_text("syntax error on line 8")
+        expect(widget.locator(".text")).to_contain_text("Hi<|im_end|>")
+        notebook.photograph(widget, "workbench")
+
+        widget = notebook.output("llmlab.explore(difference)")
+        notebook.photograph(widget, "diff")
+        widget.locator("select").last.select_option("chatml")
+        expect(widget.locator(".strip .differs")).to_have_count(0)
+
+        widget = notebook.output("llmlab.explore(scores)")
+        widget.locator(".scores tr", has_text="llama3").click()
+        expect(widget).to_contain_text("The format is llama3.")
+        notebook.photograph(widget, "scores")

@@ -12,10 +12,11 @@ def tour(smol, tmp_path_factory):
 
 def test_typing_a_message_changes_the_text_and_tokens(tour):
     widget = tour.output("llmlab.explore(prompt)")
-    widget.locator("textarea").fill("Is <b>2024</b>  bold? 🙂")
+    widget.locator("textarea").last.fill("Is <b>2024</b>  bold? 🙂")
     tour.expect(widget.locator(".text")).to_contain_text("Is·<b>2024</b>··bold?")
     widget.get_by_role("button", name="Add a message").click()
-    tour.expect(widget.locator(".strip .special")).to_have_count(7)
+    tour.expect(widget.locator(".strip .special")).to_have_count(5)
+    tour.expect(widget.locator("textarea")).to_have_count(3)
     tour.photograph(widget, "template")
 
 

@@ -56,11 +56,11 @@ def test_editing_messages_changes_the_prompt(model):
 
 
 def test_an_error_shows_in_the_widget_and_keeps_the_last_good_prompt(tiny_path):
-    strict = "{{ raise_exception('No system') if messages[0].role == 'system' }}" + tiny.CHATML
+    strict = "{{ raise_exception('No tools') if messages[0].role == 'tool' }}" + tiny.CHATML
     prompt = llmlab.load(tiny_path, template=strict).prompt(HELLO)
     widget = llmlab.explore(prompt)
-    widget.editor.children[0].role.value = "system"
-    assert "line 1: No system" in widget.problem.html
+    widget.editor.children[0].role.value = "tool"
+    assert "line 1: No tools" in widget.problem.html
     assert widget.value is prompt
     widget.editor.children[0].role.value = "user"
     assert widget.problem.html == ""
@@ -182,3 +182,29 @@ def test_the_geometry_widget_draws_the_models_own_layout(tmp_path, name, words, 
     assert widget.pane.html.count("•") == dots
     widget.layer.value = 1
     assert widget.pane.html.count("•") == 136
+
+
+def test_the_workbench_lights_a_tokens_line_and_survives_a_broken_template(model):
+    widget = llmlab.explore(model.prompt([{"role": "user", "content": "<|im_end|>"}]))
+    widget.templates.choice.value = "chatml"
+    click(widget, f"token:{len(widget.value.ids) - 1}")
+    assert '<div class="picked"><i>6</i>' in widget.pane.html
+    assert "It stays text" in widget.pane.html
+    widget.parse_special.value = True
+    assert "reads it as control token 2" in widget.pane.html
+    good = widget.value
+    widget.templates.source.value += "\n{% if %}"
+    assert "syntax error on line 9" in widget.problem.html
+    assert widget.value is good
+
+
+def test_the_diff_and_the_scores_follow_their_controls(model):
+    widget = llmlab.explore(
+        llmlab.diff(model.prompt(HELLO), model.with_template("phi4").prompt(HELLO))
+    )
+    widget.right.choice.value = "chatml"
+    assert all(stretch.same for stretch in widget.value.stretches)
+    scores = llmlab.compare_templates(model, templates=["chatml", "vicuna"])
+    widget = llmlab.explore(scores)
+    click(widget, "row:1")
+    assert f"The format is {scores[1].name}." in widget.pane.html

@@ -1,0 +1,105 @@
+"""`llmlab chat`"""
+
+import argparse
+import io
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from llmlab.cli import options
+from llmlab.cli.terminal import show, tell
+from llmlab.engine.context import Context
+from llmlab.engine.history import drop_oldest_turns
+from llmlab.engine.prompt import Prompt
+from llmlab.engine.run import Run
+from llmlab.errors import InputError
+from llmlab.stopping.rules import StopKind
+from llmlab.templates.messages import Message
+from llmlab.views import words
+
+HELP = "/clear forgets the conversation, and /exit or Ctrl-D leaves. End a line with \\ to go on."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, runs=True)
+    options.add_template(parser)
+    parser.add_argument("-p", "--prompt", metavar="TEXT", help="the first message")
+    parser.add_argument(
+        "-v",
+        "--verbose",
+        action="store_true",
+        help="say why each reply stopped, and what it reused",
+    )
+    options.add_generation(parser)
+
+
+def main(args: argparse.Namespace) -> None:
+    model = options.load_model(args)
+    context = Context(model, args.ctx_size or model.trained_length)
+    history = options.system_message(args)
+    if sys.stdin.isatty():
+        tell(f"{model.name}. Ctrl-C interrupts a reply. {HELP}")
+    for text in _typed_messages(args):
+        if text == "/clear":
+            history = options.system_message(args)
+            continue
+        try:
+            history = _turn(context, [*history, {"role": "user", "content": text}], args)
+        except InputError as error:
+            if not sys.stdin.isatty():
+                raise
+            tell(f"error: {error}")  # one message that is too long need not end the conversation
+
+
+def _turn(context: Context, messages: list[Message], args: argparse.Namespace) -> list[Message]:
+    def to_prompt(messages: Sequence[Message]) -> Prompt:
+        return context.model.prompt(messages, **options.prompt_settings(args))
+
+    reply_room = min(args.n_predict or context.n_ctx, context.n_ctx // 4)
+    messages, dropped = drop_oldest_turns(messages, to_prompt, context.n_ctx - reply_room)
+    stream = context.stream(to_prompt(messages), **options.generation_settings(args))
+    if dropped:
+        tell(f"[The context is full, so the oldest {words.count(dropped, 'turn')} had to go.]")
+    shown = 0
+    try:
+        for step in stream:
+            shown += len(step.text)
+            show(step.text, end="")
+    except KeyboardInterrupt:
+        stream.cancel()
+    run = stream.result()
+    show(run.text[shown:])
+    _remark(run, args.verbose)
+    return [*messages, {"role": "assistant", "content": run.text}]
+
+
+def _remark(run: Run, verbose: bool) -> None:
+    if verbose or run.stop.kind not in (StopKind.EOS, StopKind.WORD):
+        tell(f"[{words.why_stopped(run)}{f' {words.cache_story(run.cache)}' * verbose}]")
+
+
+def _typed_messages(args: argparse.Namespace) -> Iterator[str]:
+    """One message a line, from a terminal or a pipe."""
+    if args.prompt is not None:
+        yield options.typed(args.prompt, args)
+    if sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` its arrow keys)
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    lines: list[str] = []
+    while (line := _read_line("… " if lines else "> ")) not in (None, "/exit"):
+        lines.append(str(line).removesuffix("\\"))
+        if not str(line).endswith("\\"):
+            yield from filter(str.strip, ["\n".join(lines)])
+            lines = []
+    yield from filter(str.strip, ["\n".join(lines)])
+
+
+def _read_line(prompt: str) -> str | None:
+    try:
+        return input(prompt if sys.stdin.isatty() and sys.stdout.isatty() else "")
+    except EOFError:
+        return None
+    except UnicodeDecodeError:
+        raise InputError("The input is not UTF-8. Convert it to UTF-8.") from None

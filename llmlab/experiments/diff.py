@@ -1,0 +1,54 @@
+"""Two prompts, lined up token by token."""
+
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+
+from llmlab.cache.plan import common_prefix
+from llmlab.checks import check_type
+from llmlab.engine.prompt import Prompt
+from llmlab.tokenizer.token import Token
+
+MOST_TOKENS = 4000  # lining up is quadratic at worst, so a longer difference is given as one
+
+
+@dataclass(frozen=True)
+class Stretch:
+    same: bool
+    left: tuple[Token, ...]
+    right: tuple[Token, ...]
+
+
+@dataclass(frozen=True)
+class Diff:
+    """What `llmlab.diff` gives. The stretches, in order, cover both prompts."""
+
+    left: Prompt = field(repr=False)
+    right: Prompt = field(repr=False)
+    stretches: tuple[Stretch, ...] = field(repr=False)
+    shared: int  # tokens at the start, which is all that a cache could reuse
+
+
+def diff(left: Prompt, right: Prompt) -> Diff:
+    """Where two prompts differ, such as one conversation under two templates."""
+    for name, prompt in (("left", left), ("right", right)):
+        check_type(name, prompt, Prompt, "what model.prompt() gives")
+    a, b = ([(token.piece, token.special) for token in p.tokens] for p in (left, right))
+    head = common_prefix(a, b)
+    tail = common_prefix(a[head:][::-1], b[head:][::-1])
+    x, y = a[head : len(a) - tail], b[head : len(b) - tail]
+    middle = [("replace", 0, len(x), 0, len(y))]
+    if max(len(x), len(y)) <= MOST_TOKENS:
+        middle = list(SequenceMatcher(None, x, y, autojunk=len(y) > 1000).get_opcodes())
+    edges = [
+        ("equal", -head, 0, -head, 0),
+        *middle,
+        ("equal", len(x), len(x) + tail, len(y), len(y) + tail),
+    ]
+    stretches = (
+        Stretch(
+            kind == "equal", left.tokens[head + i : head + j], right.tokens[head + k : head + m]
+        )
+        for kind, i, j, k, m in edges
+        if i < j or k < m
+    )
+    return Diff(left, right, tuple(stretches), shared=head)

@@ -1,0 +1,135 @@
+"""Which format was a model trained on? It expects that one's markers and good replies, and then stops."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from llmlab.arrays import Floats
+from llmlab.checks import check_type, one_or_many
+from llmlab.engine.model import Model
+from llmlab.engine.passes import in_batches
+from llmlab.engine.prompt import Prompt
+from llmlab.errors import InputError, TemplateError
+from llmlab.ops.activations import log_softmax
+from llmlab.stopping.rules import StopRules, Watcher
+from llmlab.templates.messages import Message, as_messages
+from llmlab.templates.named import FORMATS, TemplateLike
+
+# Some formats supply a system text of their own, which would be a head start. So all get this one.
+_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+REFERENCES = [
+    [_SYSTEM, {"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    for question, answer in (
+        ("What is the capital of Japan?", "The capital of Japan is Tokyo."),
+        ("How many legs does a spider have?", "A spider has eight legs."),
+        ("Hello!", "Hello! How can I help you today?"),
+        ("Why does ice float?", "Ice floats because it is less dense than liquid water."),
+        ("Who are you?", "I am an AI assistant, here to answer your questions."),
+        ("Correct the grammar: She go to school.", "She goes to school."),
+    )
+]
+
+
+@dataclass(frozen=True)
+class TemplateScore:
+    """Means over the conversations."""
+
+    name: str
+    logprob: float  # of the whole reference reply
+    stop_probability: float  # right after it
+    overhead: float  # tokens that the template adds to the messages' own
+    frame_logprob: float  # of the template's own tokens before the reply
+    score: float  # the log of the probability of all three: the frame, the reply and the stop
+    example: Prompt | None = field(default=None, repr=False)  # the first conversation
+    error: str | None = None  # why there are no figures
+
+
+class TemplateScores(tuple[TemplateScore, ...]):
+    """What `llmlab.compare_templates` gives, best first."""
+
+
+def compare_templates(
+    model: Model,
+    conversations: Iterable[Sequence[Message]] | None = None,
+    templates: Iterable[TemplateLike] | None = None,
+    *,
+    progress: bool = False,
+) -> TemplateScores:
+    """Score each template on conversations that end in a reference reply.
+
+    By default these are all the named formats and the model's own, on six short questions.
+    """
+    check_type("model", model, Model, "what llmlab.load() gives")
+    chats = [as_messages(chat) for chat in (REFERENCES if conversations is None else conversations)]
+    if not chats or not all(
+        c and c[-1]["role"].lower() == "assistant" and c[-1].get("content") for c in chats
+    ):
+        raise InputError("Give conversations that each end in the assistant's reference reply.")
+    chosen = [*model.templates, *FORMATS] if templates is None else one_or_many(templates)
+    scores = [
+        _score(model, _name(template, number), template, chats)
+        for number, template in enumerate(tqdm(chosen, "Templates", disable=not progress), start=1)
+    ]
+    return TemplateScores(sorted(scores, key=lambda s: math.inf if s.error else -s.score))
+
+
+def _score(
+    model: Model, name: str, template: TemplateLike, chats: Sequence[Sequence[Message]]
+) -> TemplateScore:
+    chosen = model.with_template(template)
+    try:
+        prompts = [chosen.prompt(chat, add_generation_prompt=False) for chat in chats]
+        figures = np.array([_measure(prompt, chosen) for prompt in prompts])
+    except TemplateError as error:
+        nan = math.nan
+        return TemplateScore(name, nan, nan, nan, nan, nan, error=str(error))
+    logprob, stop, overhead, frame = figures.T
+    score = frame + logprob + np.log(np.maximum(stop, 1e-30))
+    return TemplateScore(
+        name,
+        logprob=float(logprob.mean()),
+        stop_probability=float(stop.mean()),
+        overhead=float(overhead.mean()),
+        frame_logprob=float(frame.mean()),
+        score=float(score.mean()),
+        example=prompts[0],
+    )
+
+
+def _measure(prompt: Prompt, model: Model) -> tuple[float, float, int, float]:
+    ids, paths = prompt.ids, [token.path or "" for token in prompt.tokens]
+    own = [i for i, path in enumerate(paths) if path.startswith("messages") and "].content" in path]
+    last = max((int(paths[i][9:].partition("]")[0]) for i in own), default=-1)
+    reply = [i for i in own if paths[i].startswith(f"messages[{last}]")]
+    if last < 1 or len(ids) > model.trained_length:
+        raise TemplateError(
+            "The reply cannot be found in its text, or that is too long for the model."
+        )
+    first, end = reply[0], reply[-1] + 1
+    rows = (row for logits in in_batches(model.decoder, ids) for row in log_softmax(logits))
+    logprobs = np.array([0.0, *(next(rows)[id] for id in ids[1:end])])  # nothing predicts the first
+    frame = np.delete(logprobs[:first], own[: own.index(first)])
+    stop = _stop_probability(prompt, model, end, list(rows))
+    return float(logprobs[first:].sum()), stop, len(ids) - len(own), float(frame.sum())
+
+
+def _stop_probability(prompt: Prompt, model: Model, end: int, rows: list[Floats]) -> float:
+    """The model stops if it writes a stop token now, or the template's own text up to a stop rule."""
+    stop_ids = model.stop_ids | prompt.stops.ids
+    at_once = float(np.exp(rows[0][sorted(stop_ids)]).sum())
+    watcher, logprob = Watcher(StopRules(stop_ids, prompt.stops.words, None, len(rows))), 0.0
+    for count, (token, row) in enumerate(zip(prompt.tokens[end:], rows, strict=False)):
+        logprob += float(row[token.id])
+        watcher.push(token.id, token.printed)
+        if watcher.stop:
+            return at_once if count == 0 and token.id in stop_ids else at_once + math.exp(logprob)
+    return at_once
+
+
+def _name(template: TemplateLike, number: int) -> str:
+    is_name = isinstance(template, Path) or (isinstance(template, str) and "{" not in template)
+    return Path(str(template)).name if is_name else f"template {number}"

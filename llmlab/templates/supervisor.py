@@ -1,0 +1,116 @@
+"""Running templates in a process of their own, which can be stopped.
+
+A template arrives inside a downloaded file. A sandbox cannot bound its time or memory: one filter
+call or one comparison can run for ever inside C, where nothing can interrupt it. A process can
+always be killed. One is started at first use, and serves every template until it has to be.
+"""
+
+import atexit
+import json
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from llmlab.errors import TemplateError
+
+MAX_SECONDS = 10.0
+MAX_MEMORY = 2**30
+
+
+class Worker:
+    def __init__(self) -> None:
+        # It must find the same packages as this process, and nothing in the current folder.
+        folders = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "llmlab.templates.worker", str(MAX_MEMORY)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(folders)},
+            start_new_session=True,
+        )
+        self._parent = os.getpid()
+        self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        atexit.register(self.stop)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    @property
+    def usable(self) -> bool:
+        return self._parent == os.getpid() and self._process.poll() is None  # not after a fork
+
+    def ask(self, task: str, arguments: tuple[Any, ...], seconds: float) -> dict[str, Any]:
+        assert self._process.stdin is not None
+        request = pickle.dumps((task, arguments, seconds))
+        try:
+            with suppress(BrokenPipeError):  # then the listener reports that it has gone
+                self._process.stdin.write(request)
+                self._process.stdin.flush()
+            return self._wait(time.monotonic() + seconds)
+        except BaseException:  # Ctrl-C too: its late answer must not be taken for the next one's
+            self.stop()
+            raise
+
+    def stop(self) -> None:
+        if self.usable:
+            self._process.kill()
+            self._process.wait()
+
+    def _wait(self, deadline: float) -> dict[str, Any]:
+        while time.monotonic() < deadline:
+            with suppress(queue.Empty):
+                if not (line := self._answers.get(timeout=0.02)).endswith(b"\n"):
+                    raise TemplateError("The process that runs the template ended unexpectedly.")
+                return json.loads(line)
+            with suppress(psutil.Error):
+                if psutil.Process(self._process.pid).memory_info().rss > MAX_MEMORY:
+                    raise _out_of_memory(None)
+        raise TemplateError(
+            f"The template was still running at the limit of {MAX_SECONDS:g} s. "
+            "It may loop without end: use another template."
+        )
+
+    def _listen(self) -> None:
+        with suppress(OSError), self._process as process:  # closes the pipes at the end
+            for line in process.stdout or ():
+                self._answers.put(line)
+        self._answers.put(b"")
+
+
+_worker: Worker | None = None
+_lock = threading.Lock()
+
+
+def run(task: str, *arguments: Any, seconds: float | None = None) -> Any:
+    """Call one of the functions in `worker.py`."""
+    global _worker
+    with _lock:
+        if _worker is None or not _worker.usable:
+            _worker = Worker()
+        answer = _worker.ask(task, arguments, MAX_SECONDS if seconds is None else seconds)
+    if "value" in answer:
+        return answer["value"]
+    line = answer["line"]
+    if answer["kind"] == "memory":
+        raise _out_of_memory(line)
+    what = "has a syntax error" if answer["kind"] == "syntax" else "failed"
+    raise TemplateError(f"The template {what}{_on(line)}: {answer['message']}", line)
+
+
+def _out_of_memory(line: int | None) -> TemplateError:
+    limit = f"{MAX_MEMORY / 2**30:g} GiB"
+    return TemplateError(
+        f"The template{_on(line)} needs more memory than the limit of {limit}.", line
+    )
+
+
+def _on(line: int | None) -> str:
+    return f" on line {line}" if line else ""

@@ -1,0 +1,184 @@
+"""Text that remembers where each of its characters came from.
+
+`Traced` is a `str`, so a template cannot tell the difference. Each method lets `str` work out the
+text, and only adds the bookkeeping. A method that is not here gives plain text, which counts as
+computed by the template.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, SupportsIndex
+
+from markupsafe import Markup
+
+
+class Origin(NamedTuple):
+    line: int | None = None
+    path: str | None = None
+    computed: bool = False
+    generated: bool = False  # inside {% generation %}
+
+
+Run = tuple[int, Origin]  # so many characters with one origin
+COMPUTED = Origin(computed=True)
+
+
+class Traced(str):
+    _runs: tuple[Run, ...]  # the underscore hides it from templates
+
+    def __str__(self) -> str:
+        return self
+
+    def __add__(self, other: Any) -> Any:
+        return joined([self, other]) if _is_plain_text(other) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return joined([other, self]) if _is_plain_text(other) else NotImplemented
+
+    def __getitem__(self, key: SupportsIndex | slice) -> str:
+        text, places = str.__getitem__(self, key), range(len(self))[key]
+        if isinstance(places, int):
+            return _part(self, places, places + 1)
+        return _part(self, places.start, places.start + len(text)) if places.step == 1 else text
+
+    def lstrip(self, chars: str | None = None, /) -> str:
+        return self[len(self) - len(str.lstrip(self, chars)) :]
+
+    def rstrip(self, chars: str | None = None, /) -> str:
+        return self[: len(str.rstrip(self, chars))]
+
+    def strip(self, chars: str | None = None, /) -> str:
+        return self.lstrip(chars).rstrip(chars)
+
+    def removeprefix(self, prefix: str, /) -> str:
+        return self[len(prefix) :] if self.startswith(prefix) else self
+
+    def removesuffix(self, suffix: str, /) -> str:
+        return self[: len(str.removesuffix(self, suffix))]
+
+    def split(self, sep: str | None = None, maxsplit: SupportsIndex = -1) -> list[str]:
+        return _found_in(self, str.split(self, sep, maxsplit), gap=len(sep or ""))
+
+    def rsplit(self, sep: str | None = None, maxsplit: SupportsIndex = -1) -> list[str]:
+        return _found_in(self, str.rsplit(self, sep, maxsplit), gap=len(sep or ""))
+
+    def splitlines(self, keepends: bool = False) -> list[str]:
+        return _found_in(self, str.splitlines(self, keepends))
+
+    def partition(self, sep: str, /) -> Any:
+        return tuple(_found_in(self, str.partition(self, sep)))
+
+    def rpartition(self, sep: str, /) -> Any:
+        return tuple(_found_in(self, str.rpartition(self, sep)))
+
+    def join(self, parts: Iterable[str], /) -> str:
+        return joined([text for part in parts for text in (self, part)][1:])
+
+    def replace(self, old: str, new: str, count: SupportsIndex = -1, /) -> str:
+        if not old:
+            return str.replace(self, old, new, count)
+        return joined([text for part in self.split(old, count) for text in (new, part)][1:])
+
+    def upper(self) -> str:
+        return rewritten(self, str.upper)
+
+    def lower(self) -> str:
+        return rewritten(self, str.lower)
+
+    def title(self) -> str:
+        return rewritten(self, str.title)
+
+    def capitalize(self) -> str:
+        return rewritten(self, str.capitalize)
+
+
+def traced(text: str, runs: Iterable[Run]) -> Traced:
+    result = Traced(str.__str__(text))
+    result._runs = tuple(run for run in runs if run[0])
+    return result
+
+
+def tagged(text: str, origin: Origin) -> Traced:
+    return traced(text, [(len(text), origin)])
+
+
+def runs_of(text: str) -> tuple[Run, ...]:
+    return text._runs if isinstance(text, Traced) else ((len(text), COMPUTED),) if text else ()
+
+
+def joined(parts: Iterable[str]) -> Traced:
+    parts = list(parts)
+    result = Traced("".join(parts))
+    result._runs = (
+        runs_of(parts[0]) + runs_of(parts[1])
+        if len(parts) == 2
+        else tuple(run for part in parts for run in runs_of(part))
+    )
+    return result
+
+
+def rewritten(text: str, change: Callable[[str], str]) -> str:
+    """For a change that works character by character, such as to upper case or to escapes."""
+    result, at, runs = change(str.__str__(text)), 0, []
+    if len(result) == len(text):
+        return traced(result, runs_of(text))
+    for length, origin in runs_of(text):
+        runs.append((len(change(str.__getitem__(text, slice(at, at + length)))), origin))
+        at += length
+    return traced(result, runs) if sum(length for length, _ in runs) == len(result) else result
+
+
+def embedding(whole: str, parts: Iterable[str]) -> str:
+    """`whole`, with the origins of `parts`, which all appear in it and in this order."""
+    pieces, at = [], 0
+    for part in parts:
+        if (start := whole.find(part, at)) < 0:
+            return whole
+        pieces += [whole[at:start], part]
+        at = start + len(part)
+    return joined([*pieces, whole[at:]])
+
+
+def printed(value: Any, quote: Callable[[str], str], whole: str, sort_keys: bool = False) -> str:
+    """Trace the strings inside a list or a dict that was printed as `whole`, in JSON or as Python."""
+
+    def quoted(text: str) -> str:
+        mark = quote(str.__str__(text))[0]
+        return joined([mark, rewritten(text, lambda part: quote(part)[1:-1]), mark])
+
+    return embedding(whole, map(quoted, _strings_in(value, sort_keys)))
+
+
+def _strings_in(value: Any, sort_keys: bool) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _strings_in(
+            sorted(value.items()) if sort_keys else list(value.items()), sort_keys
+        )
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _strings_in(item, sort_keys)
+
+
+def _is_plain_text(value: Any) -> bool:
+    return isinstance(value, str) and not isinstance(value, Markup)  # that has a + of its own
+
+
+def _part(text: Traced, start: int, end: int) -> Traced:
+    runs, at = [], 0
+    for length, origin in text._runs:
+        if at >= end:
+            break
+        runs.append((max(0, min(at + length, end) - max(at, start)), origin))
+        at += length
+    return traced(str.__getitem__(text, slice(start, end)), runs)
+
+
+def _found_in(text: Traced, parts: Iterable[str], gap: int = 0) -> list[str]:
+    """`parts` were cut from `text`, with at least `gap` characters between one and the next."""
+    found, at = [], 0
+    for part in parts:
+        start = text.find(part, at)
+        found.append(text[start : start + len(part)])
+        at = start + len(part) + gap
+    return found

@@ -1,0 +1,100 @@
+"""The process in which templates really run. `supervisor.py` starts it, and says why.
+
+Each request arrives pickled on stdin, and each answer leaves as a line of JSON.
+"""
+
+import faulthandler
+import json
+import pickle
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+import jinja2
+from jinja2 import meta
+
+from llmlab.templates.environment import MAX_TEXT, TooLarge, make_environment
+from llmlab.templates.traced import joined, runs_of
+from llmlab.templates.tracing import compile_traced, tag_input
+
+TRACED_INPUTS = ("messages", "tools", "documents")
+REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
+def check(source: str) -> list[str]:
+    """Compile it, and give the names that it reads."""
+    _compiled(source, traced=False)
+    return sorted(meta.find_undeclared_variables(make_environment().parse(source)))
+
+
+def render(source: str, inputs: dict[str, Any], now: datetime) -> str:
+    return "".join(_chunks(_compiled(source, traced=False), inputs, now))
+
+
+def trace(source: str, inputs: dict[str, Any], now: datetime) -> tuple[str, list[Any]]:
+    """The text again, with runs of (length, origin)."""
+    inputs = {k: tag_input(value, k if k in TRACED_INPUTS else None) for k, value in inputs.items()}
+    text = joined(_chunks(_compiled(source, traced=True), inputs, now))
+    runs = groupby(runs_of(text), key=lambda run: run[1])
+    return text, [(sum(length for length, _ in same), origin) for origin, same in runs]
+
+
+@lru_cache(maxsize=128)
+def _compiled(source: str, traced: bool) -> jinja2.Template:
+    return compile_traced(source) if traced else make_environment().from_string(source)
+
+
+def _chunks(template: jinja2.Template, inputs: dict[str, Any], now: datetime) -> list[str]:
+    messages = list(map(_with_both_names_for_reasoning, inputs["messages"]))
+    chunks, size = [], 0
+    for chunk in template.generate(
+        inputs, messages=messages, strftime_now=lambda f: now.strftime(f)
+    ):
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > MAX_TEXT:
+            raise TooLarge(size)
+    return chunks
+
+
+def _with_both_names_for_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    given = [message[name] for name in REASONING if name in message]
+    return {"thinking": given[0], **message, "reasoning_content": given[0]} if given else message
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    frames = traceback.extract_tb(error.__traceback__)
+    line = next((frame.lineno for frame in frames[::-1] if frame.filename == "<template>"), None)
+    if isinstance(error, jinja2.TemplateSyntaxError):
+        return {"kind": "syntax", "message": error.message, "line": error.lineno}
+    if isinstance(error, RecursionError | SyntaxError):  # Python's own limits on nesting
+        return {"kind": "failed", "message": "it is nested too deeply", "line": line}
+    kind = "memory" if isinstance(error, MemoryError) else "failed"
+    return {"kind": kind, "message": str(error)[:2000], "line": line}
+
+
+def main(max_memory: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the user's program
+    with suppress(ImportError, ValueError, OSError):  # where the system can, it refuses at once
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (max_memory, max_memory))
+    tasks: dict[str, Any] = {task.__name__: task for task in (check, render, trace)}
+    with suppress(EOFError):
+        while True:
+            name, arguments, seconds = pickle.load(sys.stdin.buffer)
+            faulthandler.dump_traceback_later(seconds + 5, exit=True)  # in case the supervisor died
+            try:
+                answer = json.dumps({"value": tasks[name](*arguments)})
+            except Exception as error:  # a template is a program, and can fail in any way
+                answer = json.dumps(_failure(error))
+            faulthandler.cancel_dump_traceback_later()
+            print(answer, flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
