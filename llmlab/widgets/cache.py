@@ -23,7 +23,7 @@ class CacheExplorer(GeneratingExplorer):
             rows=6,
             layout={"width": "auto", "max_width": "976px"},
         )
-        self._send_button = button("Send this prompt", self.send, "Send it to this context")
+        self._send_button = button("Send this prompt", self.submit, "Send it to this context")
         controls = row(self._send_button, self.stop_button)
         self.children = [self.prompt, controls, self.problem, self.pane]
         context.runs.follow(self._show_latest)
@@ -46,7 +46,7 @@ class CacheExplorer(GeneratingExplorer):
             self._number, self.prompt.value = number, run.prompt.text
             self.redraw()
 
-    def send(self) -> None:
+    def submit(self) -> None:
         """Complete the prompt in the box, with the sampling and stop strings of the run on show."""
         if self.stream:
             return

@@ -7,7 +7,7 @@ import ipywidgets
 import llmlab.widgets
 
 
-def test_no_widget_takes_a_private_name_that_ipywidgets_uses():
+def test_no_widget_takes_a_name_that_ipywidgets_uses():
     modules = [
         importlib.import_module(each.name)
         for each in pkgutil.walk_packages(llmlab.widgets.__path__, "llmlab.widgets.")

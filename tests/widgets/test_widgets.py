@@ -40,7 +40,7 @@ def test_generation_can_be_stopped(tmp_path):
         "html",
     )
     widget.prompt.value = "hello"
-    widget.send()
+    widget.submit()
     widget.wait()
     assert (widget.value.stop.kind, widget.value.text) == ("cancelled", "on andon")
 
@@ -69,13 +69,13 @@ def test_an_error_shows_in_the_widget_and_keeps_the_last_good_prompt(tiny_path):
 def test_the_cache_widget_follows_its_context_and_sends_prompts(model):
     context = llmlab.Context(model)
     widget = llmlab.explore(context)
-    widget.send()
+    widget.submit()
     assert "prompt is empty" in widget.problem.html
     first = context.complete("one two", max_tokens=2, temperature=0)
     click(widget, "request:1")
     assert (widget.value, widget.prompt.value) == (first, "one two")
     widget.prompt.value = "one 2"
-    widget.send()
+    widget.submit()
     widget.wait()
     assert "Reused 4 tokens of the prompt and evaluated 1" in widget.pane.html
 
@@ -86,7 +86,7 @@ def test_sending_a_prompt_of_ids_again_does_not_double_its_bos(tiny_path):
     context.complete(model.tokenizer.encode("abc"), max_tokens=1)
     widget = llmlab.explore(context)
     widget.prompt.value += "d"
-    widget.send()
+    widget.submit()
     widget.wait()
     assert widget.value.prompt.ids == model.tokenizer.encode("abcd")
 
