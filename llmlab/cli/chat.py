@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> None:
     if sys.stdin.isatty():
         tell(f"{model.name}. Ctrl-C interrupts a reply. {HELP}")
     for text in _typed_messages(args):
-        if text == "/clear":
+        if text.strip() == "/clear":
             history = options.system_message(args)
             continue
         try:
@@ -59,7 +59,7 @@ def _turn(context: Context, messages: list[Message], args: argparse.Namespace) -
     messages, dropped = drop_oldest_turns(messages, to_prompt, context.n_ctx - reply_room)
     stream = context.stream(to_prompt(messages), **options.generation_settings(args))
     if dropped:
-        tell(f"[The context is full, so the oldest {words.count(dropped, 'turn')} had to go.]")
+        tell(f"[The context is full, so {words.count(dropped, 'old turn')} had to go.]")
     shown = 0
     try:
         for step in stream:
@@ -88,9 +88,19 @@ def _typed_messages(args: argparse.Namespace) -> Iterator[str]:
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     lines: list[str] = []
-    while (line := _read_line("… " if lines else "> ")) not in (None, "/exit"):
-        lines.append(str(line).removesuffix("\\"))
-        if not str(line).endswith("\\"):
+    while True:
+        try:
+            line = _read_line("… " if lines else "> ")
+        except KeyboardInterrupt:  # at a terminal it drops the half-typed message, as a shell does
+            if not sys.stdin.isatty():
+                raise
+            tell(f"\n{HELP}")
+            lines = []
+            continue
+        if line is None or line.strip() == "/exit":
+            break
+        lines.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
             yield from filter(str.strip, ["\n".join(lines)])
             lines = []
     yield from filter(str.strip, ["\n".join(lines)])

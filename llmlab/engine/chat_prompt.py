@@ -4,30 +4,32 @@ import json
 import warnings
 from typing import TYPE_CHECKING
 
-from llmlab.engine.origins import spellings, tokens_with_origins, warn_if_unsure
+from llmlab.engine.origins import spellings, tokens_with_origins, typed_by_user, warn_if_unsure
+from llmlab.engine.oversights import RENDER_OPTIONS, oversights
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.engine.template_stops import template_stops
 from llmlab.errors import InputError, LLMLabWarning
-from llmlab.templates.normalising import Messages, normalised
+from llmlab.templates.merged import unmerged
+from llmlab.templates.normalising import Messages, normalised, suited_content
 from llmlab.templates.rendered import Rendered
 
 if TYPE_CHECKING:
     from llmlab.engine.model import Model
 
-_RENDER_OPTIONS = {"now", "continue_final_message"}
-
 
 def make_prompt(model: "Model", chat: Chat) -> Prompt:
     tokenizer, template = model.tokenizer, chat.template
-    if ignored := sorted(chat.variables.keys() - template.variables - _RENDER_OPTIONS):
-        read = ", ".join(sorted(template.variables))
-        message = f"The template ignores {', '.join(ignored)}. It reads: {read}."
-        warnings.warn(message, LLMLabWarning, stacklevel=3)
     messages = normalised([dict(message) for message in chat.messages], template)
     rendered = _render(model, chat, messages)
+    for oversight in oversights(chat, messages, rendered):
+        warnings.warn(oversight, LLMLabWarning, stacklevel=3)
+    if len(messages) < len(chat.messages):
+        system = suited_content(chat.messages[0].get("content", ""), "messages[0]", template)
+        rendered = unmerged(rendered, system, messages[0]["content"])
+    variables = {name: v for name, v in chat.variables.items() if name not in RENDER_OPTIONS}
     tokens = tokens_with_origins(rendered, tokenizer, chat.parse_special)
     if not chat.parse_special:
-        inputs = [messages, chat.variables.get("tools"), chat.variables.get("documents")]
+        inputs = [messages, [v for name, v in variables.items() if not name.endswith("_token")]]
         warn_if_unsure(tokens, rendered, json.dumps(inputs, ensure_ascii=False, default=str))
     return Prompt(
         text=rendered.text,
@@ -36,7 +38,7 @@ def make_prompt(model: "Model", chat: Chat) -> Prompt:
         model=model,
         spans=rendered.spans,
         spellings=tuple(spellings(rendered, tokenizer, chat.parse_special)),
-        stops=template_stops(template, tokenizer),
+        stops=template_stops(template, tokenizer, variables),
     )
 
 
@@ -53,6 +55,9 @@ def _render(model: "Model", chat: Chat, messages: Messages) -> Rendered:
     text = rendered.text
     start = len(bos) if vocabulary.add_bos and text.startswith(bos) else 0
     end = len(text.removesuffix(eos)) if vocabulary.add_eos else len(text)
+    if not chat.parse_special:  # then a message's own text is no marker
+        start = 0 if typed_by_user(rendered, 0, start) else start
+        end = len(text) if typed_by_user(rendered, end, len(text)) else end
     return rendered if (start, end) == (0, len(text)) else rendered.part(start, end)
 
 

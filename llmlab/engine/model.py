@@ -24,6 +24,7 @@ from llmlab.gguf import GGUFFile
 from llmlab.ops.kernels import NUMPY, Kernels
 from llmlab.templates.messages import Message, as_messages
 from llmlab.templates.named import TemplateLike, find_template, named
+from llmlab.templates.normalising import stands_alone
 from llmlab.templates.template import Template
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.transformer.decoder import Decoder
@@ -165,10 +166,13 @@ class Model:
         Unless the message is the assistant's, its turn is opened after it. `options` go to `prompt`.
         """
         options.setdefault("now", datetime.now())  # or a tick of the clock could pass for a rewrite
-        earlier, [new] = as_messages(messages), as_messages([message])
+        *earlier, new = as_messages([*as_messages(messages), message])
         opens = options.pop("add_generation_prompt", new["role"].lower() != "assistant")
-        before = self.prompt(earlier, False, **options) if earlier else Prompt("", (), model=self)
-        return addition(before, self.prompt([*earlier, new], opens, **options))
+        after = self.prompt([*earlier, new], opens, **options)
+        assert after.chat is not None
+        if not stands_alone(earlier, after.chat.template):
+            return addition(Prompt("", (), model=self), after)
+        return addition(self.prompt(earlier, False, **options), after)
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""

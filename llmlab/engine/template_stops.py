@@ -1,11 +1,13 @@
 """Where a reply should end, according to the template that the prompt was made with."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from llmlab.templates.template import Template
-from llmlab.templates.turns import find_turns
+from llmlab.templates.turns import Turns, find_turns
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
 
@@ -18,19 +20,27 @@ class TemplateStops:
     words: tuple[str, ...] = ()
 
 
-@lru_cache(maxsize=32)
-def template_stops(template: Template, tokenizer: Tokenizer) -> TemplateStops:
+def template_stops(
+    template: Template, tokenizer: Tokenizer, variables: Mapping[str, Any]
+) -> TemplateStops:
     """A reply ends at the marker that closes it, or else at the one that opens the user's turn.
 
     A marker that is one special token in this vocabulary gives an id, and any other a string.
     """
-    vocabulary = tokenizer.vocabulary
-    turns = find_turns(template, vocabulary.role_text("bos"), vocabulary.role_text("eos"))
+    bos, eos = (
+        str(variables.get(f"{role}_token", tokenizer.vocabulary.role_text(role)))
+        for role in ("bos", "eos")
+    )
+    # Some templates render nothing without their tools or other variables.
+    turns = _plain_turns(template, bos, eos) or find_turns(
+        template, **{"bos_token": bos, "eos_token": eos, **variables}
+    )
     if turns is None:
         return TemplateStops()
     closer = _first_marker(turns.after_last_reply, tokenizer)
     spelled = closer.text if isinstance(closer, Token) else closer or ""
-    opener = _first_marker(turns.after_reply.lstrip().removeprefix(spelled), tokenizer)
+    rest = turns.after_reply.lstrip().removeprefix(spelled) if closer else turns.after_reply
+    opener = _first_marker(rest, tokenizer)
     if closer and isinstance(opener, Token):
         opener = None  # it opens other things too, as <|start|> does within one gpt-oss reply
     return TemplateStops(
@@ -39,7 +49,14 @@ def template_stops(template: Template, tokenizer: Tokenizer) -> TemplateStops:
     )
 
 
+@lru_cache(maxsize=32)
+def _plain_turns(template: Template, bos: str, eos: str) -> Turns | None:
+    return find_turns(template, bos_token=bos, eos_token=eos)
+
+
 def _first_marker(text: str, tokenizer: Tokenizer) -> Token | str | None:
+    if short_label := re.match(r"\s*(\n\w:)", text):  # "Q:" is a marker only where a line starts
+        return short_label[1]
     text = text.lstrip()
     special = next((t for t in tokenizer.tokenize(text, add_special=False) if t.special), None)
     if special and special.start == 0:

@@ -22,7 +22,7 @@ def detect_family(template: Template) -> str | None:
 
 
 def _markers(template: Template) -> tuple[str, str] | None:
-    turns = find_turns(template, TOKENS["bos_token"], TOKENS["eos_token"])
+    turns = find_turns(template, **TOKENS) or find_turns(template, tools=[], **TOKENS)
     if turns is None:
         return None
     before, after = (

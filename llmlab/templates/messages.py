@@ -24,7 +24,10 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 def as_messages(given: Any) -> list[dict[str, Any]]:
     """A checked copy, from a list of messages, {"messages": [...]}, or ShareGPT's from and value."""
     if isinstance(given, Mapping):
+        system = given.get("system")  # where Anthropic's requests and ShareGPT's records have it
         given = next((given[name] for name in _WRAPPERS if name in given), None)
+        if system and isinstance(given, list | tuple):
+            given = [{"role": "system", "content": system}, *given]
     if not isinstance(given, list | tuple):
         raise InputError(f"messages must be a list, such as [{_EXAMPLE}].")
     if len(given) > MAX_MESSAGES:
@@ -87,7 +90,8 @@ def _message(given: Any, path: str) -> dict[str, Any]:
         raise InputError(f"{path} needs a role and content, as in {_EXAMPLE}.")
     check_text(f"{path}.role", message["role"])
     # A null field is the same as a missing one, in transformers as in OpenAI's API.
-    return {name: value for name, value in message.items() if value is not None}
+    message = {name: value for name, value in message.items() if value is not None}
+    return message if "content" in message or "tool_calls" in message else message | {"content": ""}
 
 
 def _json_values(text: str, path: Path) -> list[Any]:

@@ -29,7 +29,8 @@ def find_template(given: TemplateLike, variants: Mapping[str, str] | None = None
         return given
     check_type("template", given, str | os.PathLike, "Jinja source, a name, a file or a Template")
     if isinstance(given, str):
-        variants, name = variants or {}, given.strip().lower()
+        variants = variants or {}
+        name = given if given in variants else given.strip().lower()
         if _has_jinja(given):
             return Template(given.removeprefix("\ufeff"))
         if name in variants or name in FORMATS:

@@ -21,13 +21,19 @@ def normalised(messages: Messages, template: Template) -> Messages:
     return result
 
 
+def stands_alone(messages: Messages, template: Template) -> bool:
+    """Whether these make a prompt. A system message may need a next one to be put in."""
+    roles = [message["role"].strip().lower() for message in messages]
+    return _takes_system(template) if roles in (["system"], ["developer"]) else bool(messages)
+
+
 def _message(message: dict[str, Any], path: str, template: Template) -> dict[str, Any]:
     role = message["role"].strip().lower()
     if role == "developer" and "<|channel|>" not in template.source:  # gpt-oss has both roles
         role = "system"
     result = message | {
         "role": role,
-        "content": _content(message.get("content", ""), path, template),
+        "content": suited_content(message.get("content", ""), path, template),
     }
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
@@ -38,7 +44,7 @@ def _message(message: dict[str, Any], path: str, template: Template) -> dict[str
     return result
 
 
-def _content(content: Any, path: str, template: Template) -> Any:
+def suited_content(content: Any, path: str, template: Template) -> Any:
     if isinstance(content, str):
         needs_parts = not _takes_text(template) and _takes_parts(template)
         return [{"type": "text", "text": content}] if needs_parts else content
@@ -120,10 +126,10 @@ def _takes_parts(template: Template) -> bool:
 
 @lru_cache(maxsize=64)
 def _takes_system(template: Template) -> bool:
-    # A template that fails even without a system message is left to give its own error.
-    return _shows_mark(template, [{"role": "system", "content": MARK}, _USER]) or not _takes_text(
-        template
-    )
+    if not (_takes_text(template) or _takes_parts(template)):
+        return True  # it fails even without a system message, and is left to give its own error
+    chat = [{"role": "system", "content": MARK}, _USER]
+    return _shows_mark(template, [_message(m, "", template) for m in chat])
 
 
 @lru_cache(maxsize=64)

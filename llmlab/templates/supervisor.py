@@ -89,6 +89,16 @@ _worker: Worker | None = None
 _lock = threading.Lock()
 
 
+def _new_lock() -> None:
+    """A forked child would inherit a lock that another thread holds, and wait for ever."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
+
+
 def run(task: str, *arguments: Any, seconds: float | None = None) -> Any:
     """Call one of the functions in `worker.py`."""
     global _worker

@@ -1,6 +1,7 @@
 """What a template writes around a reply, found by rendering a conversation of marks."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from llmlab.templates.template import Template
 
@@ -19,11 +20,9 @@ class Turns:
     after_last_reply: str  # the same, when nothing follows
 
 
-def find_turns(template: Template, bos: str, eos: str) -> Turns | None:
+def find_turns(template: Template, **variables: Any) -> Turns | None:
     """None if the template refuses a plain conversation, or drops a part of it."""
-    whole, finished = (
-        template.probe(PROBE[:n], bos_token=bos, eos_token=eos) or "" for n in (3, 2)
-    )
+    whole, finished = (template.probe(PROBE[:n], False, **variables) or "" for n in (3, 2))
     if not all(mark in whole for mark in (ASKS, ANSWERS, ASKS_AGAIN)) or ANSWERS not in finished:
         return None
     before, _, after = whole.rpartition(ASKS)[2].partition(ANSWERS)

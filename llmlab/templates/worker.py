@@ -22,7 +22,6 @@ from llmlab.templates.environment import MAX_TEXT, TooLarge, make_environment
 from llmlab.templates.traced import joined, runs_of
 from llmlab.templates.tracing import compile_traced, tag_input
 
-TRACED_INPUTS = ("messages", "tools", "documents")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -38,7 +37,10 @@ def render(source: str, inputs: dict[str, Any], now: datetime) -> str:
 
 def trace(source: str, inputs: dict[str, Any], now: datetime) -> tuple[str, list[Any]]:
     """The text again, with runs of (length, origin)."""
-    inputs = {k: tag_input(value, k if k in TRACED_INPUTS else None) for k, value in inputs.items()}
+    # bos_token and its kin are the template's own markers. All else is somebody's text.
+    inputs = {
+        k: tag_input(value, None if k.endswith("_token") else k) for k, value in inputs.items()
+    }
     text = joined(_chunks(_compiled(source, traced=True), inputs, now))
     runs = groupby(runs_of(text), key=lambda run: run[1])
     return text, [(sum(length for length, _ in same), origin) for origin, same in runs]

@@ -39,7 +39,7 @@ def test_flags_choose_the_template_and_the_stop_strings(chat, model, passes):
 def test_when_the_context_fills_old_turns_go_and_the_user_is_told(chat):
     code, out, err = chat(b"one\ntwo\nthree\nfour\n", "-sys", "Hi", "-c", 90)
     assert (code, out) == (0, "AB\n" * 4)
-    assert "the oldest 1 turn had to go" in err
+    assert "so 1 old turn had to go" in err
 
 
 def test_ctrl_c_ends_the_reply_and_not_the_chat(chat, monkeypatch):

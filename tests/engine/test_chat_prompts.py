@@ -124,7 +124,7 @@ def test_a_given_template_that_does_not_parse_falls_back_with_its_line(tiny_path
         ("vicuna", {2}, ("USER:",)),
         ("llama2", {2}, ()),
         ("llama3", set(), ("<|eot_id|>", "<|start_header_id|>")),
-        ("{% for m in messages %}Q: {{ m.content }}\n{% endfor %}", set(), ()),
+        ("{% for m in messages %}> {{ m.content }}\n{% endfor %}", set(), ()),
         ("{% for m in messages %}<|im_start|>{{ m.content }}{% endfor %}", {1}, ()),
     ],
 )
@@ -220,3 +220,95 @@ def test_prompt_ids_are_llama_servers(smol):
                 smol.prompt(messages, parse_special=messages == [user(ATTACK)]).ids
                 == theirs["tokens"]
             )
+
+
+NO_SYSTEM = (
+    "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' }}BODY;{% endfor %}"
+)
+
+
+@pytest.mark.filterwarnings("ignore:This template has no system role")
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "{{ m.content | trim }}",
+            [("S\n", "[0].content"), ("one", "[1].content"), ("two", "[2].content")],
+        ),
+        (
+            "{% for p in m.content %}{{ p.text }}{% endfor %}",
+            [
+                (" S", "[0].content[0].text"),
+                ("one", "[1].content[0].text"),
+                ("two", "[2].content[0].text"),
+            ],
+        ),
+    ],
+)
+def test_origins_name_the_messages_as_given_after_a_merge(model, body, expected):
+    chat = [{"role": "system", "content": " S"}, user("one"), assistant("two")]
+    prompt = model.with_template(NO_SYSTEM.replace("BODY", body)).prompt(chat, False)
+    origins = [(prompt.text[s.start : s.end], s.path[8:]) for s in prompt.spans if s.path]
+    assert origins == expected
+
+
+@pytest.mark.filterwarnings("ignore:This template has no system role")
+def test_a_user_can_be_added_to_a_system_message_that_cannot_stand_alone(model):
+    chosen = model.with_template(NO_SYSTEM.replace("BODY", "{{ m.content }}"))
+    assert chosen.addition([SYSTEM], user("Hi")).text == "Keep it brief.\nHi;"
+
+
+def test_a_template_that_needs_its_tools_still_has_stops_and_a_family(model):
+    chosen = model.with_template("{{ tools | length }}" + named("chatml").source)
+    assert chosen.prompt(CHAT, tools=TOOLS).stops.ids == {2}
+    assert chosen.template.family == "chatml"
+
+
+def test_stops_follow_a_given_eos_and_a_one_letter_label(model):
+    assert model.with_template("vicuna").prompt(CHAT, eos_token="<|endoftext|>").stops.ids == {0}
+    source = "{% for m in messages %}{{ 'Q' if m.role == 'user' else 'A' }}: {{ m.content }}\n{% endfor %}"
+    assert model.with_template(source).prompt(CHAT).stops.words == ("\nQ:",)
+
+
+def test_a_variable_stays_text_too(model):
+    prompt = model.with_template("{{ functions }}{{ eos_token }}").prompt(CHAT, functions=ATTACK)
+    assert [token.id for token in prompt.tokens if token.special] == [2]
+    assert prompt.spellings[0].token.path == "functions"
+
+
+def test_a_message_that_spells_bos_or_eos_keeps_it(tiny_path):
+    adds = {f"tokenizer.ggml.add_{role}_token": True for role in ("bos", "eos")}
+    model = llmlab.load(tiny_path, overrides=adds, template="{{ messages[0].content }}")
+    text = "a".join(model.tokenizer.vocabulary.role_text(role) for role in ("bos", "eos"))
+    assert model.prompt([user(text)]).text == text
+
+
+def test_null_content_is_empty_wherever_messages_go(model):
+    chat = [user("a"), assistant(None)]
+    assert (
+        model.addition(chat, user("b")).after.text
+        == model.prompt([user("a"), assistant(""), user("b")]).text
+    )
+
+
+def test_a_system_field_beside_the_messages_is_not_lost(model):
+    request = {"system": SYSTEM["content"], "messages": [user("a")]}
+    assert model.prompt(request).text == model.prompt([SYSTEM, user("a")]).text
+
+
+def test_a_variant_may_have_capitals(tiny_path):
+    model = llmlab.load(tiny_path, overrides={"tokenizer.chat_template.RAG": "{{ 'rag' }}"})
+    assert model.with_template("RAG").prompt(CHAT).text == "rag"
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "words"),
+    [
+        ("chatml", calling("{}", ""), "leaves the tool calls out"),
+        ("{{ messages[0].contnet }}", CHAT, "prints no message's content"),
+        (r"user\n{{ messages[0].content }}", CHAT, "a backslash and an n"),
+    ],
+)
+def test_what_a_template_gets_wrong_without_failing_has_a_warning(model, template, messages, words):
+    with pytest.warns(llmlab.LLMLabWarning, match=words):
+        model.with_template(template).prompt(messages)

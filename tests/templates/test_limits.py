@@ -1,5 +1,9 @@
+import multiprocessing
+import os
+
 import pytest
 
+import llmlab
 from llmlab import LLMLabError, Template
 from llmlab.templates import supervisor
 
@@ -71,3 +75,15 @@ def test_after_ctrl_c_the_next_render_gets_its_own_answer(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             first.render(HELLO)
     assert second.render(HELLO).text == "2"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_render_can_render():
+    child = multiprocessing.get_context("fork").Process(
+        target=llmlab.Template, args=("{{ 1 }}",), daemon=True
+    )
+    with supervisor._lock:
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
