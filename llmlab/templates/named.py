@@ -54,7 +54,7 @@ def read_template(path: Path) -> Template:
                 f"{path} is {size:,} bytes, and a template's limit is {MAX_SOURCE_BYTES:,}."
             )
     source = read_text(path)
-    if re.match(r'\s*\{\s*"', source):
+    if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', source):
         source = _from_config(read_json_object(path).get("chat_template"), path)
     if re.search(r"^(FROM|TEMPLATE) ", source, re.MULTILINE) and "{%" not in source:
         raise NotJinjaError(

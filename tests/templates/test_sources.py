@@ -130,3 +130,10 @@ def test_each_format_is_detected_as_itself_however_it_is_written():
     assert len(FORMATS) == 17
     assert [named(name).family for name in FORMATS] == list(FORMATS)
     assert (Template(tiny.CHATML).family, Template("{{ messages }}").family) == ("chatml", None)
+
+
+def test_a_broken_config_is_not_taken_for_jinja(tmp_path):
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text('// copied\n{"chat_template": "{{ messages }}"}')
+    with pytest.raises(LLMLabError, match="JSON"):
+        find_template(path)
