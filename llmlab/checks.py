@@ -158,4 +158,6 @@ def some_of(names: Sequence[str], most: int = 12) -> str:
 
 
 def _span(low: float, high: float) -> str:
+    if low == -math.inf:
+        return "that is finite"
     return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

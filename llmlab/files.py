@@ -45,7 +45,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     """A JSON file that holds one object."""
     try:
         value = json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise FileError(f"{path} should hold a JSON object, between braces.")

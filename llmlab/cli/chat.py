@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from llmlab.cli import options
+from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
 from llmlab.engine.context import Context
 from llmlab.engine.history import drop_oldest_turns
@@ -30,12 +30,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="say why each reply stopped, and what it reused",
     )
-    options.add_generation(parser)
+    generation.add_flags(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     model = options.load_model(args)
-    context = Context(model, args.ctx_size or model.trained_length)
+    context = generation.context(model, args)
     history = options.system_message(args)
     if sys.stdin.isatty():
         tell(f"{model.name}. Ctrl-C interrupts a reply. {HELP}")
@@ -57,7 +57,7 @@ def _turn(context: Context, messages: list[Message], args: argparse.Namespace) -
 
     reply_room = min(args.n_predict or context.n_ctx, context.n_ctx // 4)
     messages, dropped = drop_oldest_turns(messages, to_prompt, context.n_ctx - reply_room)
-    stream = context.stream(to_prompt(messages), **options.generation_settings(args))
+    stream = context.stream(to_prompt(messages), **generation.settings(args))
     if dropped:
         tell(f"[The context is full, so {words.count(dropped, 'old turn')} had to go.]")
     shown = 0
@@ -74,7 +74,7 @@ def _turn(context: Context, messages: list[Message], args: argparse.Namespace) -
 
 
 def _remark(run: Run, verbose: bool) -> None:
-    if verbose or run.stop.kind not in (StopKind.EOS, StopKind.WORD):
+    if verbose or run.shifts or run.stop.kind not in (StopKind.EOS, StopKind.WORD):
         tell(f"[{words.why_stopped(run)}{f' {words.cache_story(run.cache)}' * verbose}]")
 
 

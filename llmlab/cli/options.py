@@ -5,14 +5,12 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 from llmlab.engine.loading import load
 from llmlab.engine.model import Model
 from llmlab.errors import InputError
 from llmlab.files import as_path, read_text
-from llmlab.sampling.settings import Sampling
 from llmlab.templates.messages import Message
 from llmlab.templates.named import FORMATS
 
@@ -155,33 +153,15 @@ def typed(text: str, args: argparse.Namespace) -> str:
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
 
 
-def add_generation(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("-n", "--n-predict", "--predict", type=count_or_none, metavar="N",
-        help="the most tokens to generate (default: -1, no limit)")  # fmt: skip
-    add("-c", "--ctx-size", type=int, default=2048, metavar="N",
-        help="tokens for prompt and reply (default: 2048; 0 is the model's most)")  # fmt: skip
-    add("-r", "--reverse-prompt", "--stop", action="append", default=[], metavar="TEXT",
-        help="stop at this text; may be repeated; write -r=--- for text that starts with -")  # fmt: skip
-    group = parser.add_argument_group("sampling")
-    for flags, name, kind, meaning in (
-        (["--temp", "--temperature"], "temperature", float, "0 always takes the best token"),
-        (["--top-k"], "top_k", int, "0 is off"),
-        (["--top-p"], "top_p", float, "1 is off"),
-        (["--min-p"], "min_p", float, "0 is off"),
-    ):
-        help = f"{meaning} (default: {getattr(Sampling(), name)})"
-        group.add_argument(*flags, dest=name, type=kind, metavar="N", help=help)
-    group.add_argument("-s", "--seed", type=count_or_none, metavar="N", help="(default: random)")
+def add_cache_type(parser: argparse._ActionsContainer) -> None:
+    for short, half in (("k", "keys"), ("v", "values")):
+        help = f"how the cache stores {half}: f32 (the default), f16, q8_0 or q4_0"
+        flags = (f"-ct{short}", f"--cache-type-{short}")
+        parser.add_argument(*flags, default="F32", metavar="TYPE", help=help)
 
 
-def generation_settings(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name) for name in asdict(Sampling())}
-    given |= {
-        "max_tokens": args.n_predict,
-        "stop": [typed(word, args) for word in args.reverse_prompt],
-    }
-    return {name: value for name, value in given.items() if value is not None}
+def cache_type(args: argparse.Namespace) -> str:
+    return f"{args.cache_type_k}/{args.cache_type_v}"
 
 
 def count_or_none(text: str) -> int | None:

@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import asdict
+from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json
@@ -21,13 +22,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--chunks", type=options.count_or_none, metavar="N", help="use only the first N chunks")
     add("--reference", metavar="MODEL", help="compare with this model, on every token")
+    options.add_cache_type(parser)
     options.add_json(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
+    how: dict[str, Any] = {"cache_type": options.cache_type(args), "progress": True}
     if args.reference is None:
-        result = perplexity(model, text, args.ctx_size, args.chunks, progress=True)
+        result = perplexity(model, text, args.ctx_size, args.chunks, **how)
         return show_json(asdict(result)) if args.json else show(perplexity_sentence(result))
     reference = load(args.reference, memory_budget=args.memory_budget)
     if args.chunks is not None:
@@ -35,7 +38,7 @@ def main(args: argparse.Namespace) -> None:
             : args.chunks * args.ctx_size + 1
         ]
         text = text[: max((token.end or 0 for token in tokens), default=0)]
-    both = compare(reference, model, text, args.ctx_size, progress=True)
+    both = compare(reference, model, text, args.ctx_size, **how)
     if args.json:
         names = ("names", "perplexities", "mean_kl", "agreement")
         return show_json(

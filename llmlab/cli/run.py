@@ -2,9 +2,9 @@
 
 import argparse
 
-from llmlab.cli import options
+from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
-from llmlab.engine.context import Context
+from llmlab.files import as_path, check_not_input
 from llmlab.stopping.rules import StopKind
 from llmlab.views import words
 
@@ -15,14 +15,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--chat", action="store_true", help="send the text as a user's message, not as raw text"
     )
-    options.add_generation(parser)
+    parser.add_argument(
+        "--prompt-cache", type=as_path, metavar="FILE", help="keep the KV cache here between runs"
+    )
+    parser.add_argument("--save-run", type=as_path, metavar="FILE", help="write the run as JSON")
+    generation.add_flags(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
-    stream = Context(model, args.ctx_size or model.trained_length).stream(
+    if args.save_run:
+        inputs = [as_path(path) for path in (args.file, args.prompt_cache) if path]
+        check_not_input(args.save_run, [*inputs, *model.file.paths])
+    context = generation.context(model, args)
+    if args.prompt_cache and args.prompt_cache.exists():
+        context.restore_slot(args.prompt_cache)
+    stream = context.stream(
         model.prompt([{"role": "user", "content": text}]) if args.chat else text,
-        **options.generation_settings(args),
+        **generation.settings(args),
     )
     for step in stream:
         show(step.text, end="")
@@ -31,3 +41,8 @@ def main(args: argparse.Namespace) -> None:
     tell(f"{words.why_stopped(run)} Seed {run.sampling.seed}, {run.seconds:.1f} s.")
     if run.stop.kind == StopKind.EOS and not run.text.strip() and not args.chat:
         tell("The model took the text as finished. To ask it a question, add --chat.")
+    if args.save_run:
+        run.save(args.save_run)
+    if args.prompt_cache:
+        tell(words.cache_story(run.cache))
+        context.save_slot(args.prompt_cache)

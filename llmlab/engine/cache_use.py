@@ -1,19 +1,29 @@
 """The record of what a request got from the cache, and why it did not get more."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from llmlab.cache.plan import plan_reuse
 from llmlab.tokenizer.token import Token
-from llmlab.tokenizer.tokenizer import Tokenizer
 
 
 class Cause(StrEnum):
-    COLD = "cold"  # the cache was empty
-    EXTENDED = "extended"  # the prompt goes on from what was cached
+    COLD = "cold"  # the slot was empty
+    EXTENDED = "extended"  # the prompt goes on from the last one
     REPEATED = "repeated"  # the same prompt as before, or a prefix of it
-    EDITED = "edited"  # the prompt parts ways with what was cached
+    EDITED = "edited"  # the input changed
+    HISTORY_REWRITTEN = "history-rewritten"  # the template writes an old turn differently now
+    RETOKENIZED = "retokenized"  # the same text, cut into other tokens
+    CLOCK = "clock"  # the template prints the date or the time
+    EVICTED = "evicted"  # it was cached once, and something has pushed it out
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first place where the prompt and the cache part ways."""
+
+    position: int
+    token: Token  # the prompt's, which knows its template line and its message
+    cached: Token | None  # what the cache had there; None if it ended
 
 
 @dataclass(frozen=True)
@@ -26,25 +36,12 @@ class CacheUse:
     reused: int
     evaluated: int
     cause: Cause
-    lost: tuple[Token, ...] = field(repr=False)  # what the cache held after the reused tokens
+    difference: Difference | None = field(default=None, repr=False)
+    lost: tuple[Token, ...] = field(default=(), repr=False)  # thrown out of the slot
+    evicted: int = field(default=0, repr=False)  # of the evaluated, those that were once cached
+    shared: int = field(default=0, repr=False)  # of the reused, those of the shared prefix
+    slot: int | None = field(default=None, repr=False)  # None if it never got one
 
     @property
     def dropped(self) -> int:
         return len(self.lost)
-
-
-def explain_reuse(
-    cached: Sequence[int], last_prompt_length: int, prompt: Sequence[int], tokenizer: Tokenizer
-) -> CacheUse:
-    """`cached` is the last prompt, followed by the reply to it."""
-    plan = plan_reuse(cached, prompt)
-    if not cached:
-        cause = Cause.COLD
-    elif plan.shared == len(prompt) <= last_prompt_length:
-        cause = Cause.REPEATED
-    elif plan.shared == min(len(cached), len(prompt)):
-        cause = Cause.EXTENDED
-    else:
-        cause = Cause.EDITED
-    lost = tuple(tokenizer.tokens(cached[plan.reused :]))
-    return CacheUse(plan.reused, plan.evaluated, cause, lost)

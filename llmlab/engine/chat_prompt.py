@@ -42,6 +42,11 @@ def make_prompt(model: "Model", chat: Chat) -> Prompt:
     )
 
 
+def render_chat(model: "Model", chat: Chat) -> Rendered:
+    """The prompt's text alone."""
+    return _render(model, chat, normalised([dict(m) for m in chat.messages], chat.template))
+
+
 def _render(model: "Model", chat: Chat, messages: Messages) -> Rendered:
     vocabulary = model.tokenizer.vocabulary
     bos, eos = vocabulary.role_text("bos"), vocabulary.role_text("eos")
@@ -50,7 +55,7 @@ def _render(model: "Model", chat: Chat, messages: Messages) -> Rendered:
         variables["continue_final_message"] = chat.add_generation_prompt and _ends_in_reply(
             messages
         )
-    rendered = chat.template.render(messages, chat.add_generation_prompt, **variables)
+    rendered = chat.template.render(messages, chat.add_generation_prompt, now=chat.now, **variables)
     # Where the tokenizer adds these itself, the template's would be a second one.
     text = rendered.text
     start = len(bos) if vocabulary.add_bos and text.startswith(bos) else 0

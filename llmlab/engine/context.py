@@ -1,50 +1,96 @@
 """A context: the place where requests are made, and where their cache lives between them."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
+from llmlab.cache.storage import plain_type
 from llmlab.checks import check_count, check_memory, check_type
+from llmlab.engine.cache_use import CacheUse
+from llmlab.engine.forecast import Asked, prompt_of
+from llmlab.engine.job import Job
 from llmlab.engine.log import RunLog
 from llmlab.engine.model import Model
-from llmlab.engine.prompt import PromptLike
+from llmlab.engine.pool import Pool
+from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
 from llmlab.engine.reply import Reply
-from llmlab.engine.request import make_request
+from llmlab.engine.request import make_request, settings_of
 from llmlab.engine.run import Run
+from llmlab.engine.scheduler import Scheduler
+from llmlab.engine.shared_prefix import SharedPrefix, evaluate_prefix
 from llmlab.engine.slot import Slot
+from llmlab.engine.slot_file import read_slot, write_slot
+from llmlab.engine.step import Step
 from llmlab.engine.stream import Stream
 from llmlab.errors import InputError
+from llmlab.files import PathLike, as_path
 from llmlab.templates.messages import Message
+
+MAX_SLOTS = 256
 
 
 class Context:
     """Generates with `model`, and reuses what it can of one request for the next.
 
     `n_ctx` is the most tokens that a prompt and its reply may have together. As in llama-server,
-    it is cut down to the length that the model was trained on.
+    it is cut down to the length that the model was trained on. Each of the `slots` has a cache of
+    that size, stored as `cache_type`. `shared_prefix` is text that goes before every prompt.
     """
 
-    def __init__(self, model: Model, n_ctx: int = 2048) -> None:
+    def __init__(
+        self,
+        model: Model,
+        n_ctx: int = 2048,
+        slots: int = 1,
+        shared_prefix: str | None = None,
+        *,
+        cache_type: str = "F32",
+    ) -> None:
         check_type("model", model, Model, "what llmlab.load() gives")
         check_count("n_ctx", n_ctx, low=2)
+        check_count("slots", slots, low=1, high=MAX_SLOTS)
         shape = model.decoder.config.cache_shape
-        self.model = model
+        self.model, self.cache_type = model, plain_type(cache_type)
         self.n_ctx = min(int(n_ctx), model.trained_length)
-        check_memory(
-            f"A cache of {self.n_ctx:,} tokens", shape.nbytes(self.n_ctx), "Lower n_ctx (-c)."
-        )
+        tokens = self.n_ctx * int(slots)
+        advice = "Lower n_ctx (-c)" + (" or slots." if slots > 1 else ".")
+        check_memory(f"A cache of {tokens:,} tokens", shape.nbytes(tokens, cache_type), advice)
         self.runs = RunLog()
-        self._slot = Slot(model, self.n_ctx)
+        self._pool = Pool(model, self.n_ctx, slots, self.cache_type)
+        self._scheduler = Scheduler(self._pool, self.runs)
+        self._prefix: SharedPrefix | None = None
+        self.shared_prefix = shared_prefix
 
     def __repr__(self) -> str:
-        return f"<Context on {self.model.name!r}: {len(self._slot.cache)} of {self.n_ctx} tokens>"
+        lengths = ", ".join(str(len(slot.cache)) for slot in self.slots)
+        return f"<Context on {self.model.name!r}: {lengths} of {self.n_ctx} tokens>"
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return self._pool.slots
+
+    @property
+    def shared_prefix(self) -> str | None:
+        """Setting it evaluates the new one. Requests that were already made keep the old."""
+        return self._prefix.text if self._prefix else None
+
+    @shared_prefix.setter
+    def shared_prefix(self, text: str | None) -> None:
+        check_type("shared_prefix", text, str | None, "text")
+        if not text:
+            self._prefix = None
+        elif text != self.shared_prefix:
+            with self._scheduler.turn():
+                self._prefix = evaluate_prefix(self.model, text, self._pool.new_cache())
 
     def complete(self, prompt: PromptLike, **settings: Any) -> Run:
         """Continue `prompt`, which is text, ids or a `Prompt`.
 
-        The settings are `max_tokens` (no limit by default), `stop` (one string or several),
-        `template_stops` (whether to stop where a prompt's template ends a turn; it is on), and
-        the fields of `Sampling`, either one by one or together as `sampling`.
+        The settings are the fields of `Sampling`, one by one or together as `sampling`, and:
+        - to stop: `max_tokens`, `stop`, `stop_ids`, `extra_stop_ids` and `template_stops`;
+        - for the cache: `cache_prompt`, `id_slot`, `context_shift`, `n_keep` and `n_discard`.
         """
         return self.stream(prompt, **settings).result()
 
@@ -54,20 +100,82 @@ class Context:
             raise InputError("messages is empty, so there is nothing to answer.")
         return self.complete(self.model.prompt(messages), **settings)
 
+    def complete_many(self, prompts: Iterable[PromptLike], **settings: Any) -> list[Run]:
+        """Like `complete` for each. As many as there are slots go through the model together."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError("prompts must be a list of prompts. For just one, use complete.")
+        # All are checked before any runs. Only some queue at once, since each pass reads the queue.
+        jobs = [self._job(prompt, settings) for prompt in prompts]
+        streams, runs = (Stream(job, self._scheduler).start() for job in jobs), []
+        queued = deque(islice(streams, 2 * MAX_SLOTS))
+        try:
+            while queued:
+                runs.append(queued[0].result())
+                queued.popleft()
+                queued.extend(islice(streams, 1))
+        finally:
+            for stream in queued:
+                stream.close()
+        return runs
+
     def stream(self, prompt: PromptLike, **settings: Any) -> Stream:
         """Like `complete`, but gives each step as soon as it is made."""
-        request = make_request(self.model, self.n_ctx, prompt, settings)
-        return self._start(Reply(request, self.model.tokenizer))
+        return Stream(self._job(prompt, settings), self._scheduler)
 
     def branch(self, run: Run, step: int, token_id: int) -> Stream:
         """What if `run` had taken another token at `step`? It goes on with the same settings."""
         check_type("run", run, Run, "a Run")
         check_count("step", step, high=len(run.steps) - 1)
         check_count("token_id", token_id, high=len(self.model.tokenizer) - 1)
-        request = make_request(self.model, self.n_ctx, run.prompt, {"sampling": run.sampling})
-        request = replace(request, rules=replace(run.request.rules, room=request.rules.room))
-        check_count("step", step, high=request.rules.room - 1)
-        return self._start(Reply(request, self.model.tokenizer, run.steps[:step], int(token_id)))
+        settings = settings_of(run.request, self.model)
+        job = self._job(run.prompt, settings, run.steps[:step], int(token_id))
+        if (room := job.request.rules.room) is not None:
+            check_count("step", step, high=room - 1)
+        return Stream(job, self._scheduler)
 
-    def _start(self, reply: Reply) -> Stream:
-        return Stream(reply, self._slot, self.runs, self.model.kernels.name)
+    def forecast(self, prompt: Asked) -> CacheUse:
+        """What `prompt`, or a list of messages, would get from the cache. Nothing is run."""
+        prefix = self._prefix
+        whole = self._with_prefix(prompt_of(self.model, prompt), prefix)
+        with self._scheduler.turn():
+            slot = self._pool.choose(self._scheduler.free_slots() or self.slots, whole)
+            return self._pool.forecast(slot, whole, prefix)
+
+    def save_slot(self, path: PathLike, slot: int | None = None) -> Path:
+        """Write a slot to a file: by default, the one that was used last."""
+        path = as_path(path)
+        with self._scheduler.turn():
+            newest = max(self.slots, key=lambda slot: slot.last_used)
+            write_slot(path, self.model, self._slot(slot, newest))
+        return path
+
+    def restore_slot(self, path: PathLike, slot: int | None = None) -> Slot:
+        """Read a saved slot into one of these: by default, the one that has waited longest."""
+        with self._scheduler.turn():
+            among = self._scheduler.free_slots() or self.slots
+            target = self._slot(slot, min(reversed(among), key=lambda slot: slot.last_used))
+            cached, stored = read_slot(as_path(path), self.model, target.cache)
+            self._scheduler.vacate(target)
+            self._pool.restore(target, cached, stored)
+        return target
+
+    def _slot(self, number: int | None, default: Slot) -> Slot:
+        if number is None:
+            return default
+        check_count("slot", number, high=len(self.slots) - 1)
+        return self.slots[number]
+
+    def _with_prefix(self, prompt: Prompt, prefix: SharedPrefix | None) -> Prompt:
+        return prefix.before(prompt, self.model.tokenizer) if prefix else prompt
+
+    def _job(
+        self,
+        prompt: PromptLike,
+        settings: Mapping[str, Any],
+        earlier: Sequence[Step] = (),
+        force: int | None = None,
+    ) -> Job:
+        prefix = self._prefix  # read once, since another thread may replace it
+        whole = self._with_prefix(as_prompt(self.model, prompt), prefix)
+        request = make_request(self.model, self.n_ctx, len(self.slots), whole, settings)
+        return Job(Reply(request, self.model.tokenizer, earlier, force), self._pool, prefix)

@@ -30,5 +30,5 @@ def geometry(decoder: Decoder) -> Geometry:
         frequencies=tuple(
             layer.rope.frequencies if rotate else np.empty(0) for layer in decoder.layers
         ),
-        pairing=rotate.__name__.removeprefix("rotate_") if rotate else None,
+        pairing=rotate.__name__.rpartition("_")[2] if rotate else None,
     )

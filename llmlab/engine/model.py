@@ -14,14 +14,19 @@ from llmlab.arrays import Floats
 from llmlab.checks import check_count, check_memory
 from llmlab.engine.activations import Activations, record
 from llmlab.engine.addition import Addition, addition
+from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.chat_prompt import make_prompt
+from llmlab.engine.forecast import Asked, forecast
 from llmlab.engine.geometry import Geometry, geometry
 from llmlab.engine.overview import name_of
 from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import Chat, Prompt, PromptLike, as_prompt
+from llmlab.engine.run import Run
 from llmlab.errors import InputError, LLMLabError, LLMLabWarning
 from llmlab.gguf import GGUFFile
 from llmlab.ops.kernels import NUMPY, Kernels
+from llmlab.sampling.defaults import model_defaults
+from llmlab.sampling.settings import Sampling
 from llmlab.templates.messages import Message, as_messages
 from llmlab.templates.named import TemplateLike, find_template, named
 from llmlab.templates.normalising import stands_alone
@@ -83,7 +88,12 @@ class Model:
     @property
     def stop_ids(self) -> frozenset[int]:
         """The tokens that llama.cpp treats as the end of generation."""
-        return self.tokenizer.vocabulary.stop_ids
+        return self.tokenizer.stop_ids
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """The settings that a request starts from: llama-server's, or those that the file asks for."""
+        return model_defaults(self.file.metadata)
 
     @property
     def trained_length(self) -> int:
@@ -155,10 +165,22 @@ class Model:
         arguments go to `Template.render`.
         """
         template = self._tool_template if tools and not self._template else self.template
+        now = variables.pop("now", None) or datetime.now()
         given = deepcopy(variables | ({"tools": tools} if tools else {}))
+        listed = as_messages(messages)
         return make_prompt(
-            self, Chat(as_messages(messages), add_generation_prompt, given, template, parse_special)
+            self, Chat(listed, add_generation_prompt, given, template, parse_special, now)
         )
+
+    def forecast(
+        self, first: Asked | Run, second: Asked, reply: str | Iterable[int] | None = None
+    ) -> CacheUse:
+        """What `second` would get from a cache that had just answered `first`. No weights are read.
+
+        Each is a prompt or a list of messages, and `first` may be a run. `reply` is what the model
+        wrote in between: by default, the reply that `second` quotes, if it quotes one.
+        """
+        return forecast(self, first, second, reply)
 
     def addition(self, messages: Sequence[Message], message: Message, **options: Any) -> Addition:
         """What adding `message` appends to the prompt of `messages`, and any rewriting that it causes.

@@ -6,7 +6,7 @@ from llmlab.engine.prompt import Chat
 from llmlab.templates.normalising import Messages
 from llmlab.templates.rendered import Rendered
 
-RENDER_OPTIONS = {"now", "continue_final_message"}
+RENDER_OPTIONS = {"continue_final_message"}
 
 
 def oversights(chat: Chat, messages: Messages, rendered: Rendered) -> Iterator[str]:

@@ -21,6 +21,7 @@ def in_batches(
     tap: Tap = no_tap,
     shows_attention: Container[int] = (),
     n_ctx: int | None = None,
+    cache_type: str = "F32",
 ) -> Iterator[Floats]:
     """Logits, a few rows at a time, for the positions from `logits_from` on.
 
@@ -28,7 +29,7 @@ def in_batches(
     """
     shape, last = decoder.config.cache_shape, f"blk.{decoder.config.layers - 1}.residual"
     check_memory(f"A cache of {len(ids):,} tokens", shape.nbytes(len(ids)), "Use fewer tokens.")
-    cache, streams = KVCache(shape, limit=max(n_ctx or 0, len(ids))), []
+    cache, streams = KVCache(shape, max(n_ctx or 0, len(ids)), cache_type), []
 
     def keep_last(name: str, array: Floats) -> None:
         streams.extend([array] if name == last else [])

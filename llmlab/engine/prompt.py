@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llmlab.checks import check_text
@@ -26,6 +27,7 @@ class Chat:
     variables: Mapping[str, Any]  # tools, and anything else
     template: Template
     parse_special: bool
+    now: datetime = field(compare=False)  # what the template's clock showed
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Prompt:
     spans: tuple[Span, ...] = field(default=(), repr=False)  # where each character came from
     spellings: tuple[Spelling, ...] = field(default=(), repr=False)
     stops: TemplateStops = field(default=TemplateStops(), repr=False)
+    shared_prefix: str = field(default="", repr=False)  # what a context put at the start of `text`
+    shared: int = field(default=0, repr=False)  # how many tokens that is, with any BOS
 
     @property
     def ids(self) -> list[int]:
@@ -72,6 +76,6 @@ def _tokenized(model: "Model", prompt: PromptLike) -> Prompt:
         raise InputError("prompt is a list of messages. Pass model.prompt(messages) instead.")
     ids = tokenizer.check_ids(prompt, "prompt")
     # As in any other prompt, the text leaves out a BOS that the tokenizer would add.
-    added = tokenizer.vocabulary.add_bos and ids[:1] == [tokenizer.vocabulary.roles["bos"]]
+    added = ids[:1] == tokenizer.added_bos
     text = tokenizer.decode(ids[1:] if added else ids, special=True)
     return Prompt(text, tuple(tokenizer.tokens(ids)), model=model)

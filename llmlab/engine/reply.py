@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from llmlab.arrays import Floats
 from llmlab.engine.request import Request
-from llmlab.engine.step import TOP, Step, describe_choices, summarise_stages
-from llmlab.sampling.samplers import draw
+from llmlab.engine.step import TOP, Step, describe_choices, describe_stops, summarise_stages
+from llmlab.sampling.candidates import draw
+from llmlab.sampling.chain import run_chain
+from llmlab.sampling.mirostat import next_mu
+from llmlab.sampling.scene import Scene
+from llmlab.sampling.trace import SamplerTrace
 from llmlab.stopping.rules import Stop, StopKind, Watcher
 from llmlab.tokenizer.tokenizer import Tokenizer
 
@@ -23,14 +25,15 @@ class Reply:
         """A branch starts with the `earlier` steps of another run, then takes the token `force`."""
         self.request = request
         self.ids = request.prompt.ids  # grows: the prompt, then the reply
+        # What the model must read. Under guidance, the same reply also follows the negative prompt.
+        self.sequences = [self.ids, list(request.negative)] if request.negative else [self.ids]
         self.steps: list[Step] = []
         self.text = ""
         self._tokenizer = tokenizer
         self._force = force
         self._watcher = Watcher(request.rules)
-        self._random = np.random.default_rng(request.sampling.seed)
+        self._mu = 2 * request.sampling.mirostat_tau
         for step in earlier:
-            self._random.random()  # one number a step, as in the run that they came from
             self._watcher.push(step.token.id, step.token.printed)
             self._add(step)
 
@@ -38,28 +41,36 @@ class Reply:
     def stop(self) -> Stop | None:
         return self._watcher.stop
 
-    def advance(self, logits: Floats) -> Step:
-        """Choose the next token from logits [vocabulary], and apply the stop rules."""
-        trace = self.request.sampling.apply(logits, history=self.ids)
-        drawn = draw(trace.final, self._random.random())
-        forced, self._force = self._force, None
-        ids = [drawn if forced is None else forced, *trace.start.best(TOP).ids]
-        choice, *alternatives = describe_choices(trace, ids, self._tokenizer)
-        samplers = summarise_stages(trace)
-        # Nothing has changed up to here, so Ctrl-C in the work above leaves the reply whole.
-        text = self._watcher.push(choice.token.id, choice.token.printed)
-        return self._add(
-            Step(
-                choice, text, self._watcher.held, tuple(alternatives), samplers, forced is not None
-            )
+    def trace(self, logits: Floats, negative_logits: Floats | None = None) -> SamplerTrace:
+        """What the samplers make of the next token's logits, [vocabulary]."""
+        request = self.request
+        scene = Scene(
+            tuple(self.ids), self._tokenizer, request.rules.ids, negative_logits, self._mu
         )
+        return run_chain(request.sampling, logits, scene)
+
+    def advance(self, logits: Floats, negative_logits: Floats | None = None) -> None:
+        """Choose the next token, and apply the stop rules."""
+        trace, tokens = self.trace(logits, negative_logits), self._tokenizer.tokens
+        drawn = draw(trace.final, trace.scene.dice(trace.sampling.seed)[0])
+        ids = [drawn if self._force is None else self._force, *trace.start.best(TOP).ids]
+        choice, *alternatives = describe_choices(trace, ids, tokens)
+        samplers, stops = summarise_stages(trace, tokens), describe_stops(trace, tokens)
+        # Nothing has changed up to here, so Ctrl-C in the work above leaves the reply whole.
+        forced, self._force = self._force is not None, None
+        text = self._watcher.push(choice.token.id, choice.token.printed)
+        held = self._watcher.held
+        self._add(Step(choice, text, held, tuple(alternatives), samplers, stops, forced))
 
     def finish(self, kind: StopKind) -> None:
         """End between two tokens."""
         self.text += self._watcher.finish(kind)
 
-    def _add(self, step: Step) -> Step:
-        self.steps.append(step)
-        self.ids.append(step.token.id)
+    def _add(self, step: Step) -> None:
+        for ids in self.sequences:
+            ids.append(step.token.id)
         self.text += step.text
-        return step
+        if (sampling := self.request.sampling).mirostat:
+            tau, eta = sampling.mirostat_tau, sampling.mirostat_eta
+            self._mu = next_mu(self._mu, step.choice.chance, tau, eta)
+        self.steps.append(step)

@@ -1,18 +1,36 @@
 """What was asked for, checked before any work is done."""
 
-import secrets
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from llmlab.checks import check_count, check_names, check_type
-from llmlab.engine.model import Model
-from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
+from llmlab.cache.window import Window, plan_window
+from llmlab.checks import check_count, check_names, check_type, one_or_many
+from llmlab.engine.prompt import Prompt
 from llmlab.engine.template_stops import TemplateStops
-from llmlab.errors import InputError
-from llmlab.sampling.settings import Sampling
+from llmlab.errors import InputError, UnsupportedError
+from llmlab.sampling.bias import by_id
+from llmlab.sampling.settings import SETTINGS, Sampling
 from llmlab.stopping.rules import StopRules
 from llmlab.stopping.strings import stop_strings
+from llmlab.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llmlab.engine.model import Model
+
+DEFAULTS: dict[str, Any] = {
+    "max_tokens": None,
+    "stop": None,
+    "stop_ids": None,
+    "extra_stop_ids": (),
+    "template_stops": True,
+    "cache_prompt": True,
+    "id_slot": None,
+    "context_shift": False,
+    "n_keep": 0,
+    "n_discard": 0,
+    "sampling": None,
+}
 
 
 @dataclass(frozen=True)
@@ -21,37 +39,122 @@ class Request:
     sampling: Sampling  # always with a seed, so that any run can be repeated
     rules: StopRules
     n_ctx: int
+    negative: tuple[int, ...] = ()  # the negative prompt's ids, if guidance is on
+    window: Window | None = None  # set if the context may shift
+    slot: int | None = None
+    cache_prompt: bool = True
 
 
 def make_request(
-    model: Model, n_ctx: int, prompt: PromptLike, settings: Mapping[str, Any]
+    model: "Model", n_ctx: int, slots: int, prompt: Prompt, settings: Mapping[str, Any]
 ) -> Request:
-    settings = dict(settings)
-    max_tokens, stop = settings.pop("max_tokens", None), settings.pop("stop", None)
-    template_stops = settings.pop("template_stops", True)
-    check_type("template_stops", template_stops, bool, "True or False")
-    if max_tokens is not None:
-        check_count("max_tokens", max_tokens)
-    sampling = _sampling(settings.pop("sampling", None) or Sampling(), settings)
-    prompt = as_prompt(model, prompt)
-    if len(prompt.tokens) >= n_ctx:
-        more = f", or raise n_ctx (-c) up to {model.trained_length:,}" * (
-            n_ctx < model.trained_length
-        )
+    check_names("setting", settings, [*DEFAULTS, *SETTINGS])
+    own = {name: settings.get(name, default) for name, default in DEFAULTS.items()}
+    for name in ("template_stops", "cache_prompt", "context_shift"):
+        check_type(name, own[name], bool, "True or False")
+    sampling = _sampling(model, own["sampling"], settings)
+    negative = _negative_ids(model.tokenizer, sampling)
+    for name, length in (
+        ("The prompt", len(prompt.tokens)),
+        ("cfg_negative_prompt", len(negative)),
+    ):
+        _check_fits(name, length, n_ctx, model.trained_length)
+    window = _window(model, n_ctx, prompt, own)
+    room = None if window else n_ctx - max(len(prompt.tokens), len(negative))
+    slot = _count_or_none("id_slot", own["id_slot"], slots - 1)
+    rules = _rules(model.tokenizer, prompt, room, own)
+    return Request(prompt, sampling, rules, n_ctx, negative, window, slot, own["cache_prompt"])
+
+
+def settings_of(request: Request, model: "Model") -> dict[str, Any]:
+    """The settings that would sample and stop in the same way."""
+    rules, window = request.rules, request.window
+    settings: dict[str, Any] = {"sampling": request.sampling, "max_tokens": rules.max_tokens}
+    settings |= {"stop": rules.words, "stop_ids": rules.ids, "template_stops": False}
+    if window:
+        n_keep = max(0, window.keep - _fixed(model, request.prompt))
+        settings |= {"context_shift": True, "n_keep": n_keep, "n_discard": window.discard}
+    return settings
+
+
+def _sampling(model: "Model", base: Sampling | None, settings: Mapping[str, Any]) -> Sampling:
+    check_type("sampling", base, Sampling | None, "an llmlab.Sampling")
+    changes = {name: value for name, value in settings.items() if name in SETTINGS}
+    sampling = replace(base or model.sampling, **changes).seeded()
+    by_id(sampling.logit_bias, model.tokenizer, len(model.tokenizer))  # refuses an unknown id
+    return sampling
+
+
+def _negative_ids(tokenizer: Tokenizer, sampling: Sampling) -> tuple[int, ...]:
+    if sampling.cfg_scale == 1:
+        return ()
+    given = sampling.cfg_negative_prompt
+    ids = tokenizer.encode(given) if isinstance(given, str) else given
+    if not ids:
+        raise InputError("cfg_scale is set, so cfg_negative_prompt needs at least one token.")
+    return tuple(tokenizer.check_ids(ids, "cfg_negative_prompt"))
+
+
+def _check_fits(name: str, length: int, n_ctx: int, most: int) -> None:
+    if length >= n_ctx:
+        more = f", or raise n_ctx (-c) up to {most:,}" if n_ctx < most else ""
         raise InputError(
-            f"The prompt has {len(prompt.tokens):,} tokens, which leaves no room for a reply in a "
+            f"{name} has {length:,} tokens, which leaves no room for a reply in a "
             f"context of {n_ctx:,}. Shorten it{more}."
         )
-    implied = prompt.stops if template_stops else TemplateStops()
-    words = tuple(dict.fromkeys([*stop_strings(stop), *implied.words]))
-    rules = StopRules(model.stop_ids | implied.ids, words, max_tokens, n_ctx - len(prompt.tokens))
-    return Request(prompt, sampling, rules, n_ctx)
 
 
-def _sampling(base: Sampling, changes: Mapping[str, Any]) -> Sampling:
-    check_type("sampling", base, Sampling, "an llmlab.Sampling")
-    check_names(
-        "setting", changes, ["max_tokens", "stop", "template_stops", "sampling", *asdict(base)]
+def _window(model: "Model", n_ctx: int, prompt: Prompt, own: Mapping[str, Any]) -> Window | None:
+    length, fixed = len(prompt.tokens), _fixed(model, prompt)
+    window = plan_window(n_ctx, length, fixed, own["n_keep"], own["n_discard"])
+    if not own["context_shift"]:
+        if own["n_keep"] or own["n_discard"]:
+            raise InputError("n_keep and n_discard need context_shift=True (--context-shift).")
+        return None
+    if model.decoder.family.rotate is None:
+        raise UnsupportedError(
+            "context_shift needs RoPE. This model adds each position to its token before the first "
+            "layer, so a cached token cannot be moved. Leave it off."
+        )
+    return window
+
+
+def _fixed(model: "Model", prompt: Prompt) -> int:
+    return prompt.shared or len(model.tokenizer.added_bos)
+
+
+def _rules(
+    tokenizer: Tokenizer, prompt: Prompt, room: int | None, own: Mapping[str, Any]
+) -> StopRules:
+    implied = prompt.stops if own["template_stops"] else TemplateStops()
+    words = tuple(dict.fromkeys([*stop_strings(own["stop"]), *implied.words]))
+    ids = tokenizer.stop_ids | implied.ids
+    if own["stop_ids"] is not None:
+        ids = _single_tokens(tokenizer, "stop_ids", own["stop_ids"])
+    ids |= _single_tokens(tokenizer, "extra_stop_ids", own["extra_stop_ids"])
+    return StopRules(ids, words, _count_or_none("max_tokens", own["max_tokens"]), room)
+
+
+def _single_tokens(tokenizer: Tokenizer, name: str, given: object) -> frozenset[int]:
+    """Each is an id, or the text of one token."""
+
+    def id_of(text: str) -> int:
+        ids = tokenizer.encode(text, add_special=False)
+        exact = [token.id for token in tokenizer.tokens(ids) if token.text == text]
+        if not exact:
+            raise InputError(
+                f"{name} has {text!r:.40}, which is not one token. Give it as a stop string: stop=."
+            )
+        return exact[0]
+
+    items = [] if given is None else one_or_many(given)
+    return frozenset(
+        tokenizer.check_ids([id_of(i) if isinstance(i, str) else i for i in items], name)
     )
-    sampling = replace(base, **changes)
-    return sampling if sampling.seed is not None else replace(sampling, seed=secrets.randbits(31))
+
+
+def _count_or_none(name: str, value: Any, high: float = float("inf")) -> int | None:
+    if value is None:
+        return None
+    check_count(name, value, high=high)
+    return int(value)

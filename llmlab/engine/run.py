@@ -1,13 +1,30 @@
 """The record of one request, from its prompt to the reason that it stopped."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
+
+from llmlab.arrays import Floats
+from llmlab.cache.kv import KVCache
+from llmlab.cache.window import Shift
+from llmlab.checks import check_count
 from llmlab.engine.cache_use import CacheUse
-from llmlab.engine.prompt import Prompt
+from llmlab.engine.lane import Lane
+from llmlab.engine.prompt import Prompt, as_prompt
+from llmlab.engine.reply import Reply
 from llmlab.engine.request import Request
+from llmlab.engine.run_file import read_run, write_run
 from llmlab.engine.step import Step
+from llmlab.errors import InputError
+from llmlab.files import PathLike, as_path, check_not_input
 from llmlab.sampling.settings import Sampling
+from llmlab.sampling.trace import SamplerTrace
 from llmlab.stopping.rules import Stop
+
+if TYPE_CHECKING:
+    from llmlab.engine.model import Model
 
 
 @dataclass(frozen=True)
@@ -17,10 +34,18 @@ class Run:
     text: str  # the reply, without any stop string or end token
     stop: Stop
     cache: CacheUse
-    steps: tuple[Step, ...] = field(repr=False)
-    request: Request = field(repr=False)
+    model_name: str = field(repr=False)
     kernels: str = field(repr=False)
-    seconds: float = field(repr=False, compare=False)  # spent in the model and the samplers
+    cache_type: str = field(repr=False)
+    slot_lengths: tuple[int, ...] = field(repr=False)  # the tokens in every slot, when it ended
+    seconds: float = field(repr=False, compare=False)  # its share of the model and the samplers
+    prompt_seconds: float = field(repr=False, compare=False)  # the part that went on the prompt
+    request: Request = field(repr=False)
+    steps: tuple[Step, ...] = field(repr=False)
+
+    def __post_init__(self) -> None:
+        if self.stop.step != (len(self.steps) - 1 if self.steps else None):
+            raise InputError("A run must stop on its last step.")
 
     @property
     def ids(self) -> list[int]:
@@ -34,3 +59,75 @@ class Run:
     @property
     def sampling(self) -> Sampling:
         return self.request.sampling
+
+    @property
+    def shifts(self) -> tuple[Shift, ...]:
+        """Each time that the context was full, and the middle of it was thrown out."""
+        window = self.request.window
+        return window.shifts(len(self.prompt.tokens), len(self.steps)) if window else ()
+
+    @property
+    def stopping(self) -> "Stopping":
+        """How near it came to stopping at each step. `explore` replays it."""
+        return Stopping(self)
+
+    def trace(self, step: int = 0) -> SamplerTrace:
+        """What the samplers did at `step`, on the whole vocabulary. This runs the model again."""
+        if not self.steps:
+            raise InputError("This run has no steps, so no sampler ran.")
+        check_count("step", step, low=-len(self.steps), high=len(self.steps) - 1)
+        model, request = self.require_model(), self.request
+        reply = Reply(request, model.tokenizer, self.steps[:step])
+
+        def logits_after(ids: list[int]) -> Floats:
+            cache = KVCache(model.decoder.config.cache_shape, request.n_ctx, self.cache_type)
+            return Lane(model, cache, request.window).read_alone(ids)
+
+        return reply.trace(*map(logits_after, reply.sequences))
+
+    def require_model(self) -> "Model":
+        if self.prompt.model is None:
+            raise InputError(
+                f"This needs the model, {self.model_name}, and the run was opened without it. "
+                "Use llmlab.Run.load(path, model). What it recorded is in run.steps."
+            )
+        return self.prompt.model
+
+    def save(self, path: PathLike) -> Path:
+        """Write it as JSON, which `Run.load` opens without the model."""
+        path = as_path(path)
+        check_not_input(path, self.prompt.model.file.paths if self.prompt.model else [])
+        write_run(path, self)
+        return path
+
+    @classmethod
+    def load(cls, path: PathLike, model: "Model | None" = None) -> "Run":
+        """Open a saved run. With its `model`, it can also be traced and continued."""
+        run = read_run(as_path(path), cls)
+        if model is None:
+            return run
+        if not hasattr(model, "tokenizer"):
+            raise InputError(f"model must be what llmlab.load() gives, not {type(model).__name__}.")
+        return replace(run, request=replace(run.request, prompt=as_prompt(model, run.prompt)))
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """What `Run.stopping` gives."""
+
+    run: Run
+
+    @property
+    def probabilities(self) -> Floats:
+        """[steps]: what the model gave all the stop tokens together."""
+        return np.array([step.stop_probability for step in self.run.steps])
+
+    @property
+    def chances(self) -> Floats:
+        """[steps]: the same, after the samplers."""
+        return np.array([step.stop_chance for step in self.run.steps])
+
+    @property
+    def closest(self) -> int | None:
+        """The step at which the model most wanted to stop."""
+        return int(self.probabilities.argmax()) if self.run.steps else None

@@ -1,14 +1,17 @@
 """The record of one generated token. It keeps a summary of the logits, never all of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from llmlab.ops.activations import log_softmax
+import numpy as np
+
 from llmlab.sampling.candidates import largest
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.token import Token
-from llmlab.tokenizer.tokenizer import Tokenizer
+
+Tokens: TypeAlias = Callable[[Iterable[int]], list[Token]]
 
 TOP = 20
 
@@ -28,13 +31,22 @@ class Choice:
 
 
 @dataclass(frozen=True, slots=True)
+class StopToken(Choice):
+    """How near one stop token came. The likeliest token has rank 1."""
+
+    rank: int  # in the model's own order
+    final_rank: int | None  # after the samplers; None if they removed it
+
+
+@dataclass(frozen=True, slots=True)
 class StageSummary:
     """What was left after one sampler."""
 
     name: str
+    setting: str
     count: int
     mass: float  # how much of the model's own probability that is
-    top: tuple[tuple[int, float], ...] = field(repr=False)  # the best ids, with their shares
+    top: tuple[tuple[Token, float], ...] = field(repr=False)  # the best 20, with their shares
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +58,7 @@ class Step:
     held: str  # what is held back, because it could still become a stop string
     alternatives: tuple[Choice, ...] = field(repr=False)  # the model's top 20, best first
     samplers: tuple[StageSummary, ...] = field(repr=False)
+    stops: tuple[StopToken, ...] = field(repr=False)  # likeliest first, and at most 20
     forced: bool = False  # picked by the user, not drawn
 
     @property
@@ -60,20 +73,43 @@ class Step:
     def probability(self) -> float:
         return self.choice.probability
 
+    @property
+    def stop_probability(self) -> float:
+        return min(sum(stop.probability for stop in self.stops), 1.0)
 
-def describe_choices(trace: SamplerTrace, ids: Sequence[int], tokenizer: Tokenizer) -> list[Choice]:
-    logprobs, chances = log_softmax(trace.start.logits), trace.probabilities
+    @property
+    def stop_chance(self) -> float:
+        return min(sum(stop.chance for stop in self.stops), 1.0)
+
+
+def describe_choices(trace: SamplerTrace, ids: Sequence[int], tokens: Tokens) -> list[Choice]:
+    logprobs, chances = trace.logprobs(ids).tolist(), trace.probabilities[ids].tolist()
     return [
-        Choice(t, float(logprobs[t.id]), float(chances[t.id]), trace.removed_by(t.id))
-        for t in tokenizer.tokens(ids)
+        Choice(token, logprob, chance, None if chance else trace.removed_by(token.id))
+        for token, logprob, chance in zip(tokens(ids), logprobs, chances, strict=True)
     ]
 
 
-def summarise_stages(trace: SamplerTrace) -> tuple[StageSummary, ...]:
+def describe_stops(trace: SamplerTrace, tokens: Tokens) -> tuple[StopToken, ...]:
+    if not trace.scene.stop_ids:
+        return ()
+    ids = trace.start.where(np.array(sorted(trace.scene.stop_ids))).best(TOP).ids.tolist()
+    stops = []
+    for choice in describe_choices(trace, ids, tokens):
+        rank = 1 + int(np.count_nonzero(trace.logits > trace.logits[choice.token.id]))
+        ahead = int(np.count_nonzero(trace.final.probabilities > choice.chance))
+        facts = (choice.token, choice.logprob, choice.chance, choice.removed_by)
+        stops.append(StopToken(*facts, rank, None if choice.removed_by else 1 + ahead))
+    return tuple(stops)
+
+
+def summarise_stages(trace: SamplerTrace, tokens: Tokens) -> tuple[StageSummary, ...]:
     summaries = []
     for stage in trace.stages:
         left = stage.after
-        best = largest(left.logits, TOP)
-        top = zip(left.ids[best].tolist(), left.probabilities[best].tolist(), strict=True)
-        summaries.append(StageSummary(stage.name, len(left), trace.mass(stage), tuple(top)))
+        best = largest(left.logits, min(TOP, len(stage.kept)))
+        top = zip(tokens(left.ids[best].tolist()), left.probabilities[best].tolist(), strict=True)
+        summaries.append(
+            StageSummary(stage.name, stage.setting, len(stage.kept), trace.mass(stage), tuple(top))
+        )
     return tuple(summaries)

@@ -9,6 +9,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from llmlab.arrays import Floats
+from llmlab.cache.storage import plain_type
 from llmlab.checks import check_count, check_type
 from llmlab.engine.lens import Guess
 from llmlab.engine.model import Model
@@ -50,11 +51,18 @@ class Comparison:
 
 
 def compare(
-    reference: Model, other: Model, text: str, n_ctx: int = 512, *, progress: bool = False
+    reference: Model,
+    other: Model,
+    text: str,
+    n_ctx: int = 512,
+    *,
+    cache_type: str = "F32",
+    progress: bool = False,
 ) -> Comparison:
     """Compare two models that share a vocabulary, such as one model before and after quantizing.
 
-    Every token but the first is scored, in chunks of `n_ctx` that each start afresh.
+    Every token but the first is scored, in chunks of `n_ctx` that each start afresh. `other`
+    stores its KV cache as `cache_type`, so a model beside itself shows what that costs.
     """
     for name, model in (("reference", reference), ("other", other)):
         check_type(name, model, Model, "what llmlab.load() gives")
@@ -64,13 +72,14 @@ def compare(
             "Compare two versions of one model."
         )
     check_count("n_ctx", n_ctx, low=4)
+    lossy = None if plain_type(cache_type) == "F32" else plain_type(cache_type)
     tokens = reference.tokenizer.tokenize(text, parse_special=False)
     if len(tokens) < 2:
         raise InputError("text must have at least two tokens: one to read, and one to predict.")
     n_ctx = min(n_ctx, reference.trained_length, other.trained_length)
     places = list(
         tqdm(
-            _places(reference, other, tokens, n_ctx),
+            _places(reference, other, tokens, n_ctx, cache_type),
             "Comparing",
             len(tokens) - 1,
             disable=not progress,
@@ -78,7 +87,7 @@ def compare(
     )
     surprises = -np.array([place.logprobs for place in places])
     return Comparison(
-        names=(_label(reference), _label(other)),
+        names=(_label(reference, "F32" if lossy else None), _label(other, lossy)),
         perplexities=(from_surprises(surprises[:, 0]), from_surprises(surprises[:, 1])),
         mean_kl=float(np.mean([place.kl for place in places])),
         agreement=float(np.mean([place.agree for place in places])),
@@ -87,13 +96,16 @@ def compare(
     )
 
 
-def _places(reference: Model, other: Model, tokens: Sequence[Token], n_ctx: int) -> Iterator[Place]:
+def _places(
+    reference: Model, other: Model, tokens: Sequence[Token], n_ctx: int, cache_type: str
+) -> Iterator[Place]:
     ids = [token.id for token in tokens[:-1]]
     bos = ids[:1] if reference.tokenizer.vocabulary.add_bos else []  # every chunk needs its own
     for start in range(0, len(ids), n_ctx - len(bos)):
         lead = bos if start else []
         chunk = lead + ids[start : start + n_ctx - len(bos)]
-        rows = (_logprobs(model, chunk, len(lead), n_ctx) for model in (reference, other))
+        sides = ((reference, "F32"), (other, cache_type))
+        rows = (_logprobs(model, chunk, len(lead), n_ctx, type) for model, type in sides)
         for index, (p, q) in enumerate(zip(*rows, strict=True), start=start + 1):
             token, (a, b) = tokens[index], reference.tokenizer.tokens([p.argmax(), q.argmax()])
             best = Guess(a, float(np.exp(p[a.id]))), Guess(b, float(np.exp(q[b.id])))
@@ -101,11 +113,17 @@ def _places(reference: Model, other: Model, tokens: Sequence[Token], n_ctx: int)
             yield Place(token, kl, (float(p[token.id]), float(q[token.id])), best)
 
 
-def _logprobs(model: Model, ids: Sequence[int], first: int, n_ctx: int) -> Iterator[Floats]:
+def _logprobs(
+    model: Model, ids: Sequence[int], first: int, n_ctx: int, cache_type: str
+) -> Iterator[Floats]:
     """In float64, because a small KL is a difference between nearly equal numbers."""
-    for logits in in_batches(model.decoder, ids, first, n_ctx=n_ctx):
+    for logits in in_batches(model.decoder, ids, first, n_ctx=n_ctx, cache_type=cache_type):
         yield from (log_softmax(row.astype(np.float64)) for row in logits)
 
 
-def _label(model: Model) -> str:
-    return f"{Path(model.file.location).name} ({model.file.bits_per_weight:.1f} bits a weight)"
+def _label(model: Model, cache_type: str | None) -> str:
+    label = f"{Path(model.file.location).name} ({model.file.bits_per_weight:.1f} bits a weight)"
+    if cache_type is None:
+        return label
+    size = model.decoder.config.cache_shape.nbytes(1, cache_type)
+    return f"{label}, {cache_type} cache ({size:,} bytes a token)"

@@ -27,7 +27,13 @@ class Perplexity:
 
 
 def perplexity(
-    model: Model, text: str, n_ctx: int = 512, chunks: int | None = None, *, progress: bool = False
+    model: Model,
+    text: str,
+    n_ctx: int = 512,
+    chunks: int | None = None,
+    *,
+    cache_type: str = "F32",
+    progress: bool = False,
 ) -> Perplexity:
     """Measured as `llama-perplexity` does, so that the two can be compared.
 
@@ -45,9 +51,9 @@ def perplexity(
     if chunks is not None:
         check_count("chunks", chunks, low=1)
     starts = range(0, len(ids) - n_ctx + 1, n_ctx)[:chunks]
-    bos = model.tokenizer.encode("")[:1] if model.tokenizer.vocabulary.add_bos else []
+    bos = model.tokenizer.added_bos
     surprises = np.concatenate([
-        _second_half(model, bos + ids[start + len(bos) : start + n_ctx])
+        _second_half(model, bos + ids[start + len(bos) : start + n_ctx], cache_type)
         for start in tqdm(starts, desc="Perplexity", unit=" chunks", disable=not progress)
     ])  # fmt: skip
     value = from_surprises(surprises)
@@ -61,9 +67,10 @@ def from_surprises(surprises: Floats) -> float:
         return float(np.exp(surprises.mean(dtype=np.float64)))
 
 
-def _second_half(model: Model, ids: list[int]) -> Floats:
+def _second_half(model: Model, ids: list[int], cache_type: str) -> Floats:
     first = len(ids) // 2
-    rows = (row for logits in in_batches(model.decoder, ids, first) for row in logits)
+    batches = in_batches(model.decoder, ids, first, cache_type=cache_type)
+    rows = (row for logits in batches for row in logits)
     return np.array(
         [-log_softmax(row)[id] for row, id in zip(rows, ids[first + 1 :], strict=False)]
     )

@@ -4,6 +4,7 @@ numpy multiplies floats, so the blocks must be decoded first. A decoded copy is 
 but is 7 times the size of a 4-bit matrix. So copies are kept only while a budget lasts.
 """
 
+import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -20,6 +21,7 @@ class Budget:
     """Bytes that a model may still spend on decoded copies."""
 
     left: float
+    seconds: float = 0  # spent on making them, which timings leave out
 
     def spend(self, nbytes: int) -> bool:
         affordable = nbytes <= self.left
@@ -41,8 +43,12 @@ class Matrix:
         """The whole matrix as floats, if that is free or the budget allows it."""
         if self.type == "F32":
             return self.blocks.view(np.float32)
-        affordable = self.budget.spend(4 * len(self.blocks) * self.inputs)
-        return self.rows(slice(None)) if affordable else None
+        if not self.budget.spend(4 * len(self.blocks) * self.inputs):
+            return None
+        started = time.perf_counter()
+        floats = self.rows(slice(None))
+        self.budget.seconds += time.perf_counter() - started
+        return floats
 
     def floats(self) -> Floats:
         return self.rows(slice(None)) if self.kept is None else self.kept

@@ -49,3 +49,9 @@ def rotate_halves(x: Floats, turns: Turns) -> Floats:
     pairs = (x[..., :half] + 1j * x[..., half : 2 * half]) * turns[:, None, :]
     rotated[..., :half], rotated[..., half : 2 * half] = pairs.real, pairs.imag
     return rotated
+
+
+def rotate_last_neighbours(x: Floats, turns: Turns) -> Floats:
+    """Like `rotate_neighbours`, where the features that stay as they are come first."""
+    plain, turned = np.split(x, [x.shape[-1] - 2 * turns.shape[-1]], axis=-1)
+    return np.concatenate([plain, rotate_neighbours(turned, turns)], axis=-1)

@@ -1,1 +1,1 @@
-"""From logits to one token: a chain of filters, then a draw."""
+"""From logits to one token: a chain of samplers, then a draw."""

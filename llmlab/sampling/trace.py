@@ -1,12 +1,18 @@
 """The record of what each sampler did to one step's logits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from llmlab.arrays import Floats, Ints
 from llmlab.sampling.candidates import Candidates
+from llmlab.sampling.scene import Scene
+
+if TYPE_CHECKING:
+    from llmlab.sampling.settings import Sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,26 +20,34 @@ class Stage:
     """One sampler's turn: the candidates that it was given, and those that it passed on."""
 
     name: str
+    setting: str
     before: Candidates = field(repr=False)
     after: Candidates = field(repr=False)
 
-    @property
+    @cached_property
     def kept(self) -> Ints:
         """The ids that are still in the running."""
-        return self.after.ids
+        return self.after.allowed.ids
 
     @cached_property
     def removed(self) -> Ints:
         """The ids that this stage took out."""
-        return np.setdiff1d(self.before.ids, self.after.ids, assume_unique=True)
+        return np.setdiff1d(self.before.allowed.ids, self.kept, assume_unique=True)
 
 
 @dataclass(frozen=True, eq=False)
 class SamplerTrace:
     """What `Sampling.apply` gives."""
 
-    start: Candidates = field(repr=False)  # the whole vocabulary, as the model scored it
+    sampling: "Sampling"
     stages: tuple[Stage, ...]
+    start: Candidates = field(repr=False)  # the whole vocabulary, as the model scored it
+    scene: Scene = field(repr=False)
+
+    @property
+    def logits(self) -> Floats:
+        """[vocabulary]: what the chain was given."""
+        return self.start.logits
 
     @property
     def final(self) -> Candidates:
@@ -46,9 +60,15 @@ class SamplerTrace:
         probabilities[self.final.ids] = self.final.probabilities
         return probabilities
 
+    def logprobs(self, ids: Ints | Sequence[int]) -> Floats:
+        """The model's own, before any sampler."""
+        return np.minimum(self.logits[ids].astype(np.float64) - self.start.log_total, 0)
+
     def mass(self, stage: Stage) -> float:
         """How much of the model's own probability is still in the running after `stage`."""
-        return float(self.start.probabilities[stage.kept].sum())
+        if len(stage.kept) == len(self.start):
+            return 1.0
+        return min(float(np.exp(self.logprobs(stage.kept)).sum()), 1.0)
 
     def removed_by(self, id: int) -> str | None:
         """The name of the stage that took a token out, if one did."""

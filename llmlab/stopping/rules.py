@@ -21,6 +21,7 @@ class Stop:
 
     kind: StopKind
     step: int | None  # the index of the token on which it fired; None if there was no token
+    token_id: int | None = None  # that token's id
     word: str | None = None  # the stop string, for `StopKind.WORD`
 
 
@@ -29,7 +30,7 @@ class StopRules:
     ids: frozenset[int]
     words: tuple[str, ...]
     max_tokens: int | None
-    room: int  # how many tokens the context has left after the prompt
+    room: int | None  # the tokens that the context has left after the prompt; None if it shifts
 
 
 class Watcher:
@@ -40,12 +41,13 @@ class Watcher:
         self.held = ""
         self._rules = rules
         self._count = 0
+        self._last_id: int | None = None
         # A token may end in the middle of a character. This keeps those bytes for the next one.
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, id: int, printed: bytes) -> str:
         """Take the next token and what it prints. Give the text that can be sent now."""
-        self._count += 1
+        self._count, self._last_id = self._count + 1, id
         if id in self._rules.ids:
             return self.finish(StopKind.EOS)
         text = self._scan(self._utf8.decode(printed))
@@ -59,12 +61,12 @@ class Watcher:
         """End the reply. What was held back did not become a stop string, so it is released."""
         text = self._scan(self._utf8.decode(b"", final=True)) + self.held
         self.held = ""
-        self.stop = self.stop or Stop(kind, self._count - 1 if self._count else None)
+        self.stop = self.stop or Stop(kind, self._count - 1 if self._count else None, self._last_id)
         return text
 
     def _scan(self, text: str) -> str:
         found = scan(self.held + text, self._rules.words)
         self.held = found.held
         if found.word is not None:
-            self.stop = Stop(StopKind.WORD, self._count - 1, found.word)
+            self.stop = Stop(StopKind.WORD, self._count - 1, self._last_id, found.word)
         return found.send

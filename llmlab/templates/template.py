@@ -43,6 +43,12 @@ class Template:
     def __repr__(self) -> str:
         return f"<Template of {len(self.source):,} characters>"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Template) and other.source == self.source
+
+    def __hash__(self) -> int:
+        return hash(self.source)
+
     @cached_property
     def family(self) -> str | None:
         """The named format whose turns it renders, if there is one."""

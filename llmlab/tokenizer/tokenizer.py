@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from llmlab.checks import check_text
+from llmlab.checks import check_text, required_list
 from llmlab.errors import InputError, LLMLabWarning, UnsupportedError
 from llmlab.tokenizer.algorithm import Algorithm, Piece
 from llmlab.tokenizer.byte_level import ByteLevelBPE
@@ -41,6 +41,23 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return len(self.vocabulary.texts)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that llama.cpp treats as the end of generation."""
+        return self.vocabulary.stop_ids
+
+    @property
+    def added_bos(self) -> list[int]:
+        """What `encode` puts before a text: BOS, or nothing."""
+        return self._added("bos", True)
+
+    @cached_property
+    def suppressed_ids(self) -> frozenset[int]:
+        """The tokens that the file says must never be drawn."""
+        key = "tokenizer.ggml.suppress_tokens"
+        ids = required_list(self._metadata, key, int) if key in self._metadata else []
+        return frozenset(id for id in ids if 0 <= id < len(self))
 
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """The ids of `text`.

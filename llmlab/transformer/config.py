@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from llmlab.cache.kv import CacheShape
+from llmlab.cache.storage import CacheShape
 from llmlab.checks import required
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.ops.attention import Scoring

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from llmlab.arrays import Floats
+from llmlab.cache.kv import KVCache
 from llmlab.errors import FileError
 from llmlab.gguf import GGUFFile
 from llmlab.ops.activations import soft_cap
@@ -25,7 +26,8 @@ class Decoder:
     def __init__(self, file: GGUFFile, budget: float) -> None:
         """`budget` is the bytes that may go on decoded copies of the weights."""
         _check_is_model(file)
-        keys, weights = Keys(file.metadata), Weights(file.tensors, Budget(budget))
+        self.budget = Budget(budget)
+        keys, weights = Keys(file.metadata), Weights(file.tensors, self.budget)
         self.family = family = find_family(keys.architecture)
         config = read_config(keys, weights)
         self.layers = [family.adjust(replace(config, layer=n)) for n in range(config.layers)]
@@ -63,6 +65,17 @@ class Decoder:
             feed.cache.commit(feed.ids)
         return np.split(logits, np.cumsum([feed.logit_rows for feed in feeds[:-1]], dtype=int))
 
+    def shift(self, cache: KVCache, keep: int, discard: int) -> None:
+        """Throw `discard` tokens out of `cache`. Turns add up, so the later keys can be turned back."""
+        rotate = self.family.rotate
+        assert rotate is not None
+
+        def turn_back(layer: int, keys: Floats) -> Floats:
+            rope = replace(self.layers[layer].rope, magnitude=1)  # the keys have that already
+            return rotate(keys, rope.turns(np.array([-discard]), cache.limit))
+
+        cache.shift(keep, discard, turn_back)
+
     def unembed(self, x: Floats, kernels: Kernels = NUMPY) -> Floats:
         """From the residual stream [tokens, width] to logits [tokens, vocabulary]."""
         batch = Batch((), kernels)
@@ -82,6 +95,8 @@ def _check_is_model(file: GGUFFile) -> None:
         what = "an mmproj, the image or audio encoder of a model. Open the language model itself."
     elif kind == "imatrix":
         what = "an imatrix, which holds statistics for quantizing. Open the model itself."
+    elif kind == "llmlab slot":
+        what = "a saved KV cache. Open its model, and give this file to context.restore_slot."
     elif not file.tensors:
         what = "a vocabulary with no weights. Open the whole model."
     else:

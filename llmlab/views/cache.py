@@ -1,9 +1,10 @@
-"""A context's requests, with the tokens that each one reused, dropped and evaluated."""
+"""A context's slots over time, with the tokens that each request reused, dropped and evaluated."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
+from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.log import RunLog
 from llmlab.engine.run import Run
 from llmlab.tokenizer.token import Token
@@ -11,32 +12,52 @@ from llmlab.views import words
 from llmlab.views.page import fill
 
 KINDS = {
-    "reused": "of the prompt, already in the cache",
-    "dropped": "of the cache, thrown away",
+    "shared": "of the shared prefix, evaluated once for all slots",
+    "reused": "of the prompt, already in the slot",
+    "dropped": "of the slot, thrown away",
     "evaluated": "of the prompt, put through the model",
     "generated": "of reply",
 }
+MOST_SLOTS = 8  # past this, only the slot that a request used is drawn
 
 
 def cache_view(log: RunLog, picked: int | None = None) -> Markup:
     """`picked` is the number of the request to show in full: by default, the latest."""
-    requests = [(number, run, _groups(run)) for number, run in log.numbered().items()]
+    runs = log.numbered()
+    requests = [(number, run, _groups(run)) for number, run in runs.items()]
+    slots = max((len(run.slot_lengths) for run in runs.values()), default=1)
+    sizes = [sum(map(len, groups.values())) for *_, groups in requests]
+    has_prefix = any(run.cache.shared for run in runs.values())
     return fill(
         "cache",
         requests=requests,
         picked=picked or log.total,
-        longest=max((sum(map(len, groups.values())) for *_, groups in requests), default=1),
-        kinds=KINDS,
+        slots=slots if slots <= MOST_SLOTS else 1,
+        longest=max([1, *sizes, *(n for run in runs.values() for n in run.slot_lengths)]),
+        kinds={name: text for name, text in KINDS.items() if has_prefix or name != "shared"},
+        pace=seconds_a_token(runs.values()),
+        reused=sum(run.cache.reused for run in runs.values()),
         story=words.cache_story,
+        shift_story=words.shift_story,
     )
 
 
+def use_view(use: CacheUse) -> Markup:
+    return fill("cache_use", use=use, story=words.cache_story(use))
+
+
+def seconds_a_token(runs: Iterable[Run]) -> float:
+    """The best pace at which a prompt was read. So the time saved is, if anything, too low."""
+    return min((r.prompt_seconds / r.cache.evaluated for r in runs if r.cache.evaluated), default=0)
+
+
 def _groups(run: Run) -> dict[str, Sequence[Token]]:
-    tokens = [*run.prompt.tokens, *(step.token for step in run.steps)]
-    given = run.cache.reused + run.cache.evaluated
+    tokens, use = [*run.prompt.tokens, *(step.token for step in run.steps)], run.cache
+    given = use.reused + use.evaluated
     return {
-        "reused": tokens[: run.cache.reused],
-        "dropped": run.cache.lost,
-        "evaluated": tokens[run.cache.reused : given],
+        "shared": tokens[: use.shared],
+        "reused": tokens[use.shared : use.reused],
+        "dropped": use.lost,
+        "evaluated": tokens[use.reused : given],
         "generated": tokens[max(given, len(run.prompt.tokens)) :],
     }

@@ -37,6 +37,8 @@ _ENVIRONMENT.filters |= {
     "percent": words.percent,
     "counted": words.count,
     "size": words.size,
+    "duration": words.duration,
+    "chance": words.chance,
     "thousands": "{:,}".format,
     "shortened": shortened,
 }

@@ -43,7 +43,7 @@ def least_likely_step(run: Run) -> int | None:
 def _alternatives(run: Run, index: int) -> Markup:
     step = run.steps[index]
     choices = dict.fromkeys([*step.alternatives, step.choice])
-    return fill("alternatives", step=step, index=index, choices=choices, sampling=run.sampling)
+    return fill("alternatives", step=step, index=index, choices=choices)
 
 
 def _band(probability: float) -> str:

@@ -7,21 +7,24 @@ from markupsafe import Markup
 
 from llmlab.engine.activations import Activations
 from llmlab.engine.addition import Addition
+from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.context import Context
 from llmlab.engine.geometry import Geometry
 from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
 from llmlab.engine.overview import overview
 from llmlab.engine.prompt import Prompt
-from llmlab.engine.run import Run
+from llmlab.engine.run import Run, Stopping
+from llmlab.engine.step import Step
 from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.diff import Diff
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.quant.comparison import FormatCosts
+from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.history import History
 from llmlab.views.attention import activations_view
-from llmlab.views.cache import cache_view
+from llmlab.views.cache import cache_view, use_view
 from llmlab.views.comparison import comparison_view
 from llmlab.views.file import file_view, overview_view
 from llmlab.views.geometry import geometry_view
@@ -32,6 +35,8 @@ from llmlab.views.page import fill, standalone
 from llmlab.views.prompt import addition_view, diff_view, prompt_view, scores_view
 from llmlab.views.quantization import costs_view
 from llmlab.views.reply import run_view
+from llmlab.views.samplers import step_view, trace_view
+from llmlab.views.stopping import stopping_view
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
     Activations: activations_view,
@@ -48,6 +53,10 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     Model: lambda model: overview_view(overview(model.file)),
     Prompt: prompt_view,
     Run: run_view,
+    CacheUse: use_view,
+    SamplerTrace: trace_view,
+    Step: step_view,
+    Stopping: stopping_view,
     Tensor: lambda tensor: fill("facts", title=tensor.name, facts=tensor_facts(tensor)),
 }
 

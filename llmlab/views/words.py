@@ -6,6 +6,7 @@ from llmlab.engine.run import Run
 from llmlab.stopping.rules import StopKind
 from llmlab.templates.rendered import Span
 from llmlab.tokenizer.token import Token
+from llmlab.views.visible import visible_text
 
 
 def count(number: int, noun: str) -> str:
@@ -19,6 +20,11 @@ def percent(share: float) -> str:
     return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
 
 
+def chance(share: float) -> str:
+    """Like `percent`, where it matters how small a small one is."""
+    return f"{share:.1e}" if 0 < share < 0.001 else percent(share)
+
+
 def size(nbytes: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if nbytes >= scale:
@@ -27,11 +33,15 @@ def size(nbytes: float) -> str:
 
 
 def why_stopped(run: Run) -> str:
+    return " ".join(filter(None, [_ending(run), shift_story(run)]))
+
+
+def _ending(run: Run) -> str:
     after = f"after {count(len(run.steps), 'token')}"
     match run.stop.kind:
         case StopKind.EOS:
             token = run.steps[-1].token
-            return f"Stopped {after}, on the end token {token.text} (id {token.id})."
+            return f"Stopped {after}, on the end token {_shown(token)} (id {token.id})."
         case StopKind.WORD:
             return f"Stopped {after}, on the stop string {run.stop.word!r}, which is cut off."
         case StopKind.LIMIT:
@@ -42,24 +52,66 @@ def why_stopped(run: Run) -> str:
             return f"Cancelled {after}."
 
 
+def shift_story(run: Run) -> str:
+    if not (shifts := run.shifts):
+        return ""
+    first = shifts[0]
+    times = "once," if len(shifts) == 1 else f"{len(shifts):,} times, first"
+    return (
+        f"The context shifted {times} before token {first.step + 1:,}: the first {first.kept:,} "
+        f"stayed, and the next {first.discarded:,} went."
+    )
+
+
+_CAUSES = {
+    Cause.COLD: "nothing of its own was cached",
+    Cause.EXTENDED: "the prompt goes on from the last one",
+    Cause.REPEATED: "all of it was cached, but the last token must run to give logits",
+    Cause.EDITED: "the input differs from what was cached",
+    Cause.HISTORY_REWRITTEN: "messages were only added, but the template now writes an "
+    "earlier part differently",
+    Cause.RETOKENIZED: "the text is the same, but it is cut into other tokens",
+    Cause.CLOCK: "the template prints the date or the time, and that has changed",
+    Cause.EVICTED: "{evicted:,} more had been cached, but another request or a context shift "
+    "pushed them out",
+}
+
+
 def cache_story(use: CacheUse) -> str:
-    figures = f"Reused {count(use.reused, 'token')} of the prompt and evaluated {use.evaluated:,}"
-    match use.cause:
-        case Cause.COLD:
-            return f"{figures}: the cache was empty."
-        case Cause.EXTENDED:
-            return f"{figures}: the prompt goes on from what was cached."
-        case Cause.REPEATED:
-            return f"{figures}: all of it was cached, but the last token must run to give logits."
-        case Cause.EDITED:
-            return f"{figures}: it differs from what was cached at position {use.reused:,}."
+    if not use.reused + use.evaluated:
+        return "None of the prompt went through the model."
+    shared = f" ({use.shared:,} of them the shared prefix)" if use.shared else ""
+    story = (
+        f"Reused {count(use.reused, 'token')} of the prompt{shared} and evaluated "
+        f"{use.evaluated:,}: {_CAUSES[use.cause].format(evicted=use.evicted)}."
+    )
+    if not (first := use.difference) or not first.cached:
+        return story
+    return (
+        f"{story} At position {first.position:,} it has {_shown(first.token)}{_place(first.token)}, "
+        f"where the cache had {_shown(first.cached)}. That lost {count(use.dropped, 'token')}."
+    )
+
+
+def _shown(token: Token) -> str:
+    return token.text if token.special else f"“{visible_text(token.piece)}”"
+
+
+def _place(token: Token) -> str:
+    if token.line is None and token.path is None:
+        return "" if token.start is None else f" (character {token.start:,})"
+    return f" ({origin(token)})"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 0.95 else f"{1000 * seconds:.0f} ms"
 
 
 def origin(of: Token | Span) -> str:
     if isinstance(of, Token) and of.start is None:
         return "added by the tokenizer"
     if of.line is None:
-        return "of unknown origin"
+        return of.path or "of unknown origin"
     if of.path:
         return f"{of.path}, printed on line {of.line}"
     return f"{'computed on' if isinstance(of, Span) and of.computed else 'template'} line {of.line}"

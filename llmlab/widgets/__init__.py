@@ -9,12 +9,13 @@ from llmlab.engine.geometry import Geometry
 from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt
-from llmlab.engine.run import Run
+from llmlab.engine.run import Run, Stopping
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.diff import Diff
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
+from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.widgets.attention import AttentionExplorer
 from llmlab.widgets.base import Explorer
@@ -26,6 +27,8 @@ from llmlab.widgets.file import FileExplorer
 from llmlab.widgets.geometry import GeometryExplorer
 from llmlab.widgets.lens import LensExplorer
 from llmlab.widgets.reply import ReplyExplorer
+from llmlab.widgets.samplers import SamplerExplorer
+from llmlab.widgets.stopping import StoppingExplorer
 from llmlab.widgets.template import TemplateExplorer
 from llmlab.widgets.template_scores import ScoresExplorer
 from llmlab.widgets.tokenizer import TokenizerExplorer
@@ -44,6 +47,8 @@ _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Model: lambda model: FileExplorer(model.file),
     Prompt: TemplateExplorer,
     Run: ReplyExplorer,
+    SamplerTrace: SamplerExplorer,
+    Stopping: StoppingExplorer,
     Tensor: BlockExplorer,
     Tokenizer: TokenizerExplorer,
 }

@@ -4,6 +4,7 @@ import ipywidgets
 from markupsafe import Markup
 
 from llmlab.engine.context import Context
+from llmlab.engine.request import settings_of
 from llmlab.engine.run import Run
 from llmlab.views.cache import cache_view
 from llmlab.widgets.base import button, row
@@ -18,7 +19,7 @@ class CacheExplorer(GeneratingExplorer):
         self._context = context
         self._number = context.runs.total
         self.prompt = ipywidgets.Textarea(
-            self.value.prompt.text if self.value else "",
+            self._text_of(self.value) if self.value else "",
             placeholder="Type a prompt",
             rows=6,
             layout={"width": "auto", "max_width": "976px"},
@@ -43,7 +44,7 @@ class CacheExplorer(GeneratingExplorer):
 
     def pick(self, kind: str, number: int) -> None:
         if kind == "request" and (run := self._context.runs.numbered().get(number)):
-            self._number, self.prompt.value = number, run.prompt.text
+            self._number, self.prompt.value = number, self._text_of(run)
             self.redraw()
 
     def submit(self) -> None:
@@ -51,11 +52,18 @@ class CacheExplorer(GeneratingExplorer):
         if self.stream:
             return
         run = self.value
-        like = {"sampling": run.sampling, "stop": run.request.rules.words} if run else {}
+        like = settings_of(run.request, self._context.model) if run else {}
         # The same text could be cut into other tokens than a chat's, or a prompt's given as ids.
-        prompt = run.prompt if run and run.prompt.text == self.prompt.value else self.prompt.value
+        prompt = (
+            run.prompt if run and self._text_of(run) == self.prompt.value else self.prompt.value
+        )
         with self.reporting():
-            self.generate(self._context.stream(prompt, max_tokens=REPLY_TOKENS, **like))
+            self.generate(self._context.stream(prompt, **like | {"max_tokens": REPLY_TOKENS}))
+
+    def _text_of(self, run: Run) -> str:
+        """Without a shared prefix, if the context would put one there anyway."""
+        added = run.prompt.shared_prefix if self._context.shared_prefix else ""
+        return run.prompt.text.removeprefix(added)
 
     def _show_latest(self) -> None:
         self._number = self._context.runs.total

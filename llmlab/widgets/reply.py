@@ -6,7 +6,6 @@ from markupsafe import Markup
 
 from llmlab.engine.context import Context
 from llmlab.engine.run import Run
-from llmlab.errors import InputError
 from llmlab.views.reply import least_likely_step, run_view
 from llmlab.widgets.base import button, row
 from llmlab.widgets.generating import GeneratingExplorer
@@ -60,6 +59,5 @@ class ReplyExplorer(GeneratingExplorer):
     @cached_property
     def _context(self) -> Context:
         """One of its own, so that clicking around leaves the user's cache alone."""
-        if self.value.prompt.model is None:
-            raise InputError("This run has no model with it, so it cannot be continued.")
-        return Context(self.value.prompt.model, self.value.request.n_ctx)
+        run = self.value
+        return Context(run.require_model(), run.request.n_ctx, cache_type=run.cache_type)

@@ -1,5 +1,7 @@
 """The workbench: edit the template and the messages, and see the prompt coloured by origin."""
 
+from typing import Any
+
 from markupsafe import Markup
 
 from llmlab.engine.prompt import Prompt
@@ -12,11 +14,14 @@ from llmlab.widgets.template_editor import TemplateEditor
 
 class TemplateExplorer(Explorer):
     def __init__(self, prompt: Prompt) -> None:
-        if prompt.chat is None or prompt.model is None:
+        if prompt.model is None:
+            raise InputError("Editing a prompt needs its model. Use llmlab.Run.load(path, model).")
+        if prompt.chat is None:
             raise InputError("This prompt has no messages to edit. Explore model.prompt(messages).")
         super().__init__()
         self.value = prompt  # the last prompt that rendered
-        self._model, self._variables, self._index = prompt.model, prompt.chat.variables, 0
+        self._model, self._index = prompt.model, 0
+        self._variables: dict[str, Any] = {**prompt.chat.variables, "now": prompt.chat.now}
         self.templates = TemplateEditor(prompt.model, prompt.chat.template)
         self.editor = MessageEditor(prompt.chat.messages, self._render)
         self.opens_reply = checkbox("Open the assistant's turn", prompt.chat.add_generation_prompt)

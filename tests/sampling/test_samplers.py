@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llmlab import LLMLabError, Sampling
-from llmlab.sampling.samplers import draw
+from llmlab.sampling.candidates import draw
 from tests import peers
 
 OFF = {"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 1}

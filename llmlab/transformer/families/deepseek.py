@@ -5,6 +5,7 @@ from dataclasses import replace
 from llmlab.errors import UnsupportedError
 from llmlab.ops.activations import sigmoid, softmax
 from llmlab.ops.attention import Scoring
+from llmlab.ops.rope import rotate_last_neighbours
 from llmlab.ops.routing import Routing
 from llmlab.transformer import experts, feed_forward, latent_attention
 from llmlab.transformer.batch import Part
@@ -62,5 +63,9 @@ def _adjust(config: Config) -> Config:
 
 
 DEEPSEEK2 = replace(
-    LLAMA, attention=latent_attention.latent, feed_forward=_feed_forward, adjust=_adjust
+    LLAMA,
+    attention=latent_attention.latent,
+    rotate=rotate_last_neighbours,
+    feed_forward=_feed_forward,
+    adjust=_adjust,
 )

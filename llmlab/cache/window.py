@@ -1,0 +1,35 @@
+"""Context shift: when the cache is full, forget the middle of the sequence and go on."""
+
+from dataclasses import dataclass
+
+from llmlab.checks import check_count
+
+
+@dataclass(frozen=True)
+class Shift:
+    step: int  # the first token that was chosen after it
+    kept: int  # tokens at the start, which stayed
+    discarded: int  # tokens after those, which went
+
+
+@dataclass(frozen=True)
+class Window:
+    size: int  # a cache with this many entries shifts before it takes another
+    keep: int
+    discard: int
+
+    def shifts(self, prompt_length: int, steps: int) -> tuple[Shift, ...]:
+        first = self.size - prompt_length + 1
+        return tuple(
+            Shift(step, self.keep, self.discard) for step in range(first, steps, self.discard)
+        )
+
+
+def plan_window(n_ctx: int, prompt_length: int, fixed: int, n_keep: int, n_discard: int) -> Window:
+    """As in llama-server. The `fixed` tokens, BOS and a shared prefix, stay on top of `n_keep`."""
+    check_count("n_keep", n_keep, low=-1)
+    check_count("n_discard", n_discard)
+    wanted = prompt_length if n_keep == -1 else fixed + n_keep
+    keep = max(0, min(wanted, n_ctx - 4))
+    rest = n_ctx - 1 - keep
+    return Window(n_ctx - 1, int(keep), int(min(n_discard, rest) or max(rest // 2, 1)))

@@ -1,0 +1,104 @@
+"""The flags of the commands that generate, spelled as in llama.cpp."""
+
+import argparse
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from llmlab.cli.options import add_cache_type, cache_type, count_or_none, typed
+from llmlab.engine.context import Context
+from llmlab.engine.model import Model
+from llmlab.sampling.settings import SETTINGS, Sampling
+
+# A setting that is a number, its flags if they are not just its name, and what to know about it.
+_NUMBERS = (
+    ("temperature", "--temp --temperature", "0 always takes the best token"),
+    ("top_k", "", "0 is off"),
+    ("top_p", "", "1 is off"),
+    ("min_p", "", "0 is off"),
+    ("typical_p", "--typical --typical-p", "1 is off"),
+    ("tfs_z", "--tfs", "tail-free sampling; 1 is off"),
+    ("top_n_sigma", "--top-nsigma --top-n-sigma", "0 or less is off"),
+    ("min_keep", "", "the fewest tokens that a filter may leave"),
+    ("repeat_penalty", "", "1 is off"),
+    ("frequency_penalty", "", "0 is off"),
+    ("presence_penalty", "", "0 is off"),
+    ("repeat_last_n", "", "the window of those three; -1 is everything"),
+    ("dry_multiplier", "", "0 is off"),
+    ("dry_base", "", "how fast DRY's penalty grows"),
+    ("dry_allowed_length", "", "a repeat this long may not go on"),
+    ("dry_penalty_last_n", "", "DRY's window; -1 is everything"),
+    ("xtc_probability", "", "0 is off"),
+    ("xtc_threshold", "", "a token this likely is a top choice"),
+    ("dynatemp_range", "", "0 is off"),
+    ("dynatemp_exponent", "--dynatemp-exp", "above 1 keeps the temperature lower"),
+    ("mirostat", "", "version 1 or 2; 0 is off"),
+    ("mirostat_tau", "--mirostat-ent", "the surprise to aim for, in bits"),
+    ("mirostat_eta", "--mirostat-lr", "how fast Mirostat corrects"),
+    ("cfg_scale", "", "guidance away from the negative prompt; 1 is off"),
+)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    _add_stopping(parser.add_argument_group("stopping").add_argument)
+    cache = parser.add_argument_group("cache")
+    _add_context(cache.add_argument)
+    add_cache_type(cache)
+    sampling = parser.add_argument_group("sampling", "A model's file may set other defaults.")
+    _add_sampling(sampling.add_argument)
+
+
+def context(model: Model, args: argparse.Namespace) -> Context:
+    return Context(model, args.ctx_size or model.trained_length, cache_type=cache_type(args))
+
+
+def settings(args: argparse.Namespace) -> dict[str, Any]:
+    given = {name: getattr(args, name) for name in (*SETTINGS, "context_shift", "n_keep")}
+    given |= {"max_tokens": args.n_predict, "stop": [typed(w, args) for w in args.reverse_prompt]}
+    if breakers := args.dry_sequence_breakers:
+        given["dry_sequence_breakers"] = [typed(b, args) for b in breakers if b != "none"]
+    if args.cfg_negative_prompt:
+        given["cfg_negative_prompt"] = typed(args.cfg_negative_prompt, args)
+    return {name: value for name, value in given.items() if value is not None}
+
+
+# fmt: off
+def _add_stopping(add: Callable[..., object]) -> None:
+    add("-n", "--n-predict", "--predict", type=count_or_none, metavar="N",
+        help="the most tokens to generate (default: -1, no limit)")
+    add("-r", "--reverse-prompt", "--stop", action="append", default=[], metavar="TEXT",
+        help="stop at this text; may be repeated; write -r=--- for text that starts with -")
+    add("--ignore-eos", action="store_true", default=None, help="ban every stop token")
+
+
+def _add_context(add: Callable[..., object]) -> None:
+    add("-c", "--ctx-size", type=int, default=2048, metavar="N",
+        help="tokens for prompt and reply (default: 2048; 0 is the model's most)")
+    add("--context-shift", action="store_true",
+        help="when the context is full, forget its middle and go on")
+    add("--keep", dest="n_keep", type=int, metavar="N",
+        help="leading tokens that a shift keeps (default: 0; -1 is the whole prompt)")
+
+
+def _add_sampling(add: Callable[..., object]) -> None:
+    add("-s", "--seed", type=count_or_none, metavar="N", help="(default: random)")
+    add("--samplers", "--sampling-seq", "--sampler-seq", metavar="ORDER",
+        help="names with ; between them, or letters (default: edskfypmxt)")
+    for name, flags, meaning in _NUMBERS:
+        default = getattr(Sampling, name)
+        add(*(flags or "--" + name.replace("_", "-")).split(), dest=name, type=type(default),
+            metavar="N", help=f"{meaning} (default: {default:g})")
+    add("--cfg-negative-prompt", metavar="TEXT", help="raw text for --cfg-scale to steer away from")
+    add("--dry-sequence-breaker", dest="dry_sequence_breakers", action="append", metavar="TEXT",
+        help="replaces the default breakers; may be repeated; none leaves none")
+    add("-l", "--logit-bias", type=_bias, action="append", metavar="ID±N",
+        help="as in 15043+1.5 or 15043-inf; may be repeated")
+# fmt: on
+
+
+def _bias(text: str) -> tuple[int, float]:
+    if parts := re.fullmatch(r"(\d+)([+-].+)", text):
+        with suppress(ValueError):
+            return int(parts[1]), float(parts[2])
+    raise argparse.ArgumentTypeError(f"{text!r} is not an id and an amount, as in 15043-2.5")

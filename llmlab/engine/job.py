@@ -1,0 +1,109 @@
+"""A request under way: its reply, the slot that it sits in, and how much of it has been asked for."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from llmlab.engine.cache_use import CacheUse, Cause
+from llmlab.engine.lane import Lane
+from llmlab.engine.pool import Pool
+from llmlab.engine.prompt import Prompt
+from llmlab.engine.reply import Reply
+from llmlab.engine.run import Run
+from llmlab.engine.shared_prefix import SharedPrefix
+from llmlab.engine.slot import Slot
+from llmlab.stopping.rules import StopKind
+
+
+class Job:
+    def __init__(self, reply: Reply, pool: Pool, prefix: SharedPrefix | None) -> None:
+        self.reply, self.request = reply, reply.request
+        self.slot: Slot | None = None
+        self.use: CacheUse | None = None  # set when it first gets a slot
+        self.read: int = len(reply.steps)  # how many steps its stream has given out
+        self.wanted: float = 0  # how many its stream is waiting for
+        self.cancelled = False
+        self.seconds = self.prompt_seconds = 0.0
+        self.run: Run | None = None
+        self.error: Exception | None = None
+        self._pool, self._prefix = pool, prefix
+        self._lanes: list[Lane] = []  # the slot's, and under guidance the negative prompt's
+        self._given = len(reply.ids)  # the prompt, and for a branch the steps that it repeats
+
+    @property
+    def is_wanted(self) -> bool:
+        return len(self.reply.steps) < self.wanted
+
+    @property
+    def has_news(self) -> bool:
+        """Whether its stream could go on without more work."""
+        return self.read < len(self.reply.steps) or self.run is not None
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether some of its prompt has still to go through the model."""
+        return self.use is None or self.use.reused + self.use.evaluated < self._given
+
+    @property
+    def sequence(self) -> Prompt:
+        """The prompt, with whatever has been generated as part of it."""
+        prompt, generated = self.request.prompt, [step.token for step in self.reply.steps]
+        return replace(prompt, tokens=(*prompt.tokens, *generated)) if generated else prompt
+
+    def sit(self, slot: Slot) -> None:
+        pool, request, sequence = self._pool, self.request, self.sequence
+        use = pool.forecast(slot, sequence, self._prefix, request.cache_prompt)
+        pool.hand_over(slot, sequence, self._prefix, use.reused)
+        slot.prompt, slot.reply = request.prompt, self.reply.text
+        caches = [slot.cache, pool.new_cache()] if request.negative else [slot.cache]
+        self._lanes = [Lane(pool.model, cache, request.window) for cache in caches]
+        self.slot, self.use = slot, self.use or replace(use, evaluated=0)
+
+    def stand(self) -> None:
+        """Give up the slot. If the job goes on later, it must read its sequence again."""
+        if self.slot:
+            self._pool.touch(self.slot)
+        self.slot, self._lanes = None, []
+
+    def behind(self) -> list[tuple[Lane, Sequence[int]]]:
+        """The lanes that need the model before the next token can be chosen."""
+        pairs = zip(self._lanes, self.reply.sequences, strict=False)
+        return [(lane, ids) for lane, ids in pairs if lane.logits_after(ids) is None]
+
+    def advance(self) -> None:
+        """Take account of a forward pass, and choose a token if its logits have come."""
+        assert self.slot is not None
+        assert self.use is not None
+        evaluated = min(len(self.slot.cache.ids), self._given) - self.use.reused
+        if evaluated > self.use.evaluated:
+            self.use = replace(self.use, evaluated=evaluated)
+        pairs = zip(self._lanes, self.reply.sequences, strict=True)
+        logits = [row for lane, ids in pairs if (row := lane.logits_after(ids)) is not None]
+        if len(logits) < len(self._lanes):
+            return
+        if self.request.rules.max_tokens == 0:
+            self.reply.finish(StopKind.LIMIT)  # the request only fills the cache
+        else:
+            self.reply.advance(*logits)
+            self.slot.reply = self.reply.text
+
+    def finish(self) -> Run:
+        reply, pool = self.reply, self._pool
+        if reply.stop is None:
+            reply.finish(StopKind.CANCELLED)
+        assert reply.stop is not None
+        if self.slot:
+            self.slot.reply = reply.text
+        self.stand()
+        return Run(
+            text=reply.text,
+            stop=reply.stop,
+            cache=self.use or CacheUse(0, 0, Cause.COLD),
+            steps=tuple(reply.steps),
+            request=self.request,
+            model_name=pool.model.name,
+            kernels=pool.model.kernels.name,
+            cache_type=pool.cache_type,
+            slot_lengths=tuple(len(slot.cache) for slot in pool.slots),
+            seconds=self.seconds,
+            prompt_seconds=self.prompt_seconds,
+        )

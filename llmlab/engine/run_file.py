@@ -1,0 +1,38 @@
+"""A run as a JSON file."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llmlab.engine.documents import BadDocument, from_document, to_document
+from llmlab.errors import FileError
+from llmlab.files import read_json_object, replacing, reporting
+
+if TYPE_CHECKING:
+    from llmlab.engine.run import Run
+
+FORMAT, VERSION = "llmlab run", 1
+MAX_BYTES = 2**30
+
+
+def write_run(path: Path, run: "Run") -> None:
+    data = json.dumps(to_document(FORMAT, VERSION, run), separators=(",", ":")).encode()
+    _check_size(path, len(data))
+    with replacing(path) as file:
+        file.write(data)
+
+
+def read_run(path: Path, kind: type["Run"]) -> "Run":
+    with reporting("read", path):
+        _check_size(path, path.stat().st_size)
+    try:
+        return from_document(FORMAT, VERSION, kind, read_json_object(path))
+    except BadDocument as problem:
+        raise FileError(f"{path} {problem}") from None
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise FileError(
+            f"{path} comes to {size:,} bytes, and the limit for a run is {MAX_BYTES:,}."
+        )

@@ -1,0 +1,96 @@
+"""The waterfall: what each sampler removed, and what became of the leading tokens."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from markupsafe import Markup
+
+from llmlab.engine.step import TOP, Choice, StageSummary, Step, describe_choices, summarise_stages
+from llmlab.sampling.trace import SamplerTrace
+from llmlab.tokenizer.token import Token, TokenType
+from llmlab.tokenizer.tokenizer import Tokenizer
+from llmlab.views.page import fill
+
+LEADERS, RISERS = 12, 5  # rows: the model's best, and others that the samplers brought up
+
+
+@dataclass(frozen=True)
+class Fall:
+    """One stage of the waterfall."""
+
+    stage: StageSummary
+    removed: int | None  # None if the size of the vocabulary was not recorded
+    mass_before: float
+    best_removed: Sequence[Token]
+
+
+def trace_view(trace: SamplerTrace) -> Markup:
+    vocabulary = trace.scene.vocabulary
+    tokens = vocabulary.tokens if isinstance(vocabulary, Tokenizer) else _numbered
+    leaders = trace.start.allowed.best(TOP).ids.tolist()
+    risers = [id for id in trace.final.allowed.best(RISERS).ids.tolist() if id not in leaders]
+    choices = describe_choices(trace, leaders + risers, tokens)
+    after = tokens(trace.scene.recent(12))
+    return _waterfall(choices, summarise_stages(trace, tokens), len(trace.start.allowed), after)
+
+
+def step_view(step: Step) -> Markup:
+    """The same from a step's summary alone, so it needs no model."""
+    choices = list(dict.fromkeys([*step.alternatives, step.choice]))
+    return _waterfall(choices, step.samplers, None, taken=step.token)
+
+
+def _waterfall(
+    choices: Sequence[Choice],
+    stages: Sequence[StageSummary],
+    size: int | None,
+    after: Sequence[Token] = (),
+    taken: Token | None = None,
+) -> Markup:
+    risers = sorted(choices, key=lambda choice: -choice.chance)[:RISERS]
+    shown = [
+        choice
+        for index, choice in enumerate(choices)
+        if index < LEADERS or choice.token == taken or (choice.chance and choice in risers)
+    ]
+    return fill(
+        "samplers",
+        falls=list(_falls(choices, stages, size)),
+        size=size,
+        rows=[(choice, list(_fate(choice, stages))) for choice in shown],
+        after=after,
+        taken=taken,
+    )
+
+
+def _falls(
+    choices: Sequence[Choice], stages: Sequence[StageSummary], count: int | None
+) -> Iterator[Fall]:
+    mass = 1.0
+    for index, stage in enumerate(stages):
+        gone = [choice.token for choice in choices if _last_stage(choice, stages) == index]
+        yield Fall(stage, count and count - stage.count, mass, gone[:4])
+        count, mass = stage.count, stage.mass
+
+
+def _fate(choice: Choice, stages: Sequence[StageSummary]) -> Iterator[float | str]:
+    """The token's share after each stage, or a word for why it has none."""
+    last = _last_stage(choice, stages)
+    for index, stage in enumerate(stages):
+        if index >= last:
+            yield "removed" if index == last else ""
+        elif index == len(stages) - 1:
+            yield choice.chance
+        else:
+            yield dict(stage.top).get(choice.token, "lower")
+
+
+def _last_stage(choice: Choice, stages: Sequence[StageSummary]) -> int:
+    """Where it was removed. A sampler may be listed twice, so the name alone does not say."""
+    named = [i for i, stage in enumerate(stages) if stage.name == choice.removed_by]
+    return next((i for i in named if choice.token not in dict(stages[i].top)), len(stages))
+
+
+def _numbered(ids: Iterable[int]) -> list[Token]:
+    """With no tokenizer, a token shows as its id."""
+    return [Token(id, str(id).encode(), TokenType.NORMAL) for id in ids]
