@@ -18,6 +18,9 @@ class Window:
     keep: int
     discard: int
 
+    def __post_init__(self) -> None:
+        check_count("n_discard", self.discard, low=1, high=self.size - self.keep)
+
     def shifts(self, prompt_length: int, steps: int) -> tuple[Shift, ...]:
         first = self.size - prompt_length + 1
         return tuple(

@@ -27,7 +27,7 @@ class Choice:
 
     @property
     def probability(self) -> float:
-        return math.exp(self.logprob)
+        return math.exp(min(self.logprob, 0))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,13 +81,19 @@ class Step:
     def stop_chance(self) -> float:
         return min(sum(stop.chance for stop in self.stops), 1.0)
 
+    @property
+    def stop_overtaken_by(self) -> str | None:
+        """If a stop token led before the samplers and none did after, the stage that did that."""
+        ids = {stop.token.id for stop in self.stops}
+        if not self.stops or self.stops[0].rank > 1:
+            return None
+        leads = [any(token.id in ids for token, _ in stage.top[:1]) for stage in self.samplers]
+        return next((s.name for i, s in enumerate(self.samplers) if not any(leads[i:])), None)
+
 
 def describe_choices(trace: SamplerTrace, ids: Sequence[int], tokens: Tokens) -> list[Choice]:
-    logprobs, chances = trace.logprobs(ids).tolist(), trace.probabilities[ids].tolist()
-    return [
-        Choice(token, logprob, chance, None if chance else trace.removed_by(token.id))
-        for token, logprob, chance in zip(tokens(ids), logprobs, chances, strict=True)
-    ]
+    logprobs, chances = trace.logprobs(ids).tolist(), trace.chances(ids).tolist()
+    return list(map(Choice, tokens(ids), logprobs, chances, trace.removers(ids)))
 
 
 def describe_stops(trace: SamplerTrace, tokens: Tokens) -> tuple[StopToken, ...]:

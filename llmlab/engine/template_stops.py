@@ -16,8 +16,12 @@ _MARKER = re.compile(r"<[^<>\s]+>|\[/?\w+\]|[^\n]+")  # <|like_this|>, [THIS], o
 
 @dataclass(frozen=True)
 class TemplateStops:
-    ids: frozenset[int] = frozenset()
+    tokens: tuple[Token, ...] = ()
     words: tuple[str, ...] = ()
+
+    @property
+    def ids(self) -> frozenset[int]:
+        return frozenset(token.id for token in self.tokens)
 
 
 def template_stops(
@@ -44,7 +48,7 @@ def template_stops(
     if closer and isinstance(opener, Token):
         opener = None  # it opens other things too, as <|start|> does within one gpt-oss reply
     return TemplateStops(
-        ids=frozenset(marker.id for marker in (closer, opener) if isinstance(marker, Token)),
+        tokens=tuple(tokenizer.tokens(m.id for m in (closer, opener) if isinstance(m, Token))),
         words=tuple(marker for marker in (closer, opener) if isinstance(marker, str)),
     )
 

@@ -40,8 +40,8 @@ class Candidates:
     @cached_property
     def log_total(self) -> float:
         """A logit, less this, is a log-probability."""
-        top = self.logits.max()
-        return float(top) + float(np.log(np.exp(self.logits - top).sum()))
+        gaps = self.logits - (top := self.logits.max())
+        return float(top) + float(np.log(np.exp(gaps, out=gaps).sum()))
 
     @property
     def allowed(self) -> "Candidates":

@@ -45,7 +45,7 @@ def tail_free(candidates: Candidates, z: float, min_keep: int = 0) -> Candidates
     """Cut where the curve of sorted probabilities has done a share `z` of all its bending."""
     ranked = candidates.best()
     bends = np.abs(np.diff(ranked.probabilities, n=2))  # [n - 2]
-    if bends.sum() < 1e-12:  # a straight line has no tail
+    if bends.sum() < 1e-6:  # a straight line, give or take rounding, has no tail
         return ranked
     past = np.flatnonzero(np.cumsum(bends) / bends.sum() > z)
     past = past[past >= max(min_keep, 1)]

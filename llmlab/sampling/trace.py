@@ -70,6 +70,17 @@ class SamplerTrace:
             return 1.0
         return min(float(np.exp(self.logprobs(stage.kept)).sum()), 1.0)
 
+    def chances(self, ids: Sequence[int]) -> Floats:
+        """`probabilities[ids]`, without making a row for the whole vocabulary."""
+        found = self.final.ids == np.array(ids)[:, None]  # [ids, candidates]
+        return self.final.probabilities[found.argmax(axis=1)] * found.any(axis=1)
+
     def removed_by(self, id: int) -> str | None:
         """The name of the stage that took a token out, if one did."""
-        return next((stage.name for stage in self.stages if id not in stage.kept), None)
+        return self.removers([id])[0]
+
+    def removers(self, ids: Sequence[int]) -> list[str | None]:
+        names, column = np.full(len(ids), None), np.array(ids)[:, None]
+        for stage in reversed(self.stages):
+            names[~(stage.kept == column).any(axis=1)] = stage.name
+        return names.tolist()

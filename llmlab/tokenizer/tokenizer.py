@@ -35,6 +35,7 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = read_vocabulary(metadata)
         self._metadata = metadata
+        self._plain_token = cache(self._token)  # every step of every run names dozens of them
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self.vocabulary.model!r} of {len(self):,} tokens>"
@@ -132,13 +133,15 @@ class Tokenizer:
 
     def tokens(self, ids: Iterable[int]) -> list[Token]:
         """The tokens that have these ids."""
-        return [self._token(id) for id in self.check_ids(ids)]
+        return list(map(self._plain_token, self.check_ids(ids)))
 
     def check_ids(self, ids: Iterable[int], name: str = "ids") -> list[int]:
         """`ids` as plain numbers, once it is sure that each one is a token."""
         if isinstance(ids, str | bytes) or not np.iterable(ids):
             raise InputError(f"{name} must be a list of token ids, not {type(ids).__name__}.")
-        ids = list(ids)
+        ids, size = list(ids), len(self)
+        if all(type(id) is int and 0 <= id < size for id in ids):  # the usual case, quickly
+            return ids
         for index, id in enumerate(ids):
             if isinstance(id, bool) or not isinstance(id, Integral) or not 0 <= id < len(self):
                 raise InputError(

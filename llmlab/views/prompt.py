@@ -69,8 +69,7 @@ def _parts(prompt: Prompt) -> Iterator[tuple[str, bool, Span | None]]:
 
 
 def _stops(prompt: Prompt) -> list[str]:
-    tokens = prompt.model.tokenizer.tokens(sorted(prompt.stops.ids)) if prompt.model else []
     return [
-        *(f"the token {t.text}" for t in tokens),
+        *(f"the token {t.text}" for t in prompt.stops.tokens),
         *(f"the text {w!r}" for w in prompt.stops.words),
     ]

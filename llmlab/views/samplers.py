@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from markupsafe import Markup
 
 from llmlab.engine.step import TOP, Choice, StageSummary, Step, describe_choices, summarise_stages
-from llmlab.sampling.trace import SamplerTrace
+from llmlab.sampling.trace import SamplerTrace, Stage
 from llmlab.tokenizer.token import Token, TokenType
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.views.page import fill
 
 LEADERS, RISERS = 12, 5  # rows: the model's best, and others that the samplers brought up
+FALLEN = 4
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ def trace_view(trace: SamplerTrace) -> Markup:
     vocabulary = trace.scene.vocabulary
     tokens = vocabulary.tokens if isinstance(vocabulary, Tokenizer) else _numbered
     leaders = trace.start.allowed.best(TOP).ids.tolist()
-    risers = [id for id in trace.final.allowed.best(RISERS).ids.tolist() if id not in leaders]
-    choices = describe_choices(trace, leaders + risers, tokens)
+    risers = trace.final.allowed.best(RISERS).ids.tolist()
+    fallen = [id for stage in trace.stages for id in _best_removed(trace, stage)]
+    choices = describe_choices(trace, list(dict.fromkeys(leaders + risers + fallen)), tokens)
     after = tokens(trace.scene.recent(12))
     return _waterfall(choices, summarise_stages(trace, tokens), len(trace.start.allowed), after)
 
@@ -69,7 +72,7 @@ def _falls(
     mass = 1.0
     for index, stage in enumerate(stages):
         gone = [choice.token for choice in choices if _last_stage(choice, stages) == index]
-        yield Fall(stage, count and count - stage.count, mass, gone[:4])
+        yield Fall(stage, count and count - stage.count, mass, gone[:FALLEN])
         count, mass = stage.count, stage.mass
 
 
@@ -89,6 +92,12 @@ def _last_stage(choice: Choice, stages: Sequence[StageSummary]) -> int:
     """Where it was removed. A sampler may be listed twice, so the name alone does not say."""
     named = [i for i, stage in enumerate(stages) if stage.name == choice.removed_by]
     return next((i for i in named if choice.token not in dict(stages[i].top)), len(stages))
+
+
+def _best_removed(trace: SamplerTrace, stage: Stage) -> list[int]:
+    is_removed = np.zeros(len(trace.start), bool)
+    is_removed[stage.before.allowed.ids], is_removed[stage.kept] = True, False
+    return trace.start.where(is_removed).best(FALLEN).ids.tolist() if is_removed.any() else []
 
 
 def _numbered(ids: Iterable[int]) -> list[Token]:

@@ -62,12 +62,14 @@ def _closest(stopping: Stopping) -> str:
     if index is None or run.stop.kind == StopKind.EOS or not run.steps[index].stops:
         return ""
     step = run.steps[index]
-    removed_by = step.stops[0].removed_by
-    left = f"the samplers left it {words.chance(step.stop_chance)}"
-    return (
-        f"It came closest at token {index + 1:,}, where the model gave stopping "
-        f"{words.chance(step.stop_probability)} and {f'{removed_by} removed it' if removed_by else left}."
-    )
+    if stage := step.stop_overtaken_by:
+        fate = f"It was the likeliest token, until the stage {stage} pushed it down."
+    elif not step.stop_chance and step.stops[0].removed_by:
+        fate = f"Then {step.stops[0].removed_by} removed it."
+    else:
+        fate = f"After the samplers it had {words.chance(step.stop_chance)}."
+    given = words.chance(step.stop_probability)
+    return f"A stop token came closest at token {index + 1:,}, with {given}. {fate}"
 
 
 def _rules(run: Run) -> Sequence[str]:

@@ -1,4 +1,4 @@
-from llmlab.bench import large, measure, reading, synthetic
+from llmlab.bench import large, measure, reading, sampling, synthetic
 
 
 def test_a_ratio_is_how_many_times_faster_we_are():
@@ -25,3 +25,9 @@ def test_the_large_benchmark_runs_on_a_small_shape(tmp_path, monkeypatch):
     monkeypatch.setattr(synthetic, "LLAMA_2_7B", shape)
     assert [result.unit for result in large.run() if result.ours > 0] == ["s", "s", "GiB"]
     assert not list(tmp_path.iterdir())
+
+
+def test_the_sampling_benchmark_runs(monkeypatch):
+    monkeypatch.setattr(sampling, "VOCABULARY", 3000)
+    monkeypatch.setattr(sampling, "STEPS", 3)
+    assert [result.unit for result in sampling.run() if result.ours > 0] == ["ms", "ms"]

@@ -92,3 +92,32 @@ def test_perplexity_alone_and_against_a_reference(command, model, tmp_path):
         llmlab.compare(model, llmlab.load(small), "abc " * 40, 32).mean_kl, rel=1e-3
     )
     assert "Same top token" in command(*flags, "--reference", model.file.path)[1]
+
+
+def test_every_sampler_has_a_flag_and_the_run_can_be_saved(command, model, tmp_path):
+    flags = (
+        "--temp 0.5 --top-k 9 --top-p 0.9 --min-p 0.01 --typical 0.9 --tfs 0.99 --top-nsigma 5 --min-keep 2 "
+        "--repeat-penalty 1.1 --frequency-penalty 0.1 --presence-penalty -0.1 --repeat-last-n -1 "
+        "--dry-multiplier 1 --dry-base 2 --dry-allowed-length 3 --dry-penalty-last-n 9 "
+        "--dry-sequence-breaker \\n -l 5-inf -l 6+1 "
+        "--xtc-probability 0.5 --xtc-threshold 0.2 --dynatemp-range 0.1 --dynatemp-exp 2 --mirostat 2 "
+        "--mirostat-ent 3 --mirostat-lr 0.2 --cfg-scale 1.5 --cfg-negative-prompt no --ignore-eos "
+        "--samplers top_k;temperature -s 1 -n 30 -c 16 --context-shift --keep 1 -ctk q8_0"
+    )
+    saving = ["--save-run", tmp_path / "run.json"]
+    code, _, err = command("run", "-m", model.file.path, "-p", "hello", *flags.split(), *saving)
+    run, default = llmlab.Run.load(tmp_path / "run.json"), vars(llmlab.Sampling())
+    assert [name for name, value in vars(run.sampling).items() if value == default[name]] == []
+    assert (code, run.cache_type, run.sampling.dry_sequence_breakers) == (0, "Q8_0/F32", ("\n",))
+    assert "context shifted 3 times" in err
+
+
+def test_a_prompt_cache_is_kept_between_runs_and_never_replaces_another_file(
+    command, model, tmp_path
+):
+    flags = ["run", "-m", model.file.path, "-p", "abcdef", "-n", 1, "--prompt-cache"]
+    assert "Reused 0" in command(*flags, tmp_path / "cache")[2]
+    assert "Reused 5" in command(*flags, tmp_path / "cache")[2]
+    (tmp_path / "notes").write_text("my notes")
+    assert command(*flags, tmp_path / "notes")[0] == 1
+    assert (tmp_path / "notes").read_text() == "my notes"

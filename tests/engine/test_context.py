@@ -4,24 +4,15 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import llmlab
 from llmlab import Context, LLMLabError
 from llmlab.cache.kv import KVCache
 from tests import tiny
+from tests.engine.checking import assert_as_in_a_new_context
 
 PROMPT = list(range(40, 60))
 GREEDY = {"temperature": 0, "max_tokens": 6}
-
-
-def assert_as_in_a_new_context(model, run):
-    """Each step's probability is the one that a single pass over everything gives."""
-    logits = model.logits(run.prompt.ids + run.ids)[len(run.prompt.ids) - 1 : -1]
-    logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-    expected = logprobs[np.arange(len(run.ids)), run.ids]
-    assert np.allclose([step.logprob for step in run.steps], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("length", [20, 19, 1])
@@ -46,16 +37,6 @@ def test_each_request_says_what_it_reused_and_why(model):
     ]
     assert uses == [("cold", 0, 0, 20), ("extended", 25, 0, 2), ("edited", 5, 27, 15)]
     assert [t.id for t in context.runs[-1].cache.lost] == second.prompt.ids[5:] + second.ids[:-1]
-
-
-@settings(max_examples=40)
-@given(st.lists(st.tuples(st.integers(0, 30), st.lists(st.integers(3, 6), max_size=9)), max_size=5))
-def test_any_series_of_edits_gives_what_a_new_context_gives(model, edits):
-    context, ids = Context(model), [5]
-    for keep, added in edits:
-        run = context.complete(ids[:keep] + added or [5], max_tokens=3, seed=1)
-        assert_as_in_a_new_context(model, run)
-        ids = run.prompt.ids + run.ids
 
 
 def test_a_long_prompt_goes_through_in_batches(model, passes):

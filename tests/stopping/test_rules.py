@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmlab import LLMLabError
@@ -22,7 +22,7 @@ def watch(pieces, words=(), max_tokens=None, room=99):
 def test_only_what_could_become_a_stop_string_is_held():
     sent, stop = watch([b"a #", b"#", b"b#", b"##c", b"never"], ("###",))
     assert sent == ["a ", "", "##b", ""]
-    assert (stop.kind, stop.word, stop.step) == ("word", "###", 3)
+    assert (stop.kind, stop.word, stop.step, stop.token_id) == ("word", "###", 3, 1)
 
 
 def test_the_earliest_stop_string_wins_inside_one_token():
@@ -65,3 +65,38 @@ def test_one_string_is_accepted_and_an_empty_one_is_skipped():
 def test_bad_stop_strings_are_refused(stop, words):
     with pytest.raises(LLMLabError, match=words):
         stop_strings(stop)
+
+
+def first_match(text, words):
+    return min((text.find(word) for word in words if word in text), default=None)
+
+
+@settings(max_examples=500)
+@given(
+    st.text("ab#é😀", max_size=14),
+    st.lists(st.text("ab#é😀", min_size=1, max_size=4), max_size=4),
+    st.none() | st.integers(1, 9),
+    st.data(),
+)
+def test_for_any_split_stop_strings_and_limit_the_stream_is_the_plain_result(
+    text, words, limit, data
+):
+    encoded = text.encode()
+    cuts = sorted(data.draw(st.sets(st.integers(0, len(encoded)))))
+    pieces = [encoded[a:b] for a, b in zip([0, *cuts], [*cuts, len(encoded)], strict=True)]
+    sent, stop = watch([*pieces, None], tuple(words), limit)
+
+    def plain(count, errors="replace"):
+        return b"".join(pieces[:count]).decode(errors=errors)
+
+    written = plain(len(sent))
+    assert "".join(sent) == written[: first_match(written, words)]
+    assert stop.step == len(sent) - 1
+    assert first_match(plain(len(sent) - 1), words) is None  # it stopped as soon as it could
+    ended = "eos" if len(sent) > len(pieces) else "limit"
+    assert stop.kind == (ended if first_match(written, words) is None else "word")
+    for count in range(1, len(sent)):  # what was held is the longest ending that could still match
+        so_far = plain(count, "ignore")
+        tails = [so_far[i:] for i in range(len(so_far))]
+        held = next((t for t in tails if any(word.startswith(t) for word in words)), "")
+        assert "".join(sent[:count]) + held == so_far

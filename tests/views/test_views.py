@@ -37,7 +37,17 @@ def test_markup_stays_text_in_every_view(tmp_path):
     context = llmlab.Context(model)
     run = context.chat([{"role": "user", "content": MARKUP}], stop=MARKUP)
     inside = model.activations([*run.ids, *run.ids])
+    context.shared_prefix = MARKUP
+    context.complete(
+        run.ids, max_tokens=2, samplers=[type(MARKUP, (), {"__call__": lambda _, c, h: c})()]
+    )
+    last = context.runs[-1]
+    for thing in (last.steps[0], model.forecast(run.ids * 2, run.ids + run.prompt.ids)):
+        assert "&lt;script" in static_html(thing)
+        assert "<script" not in static_html(thing)
     records = (
+        run.stopping,
+        last.trace(0),
         inside,
         inside.logit_lens(),
         llmlab.compare(model, model, "ab"),

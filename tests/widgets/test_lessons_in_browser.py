@@ -105,3 +105,50 @@ def test_the_template_widgets(smol, tmp_path):
         widget.locator(".scores tr", has_text="llama3").click()
         expect(widget).to_contain_text("The format is llama3.")
         notebook.photograph(widget, "scores")
+
+
+def test_the_cache_widget_with_slots(smol, tmp_path):
+    with browser.lab(tmp_path, "07-kv-cache.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(server)"), notebook.expect
+        widget.locator("textarea").fill("A bee finds flowers <b>by</b> smell")
+        widget.get_by_role("button", name="Send this prompt").click()
+        expect(widget).to_contain_text("Request 6, in slot 0.")
+        widget.locator(".requests tr", has_text="evicted").click()
+        expect(widget).to_contain_text("pushed them out")
+        notebook.photograph(widget, "slots")
+
+
+def test_the_sampler_widget(smol, tmp_path):
+    with browser.lab(tmp_path, "08-samplers.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(run.trace(0))"), notebook.expect
+        stages = widget.locator(".falls tbody tr")
+        line = widget.locator(".llmlab-stage", has_text="temperature")
+        line.locator(".noUi-handle").first.press("End")
+        expect(stages.last).to_contain_text("temperature 3")
+        for _ in range(2):
+            line.get_by_role("button", name="▲").click()
+            notebook.page.wait_for_timeout(300)  # the line is drawn anew in its new place
+        expect(stages.last).to_contain_text("min_p")
+        widget.locator(".llmlab-stage", has_text="top_p").locator("input[type=checkbox]").uncheck()
+        expect(stages).to_have_count(4)
+        widget.get_by_role("button", name="Reset").click()
+        expect(stages.last).to_contain_text("temperature 0.8")
+        widget.locator(".llmlab-stage", has_text="min_p").locator(".noUi-handle").press("PageUp")
+        expect(widget).to_contain_text("min_p 0.1")
+        notebook.photograph(widget, "samplers")
+
+
+def test_the_stopping_widget(smol, tmp_path):
+    with browser.lab(tmp_path, "09-stopping.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(penalised.stopping)"), notebook.expect
+        widget.locator("rect").nth(7).click()
+        expect(widget.locator(".ranks")).to_contain_text("37.3%")
+        notebook.photograph(widget, "stopping")
+        widget = notebook.output("llmlab.explore(run.stopping)")
+        expect(widget.locator(".text .cut")).to_contain_text("Menu")
+        widget.get_by_role("button", name="Previous").click()
+        expect(widget.locator(".text .held")).to_contain_text("↵")
+        notebook.photograph(widget, "held")

@@ -1,5 +1,7 @@
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import llmlab
@@ -208,3 +210,65 @@ def test_the_diff_and_the_scores_follow_their_controls(model):
     widget = llmlab.explore(scores)
     click(widget, "row:1")
     assert f"The format is {scores[1].name}." in widget.pane.html
+
+
+def test_the_sampler_widget_slides_reorders_and_resets(model):
+    run = llmlab.Context(model).complete("hello", max_tokens=2, top_k=500, samplers="kmt", seed=1)
+    first = run.trace(1)
+    widget = llmlab.explore(first)
+    widget.sliders["temperature"].value = 3
+    widget.move(2, -1)
+    changed = replace(run.sampling, temperature=3, samplers="ktm")
+    assert widget.value.sampling == changed
+    assert np.array_equal(widget.value.probabilities, changed.apply(first.logits).probabilities)
+    widget.sliders["mirostat"].value = 2
+    assert "mu 10.00" in widget.pane.html
+    assert widget.sliders["top_k"].disabled
+    widget.reset()
+    assert widget.value.sampling == run.sampling
+
+
+def test_the_waterfall_counts_what_each_stage_removed_with_no_tokenizer():
+    trace = llmlab.Sampling(top_k=4, top_p=0.8, min_p=0.5).apply(
+        np.log([0.1, 0.4, 0.05, 0.3, 0.15])
+    )
+    rows = [
+        re.sub(r"(<.*?>|\s)+", " ", row).strip()
+        for row in llmlab.explore(trace).pane.html.split("<tr")
+    ]
+    assert rows[3:6] == [
+        "> top_k 4 1 4 95.0% 2",
+        "> top_p 0.8 1 3 85.0% 0",
+        "> min_p 0.5 1 2 70.0% 4",
+    ]
+    assert "> 4 15.0% 15.8% 17.6% ✕ removed" in rows
+
+
+def test_the_replay_shows_what_was_sent_held_and_cut(tmp_path):
+    model = tiny.scripted(tmp_path / "m.gguf", [b"a#", b"b#", b"#c"])
+    widget, seen = llmlab.explore(llmlab.Context(model).complete("x", stop="##").stopping), []
+    for step in range(3):
+        click(widget, f"step:{step}")
+        text = widget.pane.html.partition('class="text">')[2].partition("</div>")[0]
+        seen.append(re.split('<span class=".*?">', text.replace("</span>", "")))
+    assert seen == [["", "a", "#", ""], ["a", "#b", "#", ""], ["a#b", "", "", "##c"]]
+    assert widget.value.token.text == "#c"
+
+
+def test_a_long_reply_is_paged_and_an_empty_one_is_shown(model):
+    context = llmlab.Context(model)
+    widget = llmlab.explore(context.complete("x", max_tokens=450, ignore_eos=True).stopping)
+    assert (widget.pane.html.count("<rect"), "tokens 401 to 450" in widget.pane.html) == (50, True)
+    assert (
+        "after 0 tokens" in llmlab.explore(context.complete("x", max_tokens=0).stopping).pane.html
+    )
+
+
+def test_the_cache_widget_does_not_double_a_shared_prefix(model):
+    context = llmlab.Context(model, slots=2, shared_prefix="Hi. ")
+    context.complete("hello", max_tokens=1)
+    widget = llmlab.explore(context)
+    widget.prompt.value += "!"
+    widget.submit()
+    widget.wait()
+    assert (widget.value.prompt.text, widget.value.cache.shared) == ("Hi. hello!", 4)
