@@ -52,7 +52,7 @@ def required_list(values: Mapping[str, Any], key: str, kind: type[T]) -> list[T]
 def check_number(name: str, value: object, low: float = 0, high: float = math.inf) -> None:
     """Refuse anything but a finite number from `low` to `high`."""
     is_number = isinstance(value, Real) and not isinstance(value, bool)
-    if not is_number or not low <= cast(float, value) <= high or value in (math.inf, -math.inf):
+    if not is_number or not low <= cast(float, value) <= high or abs(cast(float, value)) > 1e308:
         raise InputError(f"{name} must be a number {_span(low, high)}, not {reprlib.repr(value)}.")
 
 

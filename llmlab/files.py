@@ -83,3 +83,12 @@ def without_secrets(source: str) -> str:
         if "://" in source
         else source
     )
+
+
+def starts_with(path: Path, magic: bytes) -> bool:
+    """False if there is no such file."""
+    with reporting("read", path):
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(len(magic)) == magic

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 class CachePlan:
     shared: int  # leading tokens that the cache and the prompt have in common
     reused: int
-    dropped: int
     evaluated: int
 
 
@@ -17,7 +16,7 @@ def plan_reuse(cached: Sequence[int], prompt: Sequence[int]) -> CachePlan:
     shared = common_prefix(cached, prompt)
     # The cache holds no logits, so the prompt's last token always goes through the model.
     reused = min(shared, len(prompt) - 1)
-    return CachePlan(shared, reused, dropped=len(cached) - reused, evaluated=len(prompt) - reused)
+    return CachePlan(shared, reused, evaluated=len(prompt) - reused)
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:

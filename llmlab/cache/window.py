@@ -32,7 +32,7 @@ def plan_window(n_ctx: int, prompt_length: int, fixed: int, n_keep: int, n_disca
     """As in llama-server. The `fixed` tokens, BOS and a shared prefix, stay on top of `n_keep`."""
     check_count("n_keep", n_keep, low=-1)
     check_count("n_discard", n_discard)
-    wanted = prompt_length if n_keep == -1 else fixed + n_keep
+    wanted = prompt_length if n_keep == -1 else fixed + int(n_keep)
     keep = max(0, min(wanted, n_ctx - 4))
     rest = n_ctx - 1 - keep
-    return Window(n_ctx - 1, int(keep), int(min(n_discard, rest) or max(rest // 2, 1)))
+    return Window(n_ctx - 1, keep, min(int(n_discard), rest) or max(rest // 2, 1))

@@ -4,6 +4,7 @@ import argparse
 
 from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
+from llmlab.errors import InputError
 from llmlab.files import as_path, check_not_input
 from llmlab.stopping.rules import StopKind
 from llmlab.views import words
@@ -25,8 +26,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
     if args.save_run:
-        inputs = [as_path(path) for path in (args.file, args.prompt_cache) if path]
-        check_not_input(args.save_run, [*inputs, *model.file.paths])
+        check_not_input(args.save_run, [as_path(args.file)] if args.file else [])
+        if args.prompt_cache and args.prompt_cache.resolve() == args.save_run.resolve():
+            raise InputError("--save-run and --prompt-cache need a file each.")
     context = generation.context(model, args)
     if args.prompt_cache and args.prompt_cache.exists():
         context.restore_slot(args.prompt_cache)
@@ -39,10 +41,13 @@ def main(args: argparse.Namespace) -> None:
     show("")
     run = stream.result()
     tell(f"{words.why_stopped(run)} Seed {run.sampling.seed}, {run.seconds:.1f} s.")
+    if unused := words.unused_story(run.sampling):
+        tell(unused)
     if run.stop.kind == StopKind.EOS and not run.text.strip() and not args.chat:
         tell("The model took the text as finished. To ask it a question, add --chat.")
     if args.save_run:
         run.save(args.save_run)
     if args.prompt_cache:
         tell(words.cache_story(run.cache))
-        context.save_slot(args.prompt_cache)
+        if context.slots[0].ids:  # a context shift may have left nothing to reuse
+            context.save_slot(args.prompt_cache)

@@ -25,6 +25,13 @@ class Difference:
     token: Token  # the prompt's, which knows its template line and its message
     cached: Token | None  # what the cache had there; None if it ended
 
+    def __repr__(self) -> str:
+        new, old = self.token, self.cached and self.cached.text
+        where = "".join(
+            [f", {new.path}" if new.path else "", f", line {new.line}" if new.line else ""]
+        )
+        return f"<{new.text!r} for {old!r} at {self.position}{where}>"
+
 
 @dataclass(frozen=True)
 class CacheUse:
@@ -36,10 +43,11 @@ class CacheUse:
     reused: int
     evaluated: int
     cause: Cause
-    difference: Difference | None = field(default=None, repr=False)
+    difference: Difference | None = None
     lost: tuple[Token, ...] = field(default=(), repr=False)  # thrown out of the slot
     evicted: int = field(default=0, repr=False)  # of the evaluated, those that were once cached
     shared: int = field(default=0, repr=False)  # of the reused, those of the shared prefix
+    reread: int = field(default=0, repr=False)  # extra work, after a pause cost it its slot
     slot: int | None = field(default=None, repr=False)  # None if it never got one
 
     @property

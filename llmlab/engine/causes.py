@@ -23,67 +23,88 @@ NOTHING = Prompt("", ())
 class Cached:
     """What a request left in a slot."""
 
-    ids: Sequence[int] = ()  # its prompt, then its reply, as far as they got
+    ids: Sequence[int] = ()  # its prompt, then its reply, as far as they went through the model
+    exact: int = 0  # how many of those can be reused: all, unless the context was shifted
     prompt: Prompt = NOTHING
     reply: str = ""  # as the caller got it
+
+    @property
+    def meant(self) -> Sequence[int]:
+        """The ids, with the rest of a prompt that was cancelled on the way in."""
+        return max(self.ids, self.prompt.ids, key=len)
 
 
 def explain(
     model: "Model", cached: Cached, prompt: Prompt, gone: Iterable[Cached] = ()
 ) -> CacheUse:
     """What `prompt` gets from a slot. `gone` is what was in the cache once, and is not any more."""
-    ids = prompt.ids
-    plan, evicted = plan_reuse(cached.ids, ids), 0
-    best = max(gone, key=lambda old: common_prefix(old.ids, ids), default=Cached())
+    ids, tokens = prompt.ids, model.tokenizer.tokens
+    plan, evicted = plan_reuse(cached.ids[: cached.exact], ids), 0
+    best = max([cached, *gone], key=lambda old: common_prefix(old.ids, ids))
     missed = plan_reuse(best.ids, ids).reused - plan.reused
     if missed > 0 and _cause(model, best, prompt) != Cause.EDITED:
         cause, evicted = Cause.EVICTED, missed
     else:
         cause = _cause(model, cached, prompt)
-    lost = tuple(model.tokenizer.tokens(cached.ids[plan.reused :]))
-    difference = None
-    if plan.shared < len(ids) and (lost or evicted):
-        difference = Difference(plan.shared, prompt.tokens[plan.shared], next(iter(lost), None))
+    at, difference = common_prefix(cached.meant, ids), None
+    if at < min(len(cached.meant), len(ids)):
+        difference = Difference(at, prompt.tokens[at], *tokens([cached.meant[at]]))
+    elif evicted:
+        difference = Difference(plan.reused, prompt.tokens[plan.reused], None)
+    lost = tuple(tokens(cached.ids[plan.reused : cached.exact]))
     return CacheUse(plan.reused, plan.evaluated, cause, difference, lost, evicted)
 
 
 def _cause(model: "Model", cached: Cached, prompt: Prompt) -> Cause:
-    at, old = common_prefix(cached.ids, prompt.ids), cached.prompt
+    at, old = common_prefix(cached.meant, prompt.ids), cached.prompt
     if not cached.ids:
         return Cause.COLD
-    if at == len(prompt.tokens) <= len(old.tokens):
+    if at == len(prompt.tokens) <= min(len(old.tokens), len(cached.ids)):
         return Cause.REPEATED
-    if at in (len(cached.ids), len(prompt.tokens)):
+    if at in (len(cached.meant), len(prompt.tokens)):
         return Cause.EXTENDED
-    tokens = model.tokenizer.tokens(cached.ids)
+    tokens = model.tokenizer.tokens(cached.meant)
     if _is_retokenized(tokens[at:], prompt.tokens[at:], len(old.tokens) - at):
         return Cause.RETOKENIZED
     if at >= len(old.tokens):
         return _cause_in_reply(cached, tokens[len(old.tokens) :], prompt)
     if _is_clock(model, old, prompt):
         return Cause.CLOCK
-    return Cause.HISTORY_REWRITTEN if added_messages(old, prompt) else Cause.EDITED
+    if not (added := added_messages(old, prompt)):
+        return Cause.EDITED
+    # With no reply to follow it, the opening of the assistant's turn goes, and nothing else.
+    only_opening = not any((token.path or "").startswith("messages") for token in old.tokens[at:])
+    return Cause.EXTENDED if only_opening and not is_reply(added[0]) else Cause.HISTORY_REWRITTEN
 
 
 def _cause_in_reply(cached: Cached, generated: Sequence[Token], prompt: Prompt) -> Cause:
     """The whole of the last prompt is there, but not all that the model wrote after it."""
-    added = added_messages(cached.prompt, prompt)
-    agreed = common_prefix(_bytes(generated), _bytes(prompt.tokens[len(cached.prompt.tokens) :]))
-    if not added or added[0]["role"].lower() != "assistant":
-        return Cause.EXTENDED  # the caller goes on in another way, which loses none of the input
-    if not _is_same_reply(added[0], cached.reply):
-        return Cause.EDITED
-    # What follows the reply's text is a stop string, which was never meant to come back.
-    return Cause.EXTENDED if agreed >= len(cached.reply.encode()) else Cause.HISTORY_REWRITTEN
+    old, new = _bytes(generated), _bytes(prompt.tokens[len(cached.prompt.tokens) :])
+    added, agreed = added_messages(cached.prompt, prompt), common_prefix(old, new)
+    if cached.reply and cached.reply.encode() in old[:agreed]:
+        return Cause.EXTENDED  # the rest is a stop string, which was never meant to come back
+    if added and is_reply(added[0]) and cached.reply:
+        return Cause.HISTORY_REWRITTEN if _is_same_reply(added[0], cached.reply) else Cause.EDITED
+    # If the reply's ending does come back, its middle was changed. If not, it was set aside.
+    ending = _bytes(generated[-2:])
+    return Cause.EDITED if len(generated) > 2 and ending in new[agreed:] else Cause.EXTENDED
+
+
+def is_reply(message: Message) -> bool:
+    return bool(message["role"].strip().lower() == "assistant")
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content", "")
+    if isinstance(content, list | tuple):
+        return "".join(p.get("text", "") if isinstance(p, dict) else str(p) for p in content)
+    return str(content)
 
 
 def _is_same_reply(message: Message, reply: str) -> bool:
     """A client may have moved the reasoning or the tool calls to fields of their own."""
-    content = message.get("content", "")
-    if isinstance(content, list):
-        content = "".join(part.get("text", "") for part in content if isinstance(part, dict))
-    is_divided = message.keys() & {"reasoning_content", "thinking", "tool_calls"}
-    return content == reply or bool(is_divided and str(content) in reply)
+    is_divided = message.keys() & {"reasoning_content", "thinking", "reasoning", "tool_calls"}
+    return text_of(message) in reply if is_divided else text_of(message) == reply
 
 
 def _is_retokenized(old: Sequence[Token], new: Sequence[Token], in_old_prompt: int) -> bool:

@@ -82,8 +82,8 @@ class Context:
         if not text:
             self._prefix = None
         elif text != self.shared_prefix:
-            with self._scheduler.turn():
-                self._prefix = evaluate_prefix(self.model, text, self._pool.new_cache())
+            cache = self._pool.new_cache()
+            self._prefix = self._scheduler.alone(lambda: evaluate_prefix(self.model, text, cache))
 
     def complete(self, prompt: PromptLike, **settings: Any) -> Run:
         """Continue `prompt`, which is text, ids or a `Prompt`.
@@ -105,30 +105,33 @@ class Context:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InputError("prompts must be a list of prompts. For just one, use complete.")
         # All are checked before any runs. Only some queue at once, since each pass reads the queue.
-        jobs = [self._job(prompt, settings) for prompt in prompts]
+        jobs = [self._job(self._prefix, prompt, settings) for prompt in prompts]
         streams, runs = (Stream(job, self._scheduler).start() for job in jobs), []
-        queued = deque(islice(streams, 2 * MAX_SLOTS))
         try:
+            queued = deque(islice(streams, 2 * MAX_SLOTS))
             while queued:
-                runs.append(queued[0].result())
-                queued.popleft()
+                runs.append(queued.popleft().result())
                 queued.extend(islice(streams, 1))
-        finally:
-            for stream in queued:
-                stream.close()
+        except BaseException:
+            for job in jobs:
+                job.cancelled = True
+            self._scheduler.tidy()
+            raise
         return runs
 
     def stream(self, prompt: PromptLike, **settings: Any) -> Stream:
         """Like `complete`, but gives each step as soon as it is made."""
-        return Stream(self._job(prompt, settings), self._scheduler)
+        return Stream(self._job(self._prefix, prompt, settings), self._scheduler)
 
     def branch(self, run: Run, step: int, token_id: int) -> Stream:
-        """What if `run` had taken another token at `step`? It goes on with the same settings."""
+        """What if `run` had taken another token at `step`? It samples and stops as before."""
         check_type("run", run, Run, "a Run")
         check_count("step", step, high=len(run.steps) - 1)
         check_count("token_id", token_id, high=len(self.model.tokenizer) - 1)
         settings = settings_of(run.request, self.model)
-        job = self._job(run.prompt, settings, run.steps[:step], int(token_id))
+        prefix = self._prefix  # its steps were made after its own prefix, so it keeps that one
+        prefix = prefix if prefix and prefix.text == run.prompt.shared_prefix else None
+        job = self._job(prefix, run.prompt, settings, run.steps[:step], int(token_id))
         if (room := job.request.rules.room) is not None:
             check_count("step", step, high=room - 1)
         return Stream(job, self._scheduler)
@@ -137,27 +140,31 @@ class Context:
         """What `prompt`, or a list of messages, would get from the cache. Nothing is run."""
         prefix = self._prefix
         whole = self._with_prefix(prompt_of(self.model, prompt), prefix)
-        with self._scheduler.turn():
+
+        def look() -> CacheUse:
             slot = self._pool.choose(self._scheduler.free_slots() or self.slots, whole)
             return self._pool.forecast(slot, whole, prefix)
 
+        return self._scheduler.alone(look)
+
     def save_slot(self, path: PathLike, slot: int | None = None) -> Path:
         """Write a slot to a file: by default, the one that was used last."""
-        path = as_path(path)
-        with self._scheduler.turn():
-            newest = max(self.slots, key=lambda slot: slot.last_used)
-            write_slot(path, self.model, self._slot(slot, newest))
-        return path
+        file, newest = as_path(path), max(self.slots, key=lambda slot: slot.last_used)
+        self._scheduler.alone(lambda: write_slot(file, self.model, self._slot(slot, newest)))
+        return file
 
     def restore_slot(self, path: PathLike, slot: int | None = None) -> Slot:
         """Read a saved slot into one of these: by default, the one that has waited longest."""
-        with self._scheduler.turn():
+        cached, stored = read_slot(as_path(path), self.model, self._pool.new_cache())
+
+        def restore() -> Slot:
             among = self._scheduler.free_slots() or self.slots
             target = self._slot(slot, min(reversed(among), key=lambda slot: slot.last_used))
-            cached, stored = read_slot(as_path(path), self.model, target.cache)
             self._scheduler.vacate(target)
             self._pool.restore(target, cached, stored)
-        return target
+            return target
+
+        return self._scheduler.alone(restore)
 
     def _slot(self, number: int | None, default: Slot) -> Slot:
         if number is None:
@@ -170,12 +177,12 @@ class Context:
 
     def _job(
         self,
+        prefix: SharedPrefix | None,
         prompt: PromptLike,
         settings: Mapping[str, Any],
         earlier: Sequence[Step] = (),
         force: int | None = None,
     ) -> Job:
-        prefix = self._prefix  # read once, since another thread may replace it
         whole = self._with_prefix(as_prompt(self.model, prompt), prefix)
         request = make_request(self.model, self.n_ctx, len(self.slots), whole, settings)
         return Job(Reply(request, self.model.tokenizer, earlier, force), self._pool, prefix)

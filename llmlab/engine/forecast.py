@@ -1,14 +1,17 @@
 """What one request would get from the cache after another, worked out from a header alone."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llmlab.engine.cache_use import CacheUse
-from llmlab.engine.causes import Cached, added_messages, explain
+from llmlab.engine.causes import Cached, added_messages, explain, is_reply, text_of
+from llmlab.engine.chat_prompt import render_chat
 from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
 from llmlab.engine.run import Run
-from llmlab.errors import InputError
+from llmlab.errors import InputError, TemplateError
 from llmlab.templates.messages import Message
 
 if TYPE_CHECKING:
@@ -26,28 +29,45 @@ def forecast(
         if reply is not None:
             raise InputError("first is a run, which has its own reply. Leave out reply.")
         earlier = as_prompt(model, first.prompt)
-        ids = (earlier.ids + first.ids[:-1])[: first.shifts[0].kept if first.shifts else None]
-        return explain(model, Cached(ids, earlier, first.text), later)
+        ids = earlier.ids + first.ids[:-1]
+        exact = first.shifts[0].kept if first.shifts else len(ids)
+        return explain(model, Cached(ids, exact, earlier, first.text), later)
     earlier = prompt_of(model, first, now)
     if reply is None:
-        reply = _reply_in(added_messages(earlier, later))
-    if isinstance(reply, str):
+        text, written = _quoted_reply(model, earlier, later)
+        ids = _as_generated(model, earlier, written)
+    elif isinstance(reply, str):
         text, ids = reply, _as_generated(model, earlier, reply)
     else:
         ids = model.tokenizer.check_ids(reply, "reply")
         text = b"".join(t.printed for t in model.tokenizer.tokens(ids)).decode(errors="replace")
-    return explain(model, Cached(earlier.ids + ids, earlier, text), later)
+    ids = earlier.ids + ids
+    return explain(model, Cached(ids, len(ids), earlier, text), later)
 
 
 def prompt_of(model: "Model", asked: Any, now: datetime | None = None) -> Prompt:
-    is_chat = isinstance(asked, list | tuple) and asked and isinstance(asked[0], Mapping)
-    return as_prompt(model, model.prompt(asked, now=now) if is_chat else asked)
+    is_list = isinstance(asked, list | tuple) and asked and isinstance(asked[0], Mapping)
+    if isinstance(asked, Mapping):  # a request, as an application sends it
+        request: Any = asked
+        return model.prompt(request, tools=asked.get("tools"), now=now)
+    return as_prompt(model, model.prompt(asked, now=now) if is_list else asked)
 
 
-def _reply_in(added: Sequence[Message]) -> str:
-    """If the second chat quotes a reply to the first, take it that the model wrote just that."""
-    content = added[0].get("content") if added and added[0]["role"].lower() == "assistant" else ""
-    return content if isinstance(content, str) else ""
+def _quoted_reply(model: "Model", earlier: Prompt, later: Prompt) -> tuple[str, str]:
+    """The reply that the second chat quotes, if any, and what the model would have written for it.
+
+    That is how the template shows it as the last turn: with its reasoning, or a space before it.
+    """
+    added, chat = added_messages(earlier, later), earlier.chat
+    if not (chat and added and is_reply(added[0])):
+        return "", ""
+    content, whole = text_of(added[0]), ""
+    with suppress(TemplateError):
+        finished = replace(chat, messages=[*chat.messages, added[0]], add_generation_prompt=False)
+        whole = render_chat(model, finished).text
+    end = whole.rfind(content, len(earlier.text)) if content else -1
+    is_shown = whole.startswith(earlier.text) and end >= 0
+    return content, whole[len(earlier.text) : end] + content if is_shown else content
 
 
 def _as_generated(model: "Model", prompt: Prompt, reply: str) -> list[int]:

@@ -56,7 +56,13 @@ class Job:
         slot.prompt, slot.reply = request.prompt, self.reply.text
         caches = [slot.cache, pool.new_cache()] if request.negative else [slot.cache]
         self._lanes = [Lane(pool.model, cache, request.window) for cache in caches]
-        self.slot, self.use = slot, self.use or replace(use, evaluated=0)
+        if self.use and self.is_reading:  # what it had read of its prompt counts for nothing now
+            use = replace(use, evaluated=0, reread=self.use.reread + self.use.evaluated)
+        elif self.use:
+            use = replace(self.use, slot=slot.number, reread=self.use.reread + use.evaluated - 1)
+        else:
+            use = replace(use, evaluated=0)
+        self.slot, self.use = slot, use
 
     def stand(self) -> None:
         """Give up the slot. If the job goes on later, it must read its sequence again."""

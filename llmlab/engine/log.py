@@ -36,6 +36,9 @@ class RunLog:
     def add(self, run: Run) -> None:
         self._runs.append(run)
         self.total += 1
+
+    def announce(self) -> None:
+        """Tell the followers that there are new runs."""
         for follower in self._followers:
             if method := follower():
                 method()

@@ -41,7 +41,7 @@ class Pool:
         if reuse:
             # What some slot still has was not evicted, even if this prompt cannot have that slot.
             held = max(shared, *(common_prefix(other.ids, ids) for other in self.slots))
-            earlier = [*self._gone, *(other.unshifted for other in self.slots)]
+            earlier = [*self._gone, *(other.cached for other in self.slots)]
             gone = [old for old in reversed(earlier) if common_prefix(old.ids, ids) > held]
             use = explain(self.model, slot.cached, prompt, gone)
         else:
@@ -70,7 +70,7 @@ class Pool:
 
     def restore(self, slot: Slot, cached: Cached, stored: Sequence[Bytes]) -> None:
         self._remember(slot)
-        slot.cache.fill(cached.ids, stored)
+        slot.cache.fill(cached.ids[: cached.exact], stored)
         slot.prompt, slot.reply = cached.prompt, cached.reply
         self.touch(slot)
 
@@ -79,4 +79,4 @@ class Pool:
 
     def _remember(self, slot: Slot) -> None:
         if slot.cache.ids:
-            self._gone.append(slot.unshifted)
+            self._gone.append(slot.cached)

@@ -63,7 +63,8 @@ def _tokenized(model: "Model", prompt: PromptLike) -> Prompt:
     tokenizer = model.tokenizer
     if isinstance(prompt, Prompt):
         if prompt.model is not model:
-            same = tokenizer.tokens(tokenizer.check_ids(prompt.ids, "prompt"))
+            fits = all(0 <= id < len(tokenizer) for id in prompt.ids)
+            same = tokenizer.tokens(prompt.ids) if fits else []
             if [token.piece for token in same] != [token.piece for token in prompt.tokens]:
                 raise InputError(
                     "prompt was made with another vocabulary. Use this model's prompt()."

@@ -24,18 +24,24 @@ class Reply:
     ) -> None:
         """A branch starts with the `earlier` steps of another run, then takes the token `force`."""
         self.request = request
-        self.ids = request.prompt.ids  # grows: the prompt, then the reply
+        self.steps = list(earlier)
+        self._tokenizer, self._force = tokenizer, force
+        self._is_whole = False
+        self.mend()
+
+    def mend(self) -> None:
+        """Work the rest out again from the steps, if Ctrl-C came while one was being added."""
+        if self._is_whole:
+            return
+        request = self.request
+        self.ids, self.text = request.prompt.ids, ""  # the ids grow: the prompt, then the reply
         # What the model must read. Under guidance, the same reply also follows the negative prompt.
         self.sequences = [self.ids, list(request.negative)] if request.negative else [self.ids]
-        self.steps: list[Step] = []
-        self.text = ""
-        self._tokenizer = tokenizer
-        self._force = force
-        self._watcher = Watcher(request.rules)
-        self._mu = 2 * request.sampling.mirostat_tau
-        for step in earlier:
+        self._watcher, self._mu = Watcher(request.rules), 2 * request.sampling.mirostat_tau
+        for step in self.steps:
             self._watcher.push(step.token.id, step.token.printed)
-            self._add(step)
+            self._follow(step)
+        self._is_whole = True
 
     @property
     def stop(self) -> Stop | None:
@@ -56,21 +62,25 @@ class Reply:
         ids = [drawn if self._force is None else self._force, *trace.start.best(TOP).ids]
         choice, *alternatives = describe_choices(trace, ids, tokens)
         samplers, stops = summarise_stages(trace, tokens), describe_stops(trace, tokens)
-        # Nothing has changed up to here, so Ctrl-C in the work above leaves the reply whole.
-        forced, self._force = self._force is not None, None
+        self._is_whole = False
         text = self._watcher.push(choice.token.id, choice.token.printed)
-        held = self._watcher.held
-        self._add(Step(choice, text, held, tuple(alternatives), samplers, stops, forced))
+        forced, held = self._force is not None, self._watcher.held
+        step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced)
+        self._force = None
+        self.steps.append(step)
+        self._follow(step)
+        self._is_whole = True
 
     def finish(self, kind: StopKind) -> None:
         """End between two tokens."""
+        self._is_whole = False
         self.text += self._watcher.finish(kind)
+        self._is_whole = True
 
-    def _add(self, step: Step) -> None:
+    def _follow(self, step: Step) -> None:
         for ids in self.sequences:
             ids.append(step.token.id)
         self.text += step.text
         if (sampling := self.request.sampling).mirostat:
             tau, eta = sampling.mirostat_tau, sampling.mirostat_eta
             self._mu = next_mu(self._mu, step.choice.chance, tau, eta)
-        self.steps.append(step)

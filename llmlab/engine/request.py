@@ -48,7 +48,9 @@ class Request:
 def make_request(
     model: "Model", n_ctx: int, slots: int, prompt: Prompt, settings: Mapping[str, Any]
 ) -> Request:
-    check_names("setting", settings, [*DEFAULTS, *SETTINGS])
+    if "n_predict" in settings:
+        raise InputError("There is no setting 'n_predict'. Here it is called max_tokens.")
+    check_names("setting", settings, [*SETTINGS, *DEFAULTS])
     own = {name: settings.get(name, default) for name, default in DEFAULTS.items()}
     for name in ("template_stops", "cache_prompt", "context_shift"):
         check_type(name, own[name], bool, "True or False")
@@ -156,5 +158,5 @@ def _single_tokens(tokenizer: Tokenizer, name: str, given: object) -> frozenset[
 def _count_or_none(name: str, value: Any, high: float = float("inf")) -> int | None:
     if value is None:
         return None
-    check_count(name, value, high=high)
+    check_count(f"{name}, unless it is None,", value, high=high)
     return int(value)

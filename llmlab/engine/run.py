@@ -1,5 +1,6 @@
 """The record of one request, from its prompt to the reason that it stopped."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from llmlab.engine.reply import Reply
 from llmlab.engine.request import Request
 from llmlab.engine.run_file import read_run, write_run
 from llmlab.engine.step import Step
-from llmlab.errors import InputError
+from llmlab.errors import InputError, LLMLabWarning
 from llmlab.files import PathLike, as_path, check_not_input
 from llmlab.sampling.settings import Sampling
 from llmlab.sampling.trace import SamplerTrace
@@ -96,7 +97,7 @@ class Run:
     def save(self, path: PathLike) -> Path:
         """Write it as JSON, which `Run.load` opens without the model."""
         path = as_path(path)
-        check_not_input(path, self.prompt.model.file.paths if self.prompt.model else [])
+        check_not_input(path, self.prompt.model.file.made_from if self.prompt.model else [])
         write_run(path, self)
         return path
 
@@ -108,6 +109,9 @@ class Run:
             return run
         if not hasattr(model, "tokenizer"):
             raise InputError(f"model must be what llmlab.load() gives, not {type(model).__name__}.")
+        if model.name != run.model_name:
+            message = f"This run was made with {run.model_name!r}, and not with {model.name!r}."
+            warnings.warn(message, LLMLabWarning, stacklevel=2)
         return replace(run, request=replace(run.request, prompt=as_prompt(model, run.prompt)))
 
 

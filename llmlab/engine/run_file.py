@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from llmlab.engine.documents import BadDocument, from_document, to_document
 from llmlab.errors import FileError
-from llmlab.files import read_json_object, replacing, reporting
+from llmlab.files import read_json_object, replacing, reporting, starts_with
+from llmlab.gguf.values import MAGIC
 
 if TYPE_CHECKING:
     from llmlab.engine.run import Run
@@ -16,6 +17,8 @@ MAX_BYTES = 2**30
 
 
 def write_run(path: Path, run: "Run") -> None:
+    if starts_with(path, MAGIC):
+        raise FileError(f"{path} is a GGUF file. Choose another name for the run.")
     data = json.dumps(to_document(FORMAT, VERSION, run), separators=(",", ":")).encode()
     _check_size(path, len(data))
     with replacing(path) as file:
@@ -23,6 +26,8 @@ def write_run(path: Path, run: "Run") -> None:
 
 
 def read_run(path: Path, kind: type["Run"]) -> "Run":
+    if starts_with(path, MAGIC):
+        raise FileError(f"{path} is a GGUF file, such as a model or a saved slot, and not a run.")
     with reporting("read", path):
         _check_size(path, path.stat().st_size)
     try:

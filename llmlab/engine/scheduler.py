@@ -7,9 +7,8 @@ for every request that can use it.
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import count
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from llmlab.engine.job import Job
 from llmlab.engine.lane import Lane
@@ -20,42 +19,40 @@ from llmlab.errors import InputError
 from llmlab.transformer.batch import Feed
 from llmlab.transformer.decoder import BATCH_TOKENS
 
+T = TypeVar("T")
+
 
 class Scheduler:
     def __init__(self, pool: Pool, log: RunLog) -> None:
         self._pool, self._log = pool, log
         # Held weakly, so that a stream that its caller has dropped frees its slot.
         self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
-        self._numbers = count()
         self._line, self._lock = threading.Lock(), threading.Lock()
         self._thread: int | None = None  # whose turn it is
 
     def submit(self, job: Job) -> None:
-        self._jobs[next(self._numbers)] = job
+        self._jobs[id(job)] = job
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Sole use of the slots. The line keeps a busy thread from taking every turn."""
+    def alone(self, work: Callable[[], T]) -> T:
+        """Take a turn with the slots. Only plain `with` blocks, since Ctrl-C can come anywhere."""
         if self._thread == threading.get_ident():
             raise InputError("A sampler cannot use the context that it runs in. Give it another.")
-        with ExitStack() as held:
-            with self._line:
-                held.enter_context(self._lock)
+        with self._line, self._lock:  # waiting in line keeps a busy thread from taking every turn
+            pass
+        with self._lock:
             try:
                 self._thread = threading.get_ident()
-                yield
+                return work()
             finally:
                 self._thread = None
 
     def work_for(self, job: Job) -> None:
         """Take one turn, unless somebody else's has already done what `job` needs."""
-        with self.turn():
-            for other in self._open_jobs():
-                if other.cancelled or other.reply.stop:
-                    self._close(other)
-            if not job.has_news:
-                self._seat()
-                self._step([j for j in self._open_jobs() if j.slot and _can_go_on(j)])
+        self._take_turn(lambda: not job.has_news)
+
+    def tidy(self) -> None:
+        """End the jobs that have been cancelled."""
+        self._take_turn(lambda: False)
 
     def free_slots(self) -> list[Slot]:
         taken = {job.slot for job in self._open_jobs()}
@@ -69,6 +66,21 @@ class Scheduler:
     def _open_jobs(self) -> list[Job]:
         """Oldest first."""
         return [job for ref in self._jobs.valuerefs() if (job := ref()) and job.run is None]
+
+    def _take_turn(self, needs_a_pass: Callable[[], bool]) -> None:
+        def work() -> None:
+            for job in self._open_jobs():
+                job.reply.mend()
+                if job.cancelled or job.reply.stop:
+                    self._close(job)
+            if needs_a_pass():
+                self._seat()
+                self._step([job for job in self._open_jobs() if job.slot and _can_go_on(job)])
+
+        logged = self._log.total
+        self.alone(work)
+        if self._log.total != logged:
+            self._log.announce()
 
     def _seat(self) -> None:
         """A request that somebody is waiting for may take the slot of a stream that is paused."""
@@ -115,8 +127,9 @@ class Scheduler:
                 job.prompt_seconds += each * len(feed.ids)
 
     def _close(self, job: Job, error: Exception | None = None) -> None:
-        job.error = error
-        job.run = job.finish()
+        job.reply.mend()
+        job.error, job.run = error, job.finish()
+        self._jobs.pop(id(job))
         self._log.add(job.run)
 
 

@@ -1,7 +1,5 @@
 """A slot: a KV cache, and the request that last used it."""
 
-from dataclasses import replace
-
 from llmlab.cache.choice import Offer
 from llmlab.cache.kv import KVCache
 from llmlab.engine.causes import NOTHING, Cached
@@ -28,12 +26,7 @@ class Slot:
 
     @property
     def cached(self) -> Cached:
-        return Cached(self.ids, self.prompt, self.reply)
-
-    @property
-    def unshifted(self) -> Cached:
-        """What it would hold if no context shift had happened."""
-        return replace(self.cached, ids=list(self.cache.ids))
+        return Cached(list(self.cache.ids), len(self.ids), self.prompt, self.reply)
 
     @property
     def offer(self) -> Offer:

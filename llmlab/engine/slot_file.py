@@ -19,7 +19,9 @@ from llmlab.engine.documents import BadDocument, from_document, to_document
 from llmlab.engine.model import Model
 from llmlab.engine.slot import Slot
 from llmlab.errors import FileError, InputError
-from llmlab.files import check_not_input
+from llmlab.files import check_not_input, starts_with
+from llmlab.gguf.reader import read_part
+from llmlab.gguf.values import MAGIC
 from llmlab.quant.table import find_format
 
 FORMAT, VERSION = "llmlab slot", 1
@@ -33,7 +35,9 @@ def write_slot(path: Path, model: Model, slot: Slot) -> None:
         raise InputError(
             f"Slot {slot.number} holds nothing that could be reused, so it is not saved."
         )
-    check_not_input(path, [*model.file.paths, *model.file.made_from])
+    check_not_input(path, model.file.made_from)
+    if starts_with(path, MAGIC) and read_part(path).header.stored.get("general.type") != FORMAT:
+        raise FileError(f"{path} is a GGUF file, and not a saved slot. Choose another name.")
     stored, contents = slot.cache.stored(), json.dumps(to_document(FORMAT, VERSION, slot.cached))
     keys = {
         "version": VERSION,
@@ -57,6 +61,8 @@ def write_slot(path: Path, model: Model, slot: Slot) -> None:
 
 def read_slot(path: Path, model: Model, cache: KVCache) -> tuple[Cached, list[Bytes]]:
     """What a saved slot holds, once it is sure to suit `cache`. Nothing is changed."""
+    if starts_with(path, b"{"):
+        raise FileError(f"{path} is JSON, and not a saved slot. A run opens with llmlab.Run.load.")
     file = gguf.read(path)
     keys = {name.removeprefix(KEY): value for name, value in file.metadata.items()}
     try:
@@ -65,13 +71,13 @@ def read_slot(path: Path, model: Model, cache: KVCache) -> tuple[Cached, list[By
         if not isinstance(contents, str) or keys.get("checksum") != _checksum(contents, rows):
             raise BadDocument("is damaged: it does not match its checksum. Save it again.")
         cached: Cached = from_document(FORMAT, VERSION, Cached, json.loads(contents))
-        if len(cached.ids) >= cache.limit:
+        if cached.exact >= cache.limit:
             raise BadDocument(
-                f"holds {len(cached.ids):,} tokens, and this context has {cache.limit:,}. Raise n_ctx."
+                f"holds {cached.exact:,} tokens, and this context has {cache.limit:,}. Raise n_ctx."
             )
     except BadDocument as problem:
         raise FileError(f"{path} {problem}") from None
-    return cached, [row if row.size else np.empty((len(cached.ids), 0), np.uint8) for row in rows]
+    return cached, [row if row.size else np.empty((cached.exact, 0), np.uint8) for row in rows]
 
 
 def fingerprint(file: gguf.GGUFFile) -> str:
@@ -103,7 +109,8 @@ def _check_suits(keys: dict[str, Any], model: Model, cache: KVCache) -> None:
         )
     if keys.get("cache_type") != cache.type:
         raise BadDocument(
-            f"needs a context with cache_type={keys.get('cache_type')!r:.40}, not {cache.type!r}."
+            f"needs a context with cache_type={keys.get('cache_type')!r:.40} (-ctk, -ctv), "
+            f"not {cache.type!r}."
         )
     if keys.get("long_rope") != _has_long_rope(model, cache):
         side = "above" if keys.get("long_rope") else "of at most"

@@ -24,18 +24,18 @@ class Stream:
         return self
 
     def __next__(self) -> Step:
-        job = self._job
-        with self._lock:
-            job.wanted = max(job.wanted, job.read + 1)
-            try:
-                self._wait()
-            except KeyboardInterrupt:
-                self.close()
-                raise
-            if job.read < len(job.reply.steps):
-                job.read += 1
-                return job.reply.steps[job.read - 1]
-        raise job.error or StopIteration
+        try:
+            step = self._next()
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        if step:
+            return step
+        if isinstance(
+            error := self._job.error, StopIteration
+        ):  # it would pass for the stream's end
+            raise RuntimeError("A sampler raised StopIteration.") from error
+        raise error or StopIteration
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -57,14 +57,28 @@ class Stream:
     def close(self) -> None:
         """Cancel, and wait until the slot is free."""
         self.cancel()
-        self._scheduler.work_for(self._job)
+        self._scheduler.tidy()
 
     def result(self) -> Run:
         """Generate whatever is left, and give the record of the whole reply."""
-        for _ in self.start():
-            pass
+        try:
+            for _ in self.start():
+                pass
+        except KeyboardInterrupt:
+            self.close()
+            raise
         assert self._job.run is not None
         return self._job.run
+
+    def _next(self) -> Step | None:
+        job = self._job
+        with self._lock:
+            job.wanted = max(job.wanted, job.read + 1)
+            self._wait()
+            if job.read == len(job.reply.steps):
+                return None
+            job.read += 1
+            return job.reply.steps[job.read - 1]
 
     def _wait(self) -> None:
         job = self._job

@@ -1,6 +1,7 @@
 """The `logit_bias` setting, in each of the shapes that llama-server takes."""
 
 import math
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -15,7 +16,9 @@ Biases: TypeAlias = tuple[tuple[int | str, float], ...]
 
 def read_biases(given: object) -> Biases:
     """From a dict or from pairs. A key is an id or text, and an amount of False is a ban."""
-    pairs = list(given.items()) if isinstance(given, Mapping) else one_or_many(given)
+    if isinstance(given, Mapping):  # a key in JSON is text, so OpenAI's API writes an id as "15043"
+        given = [(int(k) if re.fullmatch("[0-9]{1,9}", str(k)) else k, v) for k, v in given.items()]
+    pairs = one_or_many(given)
     for pair in pairs:
         if isinstance(pair, str) or not isinstance(pair, Sequence) or len(pair) != 2:
             raise InputError(

@@ -107,6 +107,8 @@ def _own(sampler: OwnSampler, settings: "Sampling", scene: Scene, c: Candidates)
     left = sampler(Candidates(c.ids.copy(), c.logits.copy()), scene.history)
     if not (
         isinstance(left, Candidates)
+        and isinstance(left.ids, np.ndarray)
+        and isinstance(left.logits, np.ndarray)
         and left.ids.shape == left.logits.shape == (left.ids.size,)
         and left.logits.dtype.kind in "fi"
         and np.isin(c.ids, left.ids).sum() == len(left)  # each is one of those given, and once

@@ -25,6 +25,14 @@ LETTERS = {
     "t": "temperature",
 }
 ORDER = tuple(LETTERS.values())
+# The settings that switch each stage on.
+SWITCHES = {name: (name,) for name in ORDER} | {
+    "penalties": ("repeat_penalty", "frequency_penalty", "presence_penalty"),
+    "dry": ("dry_multiplier",),
+    "typ_p": ("typical_p",),
+    "xtc": ("xtc_probability",),
+    "temperature": ("temperature", "dynatemp_range"),
+}
 _ALIASES = {name.replace("_", ""): name for name in ORDER} | {
     "temp": "temperature",
     "nucleus": "top_p",

@@ -21,7 +21,7 @@ from llmlab.checks import (
 from llmlab.errors import InputError
 from llmlab.sampling.bias import Biases, read_biases
 from llmlab.sampling.chain import run_chain
-from llmlab.sampling.order import ORDER, OwnSampler, name_of, read_order
+from llmlab.sampling.order import ORDER, SWITCHES, OwnSampler, name_of, read_order
 from llmlab.sampling.scene import Scene, Vocabulary
 from llmlab.sampling.trace import SamplerTrace
 
@@ -88,8 +88,19 @@ class Sampling:
             values["samplers"] = [name_of(sampler) for sampler in self.samplers]
         return f"Sampling({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
+    @property
+    def unused(self) -> list[str]:
+        """The settings that were changed in vain, because their stage does not run."""
+        running = ["temperature"] if self.mirostat else self.samplers
+        idle = [name for stage in ORDER if stage not in running for name in SWITCHES[stage]]
+        idle += ["dynatemp_range"] * bool(self.mirostat) + ["cfg_negative_prompt"] * (
+            self.cfg_scale == 1
+        )
+        return [name for name in idle if getattr(self, name) != getattr(Sampling, name)]
+
     def seeded(self) -> Self:
-        return self if self.seed is not None else replace(self, seed=secrets.randbits(31))
+        is_random = self.seed in (None, 0xFFFFFFFF)  # the second is llama.cpp's way to say so
+        return replace(self, seed=secrets.randbits(31)) if is_random else self
 
     def apply(
         self,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from llmlab.arrays import Floats, Ints
+from llmlab.checks import check_count
 from llmlab.sampling.candidates import Candidates
 from llmlab.sampling.scene import Scene
 
@@ -77,6 +78,7 @@ class SamplerTrace:
 
     def removed_by(self, id: int) -> str | None:
         """The name of the stage that took a token out, if one did."""
+        check_count("id", id, high=len(self.start) - 1)
         return self.removers([id])[0]
 
     def removers(self, ids: Sequence[int]) -> list[str | None]:

@@ -18,7 +18,11 @@ BANDS = (  # a style, the least probability that gets it, and its label
 
 
 def run_view(run: Run, picked: int | None = None) -> Markup:
-    sentences = [words.why_stopped(run), words.cache_story(run.cache)]
+    sentences = [
+        words.why_stopped(run),
+        words.cache_story(run.cache),
+        words.unused_story(run.sampling),
+    ]
     view = _steps(run.steps, sentences, picked, clickable=True)
     return view if picked is None else view + _alternatives(run, picked)
 

@@ -10,6 +10,7 @@ from llmlab.engine.step import TOP, Choice, StageSummary, Step, describe_choices
 from llmlab.sampling.trace import SamplerTrace, Stage
 from llmlab.tokenizer.token import Token, TokenType
 from llmlab.tokenizer.tokenizer import Tokenizer
+from llmlab.views import words
 from llmlab.views.page import fill
 
 LEADERS, RISERS = 12, 5  # rows: the model's best, and others that the samplers brought up
@@ -34,7 +35,8 @@ def trace_view(trace: SamplerTrace) -> Markup:
     fallen = [id for stage in trace.stages for id in _best_removed(trace, stage)]
     choices = describe_choices(trace, list(dict.fromkeys(leaders + risers + fallen)), tokens)
     after = tokens(trace.scene.recent(12))
-    return _waterfall(choices, summarise_stages(trace, tokens), len(trace.start.allowed), after)
+    view = _waterfall(choices, summarise_stages(trace, tokens), len(trace.start.allowed), after)
+    return view + Markup('<p class="note">{}</p>').format(words.unused_story(trace.sampling))
 
 
 def step_view(step: Step) -> Markup:

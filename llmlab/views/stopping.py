@@ -62,10 +62,8 @@ def _closest(stopping: Stopping) -> str:
     if index is None or run.stop.kind == StopKind.EOS or not run.steps[index].stops:
         return ""
     step = run.steps[index]
-    if stage := step.stop_overtaken_by:
-        fate = f"It was the likeliest token, until the stage {stage} pushed it down."
-    elif not step.stop_chance and step.stops[0].removed_by:
-        fate = f"Then {step.stops[0].removed_by} removed it."
+    if not step.stop_chance and step.stops[0].removed_by:
+        fate = "None was left after the samplers."
     else:
         fate = f"After the samplers it had {words.chance(step.stop_chance)}."
     given = words.chance(step.stop_probability)

@@ -3,9 +3,10 @@
 from llmlab.engine.cache_use import CacheUse, Cause
 from llmlab.engine.origins import Spelling
 from llmlab.engine.run import Run
+from llmlab.sampling.settings import Sampling
 from llmlab.stopping.rules import StopKind
 from llmlab.templates.rendered import Span
-from llmlab.tokenizer.token import Token
+from llmlab.tokenizer.token import Token, TokenType
 from llmlab.views.visible import visible_text
 
 
@@ -45,11 +46,31 @@ def _ending(run: Run) -> str:
         case StopKind.WORD:
             return f"Stopped {after}, on the stop string {run.stop.word!r}, which is cut off."
         case StopKind.LIMIT:
-            return f"Cut off {after}, at the token limit. The model had not written an end token."
+            return f"Cut off {after}, at the token limit. {_unheard(run)}".rstrip()
         case StopKind.CONTEXT:
-            return f"Cut off {after}: prompt and reply fill the context of {run.request.n_ctx:,}."
+            full = f"prompt and reply fill the context of {run.request.n_ctx:,}"
+            return f"Cut off {after}: {full}. {_unheard(run)}".rstrip()
         case StopKind.CANCELLED:
             return f"Cancelled {after}."
+
+
+def _unheard(run: Run) -> str:
+    """What stood between a reply that was cut off and a proper end, if anything stands out."""
+    for number, step in enumerate(run.steps, start=1):
+        if step.token.type == TokenType.CONTROL:
+            return (
+                f"Token {number:,} was {step.token.text}, which prints as nothing and is not one "
+                "of this request's stop tokens."
+            )
+        if stage := step.stop_overtaken_by:
+            return f"At token {number:,} a stop token led, until the stage {stage} pushed it down."
+    return ""
+
+
+def unused_story(sampling: Sampling) -> str:
+    if not (names := sampling.unused):
+        return ""
+    return f"These settings have no effect, since their stage does not run: {', '.join(names)}."
 
 
 def shift_story(run: Run) -> str:
@@ -64,7 +85,7 @@ def shift_story(run: Run) -> str:
 
 
 _CAUSES = {
-    Cause.COLD: "nothing of its own was cached",
+    Cause.COLD: "it started from an empty slot",
     Cause.EXTENDED: "the prompt goes on from the last one",
     Cause.REPEATED: "all of it was cached, but the last token must run to give logits",
     Cause.EDITED: "the input differs from what was cached",
@@ -72,8 +93,7 @@ _CAUSES = {
     "earlier part differently",
     Cause.RETOKENIZED: "the text is the same, but it is cut into other tokens",
     Cause.CLOCK: "the template prints the date or the time, and that has changed",
-    Cause.EVICTED: "{evicted:,} more had been cached, but another request or a context shift "
-    "pushed them out",
+    Cause.EVICTED: "{evicted:,} more had been cached once, but have since been pushed out",
 }
 
 
@@ -81,10 +101,13 @@ def cache_story(use: CacheUse) -> str:
     if not use.reused + use.evaluated:
         return "None of the prompt went through the model."
     shared = f" ({use.shared:,} of them the shared prefix)" if use.shared else ""
+    why = "cache_prompt is off" if use.cause == Cause.COLD and use.lost else _CAUSES[use.cause]
     story = (
         f"Reused {count(use.reused, 'token')} of the prompt{shared} and evaluated "
-        f"{use.evaluated:,}: {_CAUSES[use.cause].format(evicted=use.evicted)}."
+        f"{use.evaluated:,}: {why.format(evicted=use.evicted)}."
     )
+    if use.reread:
+        story += f" It lost its slot while paused, and read {count(use.reread, 'token')} again."
     if not (first := use.difference) or not first.cached:
         return story
     return (

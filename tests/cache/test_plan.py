@@ -4,16 +4,16 @@ from llmlab.cache.plan import plan_reuse
 
 
 @pytest.mark.parametrize(
-    ("cached", "prompt", "reused", "dropped", "evaluated"),
+    ("cached", "prompt", "reused", "evaluated"),
     [
-        ([], [1, 2], 0, 0, 2),
-        ([1, 2], [1, 2, 3, 4], 2, 0, 2),
-        ([1, 2], [1, 2], 1, 1, 1),
-        ([1, 2, 3, 4], [1, 2], 1, 3, 1),
-        ([1, 2, 3], [1, 9, 3], 1, 2, 2),
-        ([1], [1], 0, 1, 1),
+        ([], [1, 2], 0, 2),
+        ([1, 2], [1, 2, 3, 4], 2, 2),
+        ([1, 2], [1, 2], 1, 1),
+        ([1, 2, 3, 4], [1, 2], 1, 1),
+        ([1, 2, 3], [1, 9, 3], 1, 2),
+        ([1], [1], 0, 1),
     ],
 )
-def test_plan(cached, prompt, reused, dropped, evaluated):
+def test_plan(cached, prompt, reused, evaluated):
     plan = plan_reuse(cached, prompt)
-    assert (plan.reused, plan.dropped, plan.evaluated) == (reused, dropped, evaluated)
+    assert (plan.reused, plan.evaluated) == (reused, evaluated)

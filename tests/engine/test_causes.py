@@ -154,3 +154,21 @@ def test_public_templates_on_a_vocabulary_with_no_weights(corpus, name, cause):
     model = llmlab.load(corpus / "vocab/ggml-vocab-llama-spm.gguf", template=template)
     later = model.prompt(then("<think>\nHm\n</think>\n\nYes"), now=TUESDAY)
     assert model.forecast(model.prompt(ASK, now=MONDAY), later).cause == cause
+
+
+def test_a_chat_that_leaves_out_the_reply_is_extended(second):
+    assert second(ASK, [*ASK, ASK[1]]).cause == "extended"
+
+
+def test_an_edit_inside_a_raw_reply_is_an_edit(second):
+    assert second("x", "xaBcd", [b"a", b"b", b"c", b"d"]).cause == "edited"
+
+
+def test_a_forecast_writes_the_reply_as_the_template_shows_a_last_turn(model):
+    assert (
+        model.with_template("vicuna").forecast(ASK, {"messages": then("Yes")}).cause == "extended"
+    )
+    shown = "(m.reasoning_content if loop.last and m.reasoning_content else '') + m.content"
+    thinker = model.with_template(tiny.CHATML.replace("m.content", shown))
+    assert thinker.forecast(ASK, then("Yes")).cause == "extended"
+    assert thinker.forecast(ASK, then("Yes", reasoning_content="Hm")).cause == "history-rewritten"

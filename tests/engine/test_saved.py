@@ -142,7 +142,7 @@ def test_saving_never_replaces_the_model(tmp_path):
     model = llmlab.load(tiny.write_llama(tmp_path / "m.gguf"))
     context = Context(model)
     for save in (context.complete("a", max_tokens=1).save, context.save_slot):
-        with pytest.raises(LLMLabError, match="also the input"):
+        with pytest.raises(LLMLabError, match="is a GGUF file"):
             save(tmp_path / "m.gguf")
 
 

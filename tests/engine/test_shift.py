@@ -158,3 +158,11 @@ def test_what_cannot_shift_is_refused(model, tmp_path):
         Context(model).complete(PROMPT, n_keep=4)
     with pytest.raises(LLMLabError, match=r"20 tokens.* context of 20"):
         Context(model, 20).complete(PROMPT, **LONG)
+
+
+def test_an_edit_after_a_shift_is_still_an_edit(model):
+    context = Context(model, 32)
+    run, edited = context.complete(PROMPT, **LONG, n_keep=5), [*PROMPT[:9], 7, 7]
+    assert model.forecast(run, PROMPT).cause == "evicted"
+    for use in (model.forecast(run, edited), context.forecast(edited)):
+        assert (use.cause, use.reused, use.difference.position) == ("edited", 5, 9)

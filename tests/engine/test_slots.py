@@ -1,5 +1,6 @@
 import gc
 import json
+import sys
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -285,3 +286,56 @@ def test_bad_input_is_named_before_any_work(model, passes, call, words):
     with pytest.raises(LLMLabError, match=words):
         call(model)
     assert passes == []
+
+
+def interrupt_at(event_number):
+    """A profiler that raises where a real Ctrl-C can: as a function starts, or a built-in returns."""
+    events = count()
+
+    def profile(frame, event, argument):
+        is_ours = frame.f_globals["__name__"].startswith(
+            ("llmlab.engine", "llmlab.cache", "llmlab.stop")
+        )
+        if event in ("call", "c_return") and is_ours and next(events) == event_number:
+            raise KeyboardInterrupt
+
+    return profile
+
+
+def test_wherever_ctrl_c_lands_the_context_and_its_other_requests_stay_right(model):
+    quick, kept = {"max_tokens": 3, "seed": 1, "ignore_eos": True, "stop": "##"}, []
+    expected = Context(model).complete(B[:4], **quick)
+    for event_number in count(step=3):
+        context = Context(model, 8, slots=2)
+        other = context.stream(B[:4], **quick).start()
+        sys.setprofile(interrupt_at(event_number))
+        try:
+            context.complete(A[:7], **quick, context_shift=True, n_keep=1)
+            break
+        except KeyboardInterrupt as interrupt:
+            kept.append(interrupt)  # as IPython does, which keeps the stream alive
+        finally:
+            sys.setprofile(None)
+        assert (other.result().ids, other.result().text) == (expected.ids, expected.text)
+        assert_as_in_a_new_context(model, context.complete(A[:5], max_tokens=2))
+    assert len(kept) > 100
+
+
+def test_a_stream_that_lost_its_slot_counts_what_it_read_again(model, passes):
+    context = Context(model)
+    streams = [context.stream(prompt, **GREEDY) for prompt in (A, B)]
+    list(zip(*streams, strict=True))
+    uses = [stream.result().cache for stream in streams]
+    assert sum(use.evaluated + use.reread + 3 for use in uses) == sum(map(len, passes))
+
+
+def test_a_branch_keeps_its_runs_prefix(model):
+    context = Context(model, shared_prefix="old ")
+    run = context.complete("a", **GREEDY)
+    context.shared_prefix = "new "
+    assert_as_in_a_new_context(model, context.branch(run, 2, 9).result())
+
+
+def test_a_sampler_that_raises_stop_iteration_is_not_taken_for_the_end(model):
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        Context(model).complete(A, samplers=[lambda candidates, history: next(iter([]))])
