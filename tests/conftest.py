@@ -52,3 +52,9 @@ def passes(monkeypatch):
 
     monkeypatch.setattr(Decoder, "forward", spy)
     return seen
+
+
+@pytest.fixture
+def record_property(record_property):
+    """As text, since a numpy value cannot pass from one of pytest's processes to another."""
+    return lambda name, value: record_property(name, str(value))
