@@ -8,6 +8,7 @@ from llmlab.errors import LLMLabError, LLMLabWarning
 
 if TYPE_CHECKING:
     from llmlab import gguf, quant
+    from llmlab.doctor.diagnosis import diagnose
     from llmlab.engine.context import Context
     from llmlab.engine.loading import load
     from llmlab.engine.model import Model
@@ -35,6 +36,7 @@ __all__ = [
     "compare",
     "compare_templates",
     "convert",
+    "diagnose",
     "diff",
     "explore",
     "gguf",
@@ -54,6 +56,7 @@ _HOMES = {
     "Template": "templates.template",
     "compare": "experiments.comparison",
     "compare_templates": "experiments.templates",
+    "diagnose": "doctor.diagnosis",
     "diff": "experiments.diff",
     "convert": "sources.conversion",
     "explore": "widgets",

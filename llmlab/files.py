@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -30,11 +31,11 @@ def reporting(action: str, path: Path) -> Iterator[None]:
         raise FileError(f"Cannot {action} {path}: {error.strerror or error}.") from error
 
 
-def read_text(path: Path) -> str:
-    """A UTF-8 file's text, without a byte-order mark and with plain newlines."""
+def read_text(path: Path, lines: int | None = None) -> str:
+    """A UTF-8 file's text, or its first `lines`, without a byte-order mark and with plain newlines."""
     try:
-        with reporting("read", path):
-            return path.read_text(encoding="utf-8-sig")
+        with reporting("read", path), path.open(encoding="utf-8-sig") as file:
+            return "".join(islice(file, lines))
     except UnicodeDecodeError as error:
         raise FileError(
             f"{path} is not UTF-8 (see byte {error.start}). Save it as UTF-8."

@@ -59,6 +59,7 @@ def test_notebooks_are_saved_with_static_outputs_only(path):
     saved = path.read_text()
     assert '"text/html"' in saved
     assert "jupyter.widget" not in saved
+    assert not re.search(r"/(root|home|Users|tmp|work)/", saved)
     assert len(saved) < 400_000
 
 
@@ -73,3 +74,14 @@ def test_each_exercise_passes_with_its_solution(smol, path):
             solved += 1
     assert solved >= 2
     NotebookClient(notebook).execute()
+
+
+def test_the_docs_list_every_code_that_the_doctor_has():
+    source = "".join(path.read_text() for path in (ROOT / "llmlab/doctor/checks").glob("*.py"))
+    codes = set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
+    assert codes == set(
+        re.findall(
+            r"^\| `([a-z]+-[a-z-]+)` \|", (ROOT / "docs/doctor.md").read_text(), re.MULTILINE
+        )
+    )
+    assert len(codes) == 26

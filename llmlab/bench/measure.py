@@ -32,16 +32,20 @@ class Result:
 
 
 def race(
-    name: str, ours: Callable[[], object], peer: str, theirs: Callable[[], object] | None
+    name: str,
+    ours: Callable[[], object],
+    peer: str,
+    theirs: Callable[[], object] | None,
+    turns: int = REPEATS,
 ) -> Result:
     """The best of a few turns each. They alternate, so that a busy moment hits both alike."""
     try:
         theirs and theirs()
     except Exception:  # a peer that refuses this input is left out
         theirs = None
-    turns = [(_time(ours), theirs and _time(theirs)) for _ in range(REPEATS)]
-    peer_seconds = min((seconds for _, seconds in turns if seconds), default=None)
-    return Result(name, min(seconds for seconds, _ in turns), peer, peer_seconds)
+    times = [(_time(ours), theirs and _time(theirs)) for _ in range(turns)]
+    peer_seconds = min((seconds for _, seconds in times if seconds), default=None)
+    return Result(name, min(seconds for seconds, _ in times), peer, peer_seconds)
 
 
 def installed(name: str) -> ModuleType | None:

@@ -19,6 +19,7 @@ COMMANDS = {
     "render": "print the prompt that a chat template makes, or its tokens",
     "chat": "talk to a model in the terminal",
     "run": "continue a prompt, streaming the text to the terminal",
+    "doctor": "say why a model will not stop, and mend it",
     "convert": "write a Hugging Face model as a GGUF file",
     "quantize": "write a model with its weights in a smaller format",
     "perplexity": "measure how well a model predicts a text, or compare two models on it",

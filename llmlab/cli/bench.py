@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 from itertools import chain
 
-from llmlab.bench import large, reading, sampling
+from llmlab.bench import doctor, large, reading, sampling
 from llmlab.bench.measure import machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json
@@ -21,7 +21,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     results = list(
-        large.run() if args.large else chain(reading.run(options.load_model(args)), sampling.run())
+        large.run()
+        if args.large
+        else chain(reading.run(options.load_model(args)), sampling.run(), doctor.run())
     )
     if args.json:
         rows = [asdict(result) | {"ratio": result.ratio} for result in results]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from llmlab import phrases
 from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
 from llmlab.engine.context import Context
@@ -59,7 +60,7 @@ def _turn(context: Context, messages: list[Message], args: argparse.Namespace) -
     messages, dropped = drop_oldest_turns(messages, to_prompt, context.n_ctx - reply_room)
     stream = context.stream(to_prompt(messages), **generation.settings(args))
     if dropped:
-        tell(f"[The context is full, so {words.count(dropped, 'old turn')} had to go.]")
+        tell(f"[The context is full, so {phrases.count(dropped, 'old turn')} had to go.]")
     shown = 0
     try:
         for step in stream:
@@ -75,7 +76,7 @@ def _turn(context: Context, messages: list[Message], args: argparse.Namespace) -
 
 def _remark(run: Run, verbose: bool) -> None:
     if verbose or run.shifts or run.stop.kind not in (StopKind.EOS, StopKind.WORD):
-        tell(f"[{words.why_stopped(run)}{f' {words.cache_story(run.cache)}' * verbose}]")
+        tell(f"[{run.why_stopped}{f' {words.cache_story(run.cache)}' * verbose}]")
 
 
 def _typed_messages(args: argparse.Namespace) -> Iterator[str]:

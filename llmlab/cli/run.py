@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> None:
         show(step.text, end="")
     show("")
     run = stream.result()
-    tell(f"{words.why_stopped(run)} Seed {run.sampling.seed}, {run.seconds:.1f} s.")
+    tell(f"{run.why_stopped} Seed {run.sampling.seed}, {run.seconds:.1f} s.")
     if unused := words.unused_story(run.sampling):
         tell(unused)
     if run.stop.kind == StopKind.EOS and not run.text.strip() and not args.chat:

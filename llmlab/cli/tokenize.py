@@ -2,9 +2,9 @@
 
 import argparse
 
+from llmlab import phrases
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.views import words
 from llmlab.views.merges import history_lines
 from llmlab.views.visible import visible_text
 
@@ -41,4 +41,6 @@ def main(args: argparse.Namespace) -> None:
         show(f"{token.id:>7}  {visible_text(token.piece)}{'  (special)' * token.special}")
         if args.merges and (history := tokenizer.history(token)).merges:
             show("\n".join(history_lines(history)))
-    return tell(f"{words.count(len(tokens), 'token')} for {words.count(len(text), 'character')}.")
+    return tell(
+        f"{phrases.count(len(tokens), 'token')} for {phrases.count(len(text), 'character')}."
+    )

@@ -68,7 +68,7 @@ class Model:
         self.memory_budget = (
             psutil.virtual_memory().total / 4 if memory_budget is None else memory_budget
         )
-        self._template: Template | None = None  # one that the user chose
+        self.chosen_template: Template | None = None  # in place of the file's
         self._original = self  # which holds the tokenizer and the weights, after `with_template`
 
     def __repr__(self) -> str:
@@ -116,12 +116,12 @@ class Model:
     @property
     def template(self) -> Template:
         """The chat template: the one asked for, or else the file's, or else ChatML."""
-        return self._template or self._file_template
+        return self.chosen_template or self._file_template
 
     def with_template(self, template: TemplateLike) -> "Model":
         """The same model under another template. The two share their weights."""
         other = copy(self)
-        other._template = find_template(template, self.templates)
+        other.chosen_template = find_template(template, self.templates)
         return other
 
     @cached_property
@@ -164,7 +164,7 @@ class Model:
         But a message that spells a control token stays text, unless `parse_special` is set. Other
         arguments go to `Template.render`.
         """
-        template = self._tool_template if tools and not self._template else self.template
+        template = self._tool_template if tools and not self.chosen_template else self.template
         now = variables.pop("now", None) or datetime.now()
         given = deepcopy(variables | ({"tools": tools} if tools else {}))
         listed = as_messages(messages)

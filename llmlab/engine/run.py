@@ -12,6 +12,7 @@ from llmlab.cache.kv import KVCache
 from llmlab.cache.window import Shift
 from llmlab.checks import check_count
 from llmlab.engine.cache_use import CacheUse
+from llmlab.engine.ending import why_stopped
 from llmlab.engine.lane import Lane
 from llmlab.engine.prompt import Prompt, as_prompt
 from llmlab.engine.reply import Reply
@@ -66,6 +67,11 @@ class Run:
         """Each time that the context was full, and the middle of it was thrown out."""
         window = self.request.window
         return window.shifts(len(self.prompt.tokens), len(self.steps)) if window else ()
+
+    @property
+    def why_stopped(self) -> str:
+        """In a sentence or two."""
+        return why_stopped(self)
 
     @property
     def stopping(self) -> "Stopping":

@@ -43,6 +43,8 @@ class GGUFFile:
     find_tensors: Callable[[], Mapping[str, Tensor]] = field(repr=False)
     parts: tuple[Part, ...] = field(default=(), repr=False)  # none for a Hugging Face checkpoint
     made_from: tuple[Path, ...] = field(default=(), repr=False)  # a checkpoint's files
+    # The ids that transformers stops on. Only a checkpoint has them: GGUF has no key for the list.
+    generation_stop_ids: frozenset[int] | None = field(default=None, repr=False)
 
     @cached_property
     def metadata(self) -> Mapping[str, Any]:

@@ -37,7 +37,7 @@ def as_messages(given: Any) -> list[dict[str, Any]]:
 
 def read_conversation(path: Path) -> tuple[list[dict[str, Any]], Any]:
     """The messages in a JSON or JSON Lines file, and its tools if it is a request that has some."""
-    values = _json_values(read_text(path), path)
+    values = json_values(read_text(path), path)
     value = values[0] if len(values) == 1 and not _is_message(values[0]) else values
     if isinstance(value, list) and value and all(map(_is_conversation, value)):
         if len(value) > 1:
@@ -94,7 +94,7 @@ def _message(given: Any, path: str) -> dict[str, Any]:
     return message if "content" in message or "tool_calls" in message else message | {"content": ""}
 
 
-def _json_values(text: str, path: Path) -> list[Any]:
+def json_values(text: str, path: Path) -> list[Any]:
     """One JSON value, or several with white space between them."""
     values, at, decoder = [], 0, json.JSONDecoder()
     try:

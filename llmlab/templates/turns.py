@@ -1,8 +1,11 @@
 """What a template writes around a reply, found by rendering a conversation of marks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from llmlab.templates.messages import Message
+from llmlab.templates.normalising import suited_content
 from llmlab.templates.template import Template
 
 ASKS, ANSWERS, ASKS_AGAIN = "zq7first", "zq7reply", "zq7second"
@@ -20,9 +23,15 @@ class Turns:
     after_last_reply: str  # the same, when nothing follows
 
 
+def suited(chat: Sequence[Message], template: Template) -> list[Message]:
+    """Some templates take content only as a list of parts."""
+    return [{**m, "content": suited_content(m["content"], "", template)} for m in chat]
+
+
 def find_turns(template: Template, **variables: Any) -> Turns | None:
     """None if the template refuses a plain conversation, or drops a part of it."""
-    whole, finished = (template.probe(PROBE[:n], False, **variables) or "" for n in (3, 2))
+    chat = suited(PROBE, template)
+    whole, finished = (template.probe(chat[:n], False, **variables) or "" for n in (3, 2))
     if not all(mark in whole for mark in (ASKS, ANSWERS, ASKS_AGAIN)) or ANSWERS not in finished:
         return None
     before, _, after = whole.rpartition(ASKS)[2].partition(ANSWERS)

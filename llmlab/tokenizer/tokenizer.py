@@ -117,12 +117,12 @@ class Tokenizer:
 
     def control_tokens_in(self, text: str) -> list[Token]:
         """Those that `parse_special` would read."""
-        found = (
-            self._token(id, start, end)
-            for start, end, id in self._fragments(text, True)
-            if id is not None
-        )
-        return [token for token in found if token.type in HIDDEN]
+        return [token for token in self.special_tokens_in(text) if token.type in HIDDEN]
+
+    def special_tokens_in(self, text: str) -> list[Token]:
+        """Those that are cut out whole. This works even where the rest cannot be tokenized."""
+        fragments = self._fragments(text, True)
+        return [self._token(id, start, end) for start, end, id in fragments if id is not None]
 
     def history(self, token: Token | int) -> History:
         """The merges that make a token, in the order in which they happen."""

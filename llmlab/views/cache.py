@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from markupsafe import Markup
 
 from llmlab.engine.cache_use import CacheUse
+from llmlab.engine.ending import shift_story
 from llmlab.engine.log import RunLog
 from llmlab.engine.run import Run
 from llmlab.tokenizer.token import Token
@@ -38,7 +39,7 @@ def cache_view(log: RunLog, picked: int | None = None) -> Markup:
         pace=seconds_a_token(runs.values()),
         reused=sum(run.cache.reused for run in runs.values()),
         story=words.cache_story,
-        shift_story=words.shift_story,
+        shift_story=shift_story,
     )
 
 

@@ -4,7 +4,7 @@ from markupsafe import Markup
 
 from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.perplexity import Perplexity
-from llmlab.views import words
+from llmlab.phrases import count, percent
 from llmlab.views.listing import Facts
 from llmlab.views.page import fill
 
@@ -20,7 +20,7 @@ BANDS = (
 def perplexity_sentence(result: Perplexity) -> str:
     return (
         f"Perplexity {result.value:.4f} ± {result.uncertainty:.4f}, over "
-        f"{words.count(result.scored, 'token')} in {words.count(result.chunks, 'chunk')} of {result.n_ctx:,}."
+        f"{count(result.scored, 'token')} in {count(result.chunks, 'chunk')} of {result.n_ctx:,}."
     )
 
 
@@ -36,7 +36,7 @@ def comparison_facts(both: Comparison) -> Facts:
         ("Mean KL", f"{both.mean_kl:.3g}"),
         (
             "Same top token",
-            f"{words.percent(both.agreement)} of {words.count(len(both.places), 'place')}",
+            f"{percent(both.agreement)} of {count(len(both.places), 'place')}",
         ),
     ]
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jinja2
 from markupsafe import Markup
 
+from llmlab import phrases
 from llmlab.views import words
 from llmlab.views.visible import printable, visible
 
@@ -34,11 +35,11 @@ _ENVIRONMENT = jinja2.Environment(
 )
 _ENVIRONMENT.filters |= {
     "visible": visible,
-    "percent": words.percent,
-    "counted": words.count,
+    "percent": phrases.percent,
+    "counted": phrases.count,
     "size": words.size,
     "duration": words.duration,
-    "chance": words.chance,
+    "chance": phrases.chance,
     "thousands": "{:,}".format,
     "shortened": shortened,
 }

@@ -19,7 +19,7 @@ BANDS = (  # a style, the least probability that gets it, and its label
 
 def run_view(run: Run, picked: int | None = None) -> Markup:
     sentences = [
-        words.why_stopped(run),
+        run.why_stopped,
         words.cache_story(run.cache),
         words.unused_story(run.sampling),
     ]

@@ -5,6 +5,8 @@ from typing import Any
 
 from markupsafe import Markup
 
+from llmlab.doctor.finding import Finding
+from llmlab.doctor.report import Repair, Report
 from llmlab.engine.activations import Activations
 from llmlab.engine.addition import Addition
 from llmlab.engine.cache_use import CacheUse
@@ -35,6 +37,7 @@ from llmlab.views.page import fill, standalone
 from llmlab.views.prompt import addition_view, diff_view, prompt_view, scores_view
 from llmlab.views.quantization import costs_view
 from llmlab.views.reply import run_view
+from llmlab.views.report import finding_view, repair_view, report_view
 from llmlab.views.samplers import step_view, trace_view
 from llmlab.views.stopping import stopping_view
 
@@ -53,6 +56,9 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     Model: lambda model: overview_view(overview(model.file)),
     Prompt: prompt_view,
     Run: run_view,
+    Report: report_view,
+    Repair: repair_view,
+    Finding: finding_view,
     CacheUse: use_view,
     SamplerTrace: trace_view,
     Step: step_view,

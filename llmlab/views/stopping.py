@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from llmlab import phrases
 from llmlab.engine.run import Run, Stopping
 from llmlab.stopping.rules import StopKind
-from llmlab.views import words
 from llmlab.views.page import fill
 
 PAGE = 200  # steps
@@ -35,7 +35,7 @@ def stopping_view(stopping: Stopping, picked: int | None = None) -> Markup:
         picked=picked,
         earlier=earlier if len(earlier) <= MOST_CHARACTERS else "…" + earlier[-MOST_CHARACTERS:],
         cut=_cut(run) if picked == run.stop.step else "",
-        sentences=[words.why_stopped(run), _closest(stopping)],
+        sentences=[run.why_stopped, _closest(stopping)],
         rules=_rules(run),
     )
 
@@ -65,14 +65,14 @@ def _closest(stopping: Stopping) -> str:
     if not step.stop_chance and step.stops[0].removed_by:
         fate = "None was left after the samplers."
     else:
-        fate = f"After the samplers it had {words.chance(step.stop_chance)}."
-    given = words.chance(step.stop_probability)
+        fate = f"After the samplers it had {phrases.chance(step.stop_chance)}."
+    given = phrases.chance(step.stop_probability)
     return f"A stop token came closest at token {index + 1:,}, with {given}. {fate}"
 
 
 def _rules(run: Run) -> Sequence[str]:
     rules = run.request.rules
-    listed = [words.count(len(rules.ids), "stop token"), *map(repr, rules.words[:8])]
+    listed = [phrases.count(len(rules.ids), "stop token"), *map(repr, rules.words[:8])]
     listed += [f"{len(rules.words) - 8} more strings"] * (len(rules.words) > 8)
     if rules.max_tokens is not None:
         listed.append(f"a limit of {rules.max_tokens:,}")

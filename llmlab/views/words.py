@@ -2,28 +2,11 @@
 
 from llmlab.engine.cache_use import CacheUse, Cause
 from llmlab.engine.origins import Spelling
-from llmlab.engine.run import Run
+from llmlab.phrases import count
 from llmlab.sampling.settings import Sampling
-from llmlab.stopping.rules import StopKind
 from llmlab.templates.rendered import Span
-from llmlab.tokenizer.token import Token, TokenType
+from llmlab.tokenizer.token import Token
 from llmlab.views.visible import visible_text
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
-
-
-def percent(share: float) -> str:
-    """Only certainty reads as 100%, and only impossibility as 0%."""
-    if 0 < share < 0.001:
-        return "<0.1%"
-    return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}"
-
-
-def chance(share: float) -> str:
-    """Like `percent`, where it matters how small a small one is."""
-    return f"{share:.1e}" if 0 < share < 0.001 else percent(share)
 
 
 def size(nbytes: float) -> str:
@@ -33,55 +16,10 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def why_stopped(run: Run) -> str:
-    return " ".join(filter(None, [_ending(run), shift_story(run)]))
-
-
-def _ending(run: Run) -> str:
-    after = f"after {count(len(run.steps), 'token')}"
-    match run.stop.kind:
-        case StopKind.EOS:
-            token = run.steps[-1].token
-            return f"Stopped {after}, on the end token {_shown(token)} (id {token.id})."
-        case StopKind.WORD:
-            return f"Stopped {after}, on the stop string {run.stop.word!r}, which is cut off."
-        case StopKind.LIMIT:
-            return f"Cut off {after}, at the token limit. {_unheard(run)}".rstrip()
-        case StopKind.CONTEXT:
-            full = f"prompt and reply fill the context of {run.request.n_ctx:,}"
-            return f"Cut off {after}: {full}. {_unheard(run)}".rstrip()
-        case StopKind.CANCELLED:
-            return f"Cancelled {after}."
-
-
-def _unheard(run: Run) -> str:
-    """What stood between a reply that was cut off and a proper end, if anything stands out."""
-    for number, step in enumerate(run.steps, start=1):
-        if step.token.type == TokenType.CONTROL:
-            return (
-                f"Token {number:,} was {step.token.text}, which prints as nothing and is not one "
-                "of this request's stop tokens."
-            )
-        if stage := step.stop_overtaken_by:
-            return f"At token {number:,} a stop token led, until the stage {stage} pushed it down."
-    return ""
-
-
 def unused_story(sampling: Sampling) -> str:
     if not (names := sampling.unused):
         return ""
     return f"These settings have no effect, since their stage does not run: {', '.join(names)}."
-
-
-def shift_story(run: Run) -> str:
-    if not (shifts := run.shifts):
-        return ""
-    first = shifts[0]
-    times = "once," if len(shifts) == 1 else f"{len(shifts):,} times, first"
-    return (
-        f"The context shifted {times} before token {first.step + 1:,}: the first {first.kept:,} "
-        f"stayed, and the next {first.discarded:,} went."
-    )
 
 
 _CAUSES = {

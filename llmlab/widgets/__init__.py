@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from llmlab.doctor.report import Report
 from llmlab.engine.activations import Activations
 from llmlab.engine.context import Context
 from llmlab.engine.geometry import Geometry
@@ -27,6 +28,7 @@ from llmlab.widgets.file import FileExplorer
 from llmlab.widgets.geometry import GeometryExplorer
 from llmlab.widgets.lens import LensExplorer
 from llmlab.widgets.reply import ReplyExplorer
+from llmlab.widgets.report import ReportExplorer
 from llmlab.widgets.samplers import SamplerExplorer
 from llmlab.widgets.stopping import StoppingExplorer
 from llmlab.widgets.template import TemplateExplorer
@@ -47,6 +49,7 @@ _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Model: lambda model: FileExplorer(model.file),
     Prompt: TemplateExplorer,
     Run: ReplyExplorer,
+    Report: ReportExplorer,
     SamplerTrace: SamplerExplorer,
     Stopping: StoppingExplorer,
     Tensor: BlockExplorer,

@@ -30,7 +30,9 @@ function render({ model, el }) {
 
   el.addEventListener("click", (event) => {
     const item = event.target.closest("[data-pick]");
-    if (item) model.send(item.dataset.pick);
+    if (!item) return;
+    event.preventDefault(); // a card is opened by Python, which then knows that it is
+    model.send(item.dataset.pick);
   });
   el.addEventListener("keydown", (event) => {
     const item = event.target.closest("[data-pick]");

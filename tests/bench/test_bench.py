@@ -1,4 +1,4 @@
-from llmlab.bench import large, measure, reading, sampling, synthetic
+from llmlab.bench import doctor, large, measure, reading, sampling, synthetic
 
 
 def test_a_ratio_is_how_many_times_faster_we_are():
@@ -31,3 +31,9 @@ def test_the_sampling_benchmark_runs(monkeypatch):
     monkeypatch.setattr(sampling, "VOCABULARY", 3000)
     monkeypatch.setattr(sampling, "STEPS", 3)
     assert [result.unit for result in sampling.run() if result.ours > 0] == ["ms", "ms"]
+
+
+def test_the_doctors_benchmark_runs(monkeypatch):
+    monkeypatch.setattr(doctor, "VOCABULARY", 400)
+    [result] = doctor.run()
+    assert result.ratio is not None

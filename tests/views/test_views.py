@@ -4,7 +4,7 @@ import pytest
 from IPython.core.interactiveshell import InteractiveShell
 
 import llmlab
-from llmlab.views import words
+from llmlab import phrases
 from llmlab.views.ipython import register
 from llmlab.views.static import static_html
 from llmlab.views.visible import printable, visible
@@ -47,6 +47,10 @@ def test_markup_stays_text_in_every_view(tmp_path):
         assert "<script" not in static_html(thing)
     records = (
         run.stopping,
+        llmlab.diagnose(model.with_template(f"{MARKUP}{{{{ raise_exception({MARKUP!r}) }}}}")),
+        llmlab.diagnose(
+            model, prompt=f"a{MARKUP}<|im_start|>", stop=MARKUP + "<|im_start|>", n_ctx=2
+        ),
         last.trace(0),
         inside,
         inside.logit_lens(),
@@ -76,4 +80,4 @@ def test_a_cell_shows_its_last_value_as_html(model):
 
 def test_only_certainty_reads_as_100_percent():
     shares = [0, 1e-9, 0.5, 0.99999, 1]
-    assert [words.percent(s) for s in shares] == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]
+    assert [phrases.percent(s) for s in shares] == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]

@@ -115,7 +115,7 @@ def test_the_cache_widget_with_slots(smol, tmp_path):
         widget.get_by_role("button", name="Send this prompt").click()
         expect(widget).to_contain_text("Request 6, in slot 0.")
         widget.locator(".requests tr", has_text="evicted").click()
-        expect(widget).to_contain_text("pushed them out")
+        expect(widget).to_contain_text("pushed out")
         notebook.photograph(widget, "slots")
 
 
@@ -152,3 +152,19 @@ def test_the_stopping_widget(smol, tmp_path):
         widget.get_by_role("button", name="Previous").click()
         expect(widget.locator(".text .held")).to_contain_text("↵")
         notebook.photograph(widget, "held")
+
+
+def test_the_doctors_cards_open_and_its_button_repairs(smol, tmp_path):
+    with browser.lab(tmp_path, "10-will-not-stop.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(report)"), notebook.expect
+        card = widget.locator(".card").first
+        expect(card.locator(".marked")).to_contain_text("<|turn_end|>")
+        card.locator("summary").click()
+        expect(card.locator(".marked")).to_be_hidden()
+        card.locator("summary").press("Enter")
+        expect(card.locator(".marked")).to_be_visible()
+        notebook.photograph(widget, "doctor")
+        widget.get_by_role("button", name="Repair").click()
+        expect(widget).to_contain_text("no errors or warnings")
+        assert (tmp_path / "llmlab-notebooks/fixed.gguf").exists()

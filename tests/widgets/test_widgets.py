@@ -6,6 +6,7 @@ import pytest
 
 import llmlab
 from tests import families, tiny
+from tests.doctor import patients
 
 HELLO = [{"role": "user", "content": "hello"}]
 
@@ -272,3 +273,20 @@ def test_the_cache_widget_does_not_double_a_shared_prefix(model):
     widget.submit()
     widget.wait()
     assert (widget.value.prompt.text, widget.value.cache.shared) == ("Hi. hello!", 4)
+
+
+def test_the_doctors_widget_repairs_but_replaces_no_file(tmp_path):
+    widget = llmlab.explore(llmlab.diagnose(patients.header("gemma")))
+    assert '<details class="card is-error" open' in widget.pane.html
+    click(widget, "card:0")
+    assert " open>" not in widget.pane.html
+    (tmp_path / "mine").write_text("notes")
+    widget.path.value = str(tmp_path / "mine")
+    widget.write_copy()
+    assert ("no file has yet" in widget.problem.html, (tmp_path / "mine").read_text()) == (
+        True,
+        "notes",
+    )
+    widget.path.value = str(tmp_path / "new.gguf")
+    widget.write_copy()
+    assert (widget.value.codes, "gemma → chatml" in widget.pane.html) == ([], True)

@@ -11,7 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from llmlab.arrays import Floats
-from llmlab.checks import optional, required
+from llmlab.checks import one_or_many, optional, required
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.files import PathLike, as_path, read_json_object, without_secrets
 from llmlab.sources import hub
@@ -64,6 +64,12 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> dict[str, Any]:
         return self.optional_json("tokenizer.json")
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """Those on which transformers' `generate` stops. The tokenizer's own EOS plays no part."""
+        listed = (self.optional_json("generation_config.json") or self.config).get("eos_token_id")
+        return frozenset(id for id in one_or_many(listed) if isinstance(id, int))
 
     @property
     def files(self) -> tuple[Path, ...]:

@@ -79,7 +79,11 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
         return _converted(checkpoint, recipe).tensors
 
     return gguf.GGUFFile(
-        checkpoint.location, {}, tensors, made_from=checkpoint.files
+        checkpoint.location,
+        {},
+        tensors,
+        made_from=checkpoint.files,
+        generation_stop_ids=checkpoint.stop_ids,
     ).with_metadata(metadata)
 
 

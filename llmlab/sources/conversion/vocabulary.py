@@ -58,10 +58,7 @@ def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None
             f"The tokenizer has {len(vocabulary.texts):,} tokens, but vocab_size is {rows:,}. After "
             "adding tokens, call resize_token_embeddings and save the model again."
         )
-    generation = checkpoint.optional_json("generation_config.json") or checkpoint.config
-    listed = generation.get("eos_token_id")
-    ids = listed if isinstance(listed, list) else [listed]
-    if lost := [id for id in ids if isinstance(id, int) and id not in vocabulary.stop_ids]:
+    if lost := sorted(checkpoint.stop_ids - vocabulary.stop_ids):
         warnings.warn(
             f"transformers stops on the ids {lost}, but llama.cpp and llmlab will not. If one of "
             f"them ends a reply, use --override-kv tokenizer.ggml.eot_token_id=int:{lost[0]}",

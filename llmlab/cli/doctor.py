@@ -1,0 +1,88 @@
+"""`llmlab doctor`"""
+
+import argparse
+
+from llmlab.cli import options
+from llmlab.cli.terminal import show, show_json
+from llmlab.doctor.diagnosis import diagnose
+from llmlab.doctor.examples import read_examples
+from llmlab.doctor.report import Report
+from llmlab.engine.run import Run
+from llmlab.errors import InputError
+from llmlab.files import as_path, check_not_input
+from llmlab.templates.messages import read_conversation
+from llmlab.views.report import report_json
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, positional=True, runs=True)
+    options.add_template(parser)
+    sent = parser.add_mutually_exclusive_group().add_argument
+    sent(
+        "--messages", metavar="FILE", type=as_path, help="a conversation or a request that you send"
+    )
+    sent("-p", "--prompt", metavar="TEXT", help="a raw prompt that you send")
+    sent(
+        "--saved-run",
+        metavar="FILE",
+        type=as_path,
+        help="diagnose this run, with or without its model",
+    )
+    add = parser.add_argument
+    add(
+        "-r",
+        "--stop",
+        action="append",
+        default=[],
+        metavar="TEXT",
+        help="a stop string that you use",
+    )
+    add("--examples", metavar="FILE", type=as_path, help="training examples, as JSON or JSON Lines")
+    add("-c", "--ctx-size", type=int, metavar="N", help="the context that you serve with")
+    add("--run", action="store_true", help="also generate a few short replies, and diagnose those")
+    add("--fix", metavar="OUT", type=as_path, help="write a repaired copy")
+    options.add_json(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    """With --fix, the exit code is about the copy."""
+    inputs = (args.messages, args.examples, args.saved_run)
+    if args.fix:
+        is_file = not isinstance(args.template, str)
+        check_not_input(args.fix, filter(None, (*inputs, args.template if is_file else None)))
+    report = _diagnose(args)
+    if not args.json:
+        show(str(report))
+    repair = report.repair(args.fix, progress=not args.json) if args.fix else None
+    if args.json:
+        mended = repair and {"path": str(repair.path), "changes": repair.changes}
+        after = {"repair": mended | report_json(repair.report)} if repair and mended else {}
+        show_json(report_json(report) | after)
+    elif repair:
+        show(f"\n{repair}")
+    return int((repair.report if repair else report).has_errors)
+
+
+def _diagnose(args: argparse.Namespace) -> Report:
+    stop = [options.typed(word, args) for word in args.stop]
+    if args.saved_run:
+        if args.run or args.examples or args.ctx_size:
+            raise InputError(
+                "--saved-run has its own settings. Leave out --run, --examples and -c."
+            )
+        model = options.load_model(args) if args.source or args.model else None
+        return diagnose(Run.load(args.saved_run, model), stop=stop)
+    messages, tools = read_conversation(args.messages) if args.messages else ([], None)
+    variables = options.prompt_settings(args)
+    del variables["parse_special"]  # the doctor always asks what llama.cpp would read
+    return diagnose(
+        options.load_model(args),
+        [*options.system_message(args), *messages] or None,
+        stop,
+        prompt=None if args.prompt is None else options.typed(args.prompt, args),
+        tools=tools,
+        variables=variables,
+        examples=read_examples(args.examples) if args.examples else (),
+        n_ctx=args.ctx_size or None,
+        generate=args.run,
+    )

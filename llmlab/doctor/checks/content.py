@@ -1,0 +1,208 @@
+"""Does what goes into a template come out, once and unharmed?"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from llmlab.checks import some_of
+from llmlab.doctor.exam import SYSTEM, TOOLS, Exam
+from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding
+from llmlab.doctor.remedies import another_template
+from llmlab.errors import LLMLabError
+from llmlab.templates.messages import Message
+from llmlab.templates.turns import PROBE
+
+CHAT = [{"role": "system", "content": SYSTEM}, *PROBE]
+
+
+def content_dropped(exam: Exam) -> Iterator[Finding]:
+    if not exam.template:
+        return
+    # Each shape with a system message, unless the template refuses that: some do so on purpose.
+    for shape, chat, opens in (("when serving", CHAT, True), ("in training", CHAT[:3], False)):
+        for messages in (chat, chat[1:]):
+            if (text := exam.plain(messages, opens)) is not None:
+                if wrong := {
+                    m["role"]: n for m in messages if (n := text.count(m["content"])) != 1
+                }:
+                    yield _dropped_from_any_chat(exam, shape, wrong, text)
+                    return
+                break
+    if exam.given.messages:
+        yield from _dropped_from_the_users(exam, exam.given.messages)
+
+
+def _dropped_from_any_chat(exam: Exam, shape: str, wrong: dict[str, int], text: str) -> Finding:
+    what = " and ".join(
+        f"{'leaves out' if count == 0 else 'repeats'} the {role} message"
+        for role, count in wrong.items()
+    )
+    message = f"The template {what} {shape}, with no error."
+    evidence = exam.evidence("A whole chat renders as", text[-400:])
+    by_hand = "Have the template print each message's content once."
+    if shape == "in training":
+        message += " A fine-tune will not be trained on what it is later served."
+        return Finding("content-dropped", WARNING, message, evidence, by_hand)
+    if wrong == {"system": 0} and SYSTEM in exam.served(CHAT).text:
+        fix = "Put the system text at the start of the first message, or use a newer template."
+        ours = "moves it into the first message"
+        return Finding("content-dropped", WARNING, message, evidence, fix, ours, "loses it")
+    changes, fix = another_template(exam, by_hand)
+    return Finding("content-dropped", ERROR, message, evidence, fix, changes=changes)
+
+
+def _dropped_from_the_users(exam: Exam, messages: Sequence[Message]) -> Iterator[Finding]:
+    """Mark every field of a copy. Reasoning is not marked: old thoughts are dropped on purpose."""
+    copy: Any = deepcopy({"messages": list(messages), "tools": exam.given.variables.get("tools")})
+    fields = list(_fields(copy))
+    for number, (_, holder, key) in enumerate(fields):
+        holder[key] += f"zq7n{number}x"
+    tools = {"tools": copy["tools"]} if copy["tools"] else {}
+    texts = {"transformers": exam.probe(copy["messages"], True, **tools)}
+    try:
+        texts["llama.cpp"] = exam.served(copy["messages"], **tools).text
+    except LLMLabError:
+        texts["llama.cpp"] = None
+    found = {name: set(re.findall(r"zq7n(\d+)x", t)) for name, t in texts.items() if t is not None}
+    lost = {
+        name: [path for n, (path, *_) in enumerate(fields) if str(n) not in kept]
+        for name, kept in found.items()
+    }
+    if paths := max(lost.values(), key=len, default=[]):
+        verdict = {name: "loses it" if gone else "keeps it" for name, gone in lost.items()}
+        yield Finding(
+            "content-dropped",
+            WARNING,
+            f"The model will never see {some_of(paths, 5)}. The template leaves that out, with no error.",
+            exam.evidence(
+                "The prompt ends",
+                re.sub(r"zq7n\d+x", "", texts["transformers"] or texts["llama.cpp"] or "")[-300:],
+            ),
+            "Move that text into a message that the template prints, or use one that has this role or field.",
+            verdict.get("llama.cpp", "fails"),
+            verdict.get("transformers", "fails"),
+        )
+
+
+def _fields(request: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """The path of each text that should reach the model, with the dict and the key that hold it."""
+    places = []
+    for index, message in enumerate(request["messages"]):
+        places += [(f"messages[{index}].content", message, "content")]
+        places += [
+            (f"messages[{index}].content", part, "text") for part in _dicts(message.get("content"))
+        ]
+        places += [
+            (f"messages[{index}].tool_calls", c.get("function", c), "name")
+            for c in _dicts(message.get("tool_calls"))
+        ]
+    places += [
+        (f"tools[{i}]", tool.get("function", tool), "name")
+        for i, tool in enumerate(_dicts(request["tools"]))
+    ]
+    for path, holder, key in places:
+        if isinstance(holder, dict) and isinstance(holder.get(key), str) and holder[key].strip():
+            yield path, holder, key
+
+
+def _dicts(value: Any) -> list[dict[str, Any]]:
+    return (
+        [item for item in value if isinstance(item, dict)]
+        if isinstance(value, list | tuple)
+        else []
+    )
+
+
+class Shape(NamedTuple):
+    """A way of sending text, with a chat that does so."""
+
+    name: str
+    chat: list[dict[str, Any]]
+    is_in: Callable[[Message], Any]
+
+
+def _calling(arguments: Any, result: str = "ok") -> list[dict[str, Any]]:
+    call = {
+        "id": "call00001",
+        "type": "function",
+        "function": {"name": "lookup", "arguments": arguments},
+    }
+    answer = {"role": "tool", "name": "lookup", "tool_call_id": "call00001", "content": result}
+    return [PROBE[0], {"role": "assistant", "content": "", "tool_calls": [call]}, answer]
+
+
+def _arguments(message: Message) -> list[Any]:
+    functions = [call.get("function", call) for call in _dicts(message.get("tool_calls"))]
+    return [function.get("arguments") for function in _dicts(functions)]
+
+
+MARK = "zq7mark<&"
+DATA = json.dumps({"word": MARK})
+PLAIN = Shape("plain text", [{"role": "user", "content": MARK}], lambda message: True)
+SHAPES = (
+    Shape(
+        "content as a list of parts",
+        [{"role": "user", "content": [{"type": "text", "text": MARK}]}],
+        lambda message: _dicts(message.get("content")),
+    ),
+    Shape(
+        "tool arguments as a JSON string",
+        _calling(DATA),
+        lambda m: any(isinstance(a, str) for a in _arguments(m)),
+    ),
+    Shape("tool arguments as an object", _calling({"word": MARK}), lambda m: _dicts(_arguments(m))),
+    Shape(
+        "a tool's result in JSON",
+        _calling({}, DATA),
+        lambda m: m["role"] == "tool" and '"' in str(m.get("content")),
+    ),
+)
+_HARMS = {
+    "HTML-escaped": r"zq7mark(&lt;|\\u003c)",
+    "as a Python literal": r"'\w+': 'zq7mark",
+    "JSON-encoded twice": r'\\"word\\": \\"zq7mark',
+}
+
+
+def content_mangled(exam: Exam) -> Iterator[Finding]:
+    if not exam.template:
+        return
+    text = exam.plain(PLAIN.chat, True)
+    if harm := _harm(text):
+        changes, fix = another_template(exam, "Have the template print content as it is.")
+        message = f"Every message comes out {harm}, so the model does not read what was written."
+        yield Finding("content-mangled", ERROR, message, _around(exam, text), fix, changes=changes)
+        return
+    unsent = []
+    for shape in SHAPES:
+        tools: dict[str, Any] = {"tools": TOOLS} if len(shape.chat) > 1 else {}
+        text = exam.probe(shape.chat, True, **tools)
+        if not (harm := _harm(text)):
+            continue
+        if not any(map(shape.is_in, exam.given.messages or ())):
+            unsent.append((f"{shape.name} would come out {harm}", text))
+            continue
+        message = f"These messages have {shape.name}, which comes out {harm}."
+        ours = (
+            "does the same" if _harm(exam.served(shape.chat, **tools).text) else "converts it first"
+        )
+        fix = "Send it in the other form (text or object), or have the template test `is string` first."
+        yield Finding(
+            "content-mangled", WARNING, message, _around(exam, text), fix, ours, "mangles it"
+        )
+    if unsent:
+        message = f"If you send it, {'; '.join(story for story, _ in unsent)}."
+        yield Finding(
+            "content-mangled", INFO, message, _around(exam, unsent[0][1]), "Nothing, unless you do."
+        )
+
+
+def _harm(text: str | None) -> str | None:
+    return next((harm for harm, pattern in _HARMS.items() if re.search(pattern, text or "")), None)
+
+
+def _around(exam: Exam, text: str | None) -> Evidence:
+    before, _, after = (text or "").rpartition("zq7mark")
+    return Evidence('The text "word<&" comes out as', text=f"{before[-50:]}word{after[:30]}")

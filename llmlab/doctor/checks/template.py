@@ -1,0 +1,178 @@
+"""Is there a template, does it run, and is it this model's?"""
+
+import json
+import re
+from collections.abc import Iterator
+
+from llmlab.cache.plan import common_prefix
+from llmlab.checks import some_of
+from llmlab.doctor.exam import Exam
+from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, Severity
+from llmlab.doctor.markers import (
+    fitting_formats,
+    is_unmistakable,
+    markers_in,
+    own_turn_markers,
+    turn_markers,
+)
+from llmlab.doctor.remedies import another_template
+from llmlab.errors import TemplateError
+from llmlab.templates.turns import ANSWERS, ASKS, PROBE, Turns
+
+_TUNED = re.compile(r"instruct|chat|\bit\b", re.IGNORECASE)
+_END_OF_TEXT = re.compile(r"</s>|<eos>|end.?of.?(text|sentence)", re.IGNORECASE)
+
+
+def template_missing(exam: Exam) -> Iterator[Finding]:
+    if exam.source is not None:
+        return
+    fits, markers = fitting_formats(exam.tokenizer), own_turn_markers(exam.tokenizer)
+    names = " ".join(
+        str(exam.model.file.metadata.get(f"general.{k}", "")) for k in ("name", "finetune")
+    )
+    # Base models often have the markers too. But their EOS ends a text, and not a turn.
+    ends_turns = "eot" in exam.vocabulary.roles or not _END_OF_TEXT.search(
+        exam.vocabulary.role_text("eos")
+    )
+    is_for_chat = _TUNED.search(names) or (markers and ends_turns)
+    fitting = f"Its vocabulary fits {', '.join(fits) or 'no format that has markers'}."
+    evidence = exam.evidence("The vocabulary's turn markers", "".join(markers[:8]))
+    evidence = evidence if markers else Evidence("The vocabulary has no turn markers")
+    if not is_for_chat:
+        message = f"There is no template, as is usual for a base model. A chat would get ChatML. {fitting}"
+        fix = "Give it raw text to continue. If it is a chat model, name its format with --chat-template."
+        yield Finding("template-missing", INFO, message, evidence, fix)
+        return
+    changes, fix = another_template(exam, "Copy the template from the original model.")
+    is_right = "chatml" in fits
+    message = f"This chat model has no template, so llama.cpp will use ChatML. {fitting}"
+    ours = "uses ChatML, which " + ("fits" if is_right else "the model may never have seen")
+    severity = WARNING if is_right else ERROR
+    yield Finding(
+        "template-missing", severity, message, evidence, fix, ours, "refuses to chat", changes
+    )
+
+
+def template_error(exam: Exam) -> Iterator[Finding]:
+    trial = exam.trial
+    if trial.error and not trial.template:
+        changes, fix = another_template(exam, "Correct that line.")
+        message = f"No chat can be rendered. {trial.error}"
+        yield Finding(
+            "template-error", ERROR, message, _where(exam, trial.error), fix, changes=changes
+        )
+    elif trial.error:
+        needs = " and ".join(trial.supplied)
+        message = f"The template fails on a plain chat, but renders when it is given {needs}."
+        fix = f"Send {needs} with every request. The other checks used stand-ins."
+        yield Finding("template-error", INFO, message, _where(exam, trial.error), fix)
+    if trial.template and exam.given.messages:
+        yield from _on_the_users_messages(exam)
+
+
+def _on_the_users_messages(exam: Exam) -> Iterator[Finding]:
+    """llama.cpp suits messages to a template first, so it may manage where transformers fails."""
+    assert exam.template is not None
+    messages = exam.given.messages or ()
+    try:
+        exam.template.render(messages, **exam.variables)
+        if exam.prompt is None:
+            exam.served(messages)
+    except TemplateError as error:
+        has_system = messages[0]["role"] == "system" and len(messages) > 1
+        is_on_purpose = exam.prompt and has_system and exam.probe(messages[1:], True) is not None
+        yield Finding(
+            "template-error",
+            INFO if is_on_purpose else WARNING,
+            f"These messages cannot be rendered as they are. {error}",
+            _where(exam, error),
+            "Put the system text at the start of the first message."
+            if is_on_purpose
+            else "Send the roles and fields that this line expects.",
+            "adapts them, and renders" if exam.prompt else "fails",
+            "fails",
+        )
+
+
+def template_mismatch(exam: Exam) -> Iterator[Finding]:
+    if not (turns := exam.turns):
+        return
+    known = exam.vocabulary.ids
+    written = turn_markers(turns.after_last_reply + turns.after_reply + turns.before_reply)
+    absent = [marker for marker in written if marker not in known]
+    own = own_turn_markers(exam.tokenizer) if absent else []
+    # With no markers of its own, a model may have been tuned on these as text. It must still stop.
+    if not own and (_closes_with_a_token(exam, turns) or not any(map(is_unmistakable, absent))):
+        return
+    changes, fix = another_template(exam, "Use the template that this model was tuned with.")
+    has = f"Its own markers are {some_of(own, 4)}." if own else "It has no turn markers."
+    harm = "answer badly" if _closes_with_a_token(exam, turns) else "answer badly, and may not stop"
+    yield Finding(
+        "template-mismatch",
+        ERROR,
+        f"The template marks turns with {some_of(absent, 4)}, which the vocabulary lacks. {has} "
+        f"The model will read them as pieces of text, and so {harm}.",
+        exam.evidence(f"{absent[0]} is read as", absent[0], writes=absent[0]),
+        fix,
+        changes=changes,
+    )
+
+
+def _closes_with_a_token(exam: Exam, turns: Turns) -> bool:
+    after = turns.after_last_reply.strip() or turns.after_reply.strip()
+    return any(token.start == 0 for token in markers_in(after, exam.tokenizer))
+
+
+def generation_prompt(exam: Exam) -> Iterator[Finding]:
+    if not (turns := exam.turns):
+        return
+    opening = (exam.plain(PROBE[:1], True) or "").rpartition(ASKS)[2]
+    chat = exam.prompt and exam.prompt.chat
+    if fault := _fault_in(opening, turns):
+        severity, harm = fault
+        lacks = json.dumps(turns.before_reply[common_prefix(opening, turns.before_reply) :])
+        by_hand = (
+            f"With add_generation_prompt, have the template end as it does before a reply: {lacks}."
+        )
+        by_hand = (
+            by_hand if lacks != '""' else "Remove what add_generation_prompt adds after the header."
+        )
+        changes, fix = another_template(exam, by_hand) if severity == ERROR else ({}, by_hand)
+        message = f"A past reply follows {turns.before_reply!r}, but a prompt ends with {opening!r}. {harm}"
+        evidence = exam.evidence("The end of a prompt", ASKS + opening, writes=ANSWERS)
+        yield Finding("generation-prompt", severity, message, evidence, fix, changes=changes)
+    elif chat and exam.prompt and not chat.add_generation_prompt:
+        is_asking = chat.messages and chat.messages[-1]["role"] != "assistant"
+        if is_asking and exam.served(chat.messages).text != exam.served(chat.messages, False).text:
+            message = (
+                "This prompt does not open the assistant's turn, so the model may write anybody's."
+            )
+            evidence = Evidence("The prompt ends", exam.prompt.tokens[-8:])
+            yield Finding(
+                "generation-prompt", WARNING, message, evidence, "Pass add_generation_prompt=True."
+            )
+
+
+def _fault_in(opening: str, turns: Turns) -> tuple[Severity, str] | None:
+    """Once it has named the speaker, a prompt may stop early or go on, as into a thought."""
+    header, agreed = turns.before_reply, common_prefix(opening, turns.before_reply)
+    lacks, adds = header[agreed:], opening[agreed:]
+    if lacks.strip() and lacks in adds:  # it puts a turn of its own first, such as a reminder
+        return None
+    users_words = set(re.findall(r"\w+", turns.after_reply))
+    speaker = [word for word in re.finditer(r"\w+", header) if word[0] not in users_words]
+    if lacks.strip() and not any(word.end() <= agreed for word in speaker):
+        return ERROR, "Nothing tells the model that it is the assistant's turn."
+    if lacks.strip(" ") and turns.after_reply.endswith(lacks):  # every header ends so
+        return ERROR if lacks.strip() else WARNING, "The model must finish the header itself."
+    if not lacks and adds.strip() and speaker and header.endswith(adds) and speaker[0][0] in adds:
+        return ERROR, "The assistant's turn is opened twice."
+    if not lacks and adds and not adds.strip():
+        return WARNING, "The model never saw that white space there."
+    return None
+
+
+def _where(exam: Exam, error: TemplateError) -> Evidence:
+    return exam.at_line(
+        Evidence("It fails here" if error.line else "It has no one line to blame"), error.line
+    )

@@ -1,0 +1,128 @@
+"""Was the model trained on what it will be served, and on where to stop?"""
+
+from collections.abc import Iterator, Sequence
+
+from llmlab.cache.plan import common_prefix
+from llmlab.doctor.exam import Exam
+from llmlab.doctor.examples import MASKED, MOST_EXAMPLES, Example, read_example
+from llmlab.doctor.finding import WARNING, Evidence, Finding, named
+from llmlab.errors import TemplateError
+from llmlab.tokenizer.token import Token
+
+Fault = tuple[str, str, Evidence]  # what is wrong, the fix, and how we know
+
+
+def training_mismatch(exam: Exam) -> Iterator[Finding]:
+    """One finding for each kind of fault, since a data set usually has it throughout."""
+    examples = exam.given.examples[:MOST_EXAMPLES]
+    if len(exam.given.examples) > MOST_EXAMPLES:
+        exam.notes.append(f"Only the first {MOST_EXAMPLES} training examples were read.")
+    seen: dict[tuple[str, str], list[tuple[int, Evidence]]] = {}
+    for index, given in enumerate(examples):
+        try:
+            faults = list(_faults(exam, read_example(exam.tokenizer, given, f"examples[{index}]")))
+        except TemplateError as error:
+            faults = [
+                (
+                    "cannot be rendered",
+                    "Give it the roles that the template expects.",
+                    Evidence(str(error).rstrip(".")),
+                )
+            ]
+        for what, fix, evidence in faults:
+            seen.setdefault((what, fix), []).append((index, evidence))
+    for (what, fix), [(index, evidence), *more] in seen.items():
+        share = f" So do {len(more)} more of the {len(examples)}." if more else ""
+        yield Finding(
+            "training-mismatch", WARNING, f"examples[{index}] {what}.{share}", evidence, fix
+        )
+
+
+def _faults(exam: Exam, example: Example) -> Iterator[Fault]:
+    tokens = example.tokens or exam.served(example.messages, False).tokens
+    if example.messages:
+        asked = exam.served(example.messages[:-1]).tokens
+        fault = _differs(tokens, asked)
+        # A template may open the reply in a way of its own, so its ending is compared apart.
+        whole = exam.served(example.messages, False).tokens
+        fault = fault or _differs(
+            tokens, whole[: _after_first_stop(exam, whole, len(asked))], may_end=True
+        )
+        start = _start_of_reply(exam, tokens) if fault else len(asked)
+    else:
+        fault, start = _lacks_the_frame(exam, tokens), _start_of_reply(exam, tokens)
+    if fault:
+        yield (
+            "has other ids than the same chat gets when it is served, so the model is tuned for "
+            "prompts that it will never see",
+            "Make the training text with the serving template, and tokenize it whole, with "
+            "add_special_tokens=False. Or serve with the template that it was trained on.",
+            fault,
+        )
+    stops = [i for i in range(start, len(tokens)) if tokens[i].id in exam.vocabulary.stop_ids]
+    ending = Evidence("It ends", tuple(tokens[-8:]))
+    if not stops:
+        fix = "End each reply with the template's closer, or with EOS."
+        yield (
+            "has no stop token after its reply, so the model will never learn to stop",
+            fix,
+            ending,
+        )
+    elif example.labels and all(example.labels[i] == MASKED for i in stops):
+        yield (
+            f"has its stop token masked out of the loss (the label is {MASKED}), so the model will "
+            "never learn to write it",
+            "Pad with a token other than the end token, or mask by position and not by id.",
+            Evidence(f"{named(tokens[stops[0]])} is masked", tuple(tokens[: stops[0] + 1][-8:])),
+        )
+
+
+def _differs(
+    trained: Sequence[Token], served: Sequence[Token], may_end: bool = False
+) -> Evidence | None:
+    at = common_prefix([token.id for token in trained], [token.id for token in served])
+    if at == len(served) or (may_end and at == len(trained)):
+        return None
+    start = max(at - 4, 0)
+    caption = f"At position {at}, serving has {named(served[at])}, and training has"
+    return Evidence(caption, tuple(trained[start : at + 4]), frozenset({at - start}))
+
+
+def _after_first_stop(exam: Exam, tokens: Sequence[Token], start: int) -> int:
+    stops = (i + 1 for i in range(start, len(tokens)) if tokens[i].id in exam.vocabulary.stop_ids)
+    return next(stops, len(tokens))
+
+
+def _lacks_the_frame(exam: Exam, tokens: Sequence[Token]) -> Evidence | None:
+    """With no messages to render, the start and the assistant's header are all that can be compared."""
+    bos = exam.vocabulary.roles.get("bos")
+    usual = (
+        exam.served([{"role": "user", "content": "Hi"}]).tokens
+        if exam.template
+        else exam.tokenizer.tokenize("Hi")
+    )
+    if [t.id == bos for t in tokens[:2]] != [t.id == bos for t in usual[:2]][
+        : len(tokens)
+    ] and bos in (tokens[0].id, usual[0].id):
+        return _differs(tokens, usual)
+    if _header(exam) not in b"".join(token.piece for token in tokens):
+        caption = f"Serving puts {_header(exam).decode()!r} before a reply. The example does not, and starts"
+        return Evidence(caption, tuple(tokens[:16]))
+    return None
+
+
+def _header(exam: Exam) -> bytes:
+    """Without any thought that the template opens, which an example may fill in."""
+    text = exam.turns.before_reply.partition("<think>")[0].strip() if exam.turns else ""
+    return text.encode()
+
+
+def _start_of_reply(exam: Exam, tokens: Sequence[Token]) -> int:
+    """The first token after the last header. With no header, only the last few can end a reply."""
+    text, header = b"".join(token.piece for token in tokens), _header(exam)
+    if not header or header not in text:
+        return max(len(tokens) - 3, 1)
+    left = text.rindex(header) + len(header)
+    return next(
+        (i for i, token in enumerate(tokens) if (left := left - len(token.piece)) < 0), len(tokens)
+    )

@@ -1,0 +1,239 @@
+"""What the checks share: a model's header, the user's input, and renders that are made only once."""
+
+import re
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from llmlab.doctor.finding import Evidence
+from llmlab.doctor.markers import belongs_within_a_reply, markers_in
+from llmlab.engine.model import TEMPLATE_KEY, Model
+from llmlab.engine.prompt import Prompt
+from llmlab.errors import LLMLabError, TemplateError, UnsupportedError
+from llmlab.gguf.values import Stored
+from llmlab.templates.messages import Message
+from llmlab.templates.rendered import Rendered, overlapping
+from llmlab.templates.template import Template
+from llmlab.templates.turns import ANSWERS, ASKS, ASKS_AGAIN, PROBE, Turns, find_turns, suited
+from llmlab.tokenizer.token import Token
+
+SYSTEM = "zq7system"
+READABLE = {SYSTEM: "Be brief.", ASKS: "Hi", ANSWERS: "Hello", ASKS_AGAIN: "Bye"}  # for evidence
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "lookup",
+            "description": "Looks a word up.",
+            "parameters": {
+                "type": "object",
+                "properties": {"word": {"type": "string", "description": "The word."}},
+                "required": ["word"],
+            },
+        },
+    }
+]
+SOME_DAY = datetime(2000, 1, 1)
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user brought, beside the model."""
+
+    messages: Sequence[Message] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # with any tools
+    prompt: Prompt | None = None
+    stop: tuple[str, ...] = ()
+    examples: Sequence[Any] = ()
+    n_ctx: int | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What came of rendering a plain chat."""
+
+    error: TemplateError | None = None  # on the first try
+    supplied: Mapping[str, Any] = field(default_factory=dict)  # what it took to get past that
+    template: Template | None = None  # None if nothing helped
+
+
+class Exam:
+    def __init__(self, model: Model, given: Given) -> None:
+        self.model, self.given = model, given
+        self.tokenizer, self.vocabulary = model.tokenizer, model.tokenizer.vocabulary
+        self.notes: list[str] = []
+
+    def after(self, changes: Mapping[str, Any]) -> "Exam":
+        """The same, on a header with these changes. A template that the user chose goes into it."""
+        model, changes = self.model, dict(changes)
+        chosen = {TEMPLATE_KEY: model.chosen_template.source} if model.chosen_template else {}
+        if TEMPLATE_KEY in changes and not chosen:
+            changes[self._template_key] = changes.pop(TEMPLATE_KEY)
+        file = model.file.with_metadata(chosen | changes)
+        return Exam(Model(file, model.kernels, model.memory_budget), self.given)
+
+    @property
+    def _template_key(self) -> str:
+        """Where the file keeps the template that is being examined."""
+        templates = self.model.templates
+        is_for_tools = "tools" in self.given.variables or "default" not in templates
+        return TEMPLATE_KEY + (".tool_use" if is_for_tools and "tool_use" in templates else "")
+
+    @cached_property
+    def source(self) -> str | None:
+        """The template that llama.cpp would use, unless it has to fall back on ChatML."""
+        if self.model.chosen_template:
+            return self.model.chosen_template.source
+        source = self.model.file.metadata.get(self._template_key)
+        return source.removeprefix("\ufeff") if source and isinstance(source, str) else None
+
+    @cached_property
+    def trial(self) -> Trial:
+        """Some templates are only for tools, or need a variable. Supply those, one at a time."""
+        if self.source is None:
+            return Trial()
+        try:
+            template = Template(self.source)
+        except TemplateError as error:
+            return Trial(error)
+        first, supplied = None, dict[str, Any]()
+        while True:
+            try:
+                variables = self._roles | dict(self.given.variables) | supplied
+                template.render(suited(PROBE, template), True, now=SOME_DAY, **variables)
+                return Trial(first, supplied, template)
+            except TemplateError as error:
+                first, wanted = first or error, _wanted(template, error, variables)
+                if not wanted or len(supplied) > 8:
+                    return Trial(first)
+                supplied |= wanted
+
+    @property
+    def template(self) -> Template | None:
+        """None unless there is one that renders."""
+        return self.trial.template
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return self._roles | dict(self.given.variables) | dict(self.trial.supplied)
+
+    def probe(self, messages: Sequence[Message], opens_reply: bool, **more: Any) -> str | None:
+        """As transformers renders them, with no help. None if the template refuses."""
+        if not self.template:
+            return None
+        return self.template.probe(messages, opens_reply, **self.variables | more)
+
+    def plain(self, messages: Sequence[Message], opens_reply: bool) -> str | None:
+        """The same, for messages of ours that have plain text."""
+        return self.probe(suited(messages, self.template), opens_reply) if self.template else None
+
+    def served(self, messages: Sequence[Message], opens_reply: bool = True, **more: Any) -> Prompt:
+        """As llama.cpp renders and tokenizes them."""
+        variables = {**self.given.variables, **self.trial.supplied, "now": SOME_DAY, **more}
+        return self.model.prompt(messages, opens_reply, parse_special=True, **variables)
+
+    @cached_property
+    def prompt(self) -> Prompt | None:
+        """The user's, if they gave one or gave messages that render."""
+        if self.given.prompt or not self.given.messages or (self.source and not self.template):
+            return self.given.prompt
+        try:
+            return self.served(self.given.messages)
+        except TemplateError:
+            return None  # template-error reports it
+
+    @cached_property
+    def turns(self) -> Turns | None:
+        return find_turns(self.template, **self.variables) if self.template else None
+
+    @cached_property
+    def enders(self) -> list[Token]:
+        """The markers that follow a reply, as the last turn or in history. The closer comes first."""
+        if not (turns := self.turns):
+            return []
+        last, later, before = (
+            markers_in(text, self.tokenizer)
+            for text in (turns.after_last_reply, turns.after_reply, turns.before_reply)
+        )
+        # Of several in a row, the one that also closes the user's turn is the turn's own.
+        own = [token for token in last if before and token.id == before[0].id]
+        markers = {token.id: token for token in (*own, *last, *later)}
+        return sorted(markers.values(), key=lambda token: belongs_within_a_reply(token.text))
+
+    def token(self, id: int) -> Token:
+        """Works on any vocabulary, even one that cannot be tokenized."""
+        try:
+            return self.tokenizer.tokens([id])[0]
+        except UnsupportedError:
+            return Token(
+                id, self.vocabulary.texts[id].encode(errors="replace"), self.vocabulary.types[id]
+            )
+
+    def evidence(
+        self, caption: str, text: str, ids: Collection[int] = (), writes: str = "", after: str = ""
+    ) -> Evidence:
+        """`text` as tokens, with `ids` marked, and the template's line that `writes` something."""
+        for mark, word in READABLE.items():
+            text = text.replace(mark, word)
+        try:
+            tokens = tuple(self.tokenizer.tokenize(text[:400], add_special=False))
+        except LLMLabError:
+            tokens = ()
+        marked = frozenset(index for index, token in enumerate(tokens) if token.id in ids)
+        evidence = Evidence(caption, tokens, marked, "" if tokens else text[:400])
+        return self.at_line(evidence, self._line_that_writes(writes, after) if writes else None)
+
+    def at_line(self, evidence: Evidence, line: int | None) -> Evidence:
+        lines = re.split(r"\r\n|\r|\n", self.source or "")
+        if line is None or not 0 < line <= len(lines):
+            return evidence
+        return replace(evidence, line=line, source=lines[line - 1].strip()[:300])
+
+    def traced(self, messages: Sequence[Message], opens_reply: bool, **more: Any) -> Rendered:
+        assert self.template is not None
+        chat = suited(messages, self.template)
+        variables: dict[str, Any] = {"now": SOME_DAY, **self.variables, **more}
+        return self.template.render(chat, opens_reply, **variables)
+
+    def repair_command(self, flags: str = "") -> str:
+        """A whole command would be wrong for a model that differs from its file."""
+        file = self.model.file
+        flags = f"--fix fixed.gguf {flags}".strip()
+        is_as_stored = all(file.stored.get(key) is value for key, value in self.as_stored.items())
+        if (
+            is_as_stored
+            and len(file.stored) == len(self.as_stored)
+            and not self.model.chosen_template
+        ):
+            return f"llmlab doctor {shlex.quote(file.location)} {flags}"
+        return f'report.repair("fixed.gguf"), or add {flags} to this command'
+
+    @property
+    def as_stored(self) -> Mapping[str, Stored]:
+        """The file's metadata, without any overrides."""
+        file = self.model.file
+        stored = file.parts[0].header.stored if file.parts else file.stored
+        return {key: value for key, value in stored.items() if not key.startswith("split.")}
+
+    @property
+    def _roles(self) -> dict[str, Any]:
+        return {f"{role}_token": self.vocabulary.role_text(role) for role in ("bos", "eos")}
+
+    def _line_that_writes(self, text: str, after: str) -> int | None:
+        for count in (2, 3) if self.turns else ():
+            rendered = self.traced(PROBE[:count], count == 3)
+            if (at := rendered.text.find(text, rendered.text.find(after))) >= 0:
+                return next(overlapping(rendered.spans, at, at + 1)).line
+        before, found, _ = (self.source or "").partition(text)
+        return before.count("\n") + 1 if found else None
+
+
+def _wanted(template: Template, error: TemplateError, has: Mapping[str, Any]) -> dict[str, Any]:
+    undefined = re.search(r"'(\w+)' is undefined", str(error))
+    if undefined and undefined[1] in template.variables - has.keys() - {"self", "messages", "now"}:
+        return {undefined[1]: "unknown"}
+    can_help = error.line and "tools" in template.variables - has.keys()
+    return {"tools": TOOLS} if can_help else {}

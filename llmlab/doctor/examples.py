@@ -1,0 +1,83 @@
+"""Training examples, in the shapes that people have them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmlab.checks import one_or_many
+from llmlab.errors import InputError
+from llmlab.files import read_text
+from llmlab.templates.messages import Message, as_messages, json_values
+from llmlab.tokenizer.token import Token
+from llmlab.tokenizer.tokenizer import Tokenizer
+
+MOST_EXAMPLES = 200
+MASKED = -100  # the label that PyTorch's loss leaves out
+
+
+@dataclass(frozen=True)
+class Example:
+    messages: Sequence[Message]  # up to the last reply; none if only the text is known
+    tokens: Sequence[Token]  # what the trainer saw; none if it used the model's template
+    labels: Sequence[int]
+
+
+def read_examples(path: Path) -> list[Any]:
+    """From a JSON list, or from JSON Lines, of which only as many are read as will be checked."""
+    values = json_values(
+        read_text(path, MOST_EXAMPLES + 1 if path.suffix == ".jsonl" else None), path
+    )
+    is_one_chat = all(
+        isinstance(item, Mapping) and "role" in item for item in one_or_many(values[0])
+    )
+    return (
+        values[0]
+        if len(values) == 1 and isinstance(values[0], list) and not is_one_chat
+        else values
+    )
+
+
+def read_example(tokenizer: Tokenizer, given: Any, path: str) -> Example:
+    """A conversation, a text, ids, or a dict with `messages`, `text`, `input_ids` and `labels`."""
+    if not isinstance(given, Mapping):
+        first = next(iter(one_or_many(given)), None)
+        key = (
+            "text"
+            if isinstance(given, str)
+            else "messages"
+            if isinstance(first, Mapping)
+            else "input_ids"
+        )
+        given = {key: given}
+    messages = (
+        _up_to_last_reply(given, path) if given.keys() & {"messages", "conversations"} else []
+    )
+    tokens = []
+    if "input_ids" in given:
+        tokens = tokenizer.tokens(
+            tokenizer.check_ids(_plain(given["input_ids"]), f"{path}.input_ids")
+        )
+    elif isinstance(text := given.get("text"), str):
+        # Whether a trainer would add a second BOS cannot be told from the text.
+        tokens = tokenizer.tokenize(
+            text, not text.startswith(tokenizer.vocabulary.role_text("bos"))
+        )
+    if not (messages or tokens):
+        raise InputError(f"{path} needs messages, text or input_ids, as the trainer gets them.")
+    labels = one_or_many(_plain(given["labels"])) if "labels" in given else []
+    if labels and len(labels) != len(tokens):
+        raise InputError(f"{path} has {len(labels):,} labels for {len(tokens):,} input_ids.")
+    return Example(messages, tokens, labels)
+
+
+def _up_to_last_reply(given: Mapping[str, Any], path: str) -> list[dict[str, Any]]:
+    messages = as_messages(given)
+    replies = [i for i, m in enumerate(messages) if i and m["role"].strip().lower() == "assistant"]
+    if not replies:
+        raise InputError(f"{path} has no reply from the assistant to learn from.")
+    return messages[: replies[-1] + 1]
+
+
+def _plain(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else values  # an array or a tensor

@@ -1,0 +1,67 @@
+"""What the doctor says about one fault."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from llmlab.tokenizer.token import Token
+
+
+class Severity(StrEnum):
+    ERROR = "error"  # it breaks output in llama.cpp, as the file stands
+    WARNING = "warning"  # it does so in another engine, or on the input given
+    INFO = "info"
+
+
+ERROR, WARNING, INFO = Severity
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """How we know."""
+
+    caption: str
+    tokens: tuple[Token, ...] = ()
+    marked: frozenset[int] = frozenset()  # the places among `tokens` to look at
+    text: str = ""  # where there are no tokens to show
+    line: int | None = None  # of the template
+    source: str = ""  # that line
+
+    def __str__(self) -> str:
+        tokens = " ".join(
+            f"[{token.text!r} {token.id}]" if index in self.marked else repr(token.text)
+            for index, token in enumerate(self.tokens)
+        )
+        shown = tokens or (repr(self.text) if self.text else "")
+        caption = f"{self.caption}: {shown}" if shown else f"{self.caption}."
+        return caption + (f"\nTemplate line {self.line}: {self.source}" if self.line else "")
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Severity
+    message: str  # what will happen
+    evidence: Evidence = field(repr=False)
+    fix: str = field(repr=False)
+    # Where the two engines may differ, what each does.
+    llama_cpp: str | None = field(default=None, repr=False)
+    transformers: str | None = field(default=None, repr=False)
+    # The metadata that mends it, if there is one right answer. A value of None removes its key.
+    changes: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    def __str__(self) -> str:
+        engines = {"llama.cpp": self.llama_cpp, "transformers": self.transformers}
+        verdicts = "    ".join(f"{name}: {does}" for name, does in engines.items() if does)
+        lines = (f"{self.severity}  {self.code}", self.message, str(self.evidence), verdicts)
+        return "\n".join([*filter(None, lines), f"Fix: {self.fix}"])
+
+
+def named(token: Token) -> str:
+    return f"{token.text if is_plain(token.text) else repr(token.text)} (id {token.id})"
+
+
+def is_plain(text: str) -> bool:
+    """Whether it reads as a marker in a sentence, with no quotes."""
+    return len(text) > 2 and text[0] in "<[]" and text.isprintable()

@@ -1,0 +1,63 @@
+"""Applying the findings' cures to a header, and listing what that changed."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from llmlab.doctor.checklist import OF_A_MODEL, ranked, run_checks
+from llmlab.doctor.exam import Exam, Given
+from llmlab.doctor.finding import ERROR
+from llmlab.engine.model import TEMPLATE_KEY
+from llmlab.errors import InputError
+from llmlab.gguf.values import to_plain
+from llmlab.phrases import count
+from llmlab.templates.named import FORMATS, named
+from llmlab.tokenizer.token import TokenType
+from llmlab.tokenizer.vocabulary import PREFIX
+
+MOST_ROUNDS = 12
+
+
+def mended(first: Exam) -> tuple[Exam, tuple[str, ...]]:
+    """One cure at a time, since each can end other faults or uncover them."""
+    exam = Exam(first.model, Given(variables=first.given.variables)).after({})
+    for _ in range(MOST_ROUNDS):
+        left = ranked(run_checks(exam, OF_A_MODEL))
+        if not (cure := next((finding.changes for finding in left if finding.changes), None)):
+            break
+        exam = exam.after(cure)
+    changes = tuple(_changes(first, exam))
+    if not changes and (faults := [finding for finding in left if finding.severity == ERROR]):
+        needs = " ".join(f"For {fault.code}: {fault.fix}" for fault in faults)
+        raise InputError(f"Nothing was written, since a repair would have to guess. {needs}")
+    return exam, changes
+
+
+def _changes(first: Exam, exam: Exam) -> Iterator[str]:
+    """Each difference from the file as it is stored, which is without any overrides."""
+    before = {key: to_plain(value) for key, value in first.as_stored.items()}
+    after = exam.model.file.metadata
+    for key in dict.fromkeys([*before, *after]):
+        old, new = before.get(key), after.get(key)
+        if old is new or old == new or repr(old) == repr(new):  # NaN equals nothing
+            continue
+        if key == PREFIX + "token_type" and new:
+            pairs = enumerate(zip(old or [1] * len(new), new, strict=False))
+            for id, (was, now) in ((id, pair) for id, pair in pairs if pair[0] != pair[1]):
+                yield f"The type of {exam.vocabulary.texts[id]} (id {id}): {_type(was)} → {_type(now)}"
+        else:
+            yield f"{key}: {_shown(exam, key, old)} → {_shown(exam, key, new)}"
+
+
+def _type(code: int) -> str:
+    return next((type.name for type in TokenType if type == code), str(code))
+
+
+def _shown(exam: Exam, key: str, value: Any) -> str:
+    if value is None:
+        return "none"
+    if key.startswith(TEMPLATE_KEY):
+        name = next((name for name in FORMATS if named(name).source == value), None)
+        return name or f"a template of {count(len(str(value)), 'character')}"
+    if key.endswith("_token_id") and isinstance(value, int) and 0 <= value < len(exam.tokenizer):
+        return f"{value} ({exam.vocabulary.texts[value]})"
+    return f"{value!r:.60}"

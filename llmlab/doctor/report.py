@@ -1,0 +1,90 @@
+"""The doctor's report, and the repaired copy that it can write."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from llmlab import gguf
+from llmlab.doctor.exam import Exam
+from llmlab.doctor.finding import ERROR, INFO, Finding, Severity
+from llmlab.doctor.mending import mended
+from llmlab.engine.model import Model
+from llmlab.engine.run import Run
+from llmlab.errors import InputError, LLMLabWarning
+from llmlab.files import PathLike, as_path
+from llmlab.phrases import count
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """What `llmlab.diagnose` gives. The findings are in order, likeliest cause first."""
+
+    model_name: str
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...] = field(
+        repr=False
+    )  # facts that are no fault, and checks that were not made
+    runs: tuple[Run, ...] = field(repr=False)  # those that were diagnosed
+    _exam: Exam | None = field(repr=False)
+    _diagnose: Callable[[Exam], "Report"] = field(repr=False)
+
+    @property
+    def codes(self) -> list[str]:
+        """Those of the errors and warnings."""
+        return [finding.code for finding in self.findings if finding.severity != INFO]
+
+    @property
+    def has_errors(self) -> bool:
+        return any(finding.severity == ERROR for finding in self.findings)
+
+    @property
+    def can_repair(self) -> bool:
+        return any(finding.changes for finding in self.findings)
+
+    @property
+    def summary(self) -> str:
+        errors, warned, infos = (sum(f.severity == s for f in self.findings) for s in Severity)
+        found = [count(n, kind) for n, kind in ((errors, "error"), (warned, "warning")) if n]
+        more = f", and {count(infos, 'remark')}" if infos else ""
+        return f"{self.model_name}: {', '.join(found) or 'no errors or warnings'}{more}."
+
+    def __str__(self) -> str:
+        facts = [*(run.why_stopped for run in self.runs), *self.notes]
+        return "\n\n".join(["\n".join([self.summary, *facts]), *map(str, self.findings)])
+
+    def repair(self, path: PathLike, *, progress: bool = False) -> "Repair":
+        """Write a copy with the faults mended that have one right answer, and diagnose that.
+
+        It also keeps the template and the overrides that the model was loaded with. The tensors
+        are copied byte for byte, and the original is not touched.
+        """
+        if (first := self._exam) is None:
+            raise InputError("Repairing needs the model. Use llmlab.Run.load(path, model).")
+        with warnings.catch_warnings(action="ignore", category=LLMLabWarning):
+            exam, changes = mended(first)
+            written = exam.model.file.save(as_path(path), progress=progress)
+            copy = Model(gguf.read(written), first.model.kernels, first.model.memory_budget)
+            given = replace(first.given, prompt=None)  # which the old template and vocabulary made
+            return Repair(written, changes, self._diagnose(Exam(copy, given)))
+
+
+@dataclass(frozen=True)
+class Repair:
+    """What `Report.repair` gives."""
+
+    path: Path
+    changes: tuple[str, ...]
+    report: Report  # on the copy
+
+    @property
+    def needs(self) -> tuple[str, ...]:
+        """For each fault that is left, what it would take."""
+        return tuple(f"{f.code}: {f.fix}" for f in self.report.findings if f.severity != INFO)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        wrote = f"Wrote {self.path}, with {count(len(self.changes), 'change')}."
+        return "\n".join([wrote, *(f"  {change}" for change in self.changes), "", str(self.report)])
