@@ -9,8 +9,9 @@ from llmlab.doctor.examples import read_examples
 from llmlab.doctor.report import Report
 from llmlab.engine.run import Run
 from llmlab.errors import InputError
-from llmlab.files import as_path, check_not_input
-from llmlab.templates.messages import read_conversation
+from llmlab.files import as_path, check_not_input, read_text
+from llmlab.stopping.strings import stop_strings
+from llmlab.templates.messages import json_values, read_conversation
 from llmlab.views.report import report_json
 
 
@@ -73,6 +74,8 @@ def _diagnose(args: argparse.Namespace) -> Report:
         model = options.load_model(args) if args.source or args.model else None
         return diagnose(Run.load(args.saved_run, model), stop=stop)
     messages, tools = read_conversation(args.messages) if args.messages else ([], None)
+    request = json_values(read_text(args.messages), args.messages)[0] if args.messages else None
+    stop += stop_strings(request.get("stop")) if isinstance(request, dict) else ()
     variables = options.prompt_settings(args)
     del variables["parse_special"]  # the doctor always asks what llama.cpp would read
     return diagnose(

@@ -17,6 +17,8 @@ from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import Finding, Severity
 from llmlab.errors import TemplateError, UnsupportedError
 
+UNCHECKED = "Some checks could not be made."
+
 # Within one severity, findings keep this order: causes before their symptoms.
 OF_ANY_PROMPT = (
     stop_tokens.stop_is_text,
@@ -57,7 +59,7 @@ def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]
         try:
             findings += check(exam)
         except (UnsupportedError, TemplateError) as error:
-            if (note := f"Some checks could not be made. {error}") not in exam.notes:
+            if (note := f"{UNCHECKED} {error}") not in exam.notes:
                 exam.notes.append(note)
     return findings
 

@@ -9,13 +9,12 @@ from typing import Any
 
 from llmlab.checks import check_count, check_type, some_of
 from llmlab.doctor.checklist import OF_A_MODEL, OF_A_RUN, OF_ANY_PROMPT, ranked, run_checks
-from llmlab.doctor.checks import (
-    messages,
-)
+from llmlab.doctor.checks.messages import control_token_in_content
 from llmlab.doctor.checks.stop_strings import stop_string_hidden, stop_string_near_miss
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.examples import MOST_EXAMPLES
 from llmlab.doctor.finding import INFO, Finding, named
+from llmlab.doctor.remedies import role_key
 from llmlab.doctor.report import Report
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
@@ -25,6 +24,7 @@ from llmlab.errors import InputError, LLMLabWarning
 from llmlab.stopping.strings import stop_strings
 from llmlab.templates.messages import Message, as_messages
 from llmlab.templates.turns import PROBE
+from llmlab.tokenizer.spellings import STOPPING_ROLES
 from llmlab.tokenizer.token import HIDDEN
 
 QUESTIONS = (
@@ -33,6 +33,14 @@ QUESTIONS = (
     "Is ice cold? Say yes or no.",
 )
 TRIAL_TOKENS = 128
+_RESERVED = {
+    "self",
+    "template",
+    "messages",
+    "add_generation_prompt",
+    "opens_reply",
+    "parse_special",
+}
 
 
 def diagnose(
@@ -69,12 +77,13 @@ def diagnose(
     check_type("variables", variables, Mapping | None, "a dict of the template's variables")
     if isinstance(messages, Prompt):
         messages, prompt = None, messages
-    tools = tools or (messages.get("tools") if isinstance(messages, Mapping) else None)
+    if isinstance(messages, Mapping):  # a whole request
+        tools, words = tools or messages.get("tools"), (*words, *stop_strings(messages.get("stop")))
     # What loading and rendering would warn of, the findings say better.
     with warnings.catch_warnings(action="ignore", category=LLMLabWarning):
         given = Given(
-            messages=None if messages is None else as_messages(messages),
-            variables={**(variables or {}), **({"tools": tools} if tools else {})},
+            messages=None if messages is None else _with_plain_roles(messages),
+            variables={**_checked(variables or {}), **({"tools": tools} if tools else {})},
             stop=words,
             examples=list(islice(examples, MOST_EXAMPLES + 1)),
             n_ctx=n_ctx,
@@ -84,6 +93,20 @@ def diagnose(
                 _exam_of(model_or_run, as_prompt(model_or_run, prompt), given), generate
             )
         return _of_model(Exam(model_or_run, given), generate)
+
+
+def _with_plain_roles(given: object) -> list[Message]:
+    return [m | {"role": m["role"].strip().lower()} for m in as_messages(given)]
+
+
+def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The clock is left out, since the checks set it themselves."""
+    for name in variables:
+        if not isinstance(name, str) or name in _RESERVED:
+            raise InputError(
+                f"variables cannot have {name!r}. Give only the template's extra inputs."
+            )
+    return {name: value for name, value in variables.items() if name != "now"}
 
 
 def _of_model(exam: Exam, generate: bool) -> Report:
@@ -118,7 +141,7 @@ def _of_run(run: Run, more_words: tuple[str, ...]) -> Report:
         causes = [
             *stop_string_hidden(words, controls, run.request.rules.ids),
             *stop_string_near_miss(words, texts),
-            *messages.control_token_in_content(run.prompt),
+            *control_token_in_content(run.prompt),
         ]
     symptoms = [finding for check in OF_A_RUN for finding in check(run)]
     # What was seen to keep it going comes before what is only suspected of it.
@@ -143,23 +166,22 @@ def _of_the_request(exam: Exam, run: Run | None = None) -> Iterator[Finding]:
     words, prompt, tokenizer = exam.given.stop, exam.prompt, exam.tokenizer
     controls = [token for word in words for token in tokenizer.control_tokens_in(word)]
     yield from stop_string_hidden(
-        words, controls, run.request.rules.ids if run else tokenizer.stop_ids
+        words, controls, run.request.rules.ids if run else tokenizer.stop_ids, exam.model
     )
     texts = {"the reply": run and run.text, "the prompt": prompt and prompt.text}
     texts["the template"] = None if prompt and not prompt.chat else exam.plain(PROBE, True)
     plain = [word for word in words if not tokenizer.special_tokens_in(word.strip())]
     yield from stop_string_near_miss(plain, {where: text for where, text in texts.items() if text})
     if prompt:
-        yield from messages.control_token_in_content(prompt)
+        yield from control_token_in_content(prompt)
 
 
 def _try_it(exam: Exam) -> list[Run]:
     """Greedy replies that stop on the file's own stop tokens alone, as in llama.cpp."""
-    if exam.prompt:
-        prompts = [exam.prompt]
-    elif exam.template:
-        prompts = [exam.served([{"role": "user", "content": text}]) for text in QUESTIONS]
-    else:
+    prompts = [exam.prompt] if exam.prompt else []
+    if exam.template and (not exam.prompt or exam.prompt.chat):
+        prompts += [exam.served([{"role": "user", "content": text}]) for text in QUESTIONS]
+    if not prompts:
         exam.notes.append("Nothing was generated: there is no template that works, and no prompt.")
         return []
     n_ctx = max(len(prompt.tokens) for prompt in prompts) + TRIAL_TOKENS + 1
@@ -172,6 +194,10 @@ def _try_it(exam: Exam) -> list[Run]:
 def _facts(exam: Exam) -> Iterator[str]:
     stops = [named(exam.token(id)) for id in sorted(exam.vocabulary.stop_ids)]
     yield f"llama.cpp stops on {some_of(stops, 8) or 'no token'}."
+    for role in STOPPING_ROLES:
+        id = exam.model.file.metadata.get(role_key(role))
+        if isinstance(id, int) and not 0 <= id < len(exam.tokenizer):
+            yield f"It ignores {role_key(role)}, since {id} is outside the vocabulary."
     if missing := sum(part.missing_bytes for part in exam.model.file.parts):
         yield f"The file is cut short by {missing:,} bytes, so it cannot be run. Download it again."
     if (listed := exam.model.file.generation_stop_ids) is not None:

@@ -8,6 +8,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from llmlab.cache.plan import common_prefix
 from llmlab.doctor.finding import Evidence
 from llmlab.doctor.markers import belongs_within_a_reply, markers_in
 from llmlab.engine.model import TEMPLATE_KEY, Model
@@ -73,7 +74,7 @@ class Exam:
         if TEMPLATE_KEY in changes and not chosen:
             changes[self._template_key] = changes.pop(TEMPLATE_KEY)
         file = model.file.with_metadata(chosen | changes)
-        return Exam(Model(file, model.kernels, model.memory_budget), self.given)
+        return Exam(Model(file, model.kernels_name, model.memory_budget), self.given)
 
     @property
     def _template_key(self) -> str:
@@ -160,8 +161,25 @@ class Exam:
         )
         # Of several in a row, the one that also closes the user's turn is the turn's own.
         own = [token for token in last if before and token.id == before[0].id]
+        later = [token for token in later if token.id not in self.reply_openers]
         markers = {token.id: token for token in (*own, *last, *later)}
         return sorted(markers.values(), key=lambda token: belongs_within_a_reply(token.text))
+
+    @cached_property
+    def reply_openers(self) -> list[int]:
+        """The markers that a generation prompt adds."""
+        closed, opened = (
+            [token.id for token in markers_in(text.partition(ASKS)[2], self.tokenizer)]
+            for text in (self.plain(PROBE[:1], opens) or "" for opens in (False, True))
+        )
+        return opened[common_prefix(closed, opened) :]
+
+    @cached_property
+    def usual_start(self) -> Sequence[Token]:
+        """A short prompt, as it is served."""
+        if self.template:
+            return self.served([{"role": "user", "content": "Hi"}]).tokens
+        return self.tokenizer.tokenize("Hi")
 
     def token(self, id: int) -> Token:
         """Works on any vocabulary, even one that cannot be tokenized."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ class Example:
     messages: Sequence[Message]  # up to the last reply; none if only the text is known
     tokens: Sequence[Token]  # what the trainer saw; none if it used the model's template
     labels: Sequence[int]
+    tools: Any = None
 
 
 def read_examples(path: Path) -> list[Any]:
@@ -28,14 +30,12 @@ def read_examples(path: Path) -> list[Any]:
     values = json_values(
         read_text(path, MOST_EXAMPLES + 1 if path.suffix == ".jsonl" else None), path
     )
-    is_one_chat = all(
-        isinstance(item, Mapping) and "role" in item for item in one_or_many(values[0])
-    )
-    return (
-        values[0]
-        if len(values) == 1 and isinstance(values[0], list) and not is_one_chat
-        else values
-    )
+    items = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    # A list of messages or of ids is itself one example.
+    is_part = [
+        isinstance(i, int) or (isinstance(i, dict) and i.keys() & {"role", "from"}) for i in items
+    ]
+    return [items] if items and all(is_part) else items
 
 
 def read_example(tokenizer: Tokenizer, given: Any, path: str) -> Example:
@@ -68,7 +68,25 @@ def read_example(tokenizer: Tokenizer, given: Any, path: str) -> Example:
     labels = one_or_many(_plain(given["labels"])) if "labels" in given else []
     if labels and len(labels) != len(tokens):
         raise InputError(f"{path} has {len(labels):,} labels for {len(tokens):,} input_ids.")
-    return Example(messages, tokens, labels)
+    real = _unpadded(tokenizer, tokens, one_or_many(_plain(given.get("attention_mask", []))))
+    return Example(messages, tokens[real], labels[real], given.get("tools"))
+
+
+def _unpadded(tokenizer: Tokenizer, tokens: Sequence[Token], mask: Sequence[Any]) -> slice:
+    """With no mask, go by the pad token, unless that could be a real BOS or a real end."""
+    vocabulary = tokenizer.vocabulary
+    if len(mask) != len(tokens):
+        pads = {vocabulary.roles.get("pad")} - {vocabulary.roles.get("bos"), *vocabulary.stop_ids}
+        mask = [token.id not in pads for token in tokens]
+        if vocabulary.roles.get("pad") != vocabulary.roles.get(
+            "bos"
+        ):  # nothing starts with its end
+            left = len(
+                list(takewhile(lambda token: token.id == vocabulary.roles.get("pad"), tokens))
+            )
+            mask[:left] = [False] * left
+    places = [place for place, is_real in enumerate(mask) if is_real]
+    return slice(places[0], places[-1] + 1) if places else slice(None)
 
 
 def _up_to_last_reply(given: Mapping[str, Any], path: str) -> list[dict[str, Any]]:

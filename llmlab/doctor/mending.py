@@ -1,6 +1,7 @@
 """Applying the findings' cures to a header, and listing what that changed."""
 
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any
 
 from llmlab.doctor.checklist import OF_A_MODEL, ranked, run_checks
@@ -35,17 +36,25 @@ def mended(first: Exam) -> tuple[Exam, tuple[str, ...]]:
 def _changes(first: Exam, exam: Exam) -> Iterator[str]:
     """Each difference from the file as it is stored, which is without any overrides."""
     before = {key: to_plain(value) for key, value in first.as_stored.items()}
-    after = exam.model.file.metadata
-    for key in dict.fromkeys([*before, *after]):
+    loaded, after = first.after({}).model.file.metadata, exam.model.file.metadata
+    for key in dict.fromkeys([*before, *loaded, *after]):
         old, new = before.get(key), after.get(key)
-        if old is new or old == new or repr(old) == repr(new):  # NaN equals nothing
+        old = loaded.get(key) if _is_same(old, new) else old  # an override may have been the fault
+        if _is_same(old, new):
             continue
+        why = ", as it was loaded" if new == loaded.get(key) else ""
         if key == PREFIX + "token_type" and new:
             pairs = enumerate(zip(old or [1] * len(new), new, strict=False))
             for id, (was, now) in ((id, pair) for id, pair in pairs if pair[0] != pair[1]):
                 yield f"The type of {exam.vocabulary.texts[id]} (id {id}): {_type(was)} → {_type(now)}"
+        elif isinstance(old, list) and isinstance(new, list):
+            yield f"{key}: {count(sum(a != b for a, b in zip_longest(old, new)), 'item')}{why}"
         else:
-            yield f"{key}: {_shown(exam, key, old)} → {_shown(exam, key, new)}"
+            yield f"{key}: {_shown(exam, key, old)} → {_shown(exam, key, new)}{why}"
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a == b or repr(a) == repr(b)  # NaN equals nothing
 
 
 def _type(code: int) -> str:

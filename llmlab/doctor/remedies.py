@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmlab.doctor.exam import Exam
-from llmlab.doctor.markers import fitting_formats
-from llmlab.engine.model import TEMPLATE_KEY
+from llmlab.doctor.markers import fitting_formats, turn_markers
+from llmlab.engine.model import TEMPLATE_KEY, Model
 from llmlab.templates.named import named
+from llmlab.templates.turns import PROBE
 from llmlab.tokenizer.spellings import recognise
 from llmlab.tokenizer.vocabulary import PREFIX
 
@@ -39,6 +40,22 @@ def another_template(exam: Exam, otherwise: str) -> tuple[dict[str, Any], str]:
         {},
         f"{otherwise} The vocabulary {choice}, so look at the model's card, and name one: {how}",
     )
+
+
+def same_template_mended(exam: Exam, by_hand: str) -> tuple[dict[str, Any], str]:
+    """For a fault in one part of a template. Its format stands in only if nothing else is lost."""
+    written = turn_markers(exam.plain(PROBE, True) or "")
+    is_that_format = any(marker in exam.vocabulary.ids for marker in written)
+    if not is_that_format or (exam.template and "tools" in exam.template.variables):
+        return {}, by_hand
+    return another_template(exam, by_hand)
+
+
+def flag_to_stop_on(model: Model | None, id: int) -> str:
+    """With a role that is still free, so that no other stop token is lost."""
+    taken = model.tokenizer.vocabulary.roles if model else {}
+    role = next((role for role in ("eot", "eom", "fim_sep") if role not in taken), "eom")
+    return f"--override-kv {role_key(role)}=int:{id}"
 
 
 def by_repair(exam: Exam, changes: Mapping[str, Any]) -> str:

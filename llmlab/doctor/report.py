@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmlab import gguf
+from llmlab.doctor.checklist import UNCHECKED
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, Finding, Severity
 from llmlab.doctor.mending import mended
@@ -46,8 +47,9 @@ class Report:
     def summary(self) -> str:
         errors, warned, infos = (sum(f.severity == s for f in self.findings) for s in Severity)
         found = [count(n, kind) for n, kind in ((errors, "error"), (warned, "warning")) if n]
+        partly = ", but not all could be checked" * any(n.startswith(UNCHECKED) for n in self.notes)
         more = f", and {count(infos, 'remark')}" if infos else ""
-        return f"{self.model_name}: {', '.join(found) or 'no errors or warnings'}{more}."
+        return f"{self.model_name}: {', '.join(found) or 'no errors or warnings'}{more}{partly}."
 
     def __str__(self) -> str:
         facts = [*(run.why_stopped for run in self.runs), *self.notes]
@@ -64,7 +66,7 @@ class Report:
         with warnings.catch_warnings(action="ignore", category=LLMLabWarning):
             exam, changes = mended(first)
             written = exam.model.file.save(as_path(path), progress=progress)
-            copy = Model(gguf.read(written), first.model.kernels, first.model.memory_budget)
+            copy = Model(gguf.read(written), first.model.kernels_name, first.model.memory_budget)
             given = replace(first.given, prompt=None)  # which the old template and vocabulary made
             return Repair(written, changes, self._diagnose(Exam(copy, given)))
 
@@ -73,7 +75,7 @@ class Report:
 class Repair:
     """What `Report.repair` gives."""
 
-    path: Path
+    path: Path = field(repr=False)
     changes: tuple[str, ...]
     report: Report  # on the copy
 

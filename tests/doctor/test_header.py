@@ -171,6 +171,8 @@ CASES = [
     ),
     ("generation-prompt", "warning", lambda: header(chatml(OPENS, OPENS.strip())), header),
     ("generation-prompt", "warning", lambda: header(chatml(OPENS, OPENS + "\n")), header),
+    ("generation-prompt", "error", lambda: header(add_eos_token=True), header),
+    ("generation-prompt", "error", lambda: header(chatml(OPENS, OPENS + "<|im_end|>")), header),
     (
         "pad-is-eos",
         "info",
@@ -227,7 +229,7 @@ def test_it_needs_no_weights_and_no_known_architecture_or_pretokenizer():
     }
     report = llmlab.diagnose(header(TURN_END, **UNKNOWN, pre="next-year"), ASK)
     assert report.codes == ["closer-not-stop"]
-    assert "could not be made" in report.notes[-1]
+    assert "not all could be checked" in report.summary
 
 
 def test_a_remote_file_is_diagnosed_from_its_header(tmp_path):
@@ -286,8 +288,18 @@ def test_the_tool_template_is_the_one_examined_when_tools_are_sent():
         ({"examples": [{"foo": 1}]}, r"examples\[0\] needs"),
         ({"examples": [ASK]}, "no reply"),
         ({"n_ctx": 0}, "n_ctx"),
+        ({"variables": {"add_generation_prompt": True}}, "variables cannot"),
     ],
 )
 def test_bad_arguments_are_named(arguments, words):
     with pytest.raises(llmlab.LLMLabError, match=words):
         llmlab.diagnose(header(control=f"{LLAMA3} {CHATML}"), **arguments)
+
+
+def test_a_model_that_is_not_for_chat_needs_no_template():
+    assert faults(llama3(None, eos="<|end_of_text|>", eot="<|eot_id|>")) == {}
+    assert faults(header(None, "<s> </s>", name="opus-mt-en-it")) == {}
+    embedder = header(None, "<s> </s>", name="e5-instruct").file.with_metadata(
+        {"llama.pooling_type": 1}
+    )
+    assert faults(llmlab.Model(embedder)) == {}

@@ -101,7 +101,7 @@ def test_what_the_template_drops_from_these_messages():
     found = finding(
         "content-dropped", header(), calling({}, content=""), tools=[{"function": {"name": "f"}}]
     )
-    assert "messages[1].tool_calls, tools[0]." in found.message
+    assert "messages[1].tool_calls, tools[0]," in found.message
     assert faults(header(CALLS), calling({"a": 1}, content="")) == {}
     assert faults(header(), [*CHAT[:1], CHAT[1] | {"reasoning_content": "Hm"}, *ASK]) == {}
 
@@ -175,3 +175,44 @@ def test_only_so_many_examples_are_read():
     text = header().prompt(CHAT, False).text
     report = llmlab.diagnose(header(), examples=iter(lambda: text, None))
     assert "first 200" in report.notes[-1]
+
+
+def test_padding_tools_and_reasoning_in_examples_are_no_fault():
+    thinker = "{{ tools[0].name if tools }}" + chatml(
+        "m.content", "m.content.split('</think>')[-1]"
+    )
+    model, tools = header(thinker), [{"name": "f"}]
+    ids = model.prompt(CHAT, False, tools).ids
+    padded = {"input_ids": [0, 0, *ids, 0], "attention_mask": [0, 0, *[1] * len(ids), 0]}
+    thought = [*ASK, {"role": "assistant", "content": "Hm</think>a"}]
+    trained = {"messages": thought, "text": model.prompt(ASK).text + "Hm</think>a<|im_end|>"}
+    assert faults(model, examples=[padded | {"messages": CHAT, "tools": tools}, trained]) == {}
+    unclosed = {"input_ids": [*ids[:-2], 0, 0], "attention_mask": [1] * (len(ids) - 2) + [0, 0]}
+    assert "no stop token" in finding("training-mismatch", model, examples=[unclosed]).message
+
+
+def test_spellings_to_be_safe_roles_in_any_case_and_a_clock_are_no_fault():
+    assert faults(header(), stop=["\nUser:", "\nuser:"], prompt="User: hi\nBot:") == {}
+    only_users = header(chatml("in messages", "in messages if m.role | lower == m.role"))
+    assert faults(only_users, [{"role": "User", "content": "a"}], variables={"now": None}) == {}
+
+
+def test_a_near_miss_inside_a_line_or_a_marker():
+    assert "stop-string-near-miss" in faults(
+        header(), stop="### Repsonse:", prompt="a: b ### Response:"
+    )
+    assert "stop-string-near-miss" in faults(header(), stop="<|im-end|>")
+
+
+def test_left_padding_is_no_fault_and_an_example_that_is_cut_off_is_named():
+    model = header(padding="<|im_end|>")
+    ids = model.prompt(CHAT, False).ids
+    assert faults(model, examples=[{"messages": CHAT, "input_ids": [2, 2, *ids]}]) == {}
+    cut = {"messages": CHAT, "input_ids": ids[:5]}
+    assert "cut off" in finding("training-mismatch", model, examples=[cut]).message
+
+
+def test_a_requests_own_stop_strings_are_checked():
+    assert faults(header(), {"messages": ASK, "stop": "<|im_start|>"}) == {
+        "stop-string-hidden": "warning"
+    }

@@ -31,7 +31,7 @@ UNKNOWN = {"control": "<|im_start|> <|turn_end|> <|endoftext|>", "bos": "<|endof
         (lambda: header(eot=","), ["eot_token_id: 47 (,) → none"]),
         (
             lambda: header(
-                TURN_END + "{# <think> #}",
+                TURN_END + "{{ '<think>' if false }}",
                 "<|endoftext|>",
                 normal="<|im_start|> <|turn_end|> <think>",
             ),
@@ -55,6 +55,9 @@ UNKNOWN = {"control": "<|im_start|> <|turn_end|> <|endoftext|>", "bos": "<|endof
         (lambda: llama3(None), ["chat_template: none → llama3"]),
         (lambda: llama3("gemma"), ["chat_template: gemma → llama3"]),
         (lambda: header("{% if"), ["→ chatml"]),
+        (lambda: header(chatml("<|im_end|>", "")), ["→ chatml"]),
+        (lambda: header(None, "<reponame> <|endoftext|>", eos="a"), ["→ 1 (<|endoftext|>)"]),
+        (lambda: header("Use <b>{# <think> #}" + tiny.CHATML, normal="<b> <think>"), []),
         (header, []),
     ],
 )
@@ -74,6 +77,12 @@ def test_each_fault_with_one_right_answer_is_mended(tmp_path, make, changes):
             "fits chatml, llama3.*--chat-template NAME",
         ),
         (lambda: header("chatml", "<s> </s>"), "does not show which format"),
+        (lambda: header(chatml("if add_generation_prompt", "if tools")), "add_generation_prompt"),
+        (
+            lambda: header("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"),
+            "generation",
+        ),
+        (lambda: header(None, "<|a|> <reponame>", eos="a"), "the real end token"),
         (lambda: header(pre=None), "tokenizer.ggml.pre=str:NAME"),
     ],
 )
@@ -100,8 +109,8 @@ def test_what_the_user_supplies_goes_into_the_copy_and_all_else_stays(sick, tmp_
     model = llmlab.load(sick, template="alpaca", overrides={"tokenizer.ggml.pre": "gpt-2"})
     repair = llmlab.diagnose(model).repair(tmp_path / "fixed.gguf")
     assert repair.changes == (
-        "tokenizer.chat_template: llama3 → alpaca",
-        "tokenizer.ggml.pre: 'default' → 'gpt-2'",
+        "tokenizer.chat_template: llama3 → alpaca, as it was loaded",
+        "tokenizer.ggml.pre: 'default' → 'gpt-2', as it was loaded",
     )
     old, new = (peers.module("gguf").GGUFReader(path) for path in (sick, repair.path))
     assert [(t.name, t.data.tobytes()) for t in old.tensors] == [

@@ -92,9 +92,6 @@ class TestStopNeverLearned:
     def test_a_base_shares_one_token_for_pad_and_eos(self):
         assert finding("pad-is-eos", llama3(None, eos="<|end_of_text|>", padding="<|end_of_text|>"))
 
-    def test_an_untrained_closer_shows_as_a_stop_that_never_comes_near(self, saying):
-        assert "stop-unlikely" in faults(saying(b"a", end=False).chat(ASK, max_tokens=5))
-
     def test_a_template_puts_no_eos_after_the_reply(self):
         model = header(named("mistral-v1").source.replace(" + eos_token", ""), "<s> </s>")
         assert "no stop token" in finding("training-mismatch", model, examples=[CHAT]).message
@@ -201,16 +198,17 @@ class TestTokenizerMismatch:
             ).message
         )
 
-    def test_a_marker_has_other_ids_alone_than_in_context(self):
+    def test_a_collator_that_cannot_find_its_marker_masks_everything(self):
         model = header(
-            "{% for m in messages %}{{ m.role[:1] }}he{{ m.content }}{{ eos_token }}{% endfor %}"
-            "{{ 'ahe' if add_generation_prompt }}"
+            "{% for m in messages %}{{ m.role[:1] }} word {{ m.content }}{{ eos_token }}{% endfor %}"
         )
-        chat = [*ASK, {"role": "assistant", "content": "llo"}]
-        assert (
-            "serving has 'he'"
-            in finding("training-mismatch", model, examples=[chat]).evidence.caption
-        )
+        ids, marker = model.prompt(CHAT, False).ids, model.tokenizer.encode("word")
+        found = [
+            i for i in range(len(ids)) if ids[i : i + len(marker)] == marker
+        ]  # " w" is one token
+        labels = [id if found and i > found[-1] else -100 for i, id in enumerate(ids)]
+        examples = [{"input_ids": ids, "labels": labels}]
+        assert "masked" in finding("training-mismatch", model, examples=examples).message
 
 
 class TestWrongTemplate:

@@ -43,6 +43,7 @@ def test_a_label_is_no_overrun_unless_it_is_a_speakers(saying):
     context = saying(b"Tom", b"\nAge: 9")
     assert faults(context.chat([{"role": "user", "content": "Fill in.\nAge:\nName:"}])) == {}
     assert faults(context.complete("Age: 3\n\nAn essay follows.\nIt is about")) == {}
+    assert faults(context.complete("Name: A\nCity: B\nAge: 3\n\nName: C\nCity:")) == {}
     assert faults(saying(b"Hi", b"\nUser: More").chat(ASK)) == {"role-overrun": "warning"}
 
 

@@ -26,7 +26,7 @@ def double_bos(exam: Exam) -> Iterator[Finding]:
     if "bos" not in exam.vocabulary.roles:
         return
     bos = exam.token(exam.vocabulary.roles["bos"])
-    chat = exam.served(_HI).tokens if exam.template else ()
+    chat = exam.usual_start if exam.template else ()
     rendered = exam.plain(_HI, True) or ""
     again = exam.tokenizer.tokenize(rendered[:200])
     if (count := _leading(chat, bos)) > 1:
@@ -62,7 +62,7 @@ def missing_bos(exam: Exam) -> Iterator[Finding]:
     if not _needs_bos(exam):
         return
     bos = exam.token(exam.vocabulary.roles["bos"])
-    usual = exam.served(_HI).tokens if exam.template else exam.tokenizer.tokenize("Hi")
+    usual = exam.usual_start
     harm = f"This family was trained with {named(bos)} first, and its answers get much worse without it."
     if not _leading(usual, bos):
         who = (

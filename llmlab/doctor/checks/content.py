@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from llmlab.checks import some_of
 from llmlab.doctor.exam import SYSTEM, TOOLS, Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding
-from llmlab.doctor.remedies import another_template
+from llmlab.doctor.remedies import same_template_mended
 from llmlab.errors import LLMLabError
 from llmlab.templates.messages import Message
 from llmlab.templates.turns import PROBE
@@ -35,10 +35,9 @@ def content_dropped(exam: Exam) -> Iterator[Finding]:
 
 
 def _dropped_from_any_chat(exam: Exam, shape: str, wrong: dict[str, int], text: str) -> Finding:
-    what = " and ".join(
-        f"{'leaves out' if count == 0 else 'repeats'} the {role} message"
-        for role, count in wrong.items()
-    )
+    verb = "repeats" if all(wrong.values()) else "leaves out"
+    roles = [role for role, count in wrong.items() if count == 0] or list(wrong)
+    what = f"{verb} the {' and '.join(roles)} message{'s' * (len(roles) > 1)}"
     message = f"The template {what} {shape}, with no error."
     evidence = exam.evidence("A whole chat renders as", text[-400:])
     by_hand = "Have the template print each message's content once."
@@ -49,7 +48,7 @@ def _dropped_from_any_chat(exam: Exam, shape: str, wrong: dict[str, int], text: 
         fix = "Put the system text at the start of the first message, or use a newer template."
         ours = "moves it into the first message"
         return Finding("content-dropped", WARNING, message, evidence, fix, ours, "loses it")
-    changes, fix = another_template(exam, by_hand)
+    changes, fix = same_template_mended(exam, by_hand)
     return Finding("content-dropped", ERROR, message, evidence, fix, changes=changes)
 
 
@@ -75,7 +74,8 @@ def _dropped_from_the_users(exam: Exam, messages: Sequence[Message]) -> Iterator
         yield Finding(
             "content-dropped",
             WARNING,
-            f"The model will never see {some_of(paths, 5)}. The template leaves that out, with no error.",
+            f"The template leaves out {some_of(paths, 5)}, with no error"
+            + (", so the model will never see that." if all(lost.values()) else ", in one engine."),
             exam.evidence(
                 "The prompt ends",
                 re.sub(r"zq7n\d+x", "", texts["transformers"] or texts["llama.cpp"] or "")[-300:],
@@ -171,7 +171,7 @@ def content_mangled(exam: Exam) -> Iterator[Finding]:
         return
     text = exam.plain(PLAIN.chat, True)
     if harm := _harm(text):
-        changes, fix = another_template(exam, "Have the template print content as it is.")
+        changes, fix = same_template_mended(exam, "Have the template print content as it is.")
         message = f"Every message comes out {harm}, so the model does not read what was written."
         yield Finding("content-mangled", ERROR, message, _around(exam, text), fix, changes=changes)
         return

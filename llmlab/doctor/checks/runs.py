@@ -2,10 +2,14 @@
 
 import math
 import re
+from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 
 from llmlab.doctor.checks.messages import parts_of
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
+from llmlab.doctor.remedies import flag_to_stop_on
 from llmlab.engine.run import Run
 from llmlab.engine.step import Step
 from llmlab.phrases import chance, count
@@ -28,7 +32,7 @@ def closer_ignored(run: Run) -> Iterator[Finding]:
     token, model = run.steps[index].token, run.prompt.model
     is_known = token.id in model.stop_ids if model else token.text in END_OF_GENERATION
     hidden = " It prints as nothing, so the text does not show it." if token.type in HIDDEN else ""
-    override = f", or in llama.cpp --override-kv tokenizer.ggml.eot_token_id=int:{token.id}"
+    override = f", or in llama.cpp {flag_to_stop_on(model, token.id)}"
     yield Finding(
         "closer-ignored",
         WARNING if is_known else ERROR,
@@ -57,7 +61,7 @@ def role_overrun(run: Run) -> Iterator[Finding]:
     if not starts:
         return
     at, header = min(starts, key=lambda found: (found[0], -len(found[1])))
-    index = next(i for i, step in enumerate(run.steps) if (at := at - len(step.token.text)) < 0)
+    index = bisect_right(list(accumulate(len(step.token.text) for step in run.steps)), at)
     hidden = [
         t
         for t in (s.token for s in run.steps[index : index + 2])
@@ -102,6 +106,8 @@ def _other_headers(run: Run) -> list[str]:
     others = [
         label for label in labels if is_dialogue and label != labels[-1] and label[0] not in "<["
     ]
+    # Where records repeat, only the label that starts one opens a turn. The rest are its fields.
+    others = [label for label, times in Counter(others).items() if times > 1][:1] or others
     return [*turns, *(f"\n{label}" for label in others), *speakers]
 
 

@@ -6,14 +6,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from llmlab.cache.plan import common_prefix
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
 from llmlab.doctor.markers import looks_like_marker, spelled_in
+from llmlab.doctor.remedies import flag_to_stop_on
+from llmlab.engine.model import Model
 from llmlab.tokenizer.token import Token
 
 _LABEL = re.compile(r"^[^\n:]{1,40}:|^[^\n]{1,40}$", re.MULTILINE)  # "User:", or a short line
+_HEADING = re.compile(r"#{1,6} ?\w{1,30}:")  # wherever it stands
 MOST_MARKERS = 2000
 
 
 def stop_string_hidden(
-    words: Sequence[str], controls: Iterable[Token], stop_ids: frozenset[int]
+    words: Sequence[str],
+    controls: Iterable[Token],
+    stop_ids: frozenset[int],
+    model: Model | None = None,
 ) -> Iterator[Finding]:
     """`controls` are the control tokens that might be spelled in `words`."""
     for token in {token.id: token for token in controls if token.id not in stop_ids}.values():
@@ -25,31 +31,47 @@ def stop_string_hidden(
                 "and those print as nothing, while stop strings are sought in the printed text.",
                 Evidence("The model would write", (token,), frozenset({0})),
                 f"Stop on the token: extra_stop_ids=[{token.id}], or in llama.cpp "
-                f"--override-kv tokenizer.ggml.eot_token_id=int:{token.id}",
+                + flag_to_stop_on(model, token.id),
             )
 
 
 def stop_string_near_miss(words: Sequence[str], texts: dict[str, str]) -> Iterator[Finding]:
     """`texts` are the prompt, the template's own text and the reply, by what to call them."""
     markers = {where: _markers(text) for where, text in texts.items()} if words else {}
+    # A list may spell one marker in several ways, to be safe.
+    right = [word.strip() for word in words if word.strip() and _occurs(word, texts)]
+    covered = {m for found in markers.values() for m in found if any(word in m for word in right)}
     for word in words:
-        if any(word in "\n\n" + text for text in texts.values()):
+        if _occurs(word, texts):
             continue
-        near = ((where, m) for where in texts for m in markers[where] if _is_near(word, m))
+        near = (
+            (where, m)
+            for where in texts
+            for m in markers[where]
+            if _is_near(word, m) and m not in covered
+        )
         if found := next(near, None):
             where, marker = found
             yield Finding(
                 "stop-string-near-miss",
                 WARNING,
                 f"The stop string {word!r} is not in {where}, but {marker!r} is. They must match "
-                "exactly, so the model will write that and go on.",
+                "exactly, so it will never fire.",
                 Evidence(f"In {where}", text=_around(texts[where], marker)),
                 f"Use stop={marker!r}.",
             )
 
 
+def _occurs(word: str, texts: dict[str, str]) -> bool:
+    return any(word in "\n\n" + text for text in texts.values())  # a text starts on a new line
+
+
 def _markers(text: str) -> list[str]:
-    found = [*_LABEL.findall(text), *(spelling for _, spelling in spelled_in(text))]
+    found = [
+        *_LABEL.findall(text),
+        *_HEADING.findall(text),
+        *(spelling for _, spelling in spelled_in(text)),
+    ]
     return list(dict.fromkeys(marker.strip() for marker in reversed(found)))[:MOST_MARKERS]
 
 
@@ -65,7 +87,7 @@ def _is_near(word: str, marker: str) -> bool:
     is_meant = (
         (a + b).isdigit()
         or a + b == "/"
-        or bool(a and b and looks_like_marker(word) and a != b[::-1])
+        or (a.isalpha() and b.isalpha() and looks_like_marker(word) and a != b[::-1])
     )
     is_typo = max(len(a), len(b)) <= (2 if len(ours) >= 12 else 1) or (len(a) == 2 and a == b[::-1])
     return ours == theirs or (len(ours) >= 5 and is_typo and not is_meant)

@@ -3,21 +3,23 @@
 from collections.abc import Iterator
 from typing import Any
 
-from llmlab.cache.plan import common_prefix
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
 from llmlab.doctor.markers import looks_like_marker, markers_in
-from llmlab.doctor.remedies import by_repair, role_key, stopping_on
-from llmlab.templates.turns import ANSWERS, ASKS, PROBE
-from llmlab.tokenizer.spellings import STOPPING_ROLES
+from llmlab.doctor.remedies import by_repair, role_key, same_template_mended, stopping_on
+from llmlab.templates.turns import ANSWERS
+from llmlab.tokenizer.spellings import END_OF_GENERATION, STOPPING_ROLES
 from llmlab.tokenizer.token import HIDDEN, Token
 
 RUNS_ON = "The model will finish its answer and keep writing."
 
 
 def closer_not_stop(exam: Exam) -> Iterator[Finding]:
-    if not exam.enders or not (turns := exam.turns):
+    if not (turns := exam.turns):
+        return
+    if not exam.enders:
+        yield from _no_closer(exam, turns.after_reply)
         return
     closer, enders = exam.enders[0], {token.id for token in exam.enders}
     ours, listed = exam.vocabulary.stop_ids, exam.model.file.generation_stop_ids
@@ -43,7 +45,7 @@ def closer_not_stop(exam: Exam) -> Iterator[Finding]:
             WARNING,
             message,
             evidence,
-            in_config.capitalize() + ".",
+            f"For transformers, {in_config}.",
             "stops",
             other,
         )
@@ -51,6 +53,20 @@ def closer_not_stop(exam: Exam) -> Iterator[Finding]:
         message = f"{ends}, which is not its EOS. A GGUF does not hold transformers' own stop ids."
         fix = f"Nothing for llama.cpp. For transformers, {in_config} if it is not there."
         yield Finding("closer-not-stop", INFO, message, evidence, fix, "stops", other)
+
+
+def _no_closer(exam: Exam, after_reply: str) -> Iterator[Finding]:
+    """A format of plain text is meant for a stop string. One with markers has lost its closer."""
+    following = {token.id for token in markers_in(after_reply, exam.tokenizer)}
+    if following and not following & exam.vocabulary.stop_ids:
+        changes, fix = same_template_mended(
+            exam, "Have the template write an end token after a reply."
+        )
+        message = f"The template writes no end token after a reply, only the next header. {RUNS_ON}"
+        evidence = exam.evidence("A finished reply", ANSWERS + after_reply, writes=ANSWERS)
+        yield Finding(
+            "closer-not-stop", ERROR, message, evidence, fix, "runs on", "runs on", changes
+        )
 
 
 def stop_is_text(exam: Exam) -> Iterator[Finding]:
@@ -122,17 +138,11 @@ def _openers(exam: Exam) -> set[int]:
     """The markers of the two headers. In GLM the user's is also the only end that a reply has."""
     if not (turns := exam.turns):
         return set()
-    closed, opened = (exam.plain(PROBE[:1], opens) or "" for opens in (False, True))
-    before, asking, last, later = (
+    last, later = (
         [token.id for token in markers_in(text, exam.tokenizer)]
-        for text in (
-            closed.partition(ASKS)[2],
-            opened.partition(ASKS)[2],
-            turns.after_last_reply,
-            turns.after_reply,
-        )
+        for text in (turns.after_last_reply, turns.after_reply)
     )
-    openers = {*asking[common_prefix(before, asking) :], *later[1:]} - {*last, *later[:1]}
+    openers = {*exam.reply_openers, *later[1:]} - {*last, *(t.id for t in exam.enders[:1])}
     return openers - {exam.vocabulary.roles.get("bos")} if _bos_is_by_name(exam) else openers
 
 
@@ -146,8 +156,10 @@ def _without(exam: Exam, roles: list[str]) -> dict[str, Any]:
     changes: dict[str, Any] = {role_key(role): None for role in roles if role != "eos"}
     if "eos" not in roles:
         return changes
-    wrong = exam.vocabulary.roles["eos"]
     reads_eos = exam.template and "eos_token" in exam.template.variables
     closers = [] if reads_eos else [token.id for token in exam.enders[:1]]
-    others = closers or [id for id in exam.vocabulary.stop_ids if id != wrong]
+    known = [
+        id for id in exam.vocabulary.stop_ids if exam.vocabulary.texts[id] in END_OF_GENERATION
+    ]
+    others = closers or known
     return changes | {role_key("eos"): others[0]} if len(others) == 1 else {}

@@ -1,6 +1,5 @@
 """Is there a template, does it run, and is it this model's?"""
 
-import json
 import re
 from collections.abc import Iterator
 
@@ -15,11 +14,12 @@ from llmlab.doctor.markers import (
     own_turn_markers,
     turn_markers,
 )
-from llmlab.doctor.remedies import another_template
+from llmlab.doctor.remedies import another_template, by_repair, same_template_mended
 from llmlab.errors import TemplateError
 from llmlab.templates.turns import ANSWERS, ASKS, PROBE, Turns
+from llmlab.tokenizer.vocabulary import PREFIX
 
-_TUNED = re.compile(r"instruct|chat|\bit\b", re.IGNORECASE)
+_TUNED = re.compile(r"instruct|chat|\d[bm][-_ ]it\b", re.IGNORECASE)
 _END_OF_TEXT = re.compile(r"</s>|<eos>|end.?of.?(text|sentence)", re.IGNORECASE)
 
 
@@ -31,10 +31,10 @@ def template_missing(exam: Exam) -> Iterator[Finding]:
         str(exam.model.file.metadata.get(f"general.{k}", "")) for k in ("name", "finetune")
     )
     # Base models often have the markers too. But their EOS ends a text, and not a turn.
-    ends_turns = "eot" in exam.vocabulary.roles or not _END_OF_TEXT.search(
-        exam.vocabulary.role_text("eos")
-    )
-    is_for_chat = _TUNED.search(names) or (markers and ends_turns)
+    ends_turns = not _END_OF_TEXT.search(exam.vocabulary.role_text("eos"))
+    pools = any(key.endswith(".pooling_type") for key in exam.model.file.metadata)
+    embeds = pools or exam.vocabulary.model in ("bert", "t5")
+    is_for_chat = not embeds and (_TUNED.search(names) or (markers and ends_turns))
     fitting = f"Its vocabulary fits {', '.join(fits) or 'no format that has markers'}."
     evidence = exam.evidence("The vocabulary's turn markers", "".join(markers[:8]))
     evidence = evidence if markers else Evidence("The vocabulary has no turn markers")
@@ -88,7 +88,7 @@ def _on_the_users_messages(exam: Exam) -> Iterator[Finding]:
             _where(exam, error),
             "Put the system text at the start of the first message."
             if is_on_purpose
-            else "Send the roles and fields that this line expects.",
+            else "Send the roles and fields that this line expects. Most take content only as a string.",
             "adapts them, and renders" if exam.prompt else "fails",
             "fails",
         )
@@ -105,7 +105,11 @@ def template_mismatch(exam: Exam) -> Iterator[Finding]:
     if not own and (_closes_with_a_token(exam, turns) or not any(map(is_unmistakable, absent))):
         return
     changes, fix = another_template(exam, "Use the template that this model was tuned with.")
-    has = f"Its own markers are {some_of(own, 4)}." if own else "It has no turn markers."
+    has = (
+        f"It has markers of its own, such as {some_of(own, 4)}."
+        if own
+        else "It has no turn markers."
+    )
     harm = "answer badly" if _closes_with_a_token(exam, turns) else "answer badly, and may not stop"
     yield Finding(
         "template-mismatch",
@@ -128,16 +132,19 @@ def generation_prompt(exam: Exam) -> Iterator[Finding]:
         return
     opening = (exam.plain(PROBE[:1], True) or "").rpartition(ASKS)[2]
     chat = exam.prompt and exam.prompt.chat
-    if fault := _fault_in(opening, turns):
+    if exam.vocabulary.add_eos:
+        changes = {PREFIX + "add_eos_token": False}
+        message = (
+            "The tokenizer adds EOS after every prompt, which ends the reply before it starts."
+        )
+        evidence = Evidence("The end of a prompt", tuple(exam.usual_start[-6:]), frozenset({5}))
+        fix, engines = by_repair(exam, changes), ("adds it", "does not, by apply_chat_template")
+        yield Finding("generation-prompt", ERROR, message, evidence, fix, *engines, changes)
+    elif fault := _fault_in(opening, turns, exam.enders[0].text if exam.enders else None):
         severity, harm = fault
-        lacks = json.dumps(turns.before_reply[common_prefix(opening, turns.before_reply) :])
-        by_hand = (
-            f"With add_generation_prompt, have the template end as it does before a reply: {lacks}."
-        )
-        by_hand = (
-            by_hand if lacks != '""' else "Remove what add_generation_prompt adds after the header."
-        )
-        changes, fix = another_template(exam, by_hand) if severity == ERROR else ({}, by_hand)
+        header = turns.before_reply[-60:]
+        by_hand = f"With add_generation_prompt, have the prompt end exactly with {header!r}."
+        changes, fix = same_template_mended(exam, by_hand) if severity == ERROR else ({}, by_hand)
         message = f"A past reply follows {turns.before_reply!r}, but a prompt ends with {opening!r}. {harm}"
         evidence = exam.evidence("The end of a prompt", ASKS + opening, writes=ANSWERS)
         yield Finding("generation-prompt", severity, message, evidence, fix, changes=changes)
@@ -153,7 +160,7 @@ def generation_prompt(exam: Exam) -> Iterator[Finding]:
             )
 
 
-def _fault_in(opening: str, turns: Turns) -> tuple[Severity, str] | None:
+def _fault_in(opening: str, turns: Turns, closer: str | None) -> tuple[Severity, str] | None:
     """Once it has named the speaker, a prompt may stop early or go on, as into a thought."""
     header, agreed = turns.before_reply, common_prefix(opening, turns.before_reply)
     lacks, adds = header[agreed:], opening[agreed:]
@@ -164,9 +171,11 @@ def _fault_in(opening: str, turns: Turns) -> tuple[Severity, str] | None:
     if lacks.strip() and not any(word.end() <= agreed for word in speaker):
         return ERROR, "Nothing tells the model that it is the assistant's turn."
     if lacks.strip(" ") and turns.after_reply.endswith(lacks):  # every header ends so
-        return ERROR if lacks.strip() else WARNING, "The model must finish the header itself."
+        return ERROR if lacks.strip() else WARNING, "It lacks the end of the header."
     if not lacks and adds.strip() and speaker and header.endswith(adds) and speaker[0][0] in adds:
         return ERROR, "The assistant's turn is opened twice."
+    if not lacks and closer and adds.rstrip().endswith(closer):
+        return ERROR, "It closes the turn that it has just opened."
     if not lacks and adds and not adds.strip():
         return WARNING, "The model never saw that white space there."
     return None

@@ -1,11 +1,15 @@
 """Was the model trained on what it will be served, and on where to stop?"""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any
 
 from llmlab.cache.plan import common_prefix
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.examples import MASKED, MOST_EXAMPLES, Example, read_example
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
+from llmlab.engine.causes import text_of
 from llmlab.errors import TemplateError
 from llmlab.tokenizer.token import Token
 
@@ -39,15 +43,27 @@ def training_mismatch(exam: Exam) -> Iterator[Finding]:
 
 
 def _faults(exam: Exam, example: Example) -> Iterator[Fault]:
-    tokens = example.tokens or exam.served(example.messages, False).tokens
+    tools: dict[str, Any] = {"tools": example.tools} if example.tools else {}
+    tokens = example.tokens
     if example.messages:
-        asked = exam.served(example.messages[:-1]).tokens
-        fault = _differs(tokens, asked)
-        # A template may open the reply in a way of its own, so its ending is compared apart.
-        whole = exam.served(example.messages, False).tokens
-        fault = fault or _differs(
-            tokens, whole[: _after_first_stop(exam, whole, len(asked))], may_end=True
+        asked, whole = (
+            exam.served(example.messages[:-1], **tools).tokens,
+            exam.served(example.messages, False, **tools),
         )
+        tokens = tokens or whole.tokens
+        if len(tokens) <= len(asked) and not _differs(tokens, asked, may_end=True):
+            fix = "Raise the trainer's maximum length, or leave out the examples that pass it."
+            yield "is cut off before its reply", fix, Evidence("It ends", tuple(tokens[-8:]))
+            return
+        fault = _differs(tokens, asked)
+        # The reply must agree too, unless the template shows a past one without its reasoning.
+        if (
+            not fault
+            and text_of(example.messages[-1]) in whole.text
+            and not _differs(whole.tokens, asked)
+        ):
+            reply = whole.tokens[: _after_first_stop(exam, whole.tokens, len(asked))]
+            fault = _differs(tokens, reply, may_end=True)
         start = _start_of_reply(exam, tokens) if fault else len(asked)
     else:
         fault, start = _lacks_the_frame(exam, tokens), _start_of_reply(exam, tokens)
@@ -62,12 +78,15 @@ def _faults(exam: Exam, example: Example) -> Iterator[Fault]:
     stops = [i for i in range(start, len(tokens)) if tokens[i].id in exam.vocabulary.stop_ids]
     ending = Evidence("It ends", tuple(tokens[-8:]))
     if not stops:
-        fix = "End each reply with the template's closer, or with EOS."
+        fix = "End each reply with the template's closer or EOS, and see that no length limit cuts it off."
         yield (
             "has no stop token after its reply, so the model will never learn to stop",
             fix,
             ending,
         )
+    elif set(example.labels) == {MASKED}:
+        fix = "If the collator seeks a marker for the reply, give it the ids that it has in its place."
+        yield "has every label masked, so the model learns nothing from it", fix, ending
     elif example.labels and all(example.labels[i] == MASKED for i in stops):
         yield (
             f"has its stop token masked out of the loss (the label is {MASKED}), so the model will "
@@ -96,15 +115,11 @@ def _after_first_stop(exam: Exam, tokens: Sequence[Token], start: int) -> int:
 def _lacks_the_frame(exam: Exam, tokens: Sequence[Token]) -> Evidence | None:
     """With no messages to render, the start and the assistant's header are all that can be compared."""
     bos = exam.vocabulary.roles.get("bos")
-    usual = (
-        exam.served([{"role": "user", "content": "Hi"}]).tokens
-        if exam.template
-        else exam.tokenizer.tokenize("Hi")
+    trained, served = (
+        [token.id == bos for token in each[:2]] for each in (tokens, exam.usual_start)
     )
-    if [t.id == bos for t in tokens[:2]] != [t.id == bos for t in usual[:2]][
-        : len(tokens)
-    ] and bos in (tokens[0].id, usual[0].id):
-        return _differs(tokens, usual)
+    if any(ours != theirs for ours, theirs in zip(trained, served, strict=False)):
+        return _differs(tokens, exam.usual_start)
     if _header(exam) not in b"".join(token.piece for token in tokens):
         caption = f"Serving puts {_header(exam).decode()!r} before a reply. The example does not, and starts"
         return Evidence(caption, tuple(tokens[:16]))
@@ -118,11 +133,9 @@ def _header(exam: Exam) -> bytes:
 
 
 def _start_of_reply(exam: Exam, tokens: Sequence[Token]) -> int:
-    """The first token after the last header. With no header, only the last few can end a reply."""
+    """The first token after the last header or, with no header, after the first token."""
     text, header = b"".join(token.piece for token in tokens), _header(exam)
     if not header or header not in text:
-        return max(len(tokens) - 3, 1)
-    left = text.rindex(header) + len(header)
-    return next(
-        (i for i, token in enumerate(tokens) if (left := left - len(token.piece)) < 0), len(tokens)
-    )
+        return 1
+    ends = list(accumulate(len(token.piece) for token in tokens))
+    return bisect_right(ends, text.rindex(header) + len(header))

@@ -1,11 +1,18 @@
 """Is text cut into the tokens that the model was trained on?"""
 
+import re
 from collections.abc import Iterator
+from dataclasses import astuple
 
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, WARNING, Finding, named
-from llmlab.doctor.markers import belongs_within_a_reply, is_in_capitals, markers_in
+from llmlab.doctor.markers import (
+    belongs_within_a_reply,
+    is_in_capitals,
+    is_unmistakable,
+    markers_in,
+)
 from llmlab.templates.turns import PROBE
 from llmlab.tokenizer.token import Token, TokenType
 from llmlab.tokenizer.vocabulary import PREFIX, per_token
@@ -14,11 +21,18 @@ from llmlab.tokenizer.vocabulary import PREFIX, per_token
 def marker_split(exam: Exam) -> Iterator[Finding]:
     if not exam.template:
         return
-    in_a_chat = {token.id: token for token in _split(exam, exam.plain(PROBE, True) or "")}
-    # The source also has those for tools and thoughts, among code such as messages[i].
-    others = [
-        t for t in _split(exam, exam.source or "") if t.text[0] == "<" or is_in_capitals(t.text)
-    ]
+    frame = "".join(astuple(exam.turns)) if exam.turns else ""
+    in_a_chat = {token.id: token for token in _split(exam, frame)}
+    # Elsewhere, such as in the parts for tools, a tag like <b> may be meant as text.
+    source = re.sub(r"\{#.*?(#\}|\Z)", "", exam.source or "", flags=re.DOTALL)
+    tests = (
+        is_unmistakable,
+        is_in_capitals,
+        lambda text: text[0] == "<" and belongs_within_a_reply(text),
+    )
+    others = [token for token in _split(exam, source) if any(test(token.text) for test in tests)]
+    opening = exam.plain(PROBE, True) or ""
+    in_a_chat |= {token.id: token for token in others if token.text in opening}
     if not (split := list((in_a_chat | {token.id: token for token in others}).values())):
         return
     types = per_token(exam.model.file.metadata, "token_type", len(exam.tokenizer), 1)
