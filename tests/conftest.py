@@ -19,7 +19,7 @@ def tiny_path(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(tiny_path):
     """Two layers of seeded random weights."""
-    return llmlab.load(tiny_path)
+    return llmlab.load(tiny_path, kernels="numpy")
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,16 @@
 """Taking and reporting one timing."""
 
 import importlib
-import os
 import platform
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import ModuleType
+
+import numpy as np
+
+from llmlab.ops.kernels import thread_count
 
 REPEATS = 5
 
@@ -21,12 +25,15 @@ class Result:
 
     @property
     def ratio(self) -> float | None:
-        """Less is better in every unit here, so above 1 llmlab is ahead."""
-        return self.theirs and self.theirs / self.ours
+        """Above 1, llmlab is ahead. More is better for a speed, and less for all else."""
+        if not self.theirs:
+            return None
+        return self.ours / self.theirs if self.unit == "tok/s" else self.theirs / self.ours
 
     def row(self) -> tuple[str, ...]:
         ours, theirs = (
-            "-" if n is None else f"{n:.3f} {self.unit}" for n in (self.ours, self.theirs)
+            "-" if n is None else f"{n:{'.3g' if n < 100 else ',.0f'}} {self.unit}"
+            for n in (self.ours, self.theirs)
         )
         return self.name, ours, theirs, self.peer, f"{self.ratio:.3g}x" if self.ratio else ""
 
@@ -56,7 +63,22 @@ def installed(name: str) -> ModuleType | None:
 
 
 def machine() -> str:
-    return f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    facts = (
+        f"{platform.machine()}, {thread_count()} threads, Python {platform.python_version()}, "
+        f"memory read at {bandwidth() / 1e9:.0f} GB/s"
+    )
+    peer = installed("llama_cpp")
+    return (
+        f"{facts}\nllama.cpp: {peer.llama_print_system_info().decode().strip()}" if peer else facts
+    )
+
+
+def bandwidth() -> float:
+    """Bytes a second. A token must read every weight, so this bounds how fast any engine generates."""
+    arrays = [np.ones(2**26 // thread_count(), np.float32) for _ in range(2 * thread_count())]
+    with ThreadPoolExecutor(thread_count()) as pool:
+        seconds = min(_time(lambda: list(pool.map(np.max, arrays))) for _ in range(REPEATS))
+    return sum(array.nbytes for array in arrays) / seconds
 
 
 def _time(work: Callable[[], object]) -> float:

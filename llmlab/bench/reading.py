@@ -11,14 +11,11 @@ from pydoc_data.topics import topics
 from llmlab import gguf
 from llmlab.bench.measure import Result, installed, race
 from llmlab.engine.model import Model
-from llmlab.errors import InputError
 
 MEGABYTE = 1_000_000
 
 
-def run(model: Model) -> Iterator[Result]:
-    if (path := model.file.path) is None:
-        raise InputError("bench needs a GGUF file on this machine. Convert or download it first.")
+def run(model: Model, path: Path) -> Iterator[Result]:
     package = installed("gguf")
     theirs = partial(package.GGUFReader, path) if package else None
     yield race("Open the header", lambda: gguf.read(path).metadata, "gguf", theirs)

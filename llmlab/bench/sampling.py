@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from llmlab.arrays import Floats
+from llmlab.bench.engines import default_chain
 from llmlab.bench.measure import Result, installed, race
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.reply import Reply
@@ -21,7 +22,7 @@ VOCABULARY, STEPS = 150_000, 100
 
 def run() -> Iterator[Result]:
     rows = np.random.default_rng(0).standard_normal((STEPS, VOCABULARY), np.float32) * 3
-    sampling, theirs = Sampling(seed=1), _llama_chain(Sampling(), rows)
+    sampling, theirs = Sampling(seed=1), _llama_chain(rows)
     tokenizer = _tokenizer()
     request = Request(Prompt("", ()), sampling, StopRules(frozenset({0, 1}), (), None, None), 0)
 
@@ -49,18 +50,10 @@ def _tokenizer() -> Tokenizer:
     return Tokenizer({f"tokenizer.ggml.{k}": v for k, v in (keys | {"tokens": texts}).items()})
 
 
-def _llama_chain(s: Sampling, rows: Floats) -> Callable[[], None] | None:
+def _llama_chain(rows: Floats) -> Callable[[], None] | None:
     if (lib := installed("llama_cpp")) is None:
         return None
-    chain = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
-    for sampler in (
-        lib.llama_sampler_init_top_k(s.top_k),
-        lib.llama_sampler_init_top_p(s.top_p, 0),
-        lib.llama_sampler_init_min_p(s.min_p, 0),
-        lib.llama_sampler_init_temp(s.temperature),
-        lib.llama_sampler_init_dist(1),
-    ):
-        lib.llama_sampler_chain_add(chain, sampler)
+    chain = default_chain(lib)
     entries = np.zeros(VOCABULARY, [("id", "i4"), ("logit", "f4"), ("p", "f4")])
     ids, data = np.arange(VOCABULARY, dtype="i4"), entries.ctypes.data_as(lib.llama_token_data_p)
 

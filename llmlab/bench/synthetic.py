@@ -12,6 +12,9 @@ from llmlab.quant.table import find_format
 from llmlab.sources.quantization.mixes import MIXES, choose_types
 
 LLAMA_2_7B = {"layers": 32, "width": 4096, "hidden": 11_008, "heads": 32, "vocabulary": 32_000}
+LLAMA_3_1B = {
+    "layers": 16, "width": 2048, "hidden": 8192, "heads": 32, "kv_heads": 8, "vocabulary": 128_256, "tied": 1,
+}  # fmt: skip
 
 
 def write_llama(path: Path, mix: str, size: Mapping[str, int]) -> Path:
@@ -37,12 +40,17 @@ def _tiled(name: str, shape: tuple[int, ...], type: str) -> gguf.Tensor:
 def _shapes(size: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
     width, hidden = size["width"], size["hidden"]
     layer: dict[str, tuple[int, ...]] = {"attn_norm": (width,), "ffn_norm": (width,)}
-    layer |= dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output"], (width, width))
+    shared = width // size["heads"] * size.get("kv_heads", size["heads"])
+    layer |= dict.fromkeys(["attn_q", "attn_output"], (width, width))
+    layer |= dict.fromkeys(["attn_k", "attn_v"], (shared, width))
     layer |= {"ffn_gate": (hidden, width), "ffn_up": (hidden, width), "ffn_down": (width, hidden)}
     shapes = {
         f"blk.{n}.{name}": shape for n in range(size["layers"]) for name, shape in layer.items()
     }
-    shapes |= dict.fromkeys(["token_embd", "output"], (size["vocabulary"], width))
+    shapes |= dict.fromkeys(
+        ["token_embd"] if size.get("tied") else ["token_embd", "output"],
+        (size["vocabulary"], width),
+    )
     return {f"{name}.weight": shape for name, shape in (shapes | {"output_norm": (width,)}).items()}
 
 
@@ -55,8 +63,10 @@ def _metadata(size: Mapping[str, int]) -> dict[str, Any]:
         "llama.embedding_length": size["width"],
         "llama.feed_forward_length": size["hidden"],
         "llama.attention.head_count": size["heads"],
+        "llama.attention.head_count_kv": size.get("kv_heads", size["heads"]),
         "llama.attention.layer_norm_rms_epsilon": 1e-5,
         "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.token_type": [2, 3, 3, *[6] * 256, *[1] * (size["vocabulary"] - 259)],
         "tokenizer.ggml.tokens": tokens
         + [f"t{id}" for id in range(len(tokens), size["vocabulary"])],
     }

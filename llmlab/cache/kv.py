@@ -30,10 +30,8 @@ class KVCache:
 
     def write(self, layer: int, keys: Floats, values: Floats) -> tuple[Floats, Floats]:
         """Take [new tokens, kv heads, width], and give [kv heads, all tokens so far, width]."""
-        (key_rows, value_rows), end = self._layers[layer], len(self) + len(keys)
-        key_rows.write(len(self), keys)
-        value_rows.write(len(self), values)
-        return key_rows.read(0, end).swapaxes(0, 1), value_rows.read(0, end).swapaxes(0, 1)
+        (key_rows, value_rows), start = self._layers[layer], len(self)
+        return key_rows.append(start, keys), value_rows.append(start, values)
 
     def commit(self, ids: Sequence[int]) -> None:
         self.ids.extend(ids)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llmlab.arrays import Floats
+from llmlab.arrays import Bytes, Floats
 from llmlab.checks import check_names, check_type
 from llmlab.errors import InputError
 from llmlab.quant import dequantize, quantize
@@ -55,24 +55,37 @@ class Rows:
                 f"A cache_type of {type} has blocks of {format.block_size}, and this model caches "
                 f"rows of {heads * width}. Use F16 or F32."
             )
-        self.data = np.empty((0, format.row_bytes(heads * width)), np.uint8)
         self._heads, self._width, self._type, self._limit = heads, width, type, limit
+        self._store(np.empty((0, format.row_bytes(heads * width)), np.uint8))
+
+    def append(self, start: int, vectors: Floats) -> Floats:
+        """Take [new tokens, heads, width], and give [heads, all tokens so far, width]."""
+        self.write(start, vectors)
+        return self.read(0, start + len(vectors)).swapaxes(0, 1)
+
+    def write(self, start: int, vectors: Floats) -> None:  # [tokens, heads, width]
+        end = start + len(vectors)
+        if end > len(self.data):
+            self.reserve(end)
+        if self._floats is not None:
+            self._floats[start:end] = vectors
+        elif vectors.size:
+            self.data[start:end] = quantize(vectors.reshape(len(vectors), -1), self._type)
+
+    def read(self, start: int, end: int) -> Floats:  # [tokens, heads, width]
+        if self._floats is not None:
+            return self._floats[start:end]
+        rows = dequantize(self.data[start:end], self._type)
+        return rows.reshape(end - start, self._heads, self._width)
 
     def reserve(self, end: int) -> None:
         if end > len(self.data):  # doubling keeps the copying in proportion to the length
             grown = np.empty((max(end, min(2 * end, self._limit)), self.data.shape[1]), np.uint8)
             grown[: len(self.data)] = self.data
-            self.data = grown
+            self._store(grown)
 
-    def write(self, start: int, vectors: Floats) -> None:  # [tokens, heads, width]
-        end, rows = start + len(vectors), vectors.reshape(len(vectors), self._heads * self._width)
-        self.reserve(end)
-        if self._type == "F32":
-            self.data[start:end].view(np.float32)[:] = rows
-        elif rows.size:
-            self.data[start:end] = quantize(rows, self._type)
-
-    def read(self, start: int, end: int) -> Floats:  # [tokens, heads, width]
-        stored = self.data[start:end]
-        rows = stored.view(np.float32) if self._type == "F32" else dequantize(stored, self._type)
-        return rows.reshape(end - start, self._heads, self._width)
+    def _store(self, data: Bytes) -> None:
+        """F32 needs no encoding, so the same memory can be used as floats."""
+        shape = (len(data), self._heads, self._width)
+        floats = data.view(np.float32).reshape(shape) if self._type == "F32" else None
+        self.data, self._floats = data, floats

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from llmlab.engine.kernels import NAMES
 from llmlab.engine.loading import load
 from llmlab.engine.model import Model
 from llmlab.errors import InputError
@@ -33,12 +34,14 @@ def add_model(
         group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
     add_overrides(parser)
-    parser.set_defaults(source=None, memory_budget=None, template=None)
+    parser.set_defaults(source=None, memory_budget=None, template=None, kernels="auto")
     if runs:
         help = (
             "the most memory for decoded weights, such as 4G (default: a quarter of this machine's)"
         )
         parser.add_argument("--memory-budget", metavar="SIZE", help=help)
+        help = "auto (the default) generates with numba if that is installed"
+        parser.add_argument("--kernels", choices=NAMES, help=help)
 
 
 def add_json(parser: argparse._ActionsContainer) -> None:
@@ -57,7 +60,10 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 def load_model(args: argparse.Namespace) -> Model:
     model = load(
-        args.source or args.model, overrides=overrides(args), memory_budget=args.memory_budget
+        args.source or args.model,
+        overrides=overrides(args),
+        kernels=args.kernels,
+        memory_budget=args.memory_budget,
     )
     return model if args.template is None else model.with_template(args.template)
 

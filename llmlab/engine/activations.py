@@ -88,7 +88,7 @@ def record(
         arrays[name][np.s_[:, start:end, :end] if is_weights else np.s_[start:end]] = part
 
     for _ in in_batches(
-        decoder, prompt.ids, length, keep, layers if "attention" in kinds else (), n_ctx
+        model, prompt.ids, length, keep, layers if "attention" in kinds else (), n_ctx
     ):
         pass
     if len(arrays) == 1:

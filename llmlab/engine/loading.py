@@ -3,15 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmlab.checks import as_bytes, check_names, check_type
+from llmlab.checks import as_bytes, check_type
+from llmlab.engine.kernels import check_kernels
 from llmlab.engine.model import Model, fall_back
 from llmlab.errors import InputError, NotJinjaError, TemplateError
 from llmlab.files import PathLike
-from llmlab.ops.kernels import NUMPY
 from llmlab.sources.locate import open_source
 from llmlab.templates.named import TemplateLike
-
-KERNELS = {"auto": NUMPY, "numpy": NUMPY}
 
 
 def load(
@@ -31,14 +29,14 @@ def load(
     `memory_budget` bounds the decoded copies of weights that are kept, in bytes or as "4 GiB". The
     default is a quarter of the machine's memory.
     """
-    check_names("choice of kernels", [kernels], KERNELS)
+    check_kernels(kernels)
     check_type("overrides", overrides, Mapping | None, "a dict of metadata keys and values")
     budget = None if memory_budget is None else as_bytes("memory_budget", memory_budget)
     if budget is not None and 0 < budget < 2**20:
         raise InputError(
             f'memory_budget is {budget:g} bytes. Give a unit, as in "4 GiB", or 0 for none.'
         )
-    model = Model(open_source(source).with_metadata(overrides or {}), KERNELS[kernels], budget)
+    model = Model(open_source(source).with_metadata(overrides or {}), kernels, budget)
     if template is None:
         return model
     try:

@@ -18,6 +18,7 @@ from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.chat_prompt import make_prompt
 from llmlab.engine.forecast import Asked, forecast
 from llmlab.engine.geometry import Geometry, geometry
+from llmlab.engine.kernels import find_kernels
 from llmlab.engine.overview import name_of
 from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import Chat, Prompt, PromptLike, as_prompt
@@ -60,11 +61,11 @@ class Model:
     def __init__(
         self,
         file: GGUFFile,
-        kernels: Kernels = NUMPY,
+        kernels: str = "auto",
         memory_budget: float | None = None,
     ) -> None:
         self.file = file
-        self.kernels = kernels
+        self.kernels_name = kernels
         self.memory_budget = (
             psutil.virtual_memory().total / 4 if memory_budget is None else memory_budget
         )
@@ -146,6 +147,16 @@ class Model:
         )
 
     @property
+    def kernels(self) -> Kernels:
+        """Those that it generates with."""
+        return find_kernels(self.kernels_name)
+
+    @property
+    def measuring_kernels(self) -> Kernels:
+        """Those for logits and activations, which must not depend on what is installed."""
+        return NUMPY if self.kernels_name == "auto" else self.kernels
+
+    @property
     def geometry(self) -> Geometry:
         """Its masks, its RoPE and how its heads share keys. `explore` draws them."""
         return geometry(self.decoder)
@@ -203,7 +214,7 @@ class Model:
         shape = (len(ids), self.decoder.config.vocabulary_size)
         check_memory("These logits", 4 * shape[0] * shape[1], "Use fewer ids.")
         logits, filled = np.empty(shape, np.float32), 0
-        for rows in in_batches(self.decoder, ids):
+        for rows in in_batches(self, ids):
             logits[filled : filled + len(rows)] = rows
             filled += len(rows)
         return logits

@@ -117,7 +117,7 @@ def _logprobs(
     model: Model, ids: Sequence[int], first: int, n_ctx: int, cache_type: str
 ) -> Iterator[Floats]:
     """In float64, because a small KL is a difference between nearly equal numbers."""
-    for logits in in_batches(model.decoder, ids, first, n_ctx=n_ctx, cache_type=cache_type):
+    for logits in in_batches(model, ids, first, n_ctx=n_ctx, cache_type=cache_type):
         yield from (log_softmax(row.astype(np.float64)) for row in logits)
 
 

@@ -69,7 +69,7 @@ def from_surprises(surprises: Floats) -> float:
 
 def _second_half(model: Model, ids: list[int], cache_type: str) -> Floats:
     first = len(ids) // 2
-    batches = in_batches(model.decoder, ids, first, cache_type=cache_type)
+    batches = in_batches(model, ids, first, cache_type=cache_type)
     rows = (row for logits in batches for row in logits)
     return np.array(
         [-log_softmax(row)[id] for row, id in zip(rows, ids[first + 1 :], strict=False)]

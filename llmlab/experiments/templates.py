@@ -110,7 +110,7 @@ def _measure(prompt: Prompt, model: Model) -> tuple[float, float, int, float]:
             "The reply cannot be found in its text, or that is too long for the model."
         )
     first, end = reply[0], reply[-1] + 1
-    rows = (row for logits in in_batches(model.decoder, ids) for row in log_softmax(logits))
+    rows = (row for logits in in_batches(model, ids) for row in log_softmax(logits))
     logprobs = np.array([0.0, *(next(rows)[id] for id in ids[1:end])])  # nothing predicts the first
     frame = np.delete(logprobs[:first], own[: own.index(first)])
     stop = _stop_probability(prompt, model, end, list(rows))

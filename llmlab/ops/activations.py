@@ -1,10 +1,14 @@
 """The functions that bend a network, and those that turn scores into probabilities."""
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
 from llmlab.arrays import Floats
+
+Activation: TypeAlias = Callable[[Floats], Floats]
 
 
 def silu(x: Floats) -> Floats:

@@ -4,6 +4,7 @@ A head's features are taken in pairs, and each pair is turned by an angle that g
 token's position. The product of a query and a key then depends only on how far apart they are.
 """
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from llmlab.arrays import Floats, Ints
 
 Turns: TypeAlias = NDArray[np.complex64]  # [tokens, pairs]: multiplying by e^(i angle) is turning
+Layout: TypeAlias = Callable[[Floats, Turns], Floats]  # one of the `rotate_` functions
 
 
 def frequencies(width: int, base: float) -> Floats:
@@ -55,3 +57,7 @@ def rotate_last_neighbours(x: Floats, turns: Turns) -> Floats:
     """Like `rotate_neighbours`, where the features that stay as they are come first."""
     plain, turned = np.split(x, [x.shape[-1] - 2 * turns.shape[-1]], axis=-1)
     return np.concatenate([plain, rotate_neighbours(turned, turns)], axis=-1)
+
+
+def rotate(layout: Layout, q: Floats, k: Floats, turns: Turns) -> tuple[Floats, Floats]:
+    return layout(q, turns), layout(k, turns)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from llmlab.arrays import Bools, Floats, Ints
 from llmlab.ops.activations import log_softmax, softmax
 
-GROUPS = 1024
+FEW, GROUPS = 256, 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +66,8 @@ class Candidates:
 
 def largest(values: Floats, count: int) -> Ints:
     """Where the `count` largest values are, largest first, without sorting all of them."""
+    if len(values) <= FEW:
+        return np.argsort(-values, kind="stable")[:count]
     count, sample = min(count, len(values)), values
     if count < GROUPS // 2 and len(values) > 2 * GROUPS:
         # Any `count` values give a floor for the best `count`. The winners of groups give a high one.

@@ -29,18 +29,17 @@ class Outcome(NamedTuple):
 
 def run_chain(settings: "Sampling", logits: Floats, scene: Scene) -> SamplerTrace:
     start = candidates = Candidates(_every_id(len(logits)), logits)
-    if logits.max() == -np.inf:
+    if (best := logits.max()) == -np.inf:
         raise InputError("logits are all -inf: every token is banned. Allow at least one.")
-    if not np.isfinite(logits.max()):
+    if not math.isfinite(best):
         raise InputError("logits hold NaN or +inf. If they came from a model, its file is damaged.")
     stages = []
-    for name, sampler in _samplers(settings, scene):
-        with np.errstate(over="ignore", invalid="ignore"):  # _check_left says it better
-            outcome = sampler(candidates)
-        if outcome:
-            _check_left(name, outcome.candidates)
-            stages.append(Stage(name, outcome.setting, candidates, outcome.candidates))
-            candidates = outcome.candidates
+    with np.errstate(over="ignore", invalid="ignore"):  # _check_left says it better
+        for name, sampler in _samplers(settings, scene):
+            if outcome := sampler(candidates):
+                _check_left(name, outcome.candidates)
+                stages.append(Stage(name, outcome.setting, candidates, outcome.candidates))
+                candidates = outcome.candidates
     return SamplerTrace(settings, tuple(stages), start, scene)
 
 
@@ -136,7 +135,7 @@ def _check_left(name: str, candidates: Candidates) -> None:
     best = candidates.logits.max(initial=-np.inf)
     if best == -np.inf:
         raise InputError(f"After {name}, every token is banned. Allow at least one.")
-    if not np.isfinite(best):
+    if not math.isfinite(best):
         raise InputError(f"After {name}, some logits are NaN or +inf. Make it gentler.")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from llmlab.arrays import Floats, Ints
 from llmlab.checks import check_count
-from llmlab.sampling.candidates import Candidates
+from llmlab.sampling.candidates import FEW, Candidates
 from llmlab.sampling.scene import Scene
 
 if TYPE_CHECKING:
@@ -82,7 +82,12 @@ class SamplerTrace:
         return self.removers([id])[0]
 
     def removers(self, ids: Sequence[int]) -> list[str | None]:
-        names, column = np.full(len(ids), None), np.array(ids)[:, None]
+        names: dict[int, str] = {}
         for stage in reversed(self.stages):
-            names[~(stage.kept == column).any(axis=1)] = stage.name
-        return names.tolist()
+            names |= dict.fromkeys(set(ids) - _among(stage.kept, ids), stage.name)
+        return [names.get(id) for id in ids]
+
+
+def _among(kept: Ints, ids: Sequence[int]) -> set[int]:
+    """A set that has whichever of `ids` are kept. For a short list, Python is quicker than numpy."""
+    return set((kept if len(kept) <= FEW else kept[np.isin(kept, ids, kind="table")]).tolist())

@@ -1,7 +1,9 @@
 """What goes through the decoder in one pass: new tokens for one or more sequences."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 from typing import TypeAlias
 
 import numpy as np
@@ -32,7 +34,7 @@ class Feed:
         return len(self.cache) + np.arange(len(self.ids))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     """All that a part of the decoder needs to know, beyond its weights and its input.
 
@@ -43,7 +45,7 @@ class Batch:
     kernels: Kernels
     tap: Tap = no_tap
     shows_attention: Container[int] = ()  # for these layers; the weights cost extra to make whole
-    layer: int = 0
+    layer: int = 0  # the one that is running
     _turns: dict[Rope, Turns] = field(default_factory=dict)
 
     @property
@@ -61,19 +63,19 @@ class Batch:
             self._turns[rope] = np.concatenate(rows)
         return self._turns[rope]
 
-    def at(self, layer: int) -> "Batch":
-        return replace(self, layer=layer)
+    def show(self, **arrays: Floats) -> None:
+        if self.tap is not no_tap:
+            for name, array in arrays.items():
+                self.tap(f"blk.{self.layer}.{name}", array)
 
-    def show(self, name: str, array: Floats) -> Floats:
-        self.tap(f"blk.{self.layer}.{name}", array)
-        return array
-
-    def sequences(self) -> Iterator[tuple[Feed, slice]]:
+    @cached_property
+    def sequences(self) -> list[tuple[Feed, slice]]:
         """Each feed, with the rows that hold its tokens."""
-        start = 0
-        for feed in self.feeds:
-            yield feed, slice(start, start + len(feed.ids))
-            start += len(feed.ids)
+        ends = accumulate(len(feed.ids) for feed in self.feeds)
+        return [
+            (feed, slice(end - len(feed.ids), end))
+            for feed, end in zip(self.feeds, ends, strict=True)
+        ]
 
 
 Part: TypeAlias = Callable[[Floats, Batch], Floats]  # [tokens, inputs] -> [tokens, outputs]

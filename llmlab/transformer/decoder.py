@@ -56,10 +56,11 @@ class Decoder:
         x = self._embed(batch)  # [tokens, width]: the residual stream
         tap("embedding", x)
         for layer, block in enumerate(self._blocks):
-            here = batch.at(layer)
-            x = here.show("residual", block(x, here))
+            batch.layer = layer
+            x = block(x, batch)
+            batch.show(residual=x)
 
-        wanted = [x[rows.stop - feed.logit_rows : rows.stop] for feed, rows in batch.sequences()]
+        wanted = [x[rows.stop - feed.logit_rows : rows.stop] for feed, rows in batch.sequences]
         logits = self.unembed(np.concatenate(wanted), kernels)
         for feed in feeds:
             feed.cache.commit(feed.ids)

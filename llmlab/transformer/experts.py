@@ -28,12 +28,15 @@ def mixture(
     downs = weights.matrices("ffn_down_exps.weight", count, config.width, hidden)
 
     def forward(x: Floats, batch: Batch) -> Floats:  # [tokens, width]
-        shares = batch.show("experts", route(router(x, batch), bias, routing))  # [tokens, experts]
-        matmul, total = batch.kernels.matmul, np.zeros_like(x)
+        shares = route(router(x, batch), bias, routing)  # [tokens, experts]
+        batch.show(experts=shares)
+        total = np.zeros_like(x)
         for expert in np.flatnonzero(shares.any(axis=0)):
             rows = np.flatnonzero(shares[:, expert])  # the tokens that chose it
-            inner = family.activation(matmul(x[rows], gates[expert])) * matmul(x[rows], ups[expert])
-            total[rows] += shares[rows, expert, None] * matmul(inner, downs[expert])
+            own = (gates[expert], ups[expert], downs[expert])
+            total[rows] += shares[rows, expert, None] * batch.kernels.gated(
+                x[rows], *own, family.activation
+            )
         return total
 
     return forward

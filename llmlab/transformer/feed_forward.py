@@ -6,7 +6,7 @@ from llmlab.arrays import Floats
 from llmlab.transformer.batch import Batch, Part
 from llmlab.transformer.config import Config
 from llmlab.transformer.family import Family
-from llmlab.transformer.parts import linear
+from llmlab.transformer.parts import linear, without_biases
 from llmlab.transformer.weights import Weights
 
 
@@ -23,9 +23,13 @@ def gated(
 ) -> Part:
     """Widen twice, and let one copy decide how much of the other passes. With SiLU, this is SwiGLU."""
     hidden = hidden or config.keys.size("feed_forward_length")
-    gate = linear(weights, f"ffn_gate{suffix}", hidden, config.width)
-    up = linear(weights, f"ffn_up{suffix}", hidden, config.width)
-    down = linear(weights, f"ffn_down{suffix}", config.width, hidden)
+    names = [f"ffn_{name}{suffix}" for name in ("gate", "up", "down")]
+    shapes = [(hidden, config.width), (hidden, config.width), (config.width, hidden)]
+    if matrices := without_biases(weights, dict(zip(names, shapes, strict=True))):
+        return lambda x, batch: batch.kernels.gated(x, *matrices, family.activation)
+    gate, up, down = (
+        linear(weights, name, *shape) for name, shape in zip(names, shapes, strict=True)
+    )
     return lambda x, batch: down(family.activation(gate(x, batch)) * up(x, batch), batch)
 
 

@@ -3,8 +3,11 @@
 Each function here takes its tensors from `weights`, once, and gives back the function that runs.
 """
 
+from collections.abc import Mapping
+
 from llmlab.arrays import Floats
 from llmlab.ops import norms
+from llmlab.ops.matrix import Matrix
 from llmlab.transformer.batch import Batch, Part
 from llmlab.transformer.config import Config
 from llmlab.transformer.weights import Weights
@@ -22,6 +25,18 @@ def linear(weights: Weights, name: str, outputs: int, inputs: int) -> Part:
         return product if bias is None else product + bias
 
     return forward
+
+
+def without_biases(
+    weights: Weights, shapes: Mapping[str, Shape]
+) -> tuple[Matrix, Matrix, Matrix] | None:
+    """Three matrices that a kernel can take at once, or None if any has a bias."""
+    if any(f"{name}.bias" in weights for name in shapes):
+        return None
+    first, second, third = (
+        weights.matrix(f"{name}.weight", *shape) for name, shape in shapes.items()
+    )
+    return first, second, third
 
 
 def rms_norm(weights: Weights, name: str, shape: Shape, config: Config) -> Part:

@@ -1,39 +1,41 @@
-from llmlab.bench import doctor, large, measure, reading, sampling, synthetic
+import json
+
+import pytest
+
+from llmlab.bench import doctor, measure, reading, sampling, speed, synthetic
+from llmlab.cli import main
+from tests import peers
 
 
-def test_a_ratio_is_how_many_times_faster_we_are():
-    assert measure.Result("a", 0.5, "peer", 2.0).row() == (
-        "a",
-        "0.500 s",
-        "2.000 s",
-        "peer",
-        "4x",
-    )
+def test_a_ratio_is_how_many_times_better_we_are():
+    assert measure.Result("a", 0.5, "peer", 2.0).row() == ("a", "0.5 s", "2 s", "peer", "4x")
+    assert measure.Result("a", 30, "peer", 20, "tok/s").ratio == 1.5
     assert measure.race("a", list, "peer", None).ratio is None
 
 
-def test_each_measurement_runs(model, monkeypatch):
-    monkeypatch.setattr(reading, "MEGABYTE", 2000)
-    results = list(reading.run(model))
-    assert [result.peer for result in results] == ["gguf"] + ["llama.cpp"] * 4
-    assert results[0].theirs is not None
-
-
-def test_the_large_benchmark_runs_on_a_small_shape(tmp_path, monkeypatch):
+@pytest.fixture
+def small(monkeypatch, tmp_path):
     monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path))
-    shape = {"layers": 2, "width": 256, "hidden": 512, "heads": 4, "vocabulary": 300}
+    shape = {"layers": 2, "width": 256, "hidden": 512, "heads": 4, "kv_heads": 2, "vocabulary": 300}
     monkeypatch.setattr(synthetic, "LLAMA_2_7B", shape)
-    assert [result.unit for result in large.run() if result.ours > 0] == ["s", "s", "GiB"]
-    assert not list(tmp_path.iterdir())
-
-
-def test_the_sampling_benchmark_runs(monkeypatch):
+    monkeypatch.setattr(speed, "TURNS", 1)
+    monkeypatch.setattr(reading, "MEGABYTE", 2000)
     monkeypatch.setattr(sampling, "VOCABULARY", 3000)
-    monkeypatch.setattr(sampling, "STEPS", 3)
-    assert [result.unit for result in sampling.run() if result.ours > 0] == ["ms", "ms"]
-
-
-def test_the_doctors_benchmark_runs(monkeypatch):
     monkeypatch.setattr(doctor, "VOCABULARY", 400)
-    [result] = doctor.run()
-    assert result.ratio is not None
+
+
+def test_every_part_runs_beside_its_peer(small, tmp_path, capsys):
+    peers.module("llama_cpp")
+    path = synthetic.write_llama(tmp_path / "m.gguf", "Q4_K_M", synthetic.LLAMA_2_7B)
+    assert main(["bench", str(path), "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    units = [result["unit"] for result in report["results"] if result["ratio"]]
+    assert units == [*["tok/s"] * 5, "MiB", *["s"] * 6, "ms", "ms", "s"]
+    assert "GB/s" in report["machine"]
+
+
+def test_the_large_benchmark_runs_with_no_peer_and_leaves_no_file(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "find_spec", lambda name: None)
+    results = [(r.unit, r.theirs) for r in speed.large("numpy") if r.ours > 0]
+    assert results == [("tok/s", None), ("tok/s", None), ("MiB", None), ("s", None)]
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,117 @@
+"""Reading prompts and generating, beside llama.cpp and transformers."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from llmlab.bench import synthetic
+from llmlab.bench.apart import Apart
+from llmlab.bench.engines import N_CTX, Engine, LlamaCpp, LLMLab, Transformers
+from llmlab.bench.measure import Result, race
+from llmlab.engine.loading import load
+from llmlab.ops.kernels import thread_count
+from llmlab.sources.cache_folder import cache_folder
+from llmlab.sources.locate import DEFAULT_REPO, default_model
+from llmlab.sources.quantization.quantizer import quantize_model
+
+
+class Work(NamedTuple):
+    name: str
+    tokens: int
+    depth: int | None = None  # None reads a prompt, and any other generates
+    slots: int = 1
+
+
+PROMPT, GENERATE = Work("prompt of 512", 512), Work("generate 128", 128, 0)
+EIGHT = Work("generate in 8 slots", 32, 0, 8)
+EVERYTHING = (PROMPT, GENERATE, Work("generate at depth 2,048", 128, 2048), EIGHT)
+BRIEF = (Work("prompt of 128", 128), Work("generate 8", 8, 0))
+TURNS = 3
+
+
+def usual(kernels: str) -> Iterator[Result]:
+    """The default model in two quantizations, and a file with the shape of Llama 3.2 1B."""
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as name:
+        folder, source = Path(name), default_model().location
+        for mix in ("Q8_0", "Q4_0"):
+            quantize_model(source, folder / mix, mix)
+        theirs = (
+            partial(Transformers, DEFAULT_REPO, thread_count())
+            if find_spec("transformers")
+            else None
+        )
+        ours = partial(LLMLab, folder / "Q8_0", "numpy")
+        yield from _beside("135M in numpy", ours, "transformers", theirs, (PROMPT, GENERATE))
+        yield from of_file("135M Q8_0", folder / "Q8_0", kernels)
+        yield from of_file("135M Q4_0", folder / "Q4_0", kernels, (PROMPT, GENERATE))
+        path = synthetic.write_llama(folder / "1b", "Q4_K_M", synthetic.LLAMA_3_1B)
+        yield from of_file("1B Q4_K_M", path, kernels, (PROMPT, GENERATE, EIGHT))
+
+
+def large(kernels: str) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        path = synthetic.write_llama(Path(folder) / "7b", "Q4_K_M", synthetic.LLAMA_2_7B)
+        yield from of_file("7B Q4_K_M", path, kernels, BRIEF)
+
+
+def of_file(
+    label: str, path: Path, kernels: str, works: Sequence[Work] = EVERYTHING
+) -> Iterator[Result]:
+    most = min(load(path).trained_length, N_CTX)
+    fitting = [work for work in works if work.tokens + (work.depth or 0) < most]
+    theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
+    yield from _beside(label, partial(LLMLab, path, kernels), "llama.cpp", theirs, fitting)
+    yield _first_token(label, path, kernels, bool(theirs))
+
+
+def _beside(
+    label: str,
+    ours: Callable[[], Engine],
+    peer: str,
+    theirs: Callable[[], Engine] | None,
+    works: Sequence[Work],
+) -> Iterator[Result]:
+    """The best of a few turns each. They alternate, so that a busy moment hits both alike."""
+    with ExitStack() as stack:
+        engines = [stack.enter_context(Apart(ours))]
+        with suppress(ValueError):  # a peer that refuses the file is left out
+            engines += [stack.enter_context(Apart(theirs))] if theirs else []
+        results = {}
+        for work in works:
+            turns = [[_speed(engine, work) for engine in engines] for _ in range(TURNS)]
+            best = [*map(max, zip(*turns, strict=True)), None]
+            results[work] = Result(f"{label}: {work.name}", best[0] or 0, peer, best[1], "tok/s")
+            yield results[work]
+        if EIGHT in results and GENERATE in results:
+            name, alone = f"{label}: 8 slots against 1", results[GENERATE].ours
+            yield replace(results[EIGHT], name=name, peer="one slot", theirs=alone)
+        peaks = [engine.peak_bytes / 2**20 for engine in engines]
+        yield Result(f"{label}: peak memory", peaks[0], peer, next(iter(peaks[1:]), None), "MiB")
+
+
+def _speed(engine: Apart, work: Work) -> float:
+    if work.depth is None:
+        return work.tokens / engine.seconds("read", work.tokens)
+    return work.tokens * work.slots / engine.seconds("write", work.tokens, work.depth, work.slots)
+
+
+def _first_token(label: str, path: Path, kernels: str, has_peer: bool) -> Result:
+    """As whole processes, from starting Python."""
+
+    def python(*arguments: str) -> Callable[[], object]:
+        return partial(
+            subprocess.run, [sys.executable, *arguments, path], check=True, capture_output=True
+        )
+
+    ours = python("-m", "llmlab", "run", "-p", "Hello", "-n", "1", "--kernels", kernels, "-m")
+    theirs = python(
+        "-c", "import sys, llama_cpp; llama_cpp.Llama(sys.argv[1])('Hello', max_tokens=1)"
+    )
+    return race(f"{label}: first token", ours, "llama.cpp", theirs if has_peer else None, turns=2)

@@ -1,0 +1,70 @@
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import llmlab
+from llmlab.bench.reading import ordinary_text
+from llmlab.engine.kernels import find_kernels
+from llmlab.transformer.batch import Feed
+from tests import peers, tiny
+
+
+@pytest.fixture(autouse=True)
+def _numba():
+    peers.module("numba")
+
+
+@pytest.mark.parametrize("mix", ["Q8_0", "Q4_0"])
+def test_the_fast_path_is_nearer_to_exact_arithmetic_than_llama_cpp(
+    smol, tmp_path, mix, record_property
+):
+    path = peers.llama_quantize_file(smol.file.path, tmp_path / "m.gguf", mix)
+    model, ids = llmlab.load(path), smol.tokenizer.encode(ordinary_text(2000))[:128]
+    exact, cache = model.logits(ids), llmlab.Context(model).slots[0].cache
+    one_by_one = [model.decoder.forward([Feed(cache, [id])], model.kernels)[0][0] for id in ids]
+    others = peers.llama_logits(path, ids), llmlab.load(path, kernels="rounded").logits(ids)
+    fast, theirs, rounded = (peers.mean_kl(exact, np.array(each)) for each in (one_by_one, *others))
+    record_property("mean KL of numba, llama.cpp and rounded", (fast, theirs, rounded))
+    assert 0 < fast < min(theirs, 4e-3)
+    assert 0.5 < rounded / theirs < 2  # so that rounding is what sets llama.cpp apart
+
+
+def test_auto_speeds_up_generation_only(tmp_path):
+    path, ids = tiny.write_llama(tmp_path / "m.gguf", "Q8_0"), [5, 6, 7]
+    auto, plain, fast = (llmlab.load(path, kernels=name) for name in ("auto", "numpy", "numba"))
+    assert np.array_equal(auto.logits(ids), plain.logits(ids))
+    assert 0 < np.abs(fast.logits(ids) - plain.logits(ids)).max() < 1e-2
+    names = [
+        llmlab.Context(model).complete(ids, max_tokens=1).kernels for model in (auto, plain, fast)
+    ]
+    assert names == ["numba", "numpy", "numba"]
+
+
+def test_no_copy_of_the_weights_is_kept(tmp_path):
+    path = tiny.write_llama(tmp_path / "m.gguf", "Q8_0", width=1024)
+    context = llmlab.Context(llmlab.load(path))
+    context.model.kernels  # noqa: B018 (loading them is not what is measured)
+    tracemalloc.start()
+    context.complete([5] * 40, max_tokens=3, ignore_eos=True)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < path.stat().st_size / 2
+
+
+def test_without_numba_auto_is_numpy_and_asking_for_it_says_how(tiny_path):
+    code = (
+        "import sys; sys.modules['numba'] = None; import llmlab;"
+        "print(llmlab.Context(llmlab.load(sys.argv[1])).complete('a', max_tokens=1).kernels);"
+        "llmlab.load(sys.argv[1], kernels='numba')"
+    )
+    done = subprocess.run([sys.executable, "-c", code, tiny_path], capture_output=True, text=True)
+    assert (done.stdout, 'pip install "llmlab[fast]"' in done.stderr) == ("numpy\n", True)
+
+
+def test_a_numba_that_does_not_import_is_a_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llmlab.fast", None)
+    with pytest.warns(llmlab.LLMLabWarning, match="numpy is used"):
+        assert find_kernels.__wrapped__("auto").name == "numpy"
