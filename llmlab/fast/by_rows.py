@@ -8,7 +8,7 @@ import numba
 import numpy as np
 from numba.core import cgutils
 
-from llmlab.fast.addresses import F, address, array_at, keep_alive
+from llmlab.fast.addresses import F, address, array_at, keep_alive, scratch
 from llmlab.fast.compiling import BLOCKS, FLOATS, INT, instructions, kernel, task
 from llmlab.fast.crew import hands, share
 from llmlab.fast.formats import FIRST_QUANTIZED, FORMATS, HALVES, Block, each_format, read_block
@@ -23,8 +23,11 @@ def _block_times(block: Block, first: Any, x: Memory, sums: Memory) -> Vector:
     """16 floats that add up to the block's product with the activations from `first` on."""
     if block.scale is None:
         return (block.levels[0] * x.skip(first, 4).read(F32, 32)).halved()
-    rounded = x.skip(first, 2)
-    products = (w.pair_products(rounded.read(I16, 32, 64 * g)) for g, w in enumerate(block.levels))
+    rounded = [x.skip(first, 2).read(I16, 32, 64 * g) for g in range(len(block.levels))]
+    rounded = [group.pick(block.order) for group in rounded]
+    products = list(map(Vector.pair_products, block.levels, rounded))
+    if block.middle:
+        products += [group.pair_products(group * 0 - block.middle) for group in rounded]
     product = reduce(add, products).floats() * block.scale
     if block.depths is None:
         return product
@@ -50,6 +53,8 @@ def _products(rows: int, tokens: int) -> Any:
                 start = code.mul(index, I64(format.weights))
                 for n, own in enumerate(totals):
                     block = read_block(format, Memory.at(code, row).skip(n, apart), index, halves)
+                    # Put right whichever is shared: a row by the tokens, or a token by the rows.
+                    block = block.plain() if tokens > 1 else block
                     for token, total in enumerate(own):
                         first = code.add(code.mul(I64(token), inputs), start)
                         total.add(_block_times(block, first, *activations))
@@ -97,11 +102,11 @@ def multiply(board: int, job: int, x: Any, blocks: Any, format: int) -> Any:
     (tokens, inputs), (rows, row_bytes) = x.shape, blocks.shape
     if inputs * BYTES[format] != row_bytes * 256:
         raise ValueError("The activations do not fit the matrix.")
-    levels, sums = np.empty((tokens, inputs), np.int16), np.empty((tokens, inputs // 32), F)
+    levels, sums = scratch(tokens, inputs // 2), np.empty((tokens, inputs // 32), F)
     scales, product = np.ones(tokens, F), np.empty((tokens, rows), F)
     is_rounded = format >= FIRST_QUANTIZED
     for token in range(tokens if is_rounded else 0):
-        scales[token] = round_token(x[token], levels[token], sums[token])
+        scales[token] = round_token(x[token], levels[token].view(np.int16), sums[token])
     arguments = (
         format, address(blocks), rows, row_bytes, inputs, tokens,
         address(levels) if is_rounded else address(x), address(sums), address(scales), address(product),

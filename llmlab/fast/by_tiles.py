@@ -6,12 +6,20 @@ import numba
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.fast.addresses import F, address, array_at, keep_alive
+from llmlab.fast.addresses import F, address, aligned, array_at, keep_alive, scratch
 from llmlab.fast.compiling import helper, instructions, task
 from llmlab.fast.crew import CREW
 from llmlab.fast.formats import FIRST_QUANTIZED, HALVES, each_format, read_block
 from llmlab.fast.scalars import round_token
-from llmlab.fast.tiles import ROWS, TOKENS, add_group, float_tile, transpose, whole_tiles
+from llmlab.fast.tiles import (
+    ROWS,
+    TOKENS,
+    add_group,
+    float_tile,
+    scale_tokens,
+    transpose,
+    whole_tiles,
+)
 from llmlab.fast.vectors import Memory, loop
 from llmlab.ops.matrix import Matrix
 
@@ -25,8 +33,8 @@ def multiply(x: Floats, matrix: Matrix, format: int) -> Floats:
     tiles, bands = whole_tiles(tokens) // TOKENS, -(-rows // BAND)
     lanes = inputs // 2 if format >= FIRST_QUANTIZED else inputs
     # For each tile, [32] of each: the activations, the sums of their groups, and their scales.
-    packed = np.empty((tiles, lanes + inputs // 32 + 1, TOKENS), F)
-    product = np.empty((tiles * TOKENS, bands * BAND), F)
+    packed = aligned(tiles, (lanes + inputs // 32 + 1) * TOKENS)
+    product = aligned(tiles * TOKENS, bands * BAND)
     shared = (format, inputs, lanes, packed, packed.strides[0])
     CREW.share(_pack, tiles, *shared, np.ascontiguousarray(x, F), tokens)
     CREW.share(_band, bands, *shared, tiles, matrix.blocks, rows, row_bytes, product)
@@ -39,7 +47,7 @@ def _pack(given: Any, tile: int, tiles: int) -> bool:
     format, inputs, lanes, packed, tile_bytes, x_at, tokens = numba.carray(given, 7)
     x, at = array_at(x_at, (tokens, inputs), F), packed + tile * tile_bytes
     extras = array_at(at + 128 * lanes, (inputs // 32 + 1, TOKENS), F)
-    apart = np.empty((TOKENS, lanes), F)
+    apart = scratch(TOKENS, lanes)
     for t in range(TOKENS):
         token = x[min(tile * TOKENS + t, tokens - 1)]  # the last one fills up the last tile
         if format >= FIRST_QUANTIZED:
@@ -59,7 +67,7 @@ def _unpack(
     """A row's levels go to `to`, and each group's scale and depth to its column of `factors`."""
     for format in each_format(code, number):
         with loop(code, inputs, format.weights) as index:
-            block = read_block(format, Memory.at(code, row), index, halves)
+            block = read_block(format, Memory.at(code, row), index, halves).plain()
             size, groups = 64 if block.scale else 128, len(block.levels)
             for group, levels in enumerate(block.levels):
                 Memory.at(code, to).skip(index, groups * size).write(levels, group * size)
@@ -83,10 +91,7 @@ def _rounded_products(levels: Any, factors: Any, x: int, out: Any) -> None:
         for n in range(0, BAND, ROWS):
             w, own = address(levels) + n * step + 64 * g, address(factors) + 8 * (g * BAND + n)
             add_group(w, step, own, x + 128 * 16 * g, sums + 128 * g, address(out) + 128 * n)
-    scales = array_at(sums + 128 * groups, TOKENS, F)
-    for n in range(BAND):
-        for t in range(TOKENS):
-            out[n, t] *= scales[t]
+    scale_tokens(address(out), BAND, sums + 128 * groups)
 
 
 @task
@@ -94,8 +99,8 @@ def _band(given: Any, band: int, bands: int) -> bool:
     format, inputs, lanes, packed, tile_bytes, tiles, weights, rows, row_bytes, product = (
         numba.carray(given, 10)
     )
-    levels, factors = np.empty((BAND, lanes + 16), F), np.empty((inputs // 32, BAND, 2), F)
-    out, width = np.empty((BAND, TOKENS), F), 4 * BAND * bands
+    levels, factors = scratch(BAND, lanes + 16), np.empty((inputs // 32, BAND, 2), F)
+    out, width = scratch(BAND, TOKENS), 4 * BAND * bands
     for n in range(BAND):
         row = weights + min(band * BAND + n, rows - 1) * row_bytes
         _unpack(format, row, inputs, address(HALVES), address(levels[n]), address(factors[0, n]))

@@ -1,6 +1,6 @@
 """One short reader for each format. `llmlab.quant` has the same layouts in numpy, with comments."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,11 +11,19 @@ Half: TypeAlias = Callable[[int], Vector]  # reads the float16 at an offset, as 
 
 
 class Block(NamedTuple):
-    """weights = scale * levels - depths"""
+    """weights = scale * (levels - middle) - depths"""
 
     levels: list[Vector]  # in groups of 32: int16, or floats if there is no scale
     scale: Vector | None = None
     depths: Vector | None = None  # one for each group
+    middle: int = 0
+    order: Sequence[int] = range(32)  # which weight of its group each lane holds
+
+    def plain(self) -> "Block":
+        """The same weights, in order and with no middle."""
+        lanes = [self.order.index(weight) for weight in range(32)]
+        levels = [group.pick(lanes) - self.middle for group in self.levels]
+        return Block(levels, self.scale, self.depths)
 
 
 def f32(block: Memory, half: Half) -> Block:
@@ -42,12 +50,17 @@ def q8_0(block: Memory, half: Half) -> Block:
 
 
 def q4_0(block: Memory, half: Half) -> Block:
-    return Block([_nibbles(block, 2) - 8], half(0))
+    """Four copies of the bytes, each shifted its own way, put a level in every lane at once."""
+    shifts = [shift for shift in (0, 4, 8, 12) for _ in range(8)]
+    order = [first + 2 * lane for first in (0, 16, 1, 17) for lane in range(8)]
+    levels = block.read(I16, 8, 2).pick([*range(8)] * 4) >> shifts & 15
+    return Block([levels], half(0), middle=8, order=order)
 
 
 def q5_0(block: Memory, half: Half) -> Block:
-    high = block.read(I32, 1, 2).view(BIT, 32).widen(I16)
-    return Block([(_nibbles(block, 6) | high << 4) - 16], half(0))
+    high, low = block.read(I32, 1, 2).view(BIT, 32).widen(I16), block.read(I8, 16, 6)
+    nibbles = low.join(low).widen(I16) >> [0] * 16 + [4] * 16 & 15
+    return Block([nibbles | high << 4], half(0), middle=16)
 
 
 def q4_k(block: Memory, half: Half) -> Block:
@@ -75,12 +88,6 @@ def q6_k(block: Memory, half: Half) -> Block:
 
 def _bytes(block: Memory, offset: int, count: int = 32) -> Vector:
     return block.read(I8, count, offset).widen(I16)
-
-
-def _nibbles(block: Memory, offset: int) -> Vector:
-    """16 bytes hold the first 16 levels in their low halves, and the rest in their high ones."""
-    packed = block.read(I8, 16, offset)
-    return packed.join(packed).widen(I16) >> [0] * 16 + [4] * 16 & 15
 
 
 def _with_depths(block: Memory, half: Half, levels: list[Vector]) -> Block:

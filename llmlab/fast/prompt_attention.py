@@ -6,11 +6,11 @@ import numba
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.fast.addresses import F, address, keep_alive
+from llmlab.fast.addresses import F, address, keep_alive, scratch
 from llmlab.fast.compiling import helper, task
 from llmlab.fast.crew import CREW
 from llmlab.fast.scalars import exp
-from llmlab.fast.tiles import ROWS, TOKENS, float_tile, transpose, whole_tiles
+from llmlab.fast.tiles import ROWS, TOKENS, float_tile, scale_tokens, transpose, whole_tiles
 from llmlab.ops.attention import Scoring
 
 
@@ -32,7 +32,7 @@ def attend(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
 
 @helper
 def _unfinished_softmax(scores: Any, first: int, window: int, cap: Any) -> Any:
-    """In place, down each column of [positions, 32]. Gives the sums to divide by."""
+    """In place, down each column of [positions, 32]. Gives what each has yet to be multiplied by."""
     tops, totals = np.full(TOKENS, -np.inf, F), np.zeros(TOKENS, F)
     for i in range(len(scores)):
         for t in range(TOKENS if cap else 0):
@@ -45,7 +45,7 @@ def _unfinished_softmax(scores: Any, first: int, window: int, cap: Any) -> Any:
         for t in range(len(tops)):
             scores[i, t] = exp(scores[i, t] - tops[t])
             totals[t] += scores[i, t]
-    return totals
+    return F(1) / totals
 
 
 @task
@@ -63,23 +63,21 @@ def _one_head(given: Any, part: int, parts: int) -> bool:
         k + head // group * k_head + start * k_step,
         v + head // group * v_head + start * v_step,
     )
-    queries, scores = np.empty((width, TOKENS), F), np.empty((end - start, TOKENS), F)
-    mixed, place = np.empty((value_width, TOKENS), F), 4 * (tile * TOKENS * heads + head)
+    queries, scores = scratch(width, TOKENS), scratch(end - start, TOKENS)
+    mixed, place = scratch(value_width, TOKENS), 4 * (tile * TOKENS * heads + head)
 
     transpose(q + place * width, 4 * heads * width, TOKENS, width, address(queries), 128)
     for n in range(0, len(scores), ROWS):
         i = min(n, len(scores) - ROWS)  # the last rows overlap, so as not to read past the cache
         float_tile(keys + i * k_step, k_step, 4, width, address(queries), address(scores) + 128 * i)
-    totals = _unfinished_softmax(scores, first - start, window, np.int32(cap).view(F))
+    inverses = _unfinished_softmax(scores, first - start, window, np.int32(cap).view(F))
     for i in range(0, value_width, ROWS):
         float_tile(
             values + 4 * i, 4, v_step, len(scores), address(scores), address(mixed) + 128 * i
         )
-    for i in range(value_width):
-        for t in range(TOKENS):
-            mixed[i, t] /= totals[t]
+    scale_tokens(address(mixed), value_width, address(inverses))
     transpose(
         address(mixed), 128, value_width, TOKENS, out + place * value_width, 4 * heads * value_width
     )
-    keep_alive((queries, scores, mixed))
+    keep_alive((queries, scores, mixed, inverses))
     return True

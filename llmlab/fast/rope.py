@@ -9,11 +9,13 @@ from llmlab.fast.addresses import F
 from llmlab.fast.compiling import INT, STRIDED, TURNS, helper, kernel
 from llmlab.ops.rope import Layout, Turns, rotate_halves, rotate_neighbours
 
+FEW = 12  # tokens. With more, the cost of calling numpy no longer matters
+
 
 def rotate(layout: Layout, q: Floats, k: Floats, turns: Turns) -> tuple[Floats, Floats]:
-    if layout is rotate_neighbours:
+    if len(q) <= FEW and layout is rotate_neighbours:
         return _rotate_both(q, k, turns, 2, 1)
-    if layout is rotate_halves:
+    if len(q) <= FEW and layout is rotate_halves:
         return _rotate_both(q, k, turns, 1, turns.shape[1])
     return layout(q, turns), layout(k, turns)
 

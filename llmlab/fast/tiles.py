@@ -56,6 +56,15 @@ def add_group(code: Any, w: Any, row_step: Any, factors: Any, x: Any, sums: Any,
 
 
 @instructions(numba.void)
+def scale_tokens(code: Any, x: Any, rows: Any, factors: Any) -> None:
+    """x [rows, 32] *= factors [32]"""
+    by = Memory.at(code, factors).read(F32, TOKENS)
+    with loop(code, rows) as n:
+        row = Memory.at(code, x).skip(n, 128)
+        row.write(row.read(F32, TOKENS) * by)
+
+
+@instructions(numba.void)
 def _transpose_16(code: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> None:
     """Four perfect shuffles of 16 rows turn them into columns."""
     rows = [Memory.at(code, source).skip(n, source_step).read(F32, 16) for n in range(16)]

@@ -33,7 +33,8 @@ def soft_cap(x: Floats, cap: float | None) -> Floats:
 
 def softmax(scores: Floats) -> Floats:
     """Scores [..., n] to probabilities that sum to 1 along the last axis."""
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))  # the shift prevents overflow
+    weights = scores - scores.max(axis=-1, keepdims=True)  # the shift prevents overflow
+    np.exp(weights, out=weights)
     weights /= weights.sum(axis=-1, keepdims=True)
     return weights
 
