@@ -31,7 +31,7 @@ def attend(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
 
 @instructions(numba.float32)
 def _dot(code: Any, a: Any, b: Any, width: Any) -> Any:
-    total = Total(code)
+    total = Total(code, F32, 16)
     with loop(code, width, 16) as index:
         left, right = (Memory.at(code, start).skip(index, 64).read(F32, 16) for start in (a, b))
         total.add(left * right)

@@ -11,29 +11,34 @@ from numba.core import cgutils
 from llmlab.fast.addresses import F, address, array_at, keep_alive, scratch
 from llmlab.fast.compiling import BLOCKS, FLOATS, INT, instructions, kernel, task
 from llmlab.fast.crew import hands, share
-from llmlab.fast.formats import FIRST_QUANTIZED, FORMATS, HALVES, Block, each_format, read_block
+from llmlab.fast.formats import (
+    FIRST_QUANTIZED,
+    FORMATS,
+    HALVES,
+    Block,
+    each_format,
+    read_block,
+    reorder,
+)
 from llmlab.fast.scalars import round_token
-from llmlab.fast.vectors import F32, I16, I64, Memory, Total, Vector, loop
+from llmlab.fast.vectors import F32, I16, I64, LANES, Memory, Total, Vector, loop
 
 SHARED_BYTES, PART_BYTES = 2**15, 2**21  # a smaller matrix is not shared; long parts stream best
 BYTES = tuple(256 * f.nbytes // f.weights for f in FORMATS.values())  # for 256 weights
 
 
 def _block_times(block: Block, first: Any, x: Memory, sums: Memory) -> Vector:
-    """16 floats that add up to the block's product with the activations from `first` on."""
-    if block.scale is None:
-        return (block.levels[0] * x.skip(first, 4).read(F32, 32)).halved()
+    """Floats that add up to the block's product with the activations from `first` on."""
+    if block.scales is None:
+        return (block.levels[0] * x.skip(first, 4).read(F32, 32)).folded()
     rounded = [x.skip(first, 2).read(I16, 32, 64 * g) for g in range(len(block.levels))]
-    rounded = [group.pick(block.order) for group in rounded]
-    products = list(map(Vector.pair_products, block.levels, rounded))
-    if block.middle:
-        products += [group.pair_products(group * 0 - block.middle) for group in rounded]
-    product = reduce(add, products).floats() * block.scale
+    products = [both.folded() for both in map(Vector.pair_products, block.levels, rounded)]
     if block.depths is None:
-        return product
+        return reduce(add, products).floats() * block.scales
+    scaled = [product.floats() * block.scales.pick([g]) for g, product in enumerate(products)]
     # A depth is the same for its whole group, so it needs only the sum of the group's activations.
     lowered = block.depths * sums.skip(x.code.udiv(first, I64(32)), 4).read(F32, 8)
-    return product - lowered.padded()
+    return reduce(add, scaled) - lowered.padded(LANES)
 
 
 def _products(rows: int, tokens: int) -> Any:
@@ -53,8 +58,6 @@ def _products(rows: int, tokens: int) -> Any:
                 start = code.mul(index, I64(format.weights))
                 for n, own in enumerate(totals):
                     block = read_block(format, Memory.at(code, row).skip(n, apart), index, halves)
-                    # Put right whichever is shared: a row by the tokens, or a token by the rows.
-                    block = block.plain() if tokens > 1 else block
                     for token, total in enumerate(own):
                         first = code.add(code.mul(I64(token), inputs), start)
                         total.add(_block_times(block, first, *activations))
@@ -107,6 +110,7 @@ def multiply(board: int, job: int, x: Any, blocks: Any, format: int) -> Any:
     is_rounded = format >= FIRST_QUANTIZED
     for token in range(tokens if is_rounded else 0):
         scales[token] = round_token(x[token], levels[token].view(np.int16), sums[token])
+        reorder(format, address(levels[token]), inputs)
     arguments = (
         format, address(blocks), rows, row_bytes, inputs, tokens,
         address(levels) if is_rounded else address(x), address(sums), address(scales), address(product),

@@ -9,7 +9,7 @@ from llmlab.arrays import Floats
 from llmlab.fast.addresses import F, address, aligned, array_at, keep_alive, scratch
 from llmlab.fast.compiling import helper, instructions, task
 from llmlab.fast.crew import CREW
-from llmlab.fast.formats import FIRST_QUANTIZED, HALVES, each_format, read_block
+from llmlab.fast.formats import FIRST_QUANTIZED, HALVES, each_format, read_block, reorder
 from llmlab.fast.scalars import round_token
 from llmlab.fast.tiles import (
     ROWS,
@@ -52,6 +52,7 @@ def _pack(given: Any, tile: int, tiles: int) -> bool:
         token = x[min(tile * TOKENS + t, tokens - 1)]  # the last one fills up the last tile
         if format >= FIRST_QUANTIZED:
             extras[-1, t] = round_token(token, apart[t].view(np.int16), extras[:-1, t])
+            reorder(format, address(apart[t]), inputs)
         else:
             for i in range(inputs):
                 apart[t, i] = token[i]
@@ -67,19 +68,18 @@ def _unpack(
     """A row's levels go to `to`, and each group's scale and depth to its column of `factors`."""
     for format in each_format(code, number):
         with loop(code, inputs, format.weights) as index:
-            block = read_block(format, Memory.at(code, row), index, halves).plain()
-            size, groups = 64 if block.scale else 128, len(block.levels)
+            block = read_block(format, Memory.at(code, row), index, halves)
+            size, groups = 64 if block.scales else 128, len(block.levels)
             for group, levels in enumerate(block.levels):
                 Memory.at(code, to).skip(index, groups * size).write(levels, group * size)
-                if block.scale:
+                if block.scales:
                     both = (
-                        block.scale.join(block.depths.pick([group]))
+                        block.scales.pick([group, groups + group], block.depths)
                         if block.depths
-                        else block.scale.padded()
+                        else block.scales.padded(2)
                     )
-                    Memory.at(code, factors).skip(index, groups * 8 * BAND).write(
-                        both, group * 8 * BAND
-                    )
+                    own = Memory.at(code, factors).skip(index, groups * 8 * BAND)
+                    own.write(both, group * 8 * BAND)
 
 
 @helper

@@ -3,27 +3,28 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import numba
 import numpy as np
+from llvmlite import ir
 
-from llmlab.fast.vectors import BIT, F32, I8, I16, I32, I64, Memory, Vector
+from llmlab.fast.compiling import instructions
+from llmlab.fast.vectors import F32, FEATURES, I8, I16, I32, I64, Memory, Vector, loop
 
 Half: TypeAlias = Callable[[int], Vector]  # reads the float16 at an offset, as one float32
 
 
+# Which weight of its group each lane holds. A reader leaves them as they come out most cheaply.
+IN_ORDER = range(32)
+EVEN_THEN_ODD = [*range(0, 32, 2), *range(1, 32, 2)]
+BY_NIBBLE = [first + 2 * lane for first in (0, 16, 1, 17) for lane in range(8)]
+
+
 class Block(NamedTuple):
-    """weights = scale * (levels - middle) - depths"""
+    """weights = scales * levels - depths"""
 
-    levels: list[Vector]  # in groups of 32: int16, or floats if there is no scale
-    scale: Vector | None = None
+    levels: list[Vector]  # in groups of 32: int16, or floats if there are no scales
+    scales: Vector | None = None  # one for each group, or one for them all
     depths: Vector | None = None  # one for each group
-    middle: int = 0
-    order: Sequence[int] = range(32)  # which weight of its group each lane holds
-
-    def plain(self) -> "Block":
-        """The same weights, in order and with no middle."""
-        lanes = [self.order.index(weight) for weight in range(32)]
-        levels = [group.pick(lanes) - self.middle for group in self.levels]
-        return Block(levels, self.scale, self.depths)
 
 
 def f32(block: Memory, half: Half) -> Block:
@@ -36,7 +37,9 @@ def bf16(block: Memory, half: Half) -> Block:
 
 
 def f16(block: Memory, half: Half) -> Block:
-    """By moving bits, since not every processor has an instruction for it."""
+    if "+f16c" in FEATURES or "+fp-armv8" in FEATURES:
+        return Block([block.read(ir.HalfType(), 32).floats()])
+    # This processor has no instruction for it, so the bits are moved by hand.
     bits = block.read(I16, 32).widen(I32)
     size = bits & 0x7FFF
     usual = (size << 13) + ((127 - 15) << 23)  # the exponent's bias changes from 15 to 127
@@ -50,65 +53,64 @@ def q8_0(block: Memory, half: Half) -> Block:
 
 
 def q4_0(block: Memory, half: Half) -> Block:
-    """Four copies of the bytes, each shifted its own way, put a level in every lane at once."""
-    shifts = [shift for shift in (0, 4, 8, 12) for _ in range(8)]
-    order = [first + 2 * lane for first in (0, 16, 1, 17) for lane in range(8)]
-    levels = block.read(I16, 8, 2).pick([*range(8)] * 4) >> shifts & 15
-    return Block([levels], half(0), middle=8, order=order)
+    return Block([_nibbles(block, 2) - 8], half(0))
 
 
 def q5_0(block: Memory, half: Half) -> Block:
-    high, low = block.read(I32, 1, 2).view(BIT, 32).widen(I16), block.read(I8, 16, 6)
-    nibbles = low.join(low).widen(I16) >> [0] * 16 + [4] * 16 & 15
-    return Block([nibbles | high << 4], half(0), middle=16)
+    high = block.read(I16, 2, 2).pick(weight // 16 for weight in BY_NIBBLE)
+    low, own_bit = _nibbles(block, 6), [1 << weight % 16 for weight in BY_NIBBLE]
+    return Block([(high & own_bit).where_zero(low - 16, low)], half(0))
 
 
 def q4_k(block: Memory, half: Half) -> Block:
-    runs = [_bytes(block, 16 + 32 * run) for run in range(4)]
-    return _with_depths(block, half, [run >> shift & 15 for run in runs for shift in (0, 4)])
+    levels = [_bits(block, 16 + 32 * (g // 2), 4 * (g % 2)) & 15 for g in range(8)]
+    return _with_depths(block, half, levels)
 
 
 def q5_k(block: Memory, half: Half) -> Block:
-    high, runs = _bytes(block, 16), [_bytes(block, 48 + 32 * run) for run in range(4)]
-    levels = [runs[g // 2] >> 4 * (g % 2) & 15 | (high >> g & 1) << 4 for g in range(8)]
-    return _with_depths(block, half, levels)
+    low = [_bits(block, 48 + 32 * (g // 2), 4 * (g % 2)) & 15 for g in range(8)]
+    return _with_depths(block, half, [low[g] | (_bits(block, 16, g) & 1) << 4 for g in range(8)])
 
 
 def q6_k(block: Memory, half: Half) -> Block:
     multipliers, levels = block.read(I8, 16, 192).widen(I16, signed=True), []
     for group in range(8):
         part, place = divmod(group, 4)
-        low = _bytes(block, 64 * part + 32 * (place % 2)) >> 4 * (place // 2) & 15
-        high = _bytes(block, 128 + 32 * part) >> 2 * place & 3
-        levels.append(
-            ((low | high << 4) - 32) * multipliers.pick([2 * group] * 16 + [2 * group + 1] * 16)
-        )
+        low = _bits(block, 64 * part + 32 * (place % 2), 4 * (place // 2)) & 15
+        high = _bits(block, 128 + 32 * part, 2 * place) & 3
+        own = multipliers.pick(2 * group + weight // 16 for weight in EVEN_THEN_ODD)
+        levels.append(((low | high << 4) - 32) * own)
     return Block(levels, half(208))
 
 
-def _bytes(block: Memory, offset: int, count: int = 32) -> Vector:
-    return block.read(I8, count, offset).widen(I16)
+def _nibbles(block: Memory, offset: int) -> Vector:
+    """Four copies of 16 bytes, each shifted its own way, put a level in every lane at once."""
+    shifts = [shift for shift in (0, 4, 8, 12) for _ in range(8)]
+    return block.read(I16, 8, offset).pick([*range(8)] * 4) >> shifts & 15
+
+
+def _bits(block: Memory, offset: int, first: int) -> Vector:
+    """The bits of 32 bytes from `first` up, with rubbish above them."""
+    pairs = block.read(I16, 16, offset)
+    return pairs.join(pairs) >> [first] * 16 + [first + 8] * 16
 
 
 def _with_depths(block: Memory, half: Half, levels: list[Vector]) -> Block:
     """Twelve bytes hold eight multipliers of six bits for the scale, and eight for the depth."""
-    packed = _bytes(block, 4, 16)
-    low = packed.pick([0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 8, 9, 10, 11])
-    low = low >> [0] * 12 + [4] * 4 & ([63] * 4 + [15] * 4) * 2
-    high = packed.pick([0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2) >> 2 & ([0] * 4 + [48] * 4) * 2
-    sixes = low | high
-    depths = sixes.pick(range(8, 16)).widen(I32).floats() * half(2)
-    # The two minus signs cancel. LLVM finds the one-step `pair_products` only for signed levels.
-    multipliers = sixes * -1
-    return Block(
-        [level * multipliers.pick([g]) for g, level in enumerate(levels)], half(0) * -1, depths
-    )
+    packed, sixes = block.read(I8, 16, 4), []
+    for first, shift in ((0, 0), (4, 4)):
+        own = [*range(first, first + 4)]
+        low = packed.pick([*own, 8, 9, 10, 11]).widen(I32) >> [0] * 4 + [shift] * 4
+        high = packed.pick(own * 2).widen(I32) >> 2 & [0] * 4 + [48] * 4
+        sixes.append((low & [63] * 4 + [15] * 4 | high).floats())
+    return Block(levels, sixes[0] * half(0), sixes[1] * half(2))
 
 
 class Format(NamedTuple):
     read: Callable[[Memory, Half], Block]
     weights: int  # in a block
     nbytes: int
+    order: Sequence[int] = IN_ORDER
 
 
 FORMATS = {
@@ -116,11 +118,11 @@ FORMATS = {
     "F16": Format(f16, 32, 64),
     "BF16": Format(bf16, 32, 64),
     "Q8_0": Format(q8_0, 32, 34),
-    "Q4_0": Format(q4_0, 32, 18),
-    "Q5_0": Format(q5_0, 32, 22),
-    "Q4_K": Format(q4_k, 256, 144),
-    "Q5_K": Format(q5_k, 256, 176),
-    "Q6_K": Format(q6_k, 256, 210),
+    "Q4_0": Format(q4_0, 32, 18, BY_NIBBLE),
+    "Q5_0": Format(q5_0, 32, 22, BY_NIBBLE),
+    "Q4_K": Format(q4_k, 256, 144, EVEN_THEN_ODD),
+    "Q5_K": Format(q5_k, 256, 176, EVEN_THEN_ODD),
+    "Q6_K": Format(q6_k, 256, 210, EVEN_THEN_ODD),
 }
 NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # compiled code takes no names
 FIRST_QUANTIZED = NUMBERS["Q8_0"]
@@ -146,3 +148,12 @@ def read_block(format: Format, row: Memory, index: Any, halves: Any) -> Block:
         return Memory.at(row.code, halves).skip(bits, 4).read(F32, 1)
 
     return format.read(block, half)
+
+
+@instructions(numba.void)
+def reorder(code: Any, number: Any, rounded: Any, count: Any) -> None:
+    """Put int16 activations in the order in which this format's reader gives the weights."""
+    for format in each_format(code, number):
+        with loop(code, count, 32) as index:
+            group = Memory.at(code, rounded).skip(index, 64)
+            group.write(group.read(I16, 32).pick(format.order))

@@ -7,14 +7,12 @@ tokens in one step. Everything that is 32 wide here is 128 bytes.
 from typing import Any
 
 import numba
-from numba.core.registry import cpu_target
 
 from llmlab.fast.compiling import helper, instructions
-from llmlab.fast.vectors import F32, I16, I32, I64, Memory, Total, loop
+from llmlab.fast.vectors import F32, I16, I32, I64, LANES, Memory, Total, loop
 
 TOKENS = 32
-# As many as there are registers for.
-ROWS = 8 if "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2] else 2
+ROWS = 8 if LANES == 16 else 2  # as many as there are registers for
 
 
 def whole_tiles(count: int) -> int:

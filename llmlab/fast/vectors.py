@@ -12,9 +12,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
-BIT, I8, I16, I32, I64, F32 = *map(ir.IntType, (1, 8, 16, 32, 64)), ir.FloatType()
+I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 _FLAGS = ("reassoc", "contract")
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+LANES = 16 if "+avx512bw" in FEATURES else 8  # floats in a register. It changes only the speed
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,18 @@ class Vector:
     def join(self, more: "Vector") -> "Vector":
         return self.pick(range(2 * len(self)), more)
 
-    def padded(self) -> "Vector":
-        """With as many zeros after it."""
-        return self.join(self._new(self._like(0)))
+    def padded(self, count: int) -> "Vector":
+        """With zeros after it, up to `count`."""
+        return self.pick([min(i, len(self)) for i in range(count)], self._new(self._like(0)))
 
     def widen(self, type: Any, signed: bool = False) -> "Vector":
         extend = self.code.sext if signed else self.code.zext
         return self._new(extend(self.value, ir.VectorType(type, len(self))))
 
     def floats(self) -> "Vector":
-        return self._new(self.code.sitofp(self.value, ir.VectorType(F32, len(self))))
+        is_whole = isinstance(self.value.type.element, ir.IntType)
+        convert = self.code.sitofp if is_whole else self.code.fpext
+        return self._new(convert(self.value, ir.VectorType(F32, len(self))))
 
     def view(self, type: Any, count: int | None = None) -> "Vector":
         """The same bits, read as another type."""
@@ -74,15 +79,15 @@ class Vector:
         products = self.widen(I32, signed=True) * other.widen(I32, signed=True)
         return products.pick(range(0, len(self), 2)) + products.pick(range(1, len(self), 2))
 
-    def halved(self) -> "Vector":
-        """The two halves, added together."""
+    def folded(self, count: int = LANES) -> "Vector":
+        """Its halves added together, again and again, until `count` numbers are left."""
+        if len(self) <= count:
+            return self
         half = len(self) // 2
-        return self.pick(range(half)) + self.pick(range(half, 2 * half))
+        return (self.pick(range(half)) + self.pick(range(half, 2 * half))).folded(count)
 
     def sum(self) -> Any:
-        return (
-            self.halved().sum() if len(self) > 1 else self.code.extract_element(self.value, I32(0))
-        )
+        return self.code.extract_element(self.folded(1).value, I32(0))
 
     def _like(self, other: Any) -> Any:
         if isinstance(other, Vector):
@@ -131,7 +136,7 @@ class Memory:
 class Total:
     """A vector that a loop adds to. It starts at zero."""
 
-    def __init__(self, code: Any, type: Any = F32, lanes: int = 16) -> None:
+    def __init__(self, code: Any, type: Any = F32, lanes: int = LANES) -> None:
         self._code, zeros = code, ir.Constant(ir.VectorType(type, lanes), None)
         self._place = cgutils.alloca_once_value(code, zeros)
 
