@@ -1,5 +1,6 @@
 """An engine in a process of its own, so that it has its own peak memory and no threads in common."""
 
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -37,6 +38,8 @@ class Apart:
 
 
 def _start(make: Callable[[], Engine]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it at once, with no traceback
+
     def watch() -> None:
         while _peak():
             time.sleep(0.1)

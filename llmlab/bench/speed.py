@@ -3,8 +3,10 @@
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from concurrent.futures import BrokenExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -16,6 +18,7 @@ from llmlab.bench.apart import Apart
 from llmlab.bench.engines import N_CTX, Engine, LlamaCpp, LLMLab, Transformers
 from llmlab.bench.measure import Result, race
 from llmlab.engine.loading import load
+from llmlab.errors import LLMLabWarning
 from llmlab.ops.kernels import thread_count
 from llmlab.sources.cache_folder import cache_folder
 from llmlab.sources.locate import DEFAULT_REPO, default_model
@@ -66,6 +69,11 @@ def of_file(
 ) -> Iterator[Result]:
     most = min(load(path).trained_length, N_CTX)
     fitting = [work for work in works if work.tokens + (work.depth or 0) < most]
+    if others := [work.name for work in works if work not in fitting]:
+        message = (
+            f"The model takes only {most:,} tokens, so these are left out: {'; '.join(others)}."
+        )
+        warnings.warn(message, LLMLabWarning, stacklevel=2)
     theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
     yield from _beside(label, partial(LLMLab, path, kernels), "llama.cpp", theirs, fitting)
     yield _first_token(label, path, kernels, bool(theirs))
@@ -81,8 +89,10 @@ def _beside(
     """The best of a few turns each. They alternate, so that a busy moment hits both alike."""
     with ExitStack() as stack:
         engines = [stack.enter_context(Apart(ours))]
-        with suppress(ValueError):  # a peer that refuses the file is left out
+        try:
             engines += [stack.enter_context(Apart(theirs))] if theirs else []
+        except (ValueError, OSError, BrokenExecutor) as error:
+            warnings.warn(f"{peer} is left out: {error!s:.200}", LLMLabWarning, stacklevel=2)
         results = {}
         for work in works:
             turns = [[_speed(engine, work) for engine in engines] for _ in range(TURNS)]
@@ -111,7 +121,6 @@ def _first_token(label: str, path: Path, kernels: str, has_peer: bool) -> Result
         )
 
     ours = python("-m", "llmlab", "run", "-p", "Hello", "-n", "1", "--kernels", kernels, "-m")
-    theirs = python(
-        "-c", "import sys, llama_cpp; llama_cpp.Llama(sys.argv[1])('Hello', max_tokens=1)"
-    )
+    llama = f"llama_cpp.Llama(sys.argv[1], n_threads={thread_count()}, n_threads_batch={thread_count()})"
+    theirs = python("-c", f"import sys, llama_cpp; {llama}('Hello', max_tokens=1)")
     return race(f"{label}: first token", ours, "llama.cpp", theirs if has_peer else None, turns=2)

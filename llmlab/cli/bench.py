@@ -33,11 +33,13 @@ def main(args: argparse.Namespace) -> None:
     if args.json:
         rows = [asdict(result) | {"ratio": result.ratio} for result in results]
         return show_json({"machine": described, "results": rows})
-    heading = ("", "llmlab", "peer", "", "llmlab is better by")
+    heading = ("", "llmlab", "peer", "which is", "ratio (above 1, llmlab leads)")
     return show(f"{described}\n\n{table([heading, *(result.row() for result in results)])}")
 
 
 def _results(args: argparse.Namespace) -> Iterator[Result]:
+    if args.large and (args.only or args.source or args.model):
+        raise InputError("--large has its own model and parts. Give it alone.")
     if args.large:
         yield from speed.large(args.kernels)
         return
@@ -46,7 +48,9 @@ def _results(args: argparse.Namespace) -> Iterator[Result]:
         raise InputError("bench needs a GGUF file on this machine. Convert or download it first.")
     if "speed" in parts and not (args.source or args.model):
         yield from speed.usual(args.kernels)
-    elif "speed" in parts and model.file.tensors:
+    elif "speed" in parts and not model.file.tensors:
+        tell("The file has no weights, so its speed is left out.")
+    elif "speed" in parts:
         yield from speed.of_file(path.name, path, args.kernels)
     others = {
         "reading": lambda: reading.run(model, path),

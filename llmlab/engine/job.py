@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from llmlab.engine.cache_use import CacheUse, Cause
+from llmlab.engine.kernels import name_in_use
 from llmlab.engine.lane import Lane
 from llmlab.engine.pool import Pool
 from llmlab.engine.prompt import Prompt
@@ -107,7 +108,7 @@ class Job:
             steps=tuple(reply.steps),
             request=self.request,
             model_name=pool.model.name,
-            kernels=pool.model.kernels.name,
+            kernels=name_in_use(pool.model.kernels_name),
             cache_type=pool.cache_type,
             slot_lengths=tuple(len(slot.cache) for slot in pool.slots),
             seconds=self.seconds,

@@ -21,7 +21,11 @@ PART_POSITIONS, MOST_PARTS = 24, 16
 
 def attend(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
     """As in `llmlab.ops.attention`."""
-    if (q.shape[2] | v.shape[2]) % 16 or not k.strides[2] == v.strides[2] == 4:
+    if (
+        (q.shape[2] | v.shape[2]) % 16
+        or q.shape[1] % len(k)
+        or not k.strides[2] == v.strides[2] == 4
+    ):
         return reference.attend(q, k, v, scoring)
     if len(q) > FEW:
         return prompt_attention.attend(q, k, v, scoring)

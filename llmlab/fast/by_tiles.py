@@ -20,7 +20,7 @@ from llmlab.fast.tiles import (
     transpose,
     whole_tiles,
 )
-from llmlab.fast.vectors import Memory, loop
+from llmlab.fast.vectors import Memory, Vector, loop
 from llmlab.ops.matrix import Matrix
 
 BAND = 32  # rows
@@ -69,17 +69,16 @@ def _unpack(
     for format in each_format(code, number):
         with loop(code, inputs, format.weights) as index:
             block = read_block(format, Memory.at(code, row), index, halves)
-            size, groups = 64 if block.scales else 128, len(block.levels)
+            size, groups = 128 if block.scales is None else 64, len(block.levels)
             for group, levels in enumerate(block.levels):
                 Memory.at(code, to).skip(index, groups * size).write(levels, group * size)
-                if block.scales:
-                    both = (
-                        block.scales.pick([group, groups + group], block.depths)
-                        if block.depths
-                        else block.scales.padded(2)
-                    )
+                if block.scales is not None:
                     own = Memory.at(code, factors).skip(index, groups * 8 * BAND)
-                    own.write(both, group * 8 * BAND)
+                    own.write(_scale_and_depth(block.scales, block.depths, group), group * 8 * BAND)
+
+
+def _scale_and_depth(scales: Vector, depths: Vector | None, group: int) -> Vector:
+    return scales.padded(2) if depths is None else scales.pick([group, len(scales) + group], depths)
 
 
 @helper

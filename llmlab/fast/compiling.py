@@ -12,6 +12,9 @@ import numba
 from numba.core import event
 from numba.extending import intrinsic
 
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set, and these kernels cannot run as plain Python")
+
 # numba notices a change to a kernel's own file, but not to the helpers that are compiled into it.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
@@ -53,6 +56,21 @@ def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
     """A function that Python calls, with arguments of these types."""
     compile = numba.njit([arguments], cache=True, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
     return lambda function: _cached(compile, function)
+
+
+def interruptible(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """For a kernel that gives a tuple. If Ctrl-C comes while numba builds that, it hides it."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return kernel(*arguments)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:  # once for each item
+                cause = cause.__cause__
+            raise cause from None
+
+    return call
 
 
 def task(function: Callable[[Any, int, int], bool]) -> Any:

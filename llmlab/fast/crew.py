@@ -141,8 +141,9 @@ class Crew:
 
     def _close(self) -> None:
         self._board[CLOSED] = 1
-        self.board()
-        for thread in self._threads:
+        for alarm in self._asleep:
+            alarm.release()
+        for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join(1)
 
 

@@ -86,24 +86,26 @@ def q6_k(block: Memory, half: Half) -> Block:
 def _nibbles(block: Memory, offset: int) -> Vector:
     """Four copies of 16 bytes, each shifted its own way, put a level in every lane at once."""
     shifts = [shift for shift in (0, 4, 8, 12) for _ in range(8)]
-    return block.read(I16, 8, offset).pick([*range(8)] * 4) >> shifts & 15
+    return (block.read(I16, 8, offset).pick([*range(8)] * 4) >> shifts) & 15
 
 
 def _bits(block: Memory, offset: int, first: int) -> Vector:
     """The bits of 32 bytes from `first` up, with rubbish above them."""
     pairs = block.read(I16, 16, offset)
-    return pairs.join(pairs) >> [first] * 16 + [first + 8] * 16
+    return pairs.join(pairs) >> ([first] * 16 + [first + 8] * 16)
 
 
 def _with_depths(block: Memory, half: Half, levels: list[Vector]) -> Block:
     """Twelve bytes hold eight multipliers of six bits for the scale, and eight for the depth."""
-    packed, sixes = block.read(I8, 16, 4), []
-    for first, shift in ((0, 0), (4, 4)):
-        own = [*range(first, first + 4)]
-        low = packed.pick([*own, 8, 9, 10, 11]).widen(I32) >> [0] * 4 + [shift] * 4
-        high = packed.pick(own * 2).widen(I32) >> 2 & [0] * 4 + [48] * 4
-        sixes.append((low & [63] * 4 + [15] * 4 | high).floats())
-    return Block(levels, sixes[0] * half(0), sixes[1] * half(2))
+    packed = block.read(I8, 16, 4)
+
+    def sixes(bytes: list[int], shift: int) -> Vector:
+        """Four fill the low bits of `bytes`. The others are a nibble, below those bytes' top bits."""
+        low = packed.pick([*bytes, 8, 9, 10, 11]).widen(I32) >> ([0] * 4 + [shift] * 4)
+        top = (packed.pick(bytes * 2).widen(I32) >> 2) & ([0] * 4 + [48] * 4)
+        return ((low & ([63] * 4 + [15] * 4)) | top).floats()
+
+    return Block(levels, sixes([0, 1, 2, 3], 0) * half(0), sixes([4, 5, 6, 7], 4) * half(2))
 
 
 class Format(NamedTuple):

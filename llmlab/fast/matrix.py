@@ -8,7 +8,7 @@ from llmlab.arrays import Floats
 from llmlab.fast import by_tiles
 from llmlab.fast.addresses import F
 from llmlab.fast.by_rows import SOME_ROWS, multiply
-from llmlab.fast.compiling import BLOCKS, FLOATS, INT, THREE, WRITABLE, kernel
+from llmlab.fast.compiling import BLOCKS, FLOATS, INT, THREE, WRITABLE, interruptible, kernel
 from llmlab.fast.crew import CREW
 from llmlab.fast.formats import NUMBERS
 from llmlab.fast.scalars import exp
@@ -17,36 +17,42 @@ from llmlab.ops.activations import Activation, silu
 from llmlab.ops.matrix import Matrix
 
 FEW = 12  # tokens. With more, tiles are quicker, even part empty
-_format = NUMBERS.get  # None if there is no kernel for it
+
+
+def _format(matrix: Matrix) -> int | None:
+    """None if there is no kernel for it."""
+    fits = matrix.inputs % 32 == 0 and matrix.blocks.flags.c_contiguous
+    return NUMBERS.get(matrix.type) if fits else None
 
 
 def matmul(x: Floats, matrix: Matrix) -> Floats:
     """[tokens, inputs] -> [tokens, outputs]"""
-    if (format := _format(matrix.type)) is None or matrix.inputs % 32:
+    if (format := _format(matrix)) is None:
         return reference.matmul(x, matrix)
     if len(x) > FEW:
         return by_tiles.multiply(x, matrix, format)
-    return multiply(CREW.board(), SOME_ROWS, np.ascontiguousarray(x), matrix.blocks, format)
+    return multiply(CREW.board(), SOME_ROWS, np.ascontiguousarray(x, F), matrix.blocks, format)
 
 
 def matmuls(x: Floats, q: Matrix, k: Matrix, v: Matrix) -> tuple[Floats, Floats, Floats]:
-    formats = (_format(q.type), _format(k.type), _format(v.type))
-    if len(x) > FEW or q.inputs % 32 or None in formats:
+    formats = (_format(q), _format(k), _format(v))
+    if len(x) > FEW or None in formats:
         return matmul(x, q), matmul(x, k), matmul(x, v)
-    x = np.ascontiguousarray(x)
+    x = np.ascontiguousarray(x, F)
     return _multiply_three(CREW.board(), SOME_ROWS, x, q.blocks, k.blocks, v.blocks, formats)
 
 
 def gated(x: Floats, gate: Matrix, up: Matrix, down: Matrix, activation: Activation) -> Floats:
     if activation is not silu:
         return matmul(activation(matmul(x, gate)) * matmul(x, up), down)
-    formats = (_format(gate.type), _format(up.type), _format(down.type))
-    if len(x) > FEW or (gate.inputs | down.inputs) % 32 or None in formats:
+    formats = (_format(gate), _format(up), _format(down))
+    if len(x) > FEW or None in formats:
         return matmul(_silu_times(matmul(x, gate), matmul(x, up)), down)
-    x = np.ascontiguousarray(x)
+    x = np.ascontiguousarray(x, F)
     return _swiglu(CREW.board(), SOME_ROWS, x, gate.blocks, up.blocks, down.blocks, formats)
 
 
+@interruptible
 @kernel(INT, INT, FLOATS[2], BLOCKS, BLOCKS, BLOCKS, THREE)
 def _multiply_three(board: int, job: int, x: Any, q: Any, k: Any, v: Any, formats: Any) -> Any:
     return (

@@ -11,8 +11,8 @@ from llmlab.ops import norms as reference
 
 
 def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
-    if x.ndim == 2 and x.flags.c_contiguous and weight.ndim == 1:
-        return _rms_norm(x, weight, epsilon)
+    if x.ndim == 2 and weight.shape == x.shape[1:]:
+        return _rms_norm(np.ascontiguousarray(x, F), weight, epsilon)
     return reference.rms_norm(x, weight, epsilon)
 
 

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -7,7 +8,6 @@ import pytest
 
 import llmlab
 from llmlab.bench.reading import ordinary_text
-from llmlab.engine.kernels import find_kernels
 from llmlab.transformer.batch import Feed
 from tests import peers, tiny
 
@@ -61,10 +61,36 @@ def test_without_numba_auto_is_numpy_and_asking_for_it_says_how(tiny_path):
         "llmlab.load(sys.argv[1], kernels='numba')"
     )
     done = subprocess.run([sys.executable, "-c", code, tiny_path], capture_output=True, text=True)
-    assert (done.stdout, 'pip install "llmlab[fast]"' in done.stderr) == ("numpy\n", True)
+    assert (done.stdout, 'pip install ".[fast]"' in done.stderr) == ("numpy\n", True)
 
 
-def test_a_numba_that_does_not_import_is_a_warning(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llmlab.fast", None)
-    with pytest.warns(llmlab.LLMLabWarning, match="numpy is used"):
-        assert find_kernels.__wrapped__("auto").name == "numpy"
+def python(code, *arguments, **environment):
+    command = [sys.executable, "-c", f"import signal, sys, llmlab\n{code}", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.mark.parametrize("setting", [{"NUMBA_DISABLE_JIT": "1"}, {"NUMBA_NUM_THREADS": "0"}])
+def test_a_numba_that_does_not_work_is_a_warning(tiny_path, setting):
+    code = "print(llmlab.Context(llmlab.load(sys.argv[1])).complete('a', max_tokens=1).kernels)"
+    done = python(code, tiny_path, **setting)
+    assert (done.stdout, "For now, numpy is used" in done.stderr) == ("numpy\n", True)
+
+
+def test_ctrl_c_while_loading_or_generating_is_only_that(tiny_path):
+    code = """
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+context = llmlab.Context(llmlab.load(sys.argv[1]))
+for delay in [0.1, 0.2] + [0.003 + n / 20_000 for n in range(150)]:
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while True:
+            context.complete("a", ignore_eos=True)
+    except KeyboardInterrupt:
+        pass
+    if delay == 0.2:
+        context.model.kernels
+print(context.complete("a", max_tokens=2).kernels)
+"""
+    assert python(code, tiny_path).stdout == "numba\n"

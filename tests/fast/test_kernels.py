@@ -49,8 +49,9 @@ def assert_close(ours, twin, tolerance=1e-5):
 def test_matmul(fast, type, rows, tokens):
     x, weights = normal(tokens, 512), matrix(type, rows, 512)
     twin = ROUNDING if type in QUANTIZED else NUMPY
-    assert_close(fast.matmul(x, weights), twin.matmul(x, weights), 3e-5)
-    assert "kept" not in vars(weights) or weights.budget.left == 0
+    ours = fast.matmul(x, weights)
+    assert "kept" not in vars(weights)  # so numpy had no part in it
+    assert_close(ours, twin.matmul(x, weights), 3e-5)
 
 
 @pytest.mark.parametrize("type", FLOATS + QUANTIZED)
@@ -84,6 +85,26 @@ def test_the_largest_sums_do_not_overflow(fast, type):
     blocks = quantize(np.full((4, 256), -1.0), type)
     x, weights = np.full((1, 256), 3, "f4"), Matrix(blocks, type, 256, Budget(0))
     assert_close(fast.matmul(x, weights), NUMPY.matmul(x, weights))
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 20])
+def test_nor_does_the_very_largest_which_no_encoder_writes(fast, tokens):
+    blocks = np.zeros((4, 210), "u1")  # every level is -32, and every multiplier -128
+    blocks[:, 192:208], blocks[:, 208:] = 128, np.ones(1, "f2").view("u1")
+    x, weights = np.full((tokens, 256), 3, "f4"), Matrix(blocks, "Q6_K", 256, Budget(0))
+    assert_close(fast.matmul(x, weights), NUMPY.matmul(x, weights))
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_arrays_that_the_decoder_never_makes(fast, tokens):
+    x, every_other = normal(tokens, 64), matrix("F16", 40, 64).part(slice(None, None, 2))
+    assert_close(fast.matmul(x, every_other), NUMPY.matmul(x, every_other))
+    whole = matrix("F16", 40, 64)
+    assert_close(fast.matmul(x.astype("f8"), whole), NUMPY.matmul(x, whole))
+    with pytest.raises(ValueError, match="broadcast"):
+        fast.rms_norm(x, normal(65), 1e-5)
+    with pytest.raises(ValueError, match=r"reshape|mismatch"):
+        fast.attend(normal(tokens, 5, 16), normal(3, 20, 16), normal(3, 20, 16), Scoring(1.0))
 
 
 def test_zeros_and_nan_in_the_activations(fast):
