@@ -10,18 +10,22 @@ if TYPE_CHECKING:
     from llmlab import gguf, quant
     from llmlab.doctor.diagnosis import diagnose
     from llmlab.engine.context import Context
+    from llmlab.engine.diff import diff
     from llmlab.engine.loading import load
     from llmlab.engine.model import Model
     from llmlab.engine.prompt import Prompt
+    from llmlab.engine.remote.client import connect
     from llmlab.engine.run import Run
     from llmlab.experiments.comparison import compare
-    from llmlab.experiments.diff import diff
     from llmlab.experiments.perplexity import perplexity
+    from llmlab.experiments.sweep import sweep
     from llmlab.experiments.templates import compare_templates
     from llmlab.sampling.settings import Sampling
+    from llmlab.server.launch import serve
     from llmlab.sources.conversion import convert
     from llmlab.sources.quantization.quantizer import quantize_model
     from llmlab.templates.template import Template
+    from llmlab.views.sweep import plot
     from llmlab.widgets import explore
 
 __all__ = [
@@ -35,6 +39,7 @@ __all__ = [
     "Template",
     "compare",
     "compare_templates",
+    "connect",
     "convert",
     "diagnose",
     "diff",
@@ -42,8 +47,11 @@ __all__ = [
     "gguf",
     "load",
     "perplexity",
+    "plot",
     "quant",
     "quantize_model",
+    "serve",
+    "sweep",
 ]
 
 # A name's module is imported when the name is first used, so that each command starts quickly.
@@ -57,9 +65,13 @@ _HOMES = {
     "compare": "experiments.comparison",
     "compare_templates": "experiments.templates",
     "diagnose": "doctor.diagnosis",
-    "diff": "experiments.diff",
+    "diff": "engine.diff",
     "convert": "sources.conversion",
     "explore": "widgets",
+    "connect": "engine.remote.client",
+    "plot": "views.sweep",
+    "serve": "server.launch",
+    "sweep": "experiments.sweep",
     "load": "engine.loading",
     "perplexity": "experiments.perplexity",
     "quantize_model": "sources.quantization.quantizer",

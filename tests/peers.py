@@ -144,3 +144,23 @@ def llama_quantize_file(source, output, type):
     settings.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{type}")
     assert lib.llama_model_quantize(bytes(source), bytes(output), ctypes.byref(settings)) == 0
     return output
+
+
+@contextmanager
+def llama_server(path, *flags):
+    """Gives its URL."""
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [
+        program("llama-server"),
+        "-m",
+        path,
+        "--port",
+        port,
+        "--cache-ram",
+        0,
+        "-t",
+        1,
+        *flags,
+    ]
+    with serving(list(map(str, command)), f"{url}/health"):
+        yield url

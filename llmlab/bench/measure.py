@@ -26,7 +26,7 @@ class Result:
     @property
     def ratio(self) -> float | None:
         """Above 1, llmlab is ahead. More is better for a speed, and less for all else."""
-        if not self.theirs:
+        if not self.theirs or self.unit == "requests":
             return None
         return self.ours / self.theirs if self.unit == "tok/s" else self.theirs / self.ours
 

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack
@@ -18,7 +17,7 @@ from llmlab.bench.apart import Apart
 from llmlab.bench.engines import N_CTX, Engine, LlamaCpp, LLMLab, Transformers
 from llmlab.bench.measure import Result, race
 from llmlab.engine.loading import load
-from llmlab.errors import LLMLabWarning
+from llmlab.errors import warn
 from llmlab.ops.kernels import thread_count
 from llmlab.sources.cache_folder import cache_folder
 from llmlab.sources.locate import DEFAULT_REPO, default_model
@@ -73,7 +72,7 @@ def of_file(
         message = (
             f"The model takes only {most:,} tokens, so these are left out: {'; '.join(others)}."
         )
-        warnings.warn(message, LLMLabWarning, stacklevel=2)
+        warn(message, stacklevel=2)
     theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
     yield from _beside(label, partial(LLMLab, path, kernels), "llama.cpp", theirs, fitting)
     yield _first_token(label, path, kernels, bool(theirs))
@@ -92,7 +91,7 @@ def _beside(
         try:
             engines += [stack.enter_context(Apart(theirs))] if theirs else []
         except (ValueError, OSError, BrokenExecutor) as error:
-            warnings.warn(f"{peer} is left out: {error!s:.200}", LLMLabWarning, stacklevel=2)
+            warn(f"{peer} is left out: {error!s:.200}", stacklevel=2)
         results = {}
         for work in works:
             turns = [[_speed(engine, work) for engine in engines] for _ in range(TURNS)]

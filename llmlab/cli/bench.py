@@ -3,16 +3,18 @@
 import argparse
 from collections.abc import Iterator
 from dataclasses import asdict
+from importlib.util import find_spec
 
-from llmlab.bench import doctor, reading, sampling, speed
+from llmlab.bench import doctor, load, reading, sampling, soak, speed
 from llmlab.bench.measure import Result, machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
 from llmlab.engine.kernels import NAMES, check_kernels
 from llmlab.errors import InputError
-from llmlab.views.listing import table
+from llmlab.files import as_path, replacing
+from llmlab.views.listing import sparkline, table
 
-PARTS = ("speed", "reading", "sampling", "doctor")
+PARTS = ("speed", "reading", "sampling", "doctor", "load")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,23 +23,48 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--only", choices=PARTS, action="append", help="run just this part; may be repeated")
     add("--kernels", choices=NAMES, help="those to generate with (default: auto)")
     add("--large", action="store_true", help="run a 7B-shaped random file instead (4 GB of disk)")
+    add("--plot", type=as_path, metavar="FILE", help="draw the load test's metrics there, as a PNG")
     options.add_json(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     check_kernels(args.kernels)
-    described, results = machine(), []
-    for result in _results(args):
+    if args.plot and (args.large or "load" not in (args.only or PARTS)):
+        raise InputError("--plot is for the load test. Add --only load.")
+    if args.plot and args.plot.suffix.lower() != ".png":
+        raise InputError("--plot needs a name that ends in .png")
+    described, results, trials = machine(), [], list[load.Trial]()
+    for result in _results(args, trials):
         tell(f"Measured: {result.name}")
         results.append(result)
     if args.json:
         rows = [asdict(result) | {"ratio": result.ratio} for result in results]
-        return show_json({"machine": described, "results": rows})
-    heading = ("", "llmlab", "peer", "which is", "ratio (above 1, llmlab leads)")
-    return show(f"{described}\n\n{table([heading, *(result.row() for result in results)])}")
+        readings = [reading for trial in trials for reading in trial.readings]
+        show_json({"machine": described, "results": rows, "metrics": readings})
+    else:
+        heading = ("", "llmlab", "peer", "which is", "ratio (above 1, llmlab leads)")
+        show(f"{described}\n\n{table([heading, *(result.row() for result in results)])}")
+    for trial in trials:
+        _draw(trial, args)
 
 
-def _results(args: argparse.Namespace) -> Iterator[Result]:
+def _draw(trial: load.Trial, args: argparse.Namespace) -> None:
+    if not args.json:
+        lines = [
+            (name, sparkline(values), f"up to {max(values):.3g}")
+            for name, values in trial.series.items()
+        ]
+        show(f"\nllmlab's metrics over the {trial.seconds:.0f} s of the load test\n{table(lines)}")
+    if args.plot:
+        from llmlab.views.figures import over_time  # matplotlib is slow to import
+
+        with replacing(args.plot) as file:
+            over_time([reading["seconds"] for reading in trial.readings], trial.series).savefig(
+                file, format="png"
+            )
+
+
+def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Result]:
     if args.large and (args.only or args.source or args.model):
         raise InputError("--large has its own model and parts. Give it alone.")
     if args.large:
@@ -59,3 +86,9 @@ def _results(args: argparse.Namespace) -> Iterator[Result]:
     }
     for part, run in others.items():
         yield from run() if part in parts else ()
+    if "load" in parts and not (model.file.tensors and find_spec("uvicorn")):
+        tell("The load test needs weights and the extra `server`, so it is left out.")
+    elif "load" in parts:
+        results, trial = load.run(path, args.kernels)
+        trials.append(trial)
+        yield from (*results, *soak.run(args.kernels))

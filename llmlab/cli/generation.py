@@ -40,10 +40,10 @@ _NUMBERS = (
 )
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, n_ctx: int | None = 2048) -> None:
     _add_stopping(parser.add_argument_group("stopping").add_argument)
     cache = parser.add_argument_group("cache")
-    _add_context(cache.add_argument)
+    _add_context(cache.add_argument, n_ctx)
     add_cache_type(cache)
     sampling = parser.add_argument_group("sampling", "A model's file may set other defaults.")
     _add_sampling(sampling.add_argument)
@@ -72,9 +72,9 @@ def _add_stopping(add: Callable[..., object]) -> None:
     add("--ignore-eos", action="store_true", default=None, help="ban every stop token")
 
 
-def _add_context(add: Callable[..., object]) -> None:
-    add("-c", "--ctx-size", type=int, default=2048, metavar="N",
-        help="tokens for prompt and reply (default: 2048; 0 is the model's most)")
+def _add_context(add: Callable[..., object], n_ctx: int | None) -> None:
+    add("-c", "--ctx-size", type=int, default=n_ctx, metavar="N",
+        help=f"tokens for prompt and reply (default: {n_ctx or '4096 a slot'}; 0 is the model's most)")
     add("--context-shift", action="store_true",
         help="when the context is full, forget its middle and go on")
     add("--keep", dest="n_keep", type=int, metavar="N",

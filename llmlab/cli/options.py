@@ -68,7 +68,7 @@ def load_model(args: argparse.Namespace) -> Model:
     return model if args.template is None else model.with_template(args.template)
 
 
-def add_template(parser: argparse.ArgumentParser) -> None:
+def add_template(parser: argparse.ArgumentParser, system: str = "a system message") -> None:
     group = parser.add_argument_group("chat template")
     which = group.add_mutually_exclusive_group().add_argument
     which(
@@ -87,7 +87,7 @@ def add_template(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--chat-template-kwargs", metavar="JSON", help='variables, as in {"enable_thinking": false}'
     )
-    group.add_argument("-sys", "--system-prompt", metavar="TEXT", help="a system message")
+    group.add_argument("-sys", "--system-prompt", metavar="TEXT", help=system)
     group.add_argument(
         "--parse-special",
         action="store_true",

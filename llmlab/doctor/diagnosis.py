@@ -1,6 +1,5 @@
 """Running the checks, and putting their findings in order."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,8 +18,9 @@ from llmlab.doctor.report import Report
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
+from llmlab.engine.remote.record import RemoteRun
 from llmlab.engine.run import Run
-from llmlab.errors import InputError, LLMLabWarning
+from llmlab.errors import InputError, gathering_warnings
 from llmlab.stopping.strings import stop_strings
 from llmlab.templates.messages import Message, as_messages
 from llmlab.templates.turns import PROBE
@@ -66,7 +66,7 @@ def diagnose(
     if isinstance(model_or_run, Run):
         if messages or prompt or tools or variables or examples or n_ctx or generate:
             raise InputError("A run has its own prompt and settings. Give those with a model.")
-        with warnings.catch_warnings(action="ignore", category=LLMLabWarning):
+        with gathering_warnings():
             return _of_run(model_or_run, words)
     if messages is not None and prompt is not None:
         raise InputError("Give messages or a prompt, and not both.")
@@ -80,7 +80,7 @@ def diagnose(
     if isinstance(messages, Mapping):  # a whole request
         tools, words = tools or messages.get("tools"), (*words, *stop_strings(messages.get("stop")))
     # What loading and rendering would warn of, the findings say better.
-    with warnings.catch_warnings(action="ignore", category=LLMLabWarning):
+    with gathering_warnings():
         given = Given(
             messages=None if messages is None else _with_plain_roles(messages),
             variables={**_checked(variables or {}), **({"tools": tools} if tools else {})},
@@ -143,6 +143,8 @@ def _of_run(run: Run, more_words: tuple[str, ...]) -> Report:
             *stop_string_near_miss(words, texts),
             *control_token_in_content(run.prompt),
         ]
+    if isinstance(run, RemoteRun):
+        notes = [*notes, *_unreported(run)]
     symptoms = [finding for check in OF_A_RUN for finding in check(run)]
     # What was seen to keep it going comes before what is only suspected of it.
     seen = [f for f in symptoms if f.code in ("closer-ignored", "stop-suppressed")]
@@ -150,6 +152,14 @@ def _of_run(run: Run, more_words: tuple[str, ...]) -> Report:
     return Report(
         run.model_name, findings, tuple(notes), (run,), exam, partial(_of_model, generate=False)
     )
+
+
+def _unreported(run: RemoteRun) -> Iterator[str]:
+    yield "A server does not report what its samplers did, so that was not examined."
+    if not any(step.alternatives for step in run.steps):
+        yield "It gave no probabilities, so control tokens in the reply could not be seen."
+    if run.request.is_prompt_assumed:
+        yield "It does not show its prompt, so the one that the header gives was examined."
 
 
 def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:

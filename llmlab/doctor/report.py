@@ -1,6 +1,5 @@
 """The doctor's report, and the repaired copy that it can write."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from llmlab.doctor.finding import ERROR, INFO, Finding, Severity
 from llmlab.doctor.mending import mended
 from llmlab.engine.model import Model
 from llmlab.engine.run import Run
-from llmlab.errors import InputError, LLMLabWarning
+from llmlab.errors import InputError, gathering_warnings
 from llmlab.files import PathLike, as_path
 from llmlab.phrases import count
 
@@ -63,7 +62,7 @@ class Report:
         """
         if (first := self._exam) is None:
             raise InputError("Repairing needs the model. Use llmlab.Run.load(path, model).")
-        with warnings.catch_warnings(action="ignore", category=LLMLabWarning):
+        with gathering_warnings():
             exam, changes = mended(first)
             written = exam.model.file.save(as_path(path), progress=progress)
             copy = Model(gguf.read(written), first.model.kernels_name, first.model.memory_budget)

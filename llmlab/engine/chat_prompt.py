@@ -1,14 +1,13 @@
 """From messages to a prompt: what llama.cpp does before and after the template."""
 
 import json
-import warnings
 from typing import TYPE_CHECKING
 
 from llmlab.engine.origins import spellings, tokens_with_origins, typed_by_user, warn_if_unsure
 from llmlab.engine.oversights import RENDER_OPTIONS, oversights
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.engine.template_stops import template_stops
-from llmlab.errors import InputError, LLMLabWarning
+from llmlab.errors import InputError, warn
 from llmlab.templates.merged import unmerged
 from llmlab.templates.normalising import Messages, normalised, suited_content
 from llmlab.templates.rendered import Rendered
@@ -22,7 +21,7 @@ def make_prompt(model: "Model", chat: Chat) -> Prompt:
     messages = normalised([dict(message) for message in chat.messages], template)
     rendered = _render(model, chat, messages)
     for oversight in oversights(chat, messages, rendered):
-        warnings.warn(oversight, LLMLabWarning, stacklevel=3)
+        warn(oversight, stacklevel=3)
     if len(messages) < len(chat.messages):
         system = suited_content(chat.messages[0].get("content", ""), "messages[0]", template)
         rendered = unmerged(rendered, system, messages[0]["content"])

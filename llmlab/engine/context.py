@@ -11,7 +11,7 @@ from llmlab.checks import check_count, check_memory, check_type
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.forecast import Asked, prompt_of
 from llmlab.engine.job import Job
-from llmlab.engine.log import RunLog
+from llmlab.engine.log import Log
 from llmlab.engine.model import Model
 from llmlab.engine.pool import Pool
 from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
@@ -57,9 +57,9 @@ class Context:
         tokens = self.n_ctx * int(slots)
         advice = "Lower n_ctx (-c)" + (" or slots." if slots > 1 else ".")
         check_memory(f"A cache of {tokens:,} tokens", shape.nbytes(tokens, cache_type), advice)
-        self.runs = RunLog()
-        self._pool = Pool(model, self.n_ctx, slots, self.cache_type)
-        self._scheduler = Scheduler(self._pool, self.runs)
+        self.runs: Log[Run] = Log()
+        self.pool = Pool(model, self.n_ctx, slots, self.cache_type)
+        self.scheduler = Scheduler(self.pool, self.runs)
         self._prefix: SharedPrefix | None = None
         self.shared_prefix = shared_prefix
 
@@ -69,7 +69,7 @@ class Context:
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return self._pool.slots
+        return self.pool.slots
 
     @property
     def shared_prefix(self) -> str | None:
@@ -78,12 +78,7 @@ class Context:
 
     @shared_prefix.setter
     def shared_prefix(self, text: str | None) -> None:
-        check_type("shared_prefix", text, str | None, "text")
-        if not text:
-            self._prefix = None
-        elif text != self.shared_prefix:
-            cache = self._pool.new_cache()
-            self._prefix = self._scheduler.alone(lambda: evaluate_prefix(self.model, text, cache))
+        self._prefix = self._evaluated(text)
 
     def complete(self, prompt: PromptLike, **settings: Any) -> Run:
         """Continue `prompt`, which is text, ids or a `Prompt`.
@@ -105,8 +100,8 @@ class Context:
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InputError("prompts must be a list of prompts. For just one, use complete.")
         # All are checked before any runs. Only some queue at once, since each pass reads the queue.
-        jobs = [self._job(self._prefix, prompt, settings) for prompt in prompts]
-        streams, runs = (Stream(job, self._scheduler).start() for job in jobs), []
+        jobs = self.jobs((prompt, settings) for prompt in prompts)
+        streams, runs = (Stream(job, self.scheduler).start() for job in jobs), []
         try:
             queued = deque(islice(streams, 2 * MAX_SLOTS))
             while queued:
@@ -115,13 +110,13 @@ class Context:
         except BaseException:
             for job in jobs:
                 job.cancelled = True
-            self._scheduler.tidy()
+            self.scheduler.tidy()
             raise
         return runs
 
     def stream(self, prompt: PromptLike, **settings: Any) -> Stream:
         """Like `complete`, but gives each step as soon as it is made."""
-        return Stream(self._job(self._prefix, prompt, settings), self._scheduler)
+        return Stream(self._job(self._prefix, prompt, settings), self.scheduler)
 
     def branch(self, run: Run, step: int, token_id: int) -> Stream:
         """What if `run` had taken another token at `step`? It samples and stops as before."""
@@ -134,7 +129,7 @@ class Context:
         job = self._job(prefix, run.prompt, settings, run.steps[:step], int(token_id))
         if (room := job.request.rules.room) is not None:
             check_count("step", step, high=room - 1)
-        return Stream(job, self._scheduler)
+        return Stream(job, self.scheduler)
 
     def forecast(self, prompt: Asked) -> CacheUse:
         """What `prompt`, or a list of messages, would get from the cache. Nothing is run."""
@@ -142,29 +137,48 @@ class Context:
         whole = self._with_prefix(prompt_of(self.model, prompt), prefix)
 
         def look() -> CacheUse:
-            slot = self._pool.choose(self._scheduler.free_slots() or self.slots, whole)
-            return self._pool.forecast(slot, whole, prefix)
+            slot = self.pool.choose(self.scheduler.free_slots() or self.slots, whole)
+            return self.pool.forecast(slot, whole, prefix)
 
-        return self._scheduler.alone(look)
+        return self.scheduler.alone(look)
 
     def save_slot(self, path: PathLike, slot: int | None = None) -> Path:
         """Write a slot to a file: by default, the one that was used last."""
         file, newest = as_path(path), max(self.slots, key=lambda slot: slot.last_used)
-        self._scheduler.alone(lambda: write_slot(file, self.model, self._slot(slot, newest)))
+        self.scheduler.alone(lambda: write_slot(file, self.model, self._slot(slot, newest)))
         return file
 
     def restore_slot(self, path: PathLike, slot: int | None = None) -> Slot:
         """Read a saved slot into one of these: by default, the one that has waited longest."""
-        cached, stored = read_slot(as_path(path), self.model, self._pool.new_cache())
+        cached, stored = read_slot(as_path(path), self.model, self.pool.new_cache())
 
         def restore() -> Slot:
-            among = self._scheduler.free_slots() or self.slots
+            among = self.scheduler.free_slots() or self.slots
             target = self._slot(slot, min(reversed(among), key=lambda slot: slot.last_used))
-            self._scheduler.vacate(target)
-            self._pool.restore(target, cached, stored)
+            self.scheduler.vacate(target)
+            self.pool.restore(target, cached, stored)
             return target
 
-        return self._scheduler.alone(restore)
+        return self.scheduler.alone(restore)
+
+    def jobs(
+        self, asked: Iterable[tuple[PromptLike, Mapping[str, Any]]], prefix: str | None = None
+    ) -> list[Job]:
+        """For a caller that drives the scheduler. A new `prefix` is kept only if all are sound."""
+        shared = self._prefix if prefix is None else self._evaluated(prefix)
+        jobs = [self._job(shared, prompt, settings) for prompt, settings in asked]
+        if prefix is not None:
+            self._prefix = shared
+        return jobs
+
+    def _evaluated(self, text: str | None) -> SharedPrefix | None:
+        check_type("shared_prefix", text, str | None, "text")
+        if not text:
+            return None
+        if (current := self._prefix) and current.text == text:
+            return current
+        cache = self.pool.new_cache()
+        return self.scheduler.alone(lambda: evaluate_prefix(self.model, text, cache))
 
     def _slot(self, number: int | None, default: Slot) -> Slot:
         if number is None:
@@ -185,4 +199,4 @@ class Context:
     ) -> Job:
         whole = self._with_prefix(as_prompt(self.model, prompt), prefix)
         request = make_request(self.model, self.n_ctx, len(self.slots), whole, settings)
-        return Job(Reply(request, self.model.tokenizer, earlier, force), self._pool, prefix)
+        return Job(Reply(request, self.model.tokenizer, earlier, force), self.pool, prefix)

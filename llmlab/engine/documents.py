@@ -19,9 +19,9 @@ from llmlab.sampling.order import name_of
 from llmlab.sampling.settings import SETTINGS, Sampling
 from llmlab.templates.messages import plain_data
 from llmlab.templates.template import Template
-from llmlab.tokenizer.token import Token, TokenType
+from llmlab.tokenizer.token import NO_ID, Token, TokenType
 
-_INFINITIES = {"inf": math.inf, "-inf": -math.inf}  # JSON has no spelling for them
+_UNSPELLED = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}  # JSON has no spelling for them
 
 
 class BadDocument(Exception):
@@ -74,10 +74,12 @@ class _Writer:
 
     def write(self, value: Any) -> Any:
         match value:
-            case float() if math.isinf(value):
+            case float() if not math.isfinite(value):
                 return str(value)
             case None | str() | int() | float():
                 return value
+            case Token(id=id) if id == NO_ID:
+                return value.piece.decode(errors="surrogateescape")
             case Token(id=id):
                 self.table[str(id)] = [value.piece.decode(errors="surrogateescape"), value.type]
                 place = [value.start, value.end, value.line, value.path]
@@ -107,7 +109,7 @@ class _Reader:
 
     def read(self, hint: Any, plain: Any) -> Any:
         if hint is float:
-            return _INFINITIES[plain] if isinstance(plain, str) else float(_of(int | float, plain))
+            return _UNSPELLED[plain] if isinstance(plain, str) else float(_of(int | float, plain))
         if hint in (str, int, bool):
             return _of(hint, plain)
         if hint is Token:
@@ -137,6 +139,8 @@ class _Reader:
         return make(self.read(items[0], item) for item in _of(list, plain))
 
     def _token(self, plain: Any) -> Token:
+        if isinstance(plain, str):
+            return Token(NO_ID, plain.encode(errors="surrogateescape"), TokenType.UNDEFINED)
         if not isinstance(plain, list):
             return self._tokens[plain]
         id, *numbers, path = plain

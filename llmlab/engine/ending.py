@@ -15,8 +15,12 @@ def why_stopped(run: "Run") -> str:
 
 
 def _ending(run: "Run") -> str:
-    after = f"after {count(len(run.steps), 'token')}"
+    after = f"after {count(run.length, 'token')}"
     match run.stop.kind:
+        case StopKind.UNKNOWN:
+            return f"Stopped {after}. The server did not say on what."
+        case StopKind.EOS if run.stop.token_id not in run.ids[-1:]:
+            return f"Stopped {after}, on an end token that the server did not show."
         case StopKind.EOS:
             token = run.steps[-1].token
             shown = token.text if token.special else repr(token.text)
@@ -26,7 +30,8 @@ def _ending(run: "Run") -> str:
         case StopKind.LIMIT:
             return f"Cut off {after}, at the token limit. {_unheard(run)}".rstrip()
         case StopKind.CONTEXT:
-            full = f"prompt and reply fill the context of {run.request.n_ctx:,}"
+            full = "prompt and reply fill the context"
+            full += f" of {run.request.n_ctx:,}" if run.request.n_ctx else ""
             return f"Cut off {after}: {full}. {_unheard(run)}".rstrip()
         case StopKind.CANCELLED:
             return f"Cancelled {after}."

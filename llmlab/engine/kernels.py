@@ -2,13 +2,12 @@
 
 import importlib
 import threading
-import warnings
 from concurrent.futures import Future
 from functools import cache
 from importlib.util import find_spec
 
 from llmlab.checks import check_names
-from llmlab.errors import LLMLabWarning, UnsupportedError
+from llmlab.errors import UnsupportedError, warn
 from llmlab.ops.kernels import NUMPY, ROUNDED, Kernels
 
 NAMES = ("auto", "numpy", "numba", "rounded")
@@ -30,7 +29,7 @@ def find_kernels(name: str) -> Kernels:
     problem = f"numba does not work here ({type(error).__name__}: {error!s:.200}). {_ADVICE}"
     if name == "numba":
         raise UnsupportedError(problem) from error
-    warnings.warn(f"{problem} For now, numpy is used.", LLMLabWarning, stacklevel=2)
+    warn(f"{problem} For now, numpy is used.", stacklevel=2)
     return NUMPY
 
 

@@ -37,6 +37,8 @@ def load(
             f'memory_budget is {budget:g} bytes. Give a unit, as in "4 GiB", or 0 for none.'
         )
     model = Model(open_source(source).with_metadata(overrides or {}), kernels, budget)
+    where = model.file.path.resolve() if model.file.path else source
+    model.loaded_with = {"source": where, "overrides": dict(overrides or {})}
     if template is None:
         return model
     try:

@@ -1,6 +1,5 @@
 """A model: one file, and the stages that are read from it when they are first needed."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy, deepcopy
 from datetime import datetime
@@ -23,7 +22,7 @@ from llmlab.engine.overview import name_of
 from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import Chat, Prompt, PromptLike, as_prompt
 from llmlab.engine.run import Run
-from llmlab.errors import InputError, LLMLabError, LLMLabWarning
+from llmlab.errors import InputError, LLMLabError, warn
 from llmlab.gguf import GGUFFile
 from llmlab.ops.kernels import NUMPY, Kernels
 from llmlab.sampling.defaults import model_defaults
@@ -51,7 +50,7 @@ def fall_back(problem: str) -> Template:
     advice = (
         "ChatML is used instead, which may not suit it. Choose with template= or --chat-template."
     )
-    warnings.warn(f"{problem} {advice}", LLMLabWarning, stacklevel=4)
+    warn(f"{problem} {advice}", stacklevel=4)
     return named("chatml")
 
 
@@ -70,6 +69,7 @@ class Model:
             psutil.virtual_memory().total / 4 if memory_budget is None else memory_budget
         )
         self.chosen_template: Template | None = None  # in place of the file's
+        self.loaded_with: Mapping[str, Any] = {"source": file.location}  # the arguments of `load`
         self._original = self  # which holds the tokenizer and the weights, after `with_template`
 
     def __repr__(self) -> str:

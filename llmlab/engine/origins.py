@@ -1,10 +1,9 @@
 """Tokenizing a rendered prompt so that tokens keep their origins, and user text stays text."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from llmlab.errors import LLMLabWarning
+from llmlab.errors import warn
 from llmlab.templates.rendered import Rendered, Span, overlapping
 from llmlab.tokenizer.token import HIDDEN, Token
 from llmlab.tokenizer.tokenizer import Tokenizer
@@ -52,10 +51,9 @@ def warn_if_unsure(tokens: tuple[Token, ...], rendered: Rendered, inputs: str) -
         spans = overlapping(rendered.spans, token.start or 0, token.end or 0)
         by_merging = typed_by_user(rendered, token.start or 0, token.end or 0)
         if by_merging or (any(span.computed for span in spans) and token.text in inputs):
-            warnings.warn(
+            warn(
                 f"A message spells {token.text}, and llmlab cannot keep it apart from the template's "
                 "own text here. The model may read it as the control token.",
-                LLMLabWarning,
                 stacklevel=4,
             )
             return

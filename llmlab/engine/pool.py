@@ -23,6 +23,7 @@ class Pool:
     def __init__(self, model: Model, n_ctx: int, slots: int, cache_type: str) -> None:
         self.model, self.n_ctx, self.cache_type = model, n_ctx, cache_type
         self.slots = tuple(Slot(number, self.new_cache()) for number in range(slots))
+        self.as_llama_server = False  # whether to choose a slot by its rule alone
         self._gone: deque[Cached] = deque(maxlen=max(REMEMBERED, 2 * slots))
         self._clock = count(1)
 
@@ -30,7 +31,8 @@ class Pool:
         return KVCache(self.model.decoder.config.cache_shape, self.n_ctx, self.cache_type)
 
     def choose(self, among: Sequence[Slot], prompt: Prompt) -> Slot:
-        return self.slots[choose_slot([slot.offer for slot in among], prompt.ids, prompt.shared)]
+        offers = [slot.offer for slot in among]
+        return self.slots[choose_slot(offers, prompt.ids, prompt.shared, self.as_llama_server)]
 
     def forecast(
         self, slot: Slot, prompt: Prompt, prefix: SharedPrefix | None, reuse: bool = True

@@ -8,7 +8,7 @@ from llmlab.cache.window import Window, plan_window
 from llmlab.checks import check_count, check_names, check_type, one_or_many
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.template_stops import TemplateStops
-from llmlab.errors import InputError, UnsupportedError
+from llmlab.errors import InputError, LongPromptError, UnsupportedError
 from llmlab.sampling.bias import by_id
 from llmlab.sampling.settings import SETTINGS, Sampling
 from llmlab.stopping.rules import StopRules
@@ -100,9 +100,10 @@ def _negative_ids(tokenizer: Tokenizer, sampling: Sampling) -> tuple[int, ...]:
 def _check_fits(name: str, length: int, n_ctx: int, most: int) -> None:
     if length >= n_ctx:
         more = f", or raise n_ctx (-c) up to {most:,}" if n_ctx < most else ""
-        raise InputError(
+        raise LongPromptError(
             f"{name} has {length:,} tokens, which leaves no room for a reply in a "
-            f"context of {n_ctx:,}. Shorten it{more}."
+            f"context of {n_ctx:,}. Shorten it{more}.",
+            length,
         )
 
 

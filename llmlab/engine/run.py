@@ -1,9 +1,8 @@
 """The record of one request, from its prompt to the reason that it stopped."""
 
-import warnings
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from llmlab.engine.reply import Reply
 from llmlab.engine.request import Request
 from llmlab.engine.run_file import read_run, write_run
 from llmlab.engine.step import Step
-from llmlab.errors import InputError, LLMLabWarning
+from llmlab.errors import InputError, warn
 from llmlab.files import PathLike, as_path, check_not_input
 from llmlab.sampling.settings import Sampling
 from llmlab.sampling.trace import SamplerTrace
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
 class Run:
     """What `Context.complete` and `Context.chat` give."""
 
+    FORMAT: ClassVar[str] = "llmlab run"
     text: str  # the reply, without any stop string or end token
     stop: Stop
     cache: CacheUse
@@ -53,6 +53,11 @@ class Run:
     def ids(self) -> list[int]:
         """Every token generated, including those of a stop string and an end token."""
         return [step.token.id for step in self.steps]
+
+    @property
+    def length(self) -> int:
+        """How many tokens were generated."""
+        return len(self.steps)
 
     @property
     def prompt(self) -> Prompt:
@@ -110,15 +115,18 @@ class Run:
     @classmethod
     def load(cls, path: PathLike, model: "Model | None" = None) -> "Run":
         """Open a saved run. With its `model`, it can also be traced and continued."""
-        run = read_run(as_path(path), cls)
+        from llmlab.engine.remote.record import RemoteRun  # which is built on this class
+
+        run = read_run(as_path(path), [Run, RemoteRun])
         if model is None:
             return run
         if not hasattr(model, "tokenizer"):
             raise InputError(f"model must be what llmlab.load() gives, not {type(model).__name__}.")
-        if model.name != run.model_name:
+        if model.name != run.model_name and type(run) is Run:  # a server has its own name for it
             message = f"This run was made with {run.model_name!r}, and not with {model.name!r}."
-            warnings.warn(message, LLMLabWarning, stacklevel=2)
-        return replace(run, request=replace(run.request, prompt=as_prompt(model, run.prompt)))
+            warn(message, stacklevel=2)
+        prompt = as_prompt(model, run.prompt) if run.prompt.tokens else run.prompt
+        return replace(run, request=replace(run.request, prompt=prompt))
 
 
 @dataclass(frozen=True)
@@ -139,5 +147,6 @@ class Stopping:
 
     @property
     def closest(self) -> int | None:
-        """The step at which the model most wanted to stop."""
-        return int(self.probabilities.argmax()) if self.run.steps else None
+        """The step at which the model most wanted to stop, if that is known."""
+        probabilities = self.probabilities
+        return None if np.isnan(probabilities).all() else int(np.nanargmax(probabilities))

@@ -1,6 +1,7 @@
 """A run as a JSON file."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,26 +13,28 @@ from llmlab.gguf.values import MAGIC
 if TYPE_CHECKING:
     from llmlab.engine.run import Run
 
-FORMAT, VERSION = "llmlab run", 1
+VERSION = 1
 MAX_BYTES = 2**30
 
 
 def write_run(path: Path, run: "Run") -> None:
     if starts_with(path, MAGIC):
         raise FileError(f"{path} is a GGUF file. Choose another name for the run.")
-    data = json.dumps(to_document(FORMAT, VERSION, run), separators=(",", ":")).encode()
+    data = json.dumps(to_document(run.FORMAT, VERSION, run), separators=(",", ":")).encode()
     _check_size(path, len(data))
     with replacing(path) as file:
         file.write(data)
 
 
-def read_run(path: Path, kind: type["Run"]) -> "Run":
+def read_run(path: Path, kinds: Sequence[type["Run"]]) -> "Run":
     if starts_with(path, MAGIC):
         raise FileError(f"{path} is a GGUF file, such as a model or a saved slot, and not a run.")
     with reporting("read", path):
         _check_size(path, path.stat().st_size)
+    document = read_json_object(path)
+    kind = next((kind for kind in kinds if document.get("format") == kind.FORMAT), kinds[0])
     try:
-        return from_document(FORMAT, VERSION, kind, read_json_object(path))
+        return from_document(kind.FORMAT, VERSION, kind, document)
     except BadDocument as problem:
         raise FileError(f"{path} {problem}") from None
 

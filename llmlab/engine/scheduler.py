@@ -12,8 +12,9 @@ from typing import TypeVar
 
 from llmlab.engine.job import Job
 from llmlab.engine.lane import Lane
-from llmlab.engine.log import RunLog
+from llmlab.engine.log import Log
 from llmlab.engine.pool import Pool
+from llmlab.engine.run import Run
 from llmlab.engine.slot import Slot
 from llmlab.errors import InputError
 from llmlab.transformer.batch import Feed
@@ -23,7 +24,7 @@ T = TypeVar("T")
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, log: RunLog) -> None:
+    def __init__(self, pool: Pool, log: Log[Run]) -> None:
         self._pool, self._log = pool, log
         # Held weakly, so that a stream that its caller has dropped frees its slot.
         self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
@@ -49,6 +50,10 @@ class Scheduler:
     def work_for(self, job: Job) -> None:
         """Take one turn, unless somebody else's has already done what `job` needs."""
         self._take_turn(lambda: not job.has_news)
+
+    def work(self) -> None:
+        """Take one turn, for whichever jobs want it."""
+        self._take_turn(lambda: True)
 
     def tidy(self) -> None:
         """End the jobs that have been cancelled."""

@@ -74,12 +74,19 @@ class Step:
         return self.choice.probability
 
     @property
+    def is_reported(self) -> bool:
+        """Whether it is a server's account, which knows nothing of the samplers."""
+        return math.isnan(self.choice.chance)
+
+    @property
     def stop_probability(self) -> float:
+        if self.is_reported and not self.stops:
+            return math.nan
         return min(sum(stop.probability for stop in self.stops), 1.0)
 
     @property
     def stop_chance(self) -> float:
-        return min(sum(stop.chance for stop in self.stops), 1.0)
+        return math.nan if self.is_reported else min(sum(stop.chance for stop in self.stops), 1.0)
 
     @property
     def stop_overtaken_by(self) -> str | None:

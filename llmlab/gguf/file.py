@@ -1,7 +1,6 @@
 """A GGUF file: metadata, and tensors that stay where they are until they are used."""
 
 import difflib
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from llmlab.checks import check_type
-from llmlab.errors import InputError, LLMLabWarning
+from llmlab.errors import InputError, warn
 from llmlab.files import PathLike, as_path, check_not_input
 from llmlab.gguf.header import Header
 from llmlab.gguf.tensor import Tensor
@@ -112,4 +111,4 @@ def _warn_if_typo(key: str, known: Mapping[str, Stored]) -> None:
     others = [] if key in known else [other for other in known if len(other) != len(key)]
     for near in difflib.get_close_matches(key, others, n=1, cutoff=0.95):
         message = f"The file has no key {key}, so it is added. Did you mean {near}?"
-        warnings.warn(message, LLMLabWarning, stacklevel=3)
+        warn(message, stacklevel=3)

@@ -1,11 +1,10 @@
 """The sampler settings that a model's file asks for, under `general.sampling.*`."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from llmlab.errors import InputError, LLMLabWarning
+from llmlab.errors import InputError, warn
 from llmlab.sampling.settings import Sampling
 
 _SAME_NAMES = ("top_k", "top_p", "min_p", "xtc_probability", "xtc_threshold", "mirostat")
@@ -31,5 +30,5 @@ def model_defaults(metadata: Mapping[str, Any]) -> Sampling:
             sampling = replace(sampling, **{name: value})
         except InputError as error:
             message = f"The file's general.sampling.{key} is ignored. {error}"
-            warnings.warn(message, LLMLabWarning, stacklevel=2)
+            warn(message, stacklevel=2)
     return sampling

@@ -13,6 +13,7 @@ class StopKind(StrEnum):
     LIMIT = "limit"  # max_tokens
     CONTEXT = "context"  # the prompt and the reply fill the context
     CANCELLED = "cancelled"
+    UNKNOWN = "unknown"  # a server did not say
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """What llama.cpp does to messages before a template sees them, to suit them to that template."""
 
 import json
-import warnings
 from functools import lru_cache
 from typing import Any
 
-from llmlab.errors import InputError, LLMLabWarning, UnsupportedError
+from llmlab.errors import InputError, UnsupportedError, warn
 from llmlab.templates.template import Template
 
 Messages = list[dict[str, Any]]
@@ -95,7 +94,7 @@ def _without_system(messages: Messages) -> Messages:
     message = (
         "This template has no system role, so that text starts the next message, as in llama.cpp."
     )
-    warnings.warn(message, LLMLabWarning, stacklevel=4)
+    warn(message, stacklevel=4)
     system, first = (m["content"] for m in messages[:2])
     if isinstance(system, str) and isinstance(first, str):
         content: Any = f"{system}\n{first}"

@@ -1,10 +1,9 @@
 """Byte-level BPE, as in GPT-2: text is merged as UTF-8 bytes, so any text can be spelled."""
 
-import warnings
 from functools import cached_property
 
 from llmlab.checks import suggest
-from llmlab.errors import LLMLabWarning, UnsupportedError
+from llmlab.errors import UnsupportedError, warn
 from llmlab.tokenizer.algorithm import Algorithm, Piece
 from llmlab.tokenizer.pretokenizers import PRETOKENIZERS, Pretokenizer
 from llmlab.tokenizer.vocabulary import PREFIX
@@ -48,7 +47,7 @@ class ByteLevelBPE(Algorithm):
         )
         if not name:
             message = "The file names no pre-tokenizer, so 'default' is used and ids may be wrong."
-            warnings.warn(f"{message} {fix}", LLMLabWarning, stacklevel=2)
+            warn(f"{message} {fix}", stacklevel=2)
         elif name not in PRETOKENIZERS:
             raise UnsupportedError(
                 f"llmlab does not know the pre-tokenizer {name!r}. {fix} {suggest(name, PRETOKENIZERS)}"

@@ -16,6 +16,7 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+NO_ID = -1  # for a token whose id a server did not report
 HIDDEN = frozenset({TokenType.CONTROL, TokenType.UNKNOWN})
 SPECIAL = HIDDEN | {TokenType.USER_DEFINED}
 

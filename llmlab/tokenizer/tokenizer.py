@@ -2,7 +2,6 @@
 
 import re
 import reprlib
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from itertools import chain
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from llmlab.checks import check_text, required_list
-from llmlab.errors import InputError, LLMLabWarning, UnsupportedError
+from llmlab.errors import InputError, UnsupportedError, warn
 from llmlab.tokenizer.algorithm import Algorithm, Piece
 from llmlab.tokenizer.byte_level import ByteLevelBPE
 from llmlab.tokenizer.character_level import CharacterBPE, SentencePiece
@@ -196,10 +195,9 @@ class Tokenizer:
         parts, byte = self._algorithm.encode_word(word), 0
         for id, size in parts:
             if id is None:
-                warnings.warn(
+                warn(
                     f"The vocabulary has no token for the byte 0x{word.encode()[byte]:02X}. "
                     "It is dropped, so the model will not see it.",
-                    LLMLabWarning,
                     stacklevel=2,
                 )
                 break

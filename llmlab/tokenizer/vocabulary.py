@@ -1,12 +1,11 @@
 """The tokens of a model and their roles, read from its metadata as llama.cpp reads them."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from llmlab.checks import optional, required, required_list
-from llmlab.errors import FileError, LLMLabWarning
+from llmlab.errors import FileError, warn
 from llmlab.tokenizer.pretokenizers import PRETOKENIZERS
 from llmlab.tokenizer.spellings import FILL_IN, recognise
 from llmlab.tokenizer.token import TokenType
@@ -101,7 +100,7 @@ def _roles(metadata: Mapping[str, Any], model: str, size: int) -> dict[str, int]
             roles[role] = id
         else:
             message = f"{key} is {id}, outside the vocabulary of {size:,} tokens. It is ignored."
-            warnings.warn(message, LLMLabWarning, stacklevel=2)
+            warn(message, stacklevel=2)
     return roles
 
 

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.ending import shift_story
-from llmlab.engine.log import RunLog
+from llmlab.engine.log import Log
 from llmlab.engine.run import Run
 from llmlab.tokenizer.token import Token
 from llmlab.views import words
@@ -22,7 +22,7 @@ KINDS = {
 MOST_SLOTS = 8  # past this, only the slot that a request used is drawn
 
 
-def cache_view(log: RunLog, picked: int | None = None) -> Markup:
+def cache_view(log: Log[Run], picked: int | None = None) -> Markup:
     """`picked` is the number of the request to show in full: by default, the latest."""
     runs = log.numbered()
     requests = [(number, run, _groups(run)) for number, run in runs.items()]

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from markupsafe import Markup
@@ -14,6 +14,7 @@ from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from llmlab.arrays import Floats
 from llmlab.quant.comparison import Cost, FormatCosts
+from llmlab.views.visible import printable
 
 # A kind of format, the test for its name, its colour (as in the style sheet) and its marker.
 _KINDS = (
@@ -21,6 +22,14 @@ _KINDS = (
     ("K-quants", lambda name: name.endswith("_K"), "#0072b2", "o"),
     ("Four-bit floats", lambda name: name.endswith("FP4"), "#cc79a7", "D"),
     ("One scale a block", lambda name: True, "#e69f00", "s"),
+)
+STYLES = (
+    ("#0072b2", "o"),
+    ("#e69f00", "s"),
+    ("#009e73", "^"),
+    ("#cc79a7", "D"),
+    ("#56b4e9", "v"),
+    ("#d55e00", "P"),
 )
 _SHADES = LinearSegmentedColormap.from_list("shades", ["white", "#0072b2"])
 
@@ -66,6 +75,23 @@ def _name_points(axes: Axes, costs: Mapping[str, Cost], side: int, gap: float) -
             va="center",
             arrowprops=line,
         )
+
+
+def literal(label: object) -> str:
+    """matplotlib would read text between two dollar signs as mathematics."""
+    return printable(str(label))[:30].replace("$", r"\$")
+
+
+def over_time(seconds: Sequence[float], series: Mapping[str, Sequence[float]]) -> Figure:
+    figure = Figure(figsize=(8.5, 1.5 * len(series) + 0.5), layout="constrained")
+    panels = figure.subplots(len(series), sharex=True, squeeze=False)[:, 0]
+    for axes, (name, values) in zip(panels, series.items(), strict=True):
+        axes.plot(seconds, values, color=STYLES[0][0])
+        axes.set_title(name, loc="left", fontsize=10)
+        axes.set_ylim(bottom=0)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel("Seconds")
+    return figure
 
 
 def as_image(figure: Figure, description: str) -> Markup:

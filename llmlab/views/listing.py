@@ -90,6 +90,12 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def sparkline(values: Sequence[float], width: int = 50) -> str:
+    """A curve from zero up, in one line of text."""
+    step, top = -(-len(values) // width), max(values) or 1
+    return "".join("▁▂▃▄▅▆▇█"[round(7 * value / top)] for value in values[::step])
+
+
 def _brief(value: Any) -> str:
     if isinstance(value, list):
         text = f"[{', '.join(map(_brief, value[:ITEMS]))}{', …' if len(value) > ITEMS else ''}]"

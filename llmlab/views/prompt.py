@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from markupsafe import Markup
 
 from llmlab.engine.addition import Addition
+from llmlab.engine.diff import Diff
 from llmlab.engine.prompt import Prompt
-from llmlab.experiments.diff import Diff
 from llmlab.experiments.templates import TemplateScores
 from llmlab.templates.rendered import Span, overlapping
 from llmlab.views import words
@@ -45,7 +45,9 @@ def addition_view(added: Addition) -> Markup:
 def diff_view(diff: Diff) -> Markup:
     left = [(t, s.same) for s in diff.stretches for t in s.left]
     right = [(t, s.same) for s in diff.stretches for t in s.right]
-    return fill("diff", diff=diff, sides=[("Left", left), ("Right", right)])
+    return fill(
+        "diff", diff=diff, sides=zip(diff.names, (left, right), strict=True), origin=words.origin
+    )
 
 
 def scores_view(scores: TemplateScores, picked: int | None = None) -> Markup:

@@ -1,5 +1,6 @@
 """A reply, as tokens coloured by probability, and the alternatives at one of them."""
 
+import math
 from collections.abc import Sequence
 
 from markupsafe import Markup
@@ -41,7 +42,8 @@ def _steps(
 
 def least_likely_step(run: Run) -> int | None:
     """Where the reply could most easily have gone another way."""
-    return min(range(len(run.steps)), key=lambda i: run.steps[i].logprob, default=None)
+    known = [i for i, step in enumerate(run.steps) if not math.isnan(step.logprob)]
+    return min(known, key=lambda i: run.steps[i].logprob, default=None)
 
 
 def _alternatives(run: Run, index: int) -> Markup:
@@ -51,4 +53,4 @@ def _alternatives(run: Run, index: int) -> Markup:
 
 
 def _band(probability: float) -> str:
-    return next(name for name, floor, _ in BANDS if probability >= floor)
+    return next((name for name, floor, _ in BANDS if probability >= floor), "unknown")

@@ -41,6 +41,10 @@ def trace_view(trace: SamplerTrace) -> Markup:
 
 def step_view(step: Step) -> Markup:
     """The same from a step's summary alone, so it needs no model."""
+    if step.is_reported:
+        return fill(
+            "alternatives", step=step, index=None, choices=step.alternatives or [step.choice]
+        )
     choices = list(dict.fromkeys([*step.alternatives, step.choice]))
     return _waterfall(choices, step.samplers, None, taken=step.token)
 

@@ -11,6 +11,7 @@ from llmlab.engine.activations import Activations
 from llmlab.engine.addition import Addition
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.context import Context
+from llmlab.engine.diff import Diff
 from llmlab.engine.geometry import Geometry
 from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
@@ -18,8 +19,9 @@ from llmlab.engine.overview import overview
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run, Stopping
 from llmlab.engine.step import Step
+from llmlab.engine.traffic import Exchange, Traffic
 from llmlab.experiments.comparison import Comparison
-from llmlab.experiments.diff import Diff
+from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.quant.comparison import FormatCosts
@@ -40,6 +42,8 @@ from llmlab.views.reply import run_view
 from llmlab.views.report import finding_view, repair_view, report_view
 from llmlab.views.samplers import step_view, trace_view
 from llmlab.views.stopping import stopping_view
+from llmlab.views.sweep import sweep_view
+from llmlab.views.traffic import exchange_view, traffic_view
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
     Activations: activations_view,
@@ -63,6 +67,11 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     SamplerTrace: trace_view,
     Step: step_view,
     Stopping: stopping_view,
+    Sweep: sweep_view,
+    Traffic: traffic_view,
+    Exchange: lambda exchange: (
+        exchange_view(exchange) + (run_view(exchange.run) if exchange.run else "")
+    ),
     Tensor: lambda tensor: fill("facts", title=tensor.name, facts=tensor_facts(tensor)),
 }
 

@@ -62,7 +62,9 @@ def _closest(stopping: Stopping) -> str:
     if index is None or run.stop.kind == StopKind.EOS or not run.steps[index].stops:
         return ""
     step = run.steps[index]
-    if not step.stop_chance and step.stops[0].removed_by:
+    if step.is_reported:
+        fate = "What the samplers left of it is unknown."
+    elif not step.stop_chance and step.stops[0].removed_by:
         fate = "None was left after the samplers."
     else:
         fate = f"After the samplers it had {phrases.chance(step.stop_chance)}."

@@ -2,6 +2,7 @@
 
 from llmlab.engine.cache_use import CacheUse, Cause
 from llmlab.engine.origins import Spelling
+from llmlab.engine.remote.record import ReportedUse
 from llmlab.phrases import count
 from llmlab.sampling.settings import Sampling
 from llmlab.templates.rendered import Span
@@ -16,8 +17,8 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def unused_story(sampling: Sampling) -> str:
-    if not (names := sampling.unused):
+def unused_story(sampling: Sampling | None) -> str:
+    if not (names := sampling and sampling.unused):
         return ""
     return f"These settings have no effect, since their stage does not run: {', '.join(names)}."
 
@@ -35,7 +36,9 @@ _CAUSES = {
 }
 
 
-def cache_story(use: CacheUse) -> str:
+def cache_story(use: CacheUse | ReportedUse) -> str:
+    if isinstance(use, ReportedUse):
+        return _reported_story(use)
     if not use.reused + use.evaluated:
         return "None of the prompt went through the model."
     shared = f" ({use.shared:,} of them the shared prefix)" if use.shared else ""
@@ -52,6 +55,13 @@ def cache_story(use: CacheUse) -> str:
         f"{story} At position {first.position:,} it has {_shown(first.token)}{_place(first.token)}, "
         f"where the cache had {_shown(first.cached)}. That lost {count(use.dropped, 'token')}."
     )
+
+
+def _reported_story(use: ReportedUse) -> str:
+    if use.reused is None or use.evaluated is None:
+        return "What it reused from the cache is unknown."
+    reused = f"{count(use.reused, 'token')} of the prompt"
+    return f"The server reused {reused} and evaluated {use.evaluated:,}. The cause is unknown."
 
 
 def _shown(token: Token) -> str:

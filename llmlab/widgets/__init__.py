@@ -6,14 +6,16 @@ from typing import Any
 from llmlab.doctor.report import Report
 from llmlab.engine.activations import Activations
 from llmlab.engine.context import Context
+from llmlab.engine.diff import Diff
 from llmlab.engine.geometry import Geometry
 from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run, Stopping
+from llmlab.engine.traffic import Traffic
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
-from llmlab.experiments.diff import Diff
+from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.sampling.trace import SamplerTrace
@@ -23,7 +25,7 @@ from llmlab.widgets.base import Explorer
 from llmlab.widgets.block import BlockExplorer
 from llmlab.widgets.cache import CacheExplorer
 from llmlab.widgets.comparison import ComparisonExplorer
-from llmlab.widgets.diff import DiffExplorer
+from llmlab.widgets.diff import explore_diff
 from llmlab.widgets.file import FileExplorer
 from llmlab.widgets.geometry import GeometryExplorer
 from llmlab.widgets.lens import LensExplorer
@@ -31,15 +33,17 @@ from llmlab.widgets.reply import ReplyExplorer
 from llmlab.widgets.report import ReportExplorer
 from llmlab.widgets.samplers import SamplerExplorer
 from llmlab.widgets.stopping import StoppingExplorer
+from llmlab.widgets.sweep import SweepExplorer
 from llmlab.widgets.template import TemplateExplorer
 from llmlab.widgets.template_scores import ScoresExplorer
 from llmlab.widgets.tokenizer import TokenizerExplorer
+from llmlab.widgets.traffic import TrafficExplorer
 
 __all__ = ["explore"]
 
 _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Activations: AttentionExplorer,
-    Diff: DiffExplorer,
+    Diff: explore_diff,
     TemplateScores: ScoresExplorer,
     Comparison: ComparisonExplorer,
     Geometry: GeometryExplorer,
@@ -52,6 +56,8 @@ _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Report: ReportExplorer,
     SamplerTrace: SamplerExplorer,
     Stopping: StoppingExplorer,
+    Sweep: SweepExplorer,
+    Traffic: TrafficExplorer,
     Tensor: BlockExplorer,
     Tokenizer: TokenizerExplorer,
 }

@@ -1,7 +1,6 @@
 """What every widget shares: a view, a place for errors, and a static form for saved notebooks."""
 
 import threading
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import ipywidgets
 from markupsafe import Markup
 
-from llmlab.errors import LLMLabError, LLMLabWarning
+from llmlab.errors import LLMLabError, gathering_warnings
 from llmlab.views.page import fill, standalone
 from llmlab.widgets.pane import Pane
 
@@ -47,15 +46,14 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """Show errors and warnings in the widget. From a control, Jupyter would only log them."""
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", LLMLabWarning)
+        with gathering_warnings() as caught:
             self.report()
             try:
                 yield
             except LLMLabError as error:
                 self.report(error)
         if caught and not self.problem.html:
-            self.report(*dict.fromkeys(str(warning.message) for warning in caught))
+            self.report(*caught)
 
     def follow(self, update: Callable[[], None], *controls: ipywidgets.Widget) -> None:
         """Whenever one of the controls changes, call `update` and redraw."""
@@ -68,6 +66,14 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         for control in controls:
             control.observe(changed, "value")
 
+    def dispose(self) -> None:
+        """ipywidgets keeps every widget, and so its run, until it is closed."""
+        left: list[Any] = [self]
+        while left:
+            widget = left.pop()
+            left += getattr(widget, "children", ())
+            widget.close()
+
     def _picked(self, kind: str, number: int) -> None:
         with self.reporting():
             self.pick(kind, number)
@@ -78,6 +84,18 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             "text/plain": f"<{type(self).__name__}>",
         }
         return {**super()._repr_mimebundle_(**options), **static}
+
+
+class Still(Explorer):
+    """A view that has no controls."""
+
+    def __init__(self, view: Markup, value: object) -> None:
+        super().__init__()
+        self.value, self._view, self.children = value, view, [self.pane]
+        self.redraw()
+
+    def view(self) -> Markup:
+        return self._view
 
 
 def button(label: str, action: Callable[[], object], tooltip: str = "") -> ipywidgets.Button:

@@ -6,12 +6,17 @@ import ipywidgets
 from markupsafe import Markup
 
 from llmlab.engine.chat_prompt import make_prompt
+from llmlab.engine.diff import Diff, diff
 from llmlab.engine.prompt import Prompt
-from llmlab.errors import InputError
-from llmlab.experiments.diff import Diff, diff
 from llmlab.views.prompt import diff_view
-from llmlab.widgets.base import Explorer
+from llmlab.widgets.base import Explorer, Still
 from llmlab.widgets.template_editor import TemplateEditor
+
+
+def explore_diff(first: Diff) -> Explorer:
+    """A server's prompt, or raw text, has no template to edit."""
+    is_editable = all(prompt.chat and prompt.model for prompt in (first.left, first.right))
+    return DiffExplorer(first) if is_editable else Still(diff_view(first), first)
 
 
 class DiffExplorer(Explorer):
@@ -36,8 +41,8 @@ class DiffExplorer(Explorer):
 
 
 def _editor(prompt: Prompt) -> TemplateEditor:
-    if prompt.chat is None or prompt.model is None:
-        raise InputError("These prompts have no template to edit. Make them with model.prompt().")
+    assert prompt.chat is not None
+    assert prompt.model is not None
     return TemplateEditor(prompt.model, prompt.chat.template)
 
 

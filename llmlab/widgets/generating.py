@@ -44,6 +44,10 @@ class GeneratingExplorer(Explorer):
             self.stop_button.disabled = True
             self.redraw()
 
+    def dispose(self) -> None:
+        self.stop()
+        super().dispose()
+
     def wait(self) -> None:
         """Return when the reply that is being made is whole."""
         if self._thread:

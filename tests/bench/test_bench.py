@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from llmlab.bench import doctor, measure, reading, sampling, speed, synthetic
+from llmlab.bench import doctor, load, measure, reading, sampling, soak, speed, synthetic
 from llmlab.cli import main
+from llmlab.cli.bench import PARTS
 from tests import peers
 
 
@@ -18,6 +19,9 @@ def small(monkeypatch, tmp_path):
     monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path))
     shape = {"layers": 2, "width": 256, "hidden": 512, "heads": 4, "kv_heads": 2, "vocabulary": 300}
     monkeypatch.setattr(synthetic, "LLAMA_2_7B", shape)
+    monkeypatch.setattr(soak, "REQUESTS", 20)
+    monkeypatch.setattr(load, "MAX_TOKENS", 8)
+    monkeypatch.setattr(load, "QUESTIONS", ["{}?"])
     monkeypatch.setattr(speed, "TURNS", 1)
     monkeypatch.setattr(reading, "MEGABYTE", 2000)
     monkeypatch.setattr(sampling, "VOCABULARY", 3000)
@@ -27,11 +31,23 @@ def small(monkeypatch, tmp_path):
 def test_every_part_runs_beside_its_peer(small, tmp_path, capsys):
     peers.module("llama_cpp")
     path = synthetic.write_llama(tmp_path / "m.gguf", "Q4_K_M", synthetic.LLAMA_2_7B)
-    assert main(["bench", str(path), "--json"]) == 0
+    assert main(["bench", str(path), "--json", *(f"--only={part}" for part in PARTS[:-1])]) == 0
     report = json.loads(capsys.readouterr().out)
     units = [result["unit"] for result in report["results"] if result["ratio"]]
     assert units == [*["tok/s"] * 5, "MiB", *["s"] * 6, "ms", "ms", "s"]
     assert "GB/s" in report["machine"]
+
+
+def test_the_load_test_runs_beside_llama_server(smol, small, tmp_path, capsys):
+    peers.program("llama-server")
+    plot = tmp_path / "load.png"
+    assert main(["bench", str(smol.file.path), "--json", "--only=load", f"--plot={plot}"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    done, *others = report["results"]
+    assert (done["ours"], done["theirs"]) == (8, 8)
+    assert [r["unit"] for r in others if r["ratio"]] == ["s", "s", *["tok/s"] * 3, "MiB"]
+    assert max(reading["kv_cache_usage_ratio"] for reading in report["metrics"]) > 0
+    assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_large_benchmark_runs_with_no_peer_and_leaves_no_file(small, tmp_path, monkeypatch):

@@ -1,4 +1,7 @@
+import re
+
 from tests import browser
+from tests.server.talk import Client
 
 
 def test_the_file_widget(smol, tmp_path):
@@ -168,3 +171,33 @@ def test_the_doctors_cards_open_and_its_button_repairs(smol, tmp_path):
         widget.get_by_role("button", name="Repair").click()
         expect(widget).to_contain_text("no errors or warnings")
         assert (tmp_path / "llmlab-notebooks/fixed.gguf").exists()
+
+
+def test_the_request_list_is_live_and_opens_a_request_in_the_doctor(smol, tmp_path):
+    with browser.lab(tmp_path, "12-serving.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(server)"), notebook.expect
+        url = re.search(r"http://[\d.:]+\d", widget.locator(".head").first.inner_text())[0]
+        with Client(url) as client:
+            client.refusal(prompt="a", top_k="<img src=x>")
+            client.ask(prompt="<img src=x>", n_predict=2)
+        expect(widget.locator(".traffic tbody tr").first).to_contain_text("<img src=x>")
+        widget.locator(".traffic tr", has_text="✖ 400").click()
+        expect(widget.locator(".body")).to_contain_text("<img src=x>")
+        expect(widget.locator("img")).to_have_count(0)
+        widget.locator(".traffic tbody tr").last.click()
+        widget.get_by_role("button", name="Doctor").click()
+        expect(widget).to_contain_text("stop-suppressed")
+        notebook.photograph(widget, "requests")
+        notebook.photograph(notebook.output("compare(messages)"), "server-diff")
+
+
+def test_the_sweep_widget(smol, tmp_path):
+    with browser.lab(tmp_path, "13-sweeps.ipynb") as notebook:
+        notebook.run_all()
+        widget, expect = notebook.output("llmlab.explore(rows)"), notebook.expect
+        widget.locator("select").first.select_option("mean_logprob")
+        expect(widget.get_by_alt_text("A plot of mean_logprob")).to_be_visible()
+        widget.locator(".sweep tbody tr").nth(1).click()
+        expect(widget.locator(".text")).to_contain_text("Tokyo")
+        notebook.photograph(widget, "sweep")

@@ -142,18 +142,24 @@ def _ended_at(run: Run) -> int | None:
 
 
 def stop_unlikely(run: Run) -> Iterator[Finding]:
-    index = run.stopping.closest
-    if run.stop.kind not in (StopKind.LIMIT, StopKind.CONTEXT) or index is None:
+    if run.stop.kind not in (StopKind.LIMIT, StopKind.CONTEXT) or _ignored_closer(run) is not None:
         return
-    step = run.steps[index]
-    if step.stop_probability >= NEAR or _ignored_closer(run) is not None:
+    if (index := run.stopping.closest) is not None:
+        step = run.steps[index]
+        if step.stop_probability >= NEAR:
+            return
+        best = f"The best was {chance(step.stop_probability)}, at token {index + 1}"
+        best = (
+            f"{best}, where it ranked {step.stops[0].rank:,}."
+            if step.stops
+            else "The request has no stop tokens."
+        )
+        evidence = _around(run, index, "It came nearest here")
+    elif run.request.rules.ids and _rules_out_a_near_stop(run):
+        best = "No stop token was ever among the alternatives that the server gave."
+        evidence = _around(run, len(run.steps) - 1)
+    else:
         return
-    best = f"The best was {chance(step.stop_probability)}, at token {index + 1}"
-    best = (
-        f"{best}, where it ranked {step.stops[0].rank:,}."
-        if step.stops
-        else "The request has no stop tokens."
-    )
     if run.prompt.chat:
         fix = (
             "Raise the limit if the answer is unfinished. If not, check the template, and that "
@@ -161,14 +167,18 @@ def stop_unlikely(run: Run) -> Iterator[Finding]:
         )
     else:
         fix = "Raw text has no turn to end. Give a stop string, or send messages to a chat model."
-    message = f"In {count(len(run.steps), 'token')} the model never came near to stopping. {best}"
-    yield Finding(
-        "stop-unlikely", WARNING, message, _around(run, index, "It came nearest here"), fix
-    )
+    message = f"In {count(run.length, 'token')} the model never came near to stopping. {best}"
+    yield Finding("stop-unlikely", WARNING, message, evidence, fix)
+
+
+def _rules_out_a_near_stop(run: Run) -> bool:
+    """A token that a server did not list is less likely than the last that it did."""
+    lasts = [step.alternatives[-1].probability for step in run.steps if step.alternatives]
+    return bool(lasts) and max(lasts) < NEAR
 
 
 def repetition_loop(run: Run) -> Iterator[Finding]:
-    ids = run.ids
+    ids = [step.token for step in run.steps]  # since a server may not report their ids
     for period in range(1, min(len(ids) // LOOP_REPEATS, LONGEST_CYCLE) + 1):
         back = range(len(ids) - 1, period - 1, -1)
         length = period + next(
@@ -184,15 +194,20 @@ def repetition_loop(run: Run) -> Iterator[Finding]:
                 f"{length // period} times. Each repeat makes the next one likelier.",
                 Evidence("The cycle", cycle),
                 "Set dry_multiplier=0.8"
-                + (", or a temperature above 0." if not run.sampling.temperature else "."),
+                + (
+                    ", or a temperature above 0."
+                    if run.sampling and not run.sampling.temperature
+                    else "."
+                ),
             )
             return
 
 
 def context_filled(run: Run) -> Iterator[Finding]:
-    if run.stop.kind != StopKind.CONTEXT and not run.shifts:
-        return
     tokens, n_ctx = run.prompt.tokens, run.request.n_ctx
+    if not n_ctx or (run.stop.kind != StopKind.CONTEXT and not run.shifts):
+        return
+    prompt = f"The prompt's {len(tokens):,} tokens" if tokens else "The prompt"
     gone = (
         tokens[run.shifts[0].kept :][: sum(s.discarded for s in run.shifts)] if run.shifts else ()
     )
@@ -200,7 +215,7 @@ def context_filled(run: Run) -> Iterator[Finding]:
     yield Finding(
         "context-overflow",
         WARNING,
-        f"The prompt's {len(tokens):,} tokens and the reply did not fit in a context of {n_ctx:,}, so "
+        f"{prompt} and the reply did not fit in a context of {n_ctx:,}, so "
         f"{harm if run.shifts else 'the reply was cut off'}.",
         Evidence("The first tokens to go", gone[:24]) if gone else _around(run, len(run.steps) - 1),
         "Raise n_ctx (-c), or shorten the prompt."

@@ -1,6 +1,5 @@
 """The two uses of a conversion: writing a GGUF, and opening a checkpoint as if it were one."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -9,7 +8,7 @@ from typing import Any
 
 from llmlab import gguf
 from llmlab.checks import check_names
-from llmlab.errors import FileError, LLMLabError, LLMLabWarning, UnsupportedError
+from llmlab.errors import FileError, LLMLabError, UnsupportedError, warn
 from llmlab.files import PathLike, as_path, check_not_input
 from llmlab.quant.table import find_format
 from llmlab.sources.cache_folder import cache_folder, fingerprint
@@ -70,7 +69,7 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
         try:
             metadata |= read(checkpoint)
         except FileError as error:
-            warnings.warn(str(error), LLMLabWarning, stacklevel=2)
+            warn(str(error), stacklevel=2)
 
     @cache
     def tensors() -> Mapping[str, gguf.Tensor]:

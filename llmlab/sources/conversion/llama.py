@@ -1,6 +1,5 @@
 """Llama's configuration and tensors, under GGUF's names."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.checks import optional, required
-from llmlab.errors import LLMLabWarning, UnsupportedError
+from llmlab.errors import UnsupportedError, warn
 from llmlab.ops import rope
 from llmlab.sources.conversion.checkpoint import Weight
 from llmlab.sources.conversion.recipe import Config, Recipe, Shapes, Weights, in_every_layer
@@ -126,10 +125,9 @@ def _context_length(config: Config) -> int:
     windowed = windowed and optional(config, "max_window_layers", 0) < config["num_hidden_layers"]
     window = optional(config, "sliding_window", trained) if windowed else trained
     if window < trained:
-        warnings.warn(
+        warn(
             f"This model attends to the last {window:,} tokens only, which its GGUF cannot "
             f"say. Its context length is set to {window:,}, up to which the results are right.",
-            LLMLabWarning,
             stacklevel=2,
         )
     return min(window, trained)

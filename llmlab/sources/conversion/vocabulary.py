@@ -1,12 +1,11 @@
 """A checkpoint's tokenizer and chat template, as GGUF metadata."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from llmlab.checks import required
-from llmlab.errors import FileError, LLMLabWarning, UnsupportedError
+from llmlab.errors import FileError, UnsupportedError, warn
 from llmlab.files import read_text
 from llmlab.sources.conversion.checkpoint import Checkpoint
 from llmlab.sources.conversion.tokens import UNKNOWN_PRETOKENIZER, token_keys
@@ -59,10 +58,9 @@ def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None
             "adding tokens, call resize_token_embeddings and save the model again."
         )
     if lost := sorted(checkpoint.stop_ids - vocabulary.stop_ids):
-        warnings.warn(
+        warn(
             f"transformers stops on the ids {lost}, but llama.cpp and llmlab will not. If one of "
             f"them ends a reply, use --override-kv tokenizer.ggml.eot_token_id=int:{lost[0]}",
-            LLMLabWarning,
             stacklevel=3,
         )
 

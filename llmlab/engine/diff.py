@@ -1,5 +1,6 @@
 """Two prompts, lined up token by token."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
@@ -26,13 +27,26 @@ class Diff:
     right: Prompt = field(repr=False)
     stretches: tuple[Stretch, ...] = field(repr=False)
     shared: int  # tokens at the start, which is all that a cache could reuse
+    names: tuple[str, str] = field(default=("Left", "Right"), repr=False)
+
+    @property
+    def first(self) -> tuple[Token | None, Token | None] | None:
+        """The two tokens at position `shared`, with None for a side that has ended. None if equal."""
+        left, right = (next(iter(p.tokens[self.shared :]), None) for p in (self.left, self.right))
+        return (left, right) if left or right else None
 
 
 def diff(left: Prompt, right: Prompt) -> Diff:
     """Where two prompts differ, such as one conversation under two templates."""
     for name, prompt in (("left", left), ("right", right)):
         check_type(name, prompt, Prompt, "what model.prompt() gives")
-    a, b = ([(token.piece, token.special) for token in p.tokens] for p in (left, right))
+    return line_up(left, right, lambda token: (token.piece, token.special), ("Left", "Right"))
+
+
+def line_up(
+    left: Prompt, right: Prompt, key: Callable[[Token], Hashable], names: tuple[str, str]
+) -> Diff:
+    a, b = (list(map(key, prompt.tokens)) for prompt in (left, right))
     head = common_prefix(a, b)
     tail = common_prefix(a[head:][::-1], b[head:][::-1])
     x, y = a[head : len(a) - tail], b[head : len(b) - tail]
@@ -51,4 +65,4 @@ def diff(left: Prompt, right: Prompt) -> Diff:
         for kind, i, j, k, m in edges
         if i < j or k < m
     )
-    return Diff(left, right, tuple(stretches), shared=head)
+    return Diff(left, right, tuple(stretches), head, names)

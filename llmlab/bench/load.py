@@ -1,0 +1,123 @@
+"""Eight users at once, each holding a conversation, beside llama-server if that is on PATH."""
+
+import shutil
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+
+from llmlab.bench.hosts import LLMLAB, hosting
+from llmlab.bench.measure import Result
+from llmlab.errors import ServerError, warn
+from llmlab.ops.kernels import thread_count
+
+TOPICS = ("tides", "bread", "chess", "glaciers", "bees", "violins", "maps", "comets")  # one a user
+QUESTIONS = (
+    "Tell me about {}.",
+    "Sum that up in one sentence.",
+    "Give me one more fact.",
+    "Thanks!",
+)
+MAX_TOKENS, N_CTX, EVERY = 48, 512, 0.25
+WATCHED = (
+    "prompt_tokens_seconds",
+    "predicted_tokens_seconds",
+    "requests_processing",
+    "kv_cache_usage_ratio",
+)
+
+
+@dataclass(frozen=True)
+class Trial:
+    replies: Sequence[dict[str, Any]]  # each with its "latency"
+    readings: Sequence[dict[str, float]]  # the metrics over time, each with its "seconds"
+    seconds: float
+
+    @property
+    def endings(self) -> Counter[str]:
+        return Counter(reply["choices"][0]["finish_reason"] for reply in self.replies)
+
+    @property
+    def series(self) -> dict[str, list[float]]:
+        return {name: [reading[name] for reading in self.readings] for name in WATCHED}
+
+    def figures(self) -> dict[tuple[str, str], float]:
+        """By name and unit."""
+        latencies = [reply["latency"] for reply in self.replies]
+        total = sum((Counter(reply["timings"]) for reply in self.replies), Counter[str]())
+        return {
+            ("requests done", "requests"): len(self.replies),
+            **{(f"finished by {why}", "requests"): self.endings[why] for why in ("stop", "length")},
+            ("mean latency", "s"): float(np.mean(latencies)),
+            ("95th percentile", "s"): float(np.percentile(latencies, 95)),
+            ("a user's prompt", "tok/s"): 1000 * total["prompt_n"] / total["prompt_ms"],
+            ("a user's reply", "tok/s"): 1000 * total["predicted_n"] / (total["predicted_ms"] or 1),
+            ("all replies together", "tok/s"): total["predicted_n"] / self.seconds,
+        }
+
+
+def run(path: Path, kernels: str) -> tuple[list[Result], Trial]:
+    flags = (
+        "-m",
+        path,
+        "-np",
+        len(TOPICS),
+        "-c",
+        N_CTX * len(TOPICS),
+        "--metrics",
+        "--cache-ram",
+        0,
+    )
+    ours, peer = _trial([*LLMLAB, *flags, "--kernels", kernels]), shutil.which("llama-server")
+    try:
+        theirs = _trial([peer, *flags, "-t", thread_count()]).figures() if peer else {}
+    except ServerError as error:
+        theirs = {}
+        warn(f"llama-server is left out. {error}")
+    results = [
+        Result(f"8 users: {name}", value, "llama-server", theirs.get((name, unit)), unit)
+        for (name, unit), value in ours.figures().items()
+    ]
+    return results, ours
+
+
+def _trial(command: Sequence[object]) -> Trial:
+    with hosting(command) as (client, _), ThreadPoolExecutor(len(TOPICS)) as pool:
+        started, readings = time.perf_counter(), list[dict[str, float]]()
+        users = [pool.submit(_converse, client, topic) for topic in TOPICS]
+        while True:
+            is_over = not wait(users, EVERY * bool(readings)).not_done
+            readings.append(_metrics(client) | {"seconds": time.perf_counter() - started})
+            if is_over:
+                break
+        replies = [reply for user in users for reply in user.result()]
+    if not replies:
+        raise ServerError(
+            "Every chat of the load test was refused. Try the model with `llmlab doctor`."
+        )
+    return Trial(replies, readings, max(reply["ended"] for reply in replies) - started)
+
+
+def _converse(client: httpx.Client, topic: str) -> list[dict[str, Any]]:
+    messages, replies = [], []
+    for question in QUESTIONS:
+        messages.append({"role": "user", "content": question.format(topic)})
+        body = {"messages": messages, "max_tokens": MAX_TOKENS, "temperature": 0}
+        started, response = time.perf_counter(), client.post("/v1/chat/completions", json=body)
+        if not response.is_success:
+            break  # which shows in the count of those done
+        reply, ended = response.json(), time.perf_counter()
+        messages.append(reply["choices"][0]["message"])
+        replies.append(reply | {"latency": ended - started, "ended": ended})
+    return replies
+
+
+def _metrics(client: httpx.Client) -> dict[str, float]:
+    lines = [line.split() for line in client.get("/metrics").text.splitlines()]
+    return {line[0].removeprefix("llamacpp:"): float(line[1]) for line in lines if len(line) == 2}

@@ -1,0 +1,119 @@
+"""`llmlab serve`"""
+
+import argparse
+import signal
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from llmlab.checks import check_count
+from llmlab.cli import generation, options
+from llmlab.cli.terminal import tell
+from llmlab.engine.traffic import Traffic
+from llmlab.errors import InputError, LLMLabError
+from llmlab.files import as_path, read_text, reporting
+from llmlab.views.traffic import summary
+
+PAD = 256  # llama-server rounds a context up to a multiple of this
+
+
+# fmt: off
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser, runs=True)
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=int, default=8080, help="(default: 8080; 0 is any that is free)")
+    add("-np", "--parallel", type=options.count_or_none, metavar="N",
+        help="slots, among which -c is divided (default: 4, each with all of -c)")
+    add("--queue", type=int, default=64, metavar="N",
+        help="requests that may wait for a slot; more get 503 (default: 64)")
+    add("-a", "--alias", metavar="NAME", help="the model's name in replies")
+    add("--api-key", metavar="KEY", help="one key, or several with commas between them")
+    add("--api-key-file", type=as_path, metavar="FILE", help="one key on each line")
+    add("--cors-origins", metavar="LIST", help="the origins of web pages that may call, or *")
+    add("--can-modify-system-prompt", action="store_true",
+        help="let a request's system_prompt field replace --system-prompt, for all clients")
+    add("--template-stops", action="store_true",
+        help="also end a reply where the template ends a turn, which llama-server does not")
+    add("--cache-prompt", action=argparse.BooleanOptionalAction, default=True,
+        help="reuse a slot's tokens, unless a request says otherwise")
+    add("--save-runs", type=as_path, metavar="FOLDER", help="write each run there, as JSON")
+    add("--metrics", "--slots", "--jinja", action="store_true", help="always on")
+    add("--cache-ram", choices=["0"], help="there is no cache but the slots")
+    options.add_template(parser, system="raw text that goes before every prompt, evaluated once")
+    generation.add_flags(parser, n_ctx=None)
+# fmt: on
+
+
+def main(args: argparse.Namespace) -> None:
+    from llmlab.server.launch import N_CTX, serve  # so that --help works without the extra
+
+    model, variables = options.load_model(args), options.prompt_settings(args)
+    if args.save_runs:
+        with reporting("make", args.save_runs):
+            args.save_runs.mkdir(parents=True, exist_ok=True)
+    slots = 4 if args.parallel is None else args.parallel
+    names = ("host", "port", "queue", "alias", "can_modify_system_prompt", "template_stops")
+    settings: dict[str, Any] = {name: getattr(args, name) for name in (*names, "cache_prompt")}
+    with serve(
+        model,
+        slots=slots,
+        n_ctx=N_CTX if args.ctx_size is None else _a_slot(args) or model.trained_length,
+        cache_type=options.cache_type(args),
+        system_prompt=args.system_prompt and options.typed(args.system_prompt, args),
+        api_key=_keys(args),
+        cors_origins=() if args.cors_origins is None else args.cors_origins.split(","),
+        parse_special=variables.pop("parse_special"),
+        variables=variables,
+        keep=1,
+        **settings | generation.settings(args),
+    ) as server:
+        diary = _Diary(server, args.save_runs)
+        server.requests.follow(diary.note)
+        tell(f"Serving {model.name} at {server.url}, in {slots} × {server.context.n_ctx:,} tokens.")
+        _wait_to_be_stopped()
+
+
+def _a_slot(args: argparse.Namespace) -> int:
+    check_count("-c", args.ctx_size)
+    whole = -(-args.ctx_size // PAD) * PAD
+    return -(-(whole // (args.parallel or 1)) // PAD) * PAD
+
+
+def _keys(args: argparse.Namespace) -> list[str]:
+    keys = [] if args.api_key is None else args.api_key.split(",")
+    if args.api_key_file:
+        lines = map(str.strip, read_text(args.api_key_file).splitlines())
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise InputError(f"{args.api_key_file} has no key in it.")
+        keys += listed
+    return keys
+
+
+def _wait_to_be_stopped() -> None:
+    asked = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: asked.set())
+    with suppress(KeyboardInterrupt):
+        while not asked.wait(0.5):
+            pass
+
+
+class _Diary:
+    """A line for each request, without its text. Its run is saved if there is a folder."""
+
+    def __init__(self, traffic: Traffic, folder: Path | None) -> None:
+        self._traffic, self._folder, self._noted = traffic, folder, 0
+
+    def note(self) -> None:
+        for number, exchange in self._traffic.requests.numbered().items():
+            if number <= self._noted:
+                continue
+            self._noted = number
+            tell(f"{number:>4}  {summary(exchange)}")
+            if self._folder and exchange.run:
+                name = f"{exchange.time:%Y%m%d-%H%M%S-%f}-{number}.json"
+                try:
+                    exchange.run.save(self._folder / name)
+                except LLMLabError as error:
+                    tell(f"warning: {error}")

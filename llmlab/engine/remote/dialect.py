@@ -1,0 +1,106 @@
+"""What the two kinds of server have in common."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmlab.engine.model import Model
+from llmlab.engine.prompt import Prompt
+from llmlab.engine.remote.link import Link
+from llmlab.engine.remote.record import ReportedUse, Sent
+from llmlab.engine.remote.settings import Settings
+from llmlab.engine.step import Step
+from llmlab.errors import LLMLabError, gathering_warnings, warn
+from llmlab.stopping.rules import StopKind, StopRules
+from llmlab.templates.messages import Message
+
+Steps = Generator[Step, None, None]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] | None
+    variables: Mapping[str, Any]
+
+    def body(self) -> dict[str, Any]:
+        optional = {"tools": self.tools, "chat_template_kwargs": self.variables}
+        return {"messages": self.messages} | {name: v for name, v in optional.items() if v}
+
+    def under(self, model: Model, parse_special: bool = False) -> Prompt:
+        return model.prompt(
+            self.messages, tools=self.tools, parse_special=parse_special, **self.variables
+        )
+
+
+Asked = str | list[int] | Prompt | Conversation
+
+
+@dataclass
+class Heard:
+    """What a server has said of one reply so far."""
+
+    sent: Sent
+    steps: list[Step] = field(default_factory=list)
+    text: str = ""
+    kind: StopKind | None = None  # set once it has said that the reply is over
+    word: str | None = None
+    token_id: int | None = None  # of the end token
+    cache: ReportedUse = field(default_factory=ReportedUse)
+    prompt_tokens: int | None = None
+    tokens: int | None = None
+    prompt_seconds: float = math.nan
+    reported: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, step: Step) -> Step:
+        self.steps.append(step)
+        self.text += step.text
+        return step
+
+    def note_timings(self, timings: Mapping[str, Any]) -> None:
+        """llama-server's, which it adds to replies of every shape."""
+        self.cache = replace(
+            self.cache, reused=timings.get("cache_n"), evaluated=timings.get("prompt_n")
+        )
+        self.prompt_seconds = timings.get("prompt_ms", math.nan) / 1000
+
+
+@dataclass
+class Dialect(ABC):
+    link: Link
+    name: str
+    n_ctx: int | None
+    header: Model | None
+    alternatives: int
+
+    @abstractmethod
+    def prompt(self, asked: Asked) -> Prompt:
+        """The server's own text and tokens for it."""
+
+    @abstractmethod
+    def ask(self, asked: Asked, settings: Settings, streaming: bool) -> tuple[Heard, Steps]:
+        """The request is sent when the first step is wanted. The steps fill in the rest."""
+
+    def hear(self, prompt: Prompt, settings: Settings, stop_ids: frozenset[int]) -> Heard:
+        rules = StopRules(stop_ids, settings.words, settings.given.get("max_tokens"), None)
+        return Heard(Sent(prompt, None, rules, self.n_ctx))
+
+    def with_origins(self, theirs: Prompt, asked: Asked, template: str | None = None) -> Prompt:
+        """Our own prompt, which knows where each token came from, if it has the server's ids."""
+        if (model := self.header) is None:
+            return theirs
+        if not isinstance(asked, Conversation):
+            return replace(theirs, model=model)
+        for source in dict.fromkeys([None, template]):
+            for parse_special in (True, False):
+                with suppress(LLMLabError), gathering_warnings():
+                    ours = asked.under(
+                        model.with_template(source) if source else model, parse_special
+                    )
+                    if ours.ids == theirs.ids:
+                        return ours
+        warn("The server's prompt is not the one that the header gives. compare() shows where.", 5)
+        return replace(theirs, model=model)

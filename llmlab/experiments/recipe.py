@@ -1,0 +1,57 @@
+"""How another process gets the same model: from its source, and only once."""
+
+import threading
+import uuid
+from dataclasses import dataclass, field
+from typing import Any
+
+from llmlab.engine.loading import load
+from llmlab.engine.model import Model
+from llmlab.engine.remote.client import Remote, connect
+from llmlab.files import PathLike
+
+_lock = threading.Lock()
+_opened: dict[str, Model | Remote] = {}  # the latest alone, since a model may be gigabytes
+
+
+@dataclass
+class Recipe:
+    """It pickles without what it has opened, so threads share that and processes open their own."""
+
+    loading: dict[str, Any] | None
+    connecting: dict[str, Any] | None = None
+    opened: Model | Remote | None = None
+    # A file may change between two sweeps, so a later one must not be given the earlier one's model.
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @classmethod
+    def of(cls, source: Model | Remote | PathLike | None) -> "Recipe":
+        if isinstance(source, Remote):
+            return cls(
+                _arguments(source.model) if source.model else None, dict(source.arguments), source
+            )
+        if isinstance(source, Model):
+            return cls(_arguments(source), None, source)
+        return cls({"source": source})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"opened": None}
+
+    def open(self) -> Model | Remote:
+        if self.opened:
+            return self.opened
+        with _lock:
+            if self.key not in _opened:
+                _opened.clear()
+                _opened[self.key] = self._open()
+            return _opened[self.key]
+
+    def _open(self) -> Model | Remote:
+        if self.connecting is None:
+            return load(**self.loading or {})
+        return connect(**self.connecting, model=load(**self.loading) if self.loading else None)
+
+
+def _arguments(model: Model) -> dict[str, Any]:
+    chosen = {"kernels": model.kernels_name, "memory_budget": model.memory_budget}
+    return {**model.loaded_with, **chosen, "template": model.chosen_template}

@@ -1,0 +1,212 @@
+"""A grid of formats, conversations, settings and seeds, with one row for each cell."""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
+from dataclasses import dataclass, replace
+from itertools import product
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from llmlab.checks import check_names, check_type, one_or_many
+from llmlab.engine.context import Context
+from llmlab.engine.model import Model
+from llmlab.engine.remote.client import Remote
+from llmlab.engine.request import DEFAULTS
+from llmlab.engine.run import Run
+from llmlab.errors import InputError, LLMLabError, gathering_warnings, warn
+from llmlab.experiments.recipe import Recipe
+from llmlab.files import PathLike
+from llmlab.sampling.settings import SETTINGS
+from llmlab.templates.named import TemplateLike
+
+Row = dict[str, Any]
+Results = Generator[tuple[int, Row], None, None]  # each with its cell's index
+Score = Callable[[Run], Any]
+MAX_CELLS = 100_000
+RESULTS = ("text", "stop", "tokens", "prompt_tokens", "mean_logprob", "warning", "error")
+
+
+class Sweep(list[Row]):
+    """What `llmlab.sweep` gives: a list of rows, ready for `pandas.DataFrame`."""
+
+    axes: tuple[str, ...] = ()  # the columns that say which cell a row is
+
+
+@dataclass(frozen=True)
+class Cell:
+    recipe: Recipe
+    template: TemplateLike | None
+    conversation: Any
+    settings: Mapping[str, Any]
+    n_ctx: int
+    score: Score | None
+
+
+def sweep(
+    model: Model | Remote | PathLike | None,
+    conversations: Iterable[Any] | Mapping[str, Any],
+    *,
+    formats: Iterable[TemplateLike | None] | Mapping[str, TemplateLike | None] = (None,),
+    settings: Mapping[str, Any] | Iterable[Mapping[str, Any]] = ({},),
+    seeds: Iterable[int] = (0,),
+    score: Score | None = None,
+    executor: Executor | None = None,
+    n_ctx: int = 2048,
+    progress: bool = True,
+    **fixed: Any,
+) -> Sweep:
+    """Answer each conversation in each format, under each of the settings and seeds.
+
+    A conversation is messages, or text for one user's message. The format None is the model's own.
+    Either may be a dict, to name them. `settings` is a list of dicts, or a dict of lists for every
+    combination, and other arguments are settings for all. `score(run)` gives a number or a dict,
+    for more columns. An `executor`'s workers each load the model once, from its source.
+    """
+    check_type("score", score, (Callable, type(None)), "a function of a run")
+    executor = executor.get_executor() if hasattr(executor, "get_executor") else executor  # type: ignore[union-attr]
+    check_type("executor", executor, Executor | None, "a concurrent.futures.Executor")
+    choices, recipe = _choices(settings), Recipe.of(model)
+    varied = list(dict.fromkeys(name for choice in choices for name in choice))
+    if "seed" in {*varied, *fixed}:
+        raise InputError("Give seeds as a list, such as seeds=[1, 2, 3].")
+    known = [*SETTINGS, *DEFAULTS, *(["extra"] if isinstance(model, Remote) else [])]
+    check_names("setting", [*varied, *fixed], known)
+    axes: list[list[Any]] = [
+        _formats(formats),
+        _conversations(conversations),
+        choices,
+        one_or_many(seeds),
+    ]
+    _check_size(axes)
+    if executor is None:
+        recipe = replace(recipe, opened=recipe.open())  # so that a missing file is one error
+    rows, cells = Sweep(), []
+    rows.axes = ("format", "conversation", *varied, "seed")
+    for (format, template), (name, conversation), choice, seed in product(*axes):
+        own = {"max_tokens": 128, **fixed, **choice, "seed": seed}
+        labels = {"format": format, "conversation": name, **{n: _label(own.get(n)) for n in varied}}
+        rows.append(labels | {"seed": seed} | dict.fromkeys(RESULTS) | {"error": "It was not run."})
+        cells.append(Cell(recipe, template, conversation, own, n_ctx, score))
+    results = _in_parallel(cells, executor) if executor else _in_turn(cells)
+    try:
+        for index, result in tqdm(
+            results, "Sweep", len(cells), unit=" cells", disable=not progress
+        ):
+            rows[index] |= {"error": None} | result
+    except KeyboardInterrupt:
+        results.close()
+        warn("The sweep was interrupted. The cells that had not run say so, as their error.", 2)
+    columns = dict.fromkeys(name for row in rows for name in row)
+    rows[:] = [columns | row for row in rows]
+    return rows
+
+
+def run_cell(cell: Cell) -> Row:
+    """In a context of its own, so that no result depends on what ran before it."""
+    row: Row = {}
+    with gathering_warnings() as warnings:
+        try:
+            run = _run(cell)
+            row = _summary(run)
+            if cell.score:
+                scored = cell.score(run)
+                row |= scored if isinstance(scored, Mapping) else {"score": scored}
+        except Exception as error:
+            row["error"] = _in_words(error)
+    return row | {"warning": " ".join(warnings) or None}
+
+
+def _run(cell: Cell) -> Run:
+    engine, given = cell.recipe.open(), cell.conversation
+    messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    model = engine.model if isinstance(engine, Remote) else engine
+    if isinstance(engine, Remote) and cell.template is None:
+        return engine.chat(messages, **cell.settings)
+    if model is None:
+        raise InputError("A format needs the model's header. Use llmlab.connect(url, model).")
+    model = model if cell.template is None else model.with_template(cell.template)
+    if isinstance(engine, Remote):
+        return engine.complete(model.prompt(messages), **cell.settings)
+    return Context(model, cell.n_ctx).chat(messages, **cell.settings)
+
+
+def _summary(run: Run) -> Row:
+    known = [step.logprob for step in run.steps if not math.isnan(step.logprob)]
+    return {
+        "text": run.text,
+        "stop": run.stop.kind.value,
+        "tokens": run.length,
+        "prompt_tokens": len(run.prompt.tokens) or None,
+        # Further digits depend on how many threads did the arithmetic.
+        "mean_logprob": round(sum(known) / len(known), 3) if known else None,
+    }
+
+
+def _in_turn(cells: Sequence[Cell]) -> Results:
+    yield from enumerate(map(run_cell, cells))
+
+
+def _in_parallel(cells: Sequence[Cell], executor: Executor) -> Results:
+    futures = {}
+    try:
+        for index, cell in enumerate(cells):
+            try:
+                futures[executor.submit(run_cell, cell)] = index
+            except Exception as error:  # the cell cannot be pickled, or the workers have gone
+                yield index, {"error": _in_words(error)}
+        for future in as_completed(futures):
+            try:
+                yield futures[future], future.result()
+            except Exception as error:
+                yield futures[future], {"error": _in_words(error)}
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _in_words(error: Exception) -> str:
+    return str(error) if isinstance(error, LLMLabError) else f"{type(error).__name__}: {error}"
+
+
+def _choices(settings: Any) -> list[Mapping[str, Any]]:
+    if isinstance(settings, Mapping):
+        values = [[v] if isinstance(v, Mapping) else one_or_many(v) for v in settings.values()]
+        _check_size(values)
+        return [dict(zip(settings, each, strict=True)) for each in product(*values)]
+    choices = one_or_many(settings)
+    for choice in choices:
+        check_type("Each of settings", choice, Mapping, "a dict, such as {'temperature': 0}")
+    return choices
+
+
+def _formats(given: Any) -> list[tuple[str, TemplateLike | None]]:
+    if isinstance(given, Mapping):
+        return list(given.items())
+
+    def name(number: int, template: object) -> str:
+        is_named = isinstance(template, str | Path) and "{" not in str(template)
+        return "own" if template is None else str(template) if is_named else f"template {number}"
+
+    return [(name(number, each), each) for number, each in enumerate(one_or_many(given))]
+
+
+def _conversations(given: Any) -> list[tuple[Any, Any]]:
+    if isinstance(given, Mapping):
+        return list(given.items())
+    listed = one_or_many(given)
+    is_one = listed and isinstance(listed[0], Mapping) and listed[0].keys() & {"role", "from"}
+    return list(enumerate([listed] if is_one else listed))
+
+
+def _label(value: object) -> object:
+    """Something that rows can be grouped by."""
+    return value if isinstance(value, Real | str | None) else repr(value)
+
+
+def _check_size(axes: Sequence[Sequence[object]]) -> None:
+    if not 0 < (size := math.prod(map(len, axes))) <= MAX_CELLS:
+        raise InputError(f"The grid has {size:,} cells, and it must have from 1 to {MAX_CELLS:,}.")

@@ -1,0 +1,143 @@
+"""The fields of each route, and what happens to those that llmlab does not act on."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from llmlab.checks import some_of, suggest
+from llmlab.engine.step import TOP
+from llmlab.errors import InputError, UnsupportedError, warn
+from llmlab.sampling.settings import SETTINGS
+
+Limit = Annotated[int, Field(ge=-1)]  # -1 leaves it to the server
+Count = Annotated[int, Field(ge=1)]
+Top = Annotated[int, Field(ge=0, le=TOP)]
+
+
+class Fields(BaseModel, strict=True, extra="allow"):
+    pass
+
+
+class Tokenize(Fields):
+    content: Any = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class Detokenize(Fields):
+    tokens: list[Any] = []
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+
+
+class Generation(Fields):
+    """The samplers' fields are among the extras, since `Sampling` checks those itself."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n_predict: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    max_tokens: Limit | None = None
+    n_cmpl: Count | None = None
+    n: Count = 1
+    stop: Any = None
+    n_probs: Top = 0
+    post_sampling_probs: bool = False
+    return_tokens: bool = False
+    timings_per_token: bool = False
+    response_fields: list[str] = []
+    cache_prompt: bool | None = None
+    id_slot: Limit = -1
+    n_keep: Limit | None = None
+    n_discard: Annotated[int, Field(ge=0)] | None = None
+    system_prompt: str | None = None
+
+    @property
+    def limit(self) -> int:
+        limits = (self.n_predict, self.max_completion_tokens, self.max_tokens, -1)
+        return next(limit for limit in limits if limit is not None)
+
+    @property
+    def copies(self) -> int:
+        return self.n_cmpl or self.n
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many to give for each token, or None for no probabilities at all."""
+        return self.n_probs or None
+
+
+class Completion(Generation):
+    prompt: Any
+    logprobs: Top | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.n_probs or self.logprobs
+
+
+class Chat(Generation):
+    messages: Annotated[list[Any], Field(min_length=1)]
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    add_generation_prompt: bool = True
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
+    logprobs: bool = False
+    top_logprobs: Top | None = None
+
+    @property
+    def alternatives(self) -> int | None:
+        if self.logprobs and not self.n_probs:
+            return TOP if self.top_logprobs is None else self.top_logprobs
+        return self.n_probs or None
+
+
+# A field that would change the reply: the feature that it needs, and the values that leave it off.
+LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "grammar": ("grammars", ("",)),
+    "json_schema": ("grammars", ()),
+    "response_format": ("grammars", ({}, {"type": "text"})),
+    "tool_choice": ("grammars, to force a tool call", ("auto", "none")),
+    "functions": ("the old way to give tools", ([],)),
+    "image_data": ("images", ([],)),
+    "multimodal_data": ("images", ([],)),
+    "audio": ("audio", ()),
+    "modalities": ("audio", (["text"],)),
+    "lora": ("LoRA adapters", ([],)),
+    "echo": ("the prompt's own text and probabilities", (False,)),
+    "suffix": ("filling in the middle", ("",)),
+    "best_of": ("choosing among replies", (1,)),
+    "n_indent": ("stopping by indentation", (0,)),
+    "t_max_predict_ms": ("time limits", (0, -1)),
+    "adaptive_target": ("the adaptive-p sampler", (-1,)),
+    "reasoning_budget_tokens": ("a budget for reasoning", (-1,)),
+    "thinking_budget_tokens": ("a budget for reasoning", (-1,)),
+}
+# These ask for nothing that a server with one model could do.
+HARMLESS = {"model", "user", "store", "metadata", "service_tier", "parallel_tool_calls"}
+
+F = TypeVar("F", bound=Fields)
+
+
+def read(kind: type[F], given: Mapping[str, Any]) -> F:
+    for name, (feature, off) in LACKING.items():
+        if name in given and given[name] not in off:
+            raise UnsupportedError(f"{name} needs what llmlab lacks: {feature}. Leave it out.")
+    try:
+        fields = kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
+    known = [*kind.model_fields, *(SETTINGS if issubclass(kind, Generation) else ())]
+    # An application that works with llama-server must work here, and that takes any field.
+    if unknown := [name[:40] for name in given if name not in {*known, *LACKING, *HARMLESS}]:
+        hint = suggest(unknown[0], known)
+        hint = f" {hint}" if len(unknown) == 1 and hint.startswith("Did") else ""
+        warn(f"These fields have no effect here: {some_of(unknown)}.{hint}")
+    return fields

@@ -1,0 +1,148 @@
+"""Starting a server in the background, and stopping it."""
+
+import atexit
+import errno
+import socket
+import threading
+from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
+from typing import Any, Self
+
+from llmlab.checks import check_count, check_text, check_type, one_or_many
+from llmlab.engine.context import Context
+from llmlab.engine.model import Model
+from llmlab.engine.traffic import Traffic
+from llmlab.errors import InputError, ServerError, UnsupportedError, warn
+
+if not all(map(find_spec, ("prometheus_client", "pydantic", "starlette", "uvicorn"))):
+    raise UnsupportedError(
+        'Serving needs the extra "server". In the clone: pip install ".[server]"'
+    )
+
+import uvicorn
+
+from llmlab.server.about import About
+from llmlab.server.app import Routes
+from llmlab.server.guard import Guard
+from llmlab.server.orders import RESERVED, Desk
+from llmlab.server.worker import Worker
+
+N_CTX = 4096
+GRACE = 2  # seconds, for clients to hear that the server is stopping
+
+
+def serve(
+    model: Model,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8080,
+    slots: int = 4,
+    n_ctx: int = N_CTX,
+    cache_type: str = "F32",
+    queue: int = 64,
+    keep: int = 64,
+    system_prompt: str | None = None,
+    can_modify_system_prompt: bool = False,
+    api_key: str | Iterable[str] | None = None,
+    cors_origins: str | Iterable[str] = (),
+    alias: str | None = None,
+    parse_special: bool = False,
+    variables: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> "Server":
+    """Serve `model` as llama-server would, in the background. Port 0 takes any free one.
+
+    Each of the `slots` holds `n_ctx` tokens, and `queue` more requests may wait for one. The last
+    `keep` requests stay on record. `settings` are those of `Context.complete`, for the requests
+    that do not give their own, and `variables` go to the template.
+    """
+    check_count("queue", queue)
+    check_count("keep", keep, low=1)
+    check_type("system_prompt", system_prompt, str | None, "text")
+    check_type("can_modify_system_prompt", can_modify_system_prompt, bool, "True or False")
+    check_type("variables", variables, Mapping | None, "a dict of the template's variables")
+    if taken := sorted(RESERVED & {*(variables or ())}):
+        raise InputError(f"variables cannot have {taken[0]!r}.")
+    guard = Guard(_words("api_key", api_key), _words("cors_origins", cors_origins))
+    context = Context(model, n_ctx, slots, system_prompt, cache_type=cache_type)
+    # A cache that misses in llama-server must miss here, and a model that runs on must run on.
+    context.pool.as_llama_server = True
+    defaults = {"template_stops": False, **settings}
+    [usual] = context.jobs([([0], defaults)])
+    model.kernels, model.template  # noqa: B018 (so that no client waits for them, or hears of them)
+    desk = Desk(context, defaults, variables or {}, parse_special, can_modify_system_prompt)
+    listener = _listen(host, port)
+    if not guard.keys and not listener.getsockname()[0].startswith(("127.", "::1")):
+        warn(f"Anyone who can reach {host} can use this server. Give it an API key.", stacklevel=2)
+    about = About(desk, Worker(context, queue), str(alias or model.name), usual.request)
+    return Server(listener, about, guard, keep)
+
+
+class Server(Traffic):
+    """What `llmlab.serve` gives. It runs until `stop`, the end of a `with` block, or Python's end."""
+
+    def __init__(self, listener: socket.socket, about: About, guard: Guard, keep: int) -> None:
+        host, port = listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        super().__init__(f"http://{f'[{host}]' if ':' in host else host}:{port}", keep)
+        self.context, self._worker = about.desk.context, about.worker
+        config = uvicorn.Config(
+            Routes(about, guard, self).app(),
+            interface="asgi3",
+            loop="asyncio",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=GRACE,
+        )
+        self._http = uvicorn.Server(config)
+        self._thread = threading.Thread(target=self._http.run, args=[[listener]], daemon=True)
+        self._thread.start()
+        atexit.register(self.stop)
+
+    def __repr__(self) -> str:
+        return f"<Server at {self.url}{'' if self.is_running else ', stopped'}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    @property
+    def under_way(self) -> int:
+        return len(self._worker.tickets)
+
+    def stop(self) -> None:
+        """Cancel the requests under way, and free the port. The records stay."""
+        self._worker.close()
+        self._http.should_exit = True
+        self._thread.join()
+        self.is_running = False
+        atexit.unregister(self.stop)
+        self.record()
+
+
+def _words(name: str, given: object) -> list[str]:
+    words = [] if given is None else one_or_many(given)
+    for word in words:
+        check_text(name, word)
+        if not word.strip() or not word.isascii():  # as from a variable that the shell had not set
+            raise InputError(f"{name} must be ASCII text, and not empty.")
+    return [word.strip() for word in words]
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Here and not in uvicorn's thread, so that the caller gets the error."""
+    check_count("port", port, high=65535)
+    [host] = _words("host", [host])
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        advice = "Stop the server that has it, or choose another port; 0 takes any that is free."
+        advice = advice if error.errno == errno.EADDRINUSE else "Check the host and the port."
+        raise ServerError(f"Cannot listen on {host}:{port}: {error.strerror}. {advice}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token goes out at once
+    return listener

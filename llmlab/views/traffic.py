@@ -1,0 +1,34 @@
+"""A server's recent requests."""
+
+from markupsafe import Markup
+
+from llmlab.engine.causes import text_of
+from llmlab.engine.run import Run
+from llmlab.engine.traffic import Exchange, Traffic
+from llmlab.views.page import fill
+
+
+def traffic_view(traffic: Traffic, picked: int | None = None) -> Markup:
+    requests = list(reversed(traffic.requests.numbered().items()))
+    return fill("traffic", traffic=traffic, requests=requests, picked=picked, gist=_gist)
+
+
+def exchange_view(exchange: Exchange, with_body: bool = True) -> Markup:
+    return fill("exchange", exchange=exchange, with_body=with_body)
+
+
+def summary(exchange: Exchange) -> str:
+    """One line, for a terminal."""
+    facts = [f"{exchange.route} {exchange.status}."]
+    if (run := exchange.run) and run.cache.slot is not None:
+        use = f"reused {run.cache.reused:,} of {len(run.prompt.tokens):,} ({run.cache.cause})"
+        facts.append(f"Slot {run.cache.slot}, {use}.")
+    facts += [exchange.error or (run.why_stopped if run else ""), *exchange.warnings]
+    return " ".join(facts).replace("\n", r"\n")
+
+
+def _gist(run: Run) -> str:
+    """What was asked last."""
+    chat = run.prompt.chat
+    text = " ".join((text_of(chat.messages[-1]) if chat else run.prompt.text)[-200:].split())
+    return text if len(text) <= 40 else f"…{text[-39:]}"

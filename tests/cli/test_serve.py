@@ -1,0 +1,49 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import llmlab
+from tests import tiny
+from tests.server.talk import Client
+
+
+def test_flags_reach_the_server_and_each_request_leaves_a_line_and_a_run(tmp_path):
+    path = tiny.scripted(tmp_path / "m.gguf", [b"ok", b"###", b"more"]).file.path
+    (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfkey\r\n")
+    flags = ["-m", path, "--port", "0", "-r", "###", "--chat-template", "alpaca", "--temp", "0"]
+    flags += ["--override-kv", "tokenizer.ggml.add_bos_token=bool:true", "--system-prompt", r"Hi\n"]
+    flags += ["--api-key-file", tmp_path / "keys", "--save-runs", tmp_path / "runs", "-c", "512"]
+    command = [sys.executable, "-m", "llmlab", "serve", *flags, "--kernels", "numpy"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url, sizes = process.stderr.readline().partition(" at ")[2].split(", ")
+            with Client(url, headers={"x-api-key": "key"}) as client:
+                assert client.chat()["choices"][0]["message"]["content"] == "ok"
+                assert (
+                    client.refusal(prompt="a", system_prompt="x", **{"\x1b[2J": 1})["code"] == 403
+                )
+        finally:
+            process.send_signal(signal.SIGTERM)
+        first, second = process.stderr.read().splitlines()
+    assert (process.returncode, sizes) == (0, "in 4 × 512 tokens.\n")
+    assert "Slot 3, reused 4 of" in first
+    assert ("403" in second, "\x1b" in second) == (True, False)
+    [run] = map(llmlab.Run.load, (tmp_path / "runs").iterdir())
+    assert (run.prompt.ids[0], run.prompt.text[:3], run.stop.word) == (0, "Hi\n", "###")
+    assert "### Instruction:" in run.prompt.text
+
+
+@pytest.mark.parametrize("flags", [["--api-key", ""], ["-np", "0"], ["-c", "-5"], ["--top-p", "7"]])
+def test_wrong_flags(command, tiny_path, flags):
+    code, _, said = command("serve", "-m", tiny_path, "--port", 0, *flags)
+    assert (code, said.count("\n"), said[:6]) == (1, 1, "error:")
+
+
+def test_without_the_extra_it_says_what_to_install(tiny_path):
+    code = (
+        "import sys; sys.modules['uvicorn'] = None; from llmlab.cli import main; main(sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", code, "serve", "-m", tiny_path]
+    assert ".[server]" in subprocess.run(command, capture_output=True, text=True).stderr
