@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from llmlab.sources.conversion import convert
     from llmlab.sources.quantization.quantizer import quantize_model
     from llmlab.templates.template import Template
+    from llmlab.views.static import save_html
     from llmlab.views.sweep import plot
     from llmlab.widgets import explore
 
@@ -50,6 +51,7 @@ __all__ = [
     "plot",
     "quant",
     "quantize_model",
+    "save_html",
     "serve",
     "sweep",
 ]
@@ -70,6 +72,7 @@ _HOMES = {
     "explore": "widgets",
     "connect": "engine.remote.client",
     "plot": "views.sweep",
+    "save_html": "views.static",
     "serve": "server.launch",
     "sweep": "experiments.sweep",
     "load": "engine.loading",

@@ -46,8 +46,11 @@ class Notebook:
         return cell.locator(".jp-OutputArea-output").last
 
     def photograph(self, output, name):
-        """With LLMLAB_SCREENSHOTS naming a folder, save the output there in both themes."""
+        """It must fit. With LLMLAB_SCREENSHOTS naming a folder, it is saved there in both themes."""
+        width, needed = output.evaluate("box => [box.clientWidth, box.scrollWidth]")
+        assert needed <= width <= 800
         if folder := os.environ.get("LLMLAB_SCREENSHOTS"):
+            self.page.mouse.move(0, 0)
             for theme in ("Dark", "Light"):
                 self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
                 self.page.wait_for_timeout(1500)

@@ -2,14 +2,21 @@ import os
 import re
 import subprocess
 import sys
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from types import FunctionType
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
 import llmlab
+from llmlab.doctor.report import Report
+from llmlab.engine.remote.client import Remote
+from llmlab.engine.step import Step
+from llmlab.engine.stream import Stream
+from llmlab.tokenizer.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parent.parent
 
@@ -50,6 +57,7 @@ def test_the_wheel_works_away_from_the_clone(tmp_path, tiny_path):
     assert python("-c", code, **elsewhere).startswith(str(tmp_path / "site"))
     assert python("-m", "llmlab", "run", "-m", tiny_path, "-p", "hi", "-n", "9", **elsewhere)
     assert re.match(r"\d+\.\d+", python("-m", "llmlab", "lab", "--version", **elsewhere))
+    assert (tmp_path / "site/llmlab/py.typed").is_file()
     copied = {path.name for path in (tmp_path / "llmlab-notebooks").iterdir()}
     assert copied == {path.name for path in ROOT.glob("notebooks/*.ipynb")}
 
@@ -63,7 +71,7 @@ def test_notebooks_are_saved_with_static_outputs_only(path):
     assert len(saved) < 400_000
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb"))[1:], ids=lambda p: p.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
 def test_each_exercise_passes_with_its_solution(smol, path):
     notebook, solved = nbformat.read(path, as_version=4), 0
     for exercise, answer in pairwise(notebook.cells):
@@ -85,3 +93,39 @@ def test_the_docs_list_every_code_that_the_doctor_has():
         )
     )
     assert len(codes) == 26
+
+
+def public_members():
+    classes = [getattr(llmlab, name) for name in llmlab.__all__]
+    classes += [llmlab.gguf.GGUFFile, llmlab.gguf.Tensor, Report, Step, Stream, Tokenizer, Remote]
+    for package in (llmlab.gguf, llmlab.quant):
+        yield from ((name, getattr(package, name)) for name in package.__all__)
+    for kind in (each for each in classes if isinstance(each, type)):
+        for name, member in vars(kind).items():
+            if name[0] != "_" and isinstance(member, FunctionType | property | cached_property):
+                yield f"{kind.__name__}.{name}", member
+
+
+def test_every_public_member_has_a_docstring():
+    members = dict(public_members())
+    assert (len(members) > 90, [name for name, each in members.items() if not each.__doc__]) == (
+        True,
+        [],
+    )
+
+
+def test_the_docs_links_lead_somewhere_and_every_figure_is_used():
+    linked = set()
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]:
+        for name, anchor in re.findall(
+            r"\]\(([\w./-]+\.(?:md|png|ipynb)|)(?:#([\w-]+))?\)", page.read_text()
+        ):
+            linked.add(target := (page.parent / name).resolve() if name else page)
+            assert target.is_file(), (page.name, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                slugs = {
+                    re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+                }
+                assert anchor in slugs, (page.name, name, anchor)
+    assert {*ROOT.glob("figures/*"), *ROOT.glob("docs/*")} <= linked

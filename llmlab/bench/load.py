@@ -91,11 +91,10 @@ def _trial(command: Sequence[object]) -> Trial:
     with hosting(command) as (client, _), ThreadPoolExecutor(len(TOPICS)) as pool:
         started, readings = time.perf_counter(), list[dict[str, float]]()
         users = [pool.submit(_converse, client, topic) for topic in TOPICS]
-        while True:
-            is_over = not wait(users, EVERY * bool(readings)).not_done
+        is_over = False
+        while not is_over:
+            is_over = not wait(users, EVERY).not_done
             readings.append(_metrics(client) | {"seconds": time.perf_counter() - started})
-            if is_over:
-                break
         replies = [reply for user in users for reply in user.result()]
     if not replies:
         raise ServerError(

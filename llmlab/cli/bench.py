@@ -1,11 +1,11 @@
 """`llmlab bench`"""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from llmlab.bench import doctor, load, reading, sampling, soak, speed
+from llmlab.bench import doctor, load, reading, redraws, sampling, soak, speed
 from llmlab.bench.measure import Result, machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
@@ -14,7 +14,7 @@ from llmlab.errors import InputError
 from llmlab.files import as_path, replacing
 from llmlab.views.listing import sparkline, table
 
-PARTS = ("speed", "reading", "sampling", "doctor", "load")
+PARTS = ("speed", "reading", "sampling", "doctor", "widgets", "load")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -79,10 +79,11 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
         tell("The file has no weights, so its speed is left out.")
     elif "speed" in parts:
         yield from speed.of_file(path.name, path, args.kernels)
-    others = {
+    others: dict[str, Callable[[], Iterable[Result]]] = {
         "reading": lambda: reading.run(model, path),
         "sampling": sampling.run,
         "doctor": doctor.run,
+        "widgets": lambda: redraws.run(model) if model.file.tensors else (),
     }
     for part, run in others.items():
         yield from run() if part in parts else ()

@@ -1,6 +1,7 @@
 """`llmlab serve`"""
 
 import argparse
+import os
 import signal
 import threading
 from contextlib import suppress
@@ -40,6 +41,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="reuse a slot's tokens, unless a request says otherwise")
     add("--save-runs", type=as_path, metavar="FOLDER", help="write each run there, as JSON")
     add("--metrics", "--slots", "--jinja", action="store_true", help="always on")
+    add("-ngl", "--n-gpu-layers", "--gpu-layers", metavar="N", help="no effect: there is no GPU code")
+    add("-t", "--threads", type=int, metavar="N", help="for the fast kernels (default: one a core)")
     add("--cache-ram", choices=["0"], help="there is no cache but the slots")
     options.add_template(parser, system="raw text that goes before every prompt, evaluated once")
     generation.add_flags(parser, n_ctx=None)
@@ -49,6 +52,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     from llmlab.server.launch import N_CTX, serve  # so that --help works without the extra
 
+    if (args.threads or 0) > 0:
+        os.environ["NUMBA_NUM_THREADS"] = str(args.threads)
     model, variables = options.load_model(args), options.prompt_settings(args)
     if args.save_runs:
         with reporting("make", args.save_runs):
@@ -62,7 +67,7 @@ def main(args: argparse.Namespace) -> None:
         n_ctx=N_CTX if args.ctx_size is None else _a_slot(args) or model.trained_length,
         cache_type=options.cache_type(args),
         system_prompt=args.system_prompt and options.typed(args.system_prompt, args),
-        api_key=_keys(args),
+        api_key=_keys(args) or None,
         cors_origins=() if args.cors_origins is None else args.cors_origins.split(","),
         parse_special=variables.pop("parse_special"),
         variables=variables,

@@ -78,12 +78,9 @@ def _unpadded(tokenizer: Tokenizer, tokens: Sequence[Token], mask: Sequence[Any]
     if len(mask) != len(tokens):
         pads = {vocabulary.roles.get("pad")} - {vocabulary.roles.get("bos"), *vocabulary.stop_ids}
         mask = [token.id not in pads for token in tokens]
-        if vocabulary.roles.get("pad") != vocabulary.roles.get(
-            "bos"
-        ):  # nothing starts with its end
-            left = len(
-                list(takewhile(lambda token: token.id == vocabulary.roles.get("pad"), tokens))
-            )
+        if (pad := vocabulary.roles.get("pad")) != vocabulary.roles.get("bos"):
+            # Nothing starts with its own end, so these are padding even if that is a stop token.
+            left = len(list(takewhile(lambda token: token.id == pad, tokens)))
             mask[:left] = [False] * left
     places = [place for place, is_real in enumerate(mask) if is_real]
     return slice(places[0], places[-1] + 1) if places else slice(None)

@@ -40,6 +40,8 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault: what happens, how we know, and what to do."""
+
     code: str
     severity: Severity
     message: str  # what will happen

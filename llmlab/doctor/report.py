@@ -22,9 +22,7 @@ class Report:
 
     model_name: str
     findings: tuple[Finding, ...]
-    notes: tuple[str, ...] = field(
-        repr=False
-    )  # facts that are no fault, and checks that were not made
+    notes: tuple[str, ...] = field(repr=False)  # facts that are no fault, and checks not made
     runs: tuple[Run, ...] = field(repr=False)  # those that were diagnosed
     _exam: Exam | None = field(repr=False)
     _diagnose: Callable[[Exam], "Report"] = field(repr=False)
@@ -36,14 +34,17 @@ class Report:
 
     @property
     def has_errors(self) -> bool:
+        """Whether some finding breaks llama.cpp as the file stands."""
         return any(finding.severity == ERROR for finding in self.findings)
 
     @property
     def can_repair(self) -> bool:
+        """Whether some finding has one right answer, which `repair` would write."""
         return any(finding.changes for finding in self.findings)
 
     @property
     def summary(self) -> str:
+        """The counts of errors and warnings, in a sentence."""
         errors, warned, infos = (sum(f.severity == s for f in self.findings) for s in Severity)
         found = [count(n, kind) for n, kind in ((errors, "error"), (warned, "warning")) if n]
         partly = ", but not all could be checked" * any(n.startswith(UNCHECKED) for n in self.notes)

@@ -46,6 +46,7 @@ class Activations(Mapping[str, Floats]):
         return len(self.arrays)
 
     def layers_with(self, kind: str) -> list[int]:
+        """The layers for which this kind of array was kept."""
         return [int(name.split(".")[1]) for name in self if name.endswith(f".{kind}")]
 
     def logit_lens(self, positions: Iterable[int] | None = None) -> LogitLens:

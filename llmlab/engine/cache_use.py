@@ -52,4 +52,5 @@ class CacheUse:
 
     @property
     def dropped(self) -> int:
+        """How many tokens were thrown out of the slot."""
         return len(self.lost)

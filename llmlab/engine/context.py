@@ -69,6 +69,7 @@ class Context:
 
     @property
     def slots(self) -> tuple[Slot, ...]:
+        """Each has a KV cache, and the request that last used it."""
         return self.pool.slots
 
     @property

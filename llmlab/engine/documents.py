@@ -78,10 +78,11 @@ class _Writer:
                 return str(value)
             case None | str() | int() | float():
                 return value
-            case Token(id=id) if id == NO_ID:
-                return value.piece.decode(errors="surrogateescape")
             case Token(id=id):
-                self.table[str(id)] = [value.piece.decode(errors="surrogateescape"), value.type]
+                entry = [value.piece.decode(errors="surrogateescape"), value.type]
+                # A server may give no id, or other text for the same one.
+                if id == NO_ID or self.table.setdefault(str(id), entry) != entry:
+                    return {"id": id, "entry": entry}
                 place = [value.start, value.end, value.line, value.path]
                 return id if place == [None] * 4 else [id, *place]
             case tuple() | list():
@@ -102,10 +103,7 @@ class _Writer:
 
 class _Reader:
     def __init__(self, table: Mapping[str, Any]) -> None:
-        self._tokens = {
-            int(id): Token(int(id), text.encode(errors="surrogateescape"), TokenType(type))
-            for id, (text, type) in table.items()
-        }
+        self._tokens = {int(id): _table_token(id, *entry) for id, entry in table.items()}
 
     def read(self, hint: Any, plain: Any) -> Any:
         if hint is float:
@@ -139,8 +137,8 @@ class _Reader:
         return make(self.read(items[0], item) for item in _of(list, plain))
 
     def _token(self, plain: Any) -> Token:
-        if isinstance(plain, str):
-            return Token(NO_ID, plain.encode(errors="surrogateescape"), TokenType.UNDEFINED)
+        if isinstance(plain, dict):
+            return _table_token(plain["id"], *plain["entry"])
         if not isinstance(plain, list):
             return self._tokens[plain]
         id, *numbers, path = plain
@@ -150,6 +148,10 @@ class _Reader:
 
 
 _FROM_TEXT: dict[Any, Any] = {Template: Template, datetime: datetime.fromisoformat}
+
+
+def _table_token(id: int | str, text: str, type: int) -> Token:
+    return Token(int(id), text.encode(errors="surrogateescape"), TokenType(type))
 
 
 def _sampling(plain: dict[str, Any]) -> Sampling:

@@ -15,10 +15,13 @@ def why_stopped(run: "Run") -> str:
 
 
 def _ending(run: "Run") -> str:
-    after = f"after {count(run.length, 'token')}"
+    tokens = "an unknown number of tokens" if run.length is None else count(run.length, "token")
+    after = f"after {tokens}"
     match run.stop.kind:
         case StopKind.UNKNOWN:
-            return f"Stopped {after}. The server did not say on what."
+            return (
+                f"Stopped {after}. The server did not say whether on an end token or a stop string."
+            )
         case StopKind.EOS if run.stop.token_id not in run.ids[-1:]:
             return f"Stopped {after}, on an end token that the server did not show."
         case StopKind.EOS:
@@ -27,6 +30,10 @@ def _ending(run: "Run") -> str:
             return f"Stopped {after}, on the end token {shown} (id {token.id})."
         case StopKind.WORD:
             return f"Stopped {after}, on the stop string {run.stop.word!r}, which is cut off."
+        case StopKind.LIMIT if run.length not in (None, run.request.rules.max_tokens):
+            return (
+                f"Cut off {after}, by the server's own limit or context. {_unheard(run)}".rstrip()
+            )
         case StopKind.LIMIT:
             return f"Cut off {after}, at the token limit. {_unheard(run)}".rstrip()
         case StopKind.CONTEXT:

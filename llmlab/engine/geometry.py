@@ -14,9 +14,7 @@ class Geometry:
     kv_heads: int
     key_width: int
     windows: tuple[int | None, ...]  # for each layer; None sees every earlier token
-    frequencies: tuple[Floats, ...] = field(
-        repr=False
-    )  # each layer's angle a position for each pair
+    frequencies: tuple[Floats, ...] = field(repr=False)  # for each layer: radians a position
     pairing: str | None  # "neighbours" or "halves"; None if the model has no RoPE
 
 

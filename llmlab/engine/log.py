@@ -36,6 +36,9 @@ class Log(Generic[T]):
         """The entries by their number, counting from 1 since the log began."""
         return dict(self._entries.copy())
 
+    def keep(self, count: int) -> None:
+        self._entries = deque(self._entries, count)
+
     def add(self, entry: T) -> None:
         self._entries.append((self.total + 1, entry))
 

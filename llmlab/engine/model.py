@@ -1,7 +1,7 @@
 """A model: one file, and the stages that are read from it when they are first needed."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from copy import copy, deepcopy
+from copy import copy
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -27,7 +27,7 @@ from llmlab.gguf import GGUFFile
 from llmlab.ops.kernels import NUMPY, Kernels
 from llmlab.sampling.defaults import model_defaults
 from llmlab.sampling.settings import Sampling
-from llmlab.templates.messages import Message, as_messages
+from llmlab.templates.messages import Message, as_messages, plain_data
 from llmlab.templates.named import TemplateLike, find_template, named
 from llmlab.templates.normalising import stands_alone
 from llmlab.templates.template import Template
@@ -80,10 +80,12 @@ class Model:
 
     @property
     def name(self) -> str:
+        """The file's `general.name`, or else the file's own name."""
         return name_of(self.file)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """Text to ids and back, as llama.cpp does it."""
         return Tokenizer(self.file.metadata) if self._original is self else self._original.tokenizer
 
     @property
@@ -140,6 +142,7 @@ class Model:
 
     @cached_property
     def decoder(self) -> Decoder:
+        """The network itself. The weights are mapped when this is first asked for."""
         return (
             Decoder(self.file, self.memory_budget)
             if self._original is self
@@ -177,7 +180,8 @@ class Model:
         """
         template = self._tool_template if tools and not self.chosen_template else self.template
         now = variables.pop("now", None) or datetime.now()
-        given = deepcopy(variables | ({"tools": tools} if tools else {}))
+        inputs = variables | ({"tools": tools} if tools else {})
+        given = {name: plain_data(value, name) for name, value in inputs.items()}
         listed = as_messages(messages)
         return make_prompt(
             self, Chat(listed, add_generation_prompt, given, template, parse_special, now)

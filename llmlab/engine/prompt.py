@@ -46,6 +46,7 @@ class Prompt:
 
     @property
     def ids(self) -> list[int]:
+        """What the model reads."""
         return [token.id for token in self.tokens]
 
 

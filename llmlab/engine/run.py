@@ -61,10 +61,12 @@ class Run:
 
     @property
     def prompt(self) -> Prompt:
+        """What the reply goes on from, with any shared prefix."""
         return self.request.prompt
 
     @property
     def sampling(self) -> Sampling:
+        """The settings that were used, with the seed."""
         return self.request.sampling
 
     @property
@@ -98,6 +100,7 @@ class Run:
         return reply.trace(*map(logits_after, reply.sequences))
 
     def require_model(self) -> "Model":
+        """The model, or an error that says how to get it."""
         if self.prompt.model is None:
             raise InputError(
                 f"This needs the model, {self.model_name}, and the run was opened without it. "

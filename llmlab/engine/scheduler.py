@@ -133,7 +133,7 @@ class Scheduler:
 
     def _close(self, job: Job, error: Exception | None = None) -> None:
         job.reply.mend()
-        job.error, job.run = error, job.finish()
+        job.error, job.run = error or job.error, job.finish()
         self._jobs.pop(id(job))
         self._log.add(job.run)
 

@@ -6,6 +6,8 @@ from llmlab.engine.causes import NOTHING, Cached
 
 
 class Slot:
+    """One of a context's caches."""
+
     def __init__(self, number: int, cache: KVCache) -> None:
         self.number, self.cache = number, cache
         self.prompt, self.reply = NOTHING, ""
@@ -26,8 +28,10 @@ class Slot:
 
     @property
     def cached(self) -> Cached:
+        """What it holds, for explaining a miss."""
         return Cached(list(self.cache.ids), len(self.ids), self.prompt, self.reply)
 
     @property
     def offer(self) -> Offer:
+        """What it holds, for choosing among slots."""
         return Offer(self.number, self.ids, len(self.prompt.tokens), self.last_used)

@@ -27,6 +27,7 @@ class Choice:
 
     @property
     def probability(self) -> float:
+        """What the model gave it, before any sampler."""
         return math.exp(min(self.logprob, 0))
 
 
@@ -63,14 +64,17 @@ class Step:
 
     @property
     def token(self) -> Token:
+        """The one that was taken."""
         return self.choice.token
 
     @property
     def logprob(self) -> float:
+        """What the model gave it, before any sampler."""
         return self.choice.logprob
 
     @property
     def probability(self) -> float:
+        """The same, as a share."""
         return self.choice.probability
 
     @property
@@ -80,12 +84,14 @@ class Step:
 
     @property
     def stop_probability(self) -> float:
+        """What the model gave the stop tokens together."""
         if self.is_reported and not self.stops:
             return math.nan
         return min(sum(stop.probability for stop in self.stops), 1.0)
 
     @property
     def stop_chance(self) -> float:
+        """Their share of the draw, after the samplers."""
         return math.nan if self.is_reported else min(sum(stop.chance for stop in self.stops), 1.0)
 
     @property

@@ -31,9 +31,8 @@ class Stream:
             raise
         if step:
             return step
-        if isinstance(
-            error := self._job.error, StopIteration
-        ):  # it would pass for the stream's end
+        error = self._job.error
+        if isinstance(error, StopIteration):  # it would pass for the stream's end
             raise RuntimeError("A sampler raised StopIteration.") from error
         raise error or StopIteration
 

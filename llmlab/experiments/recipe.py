@@ -43,10 +43,10 @@ class Recipe:
         with _lock:
             if self.key not in _opened:
                 _opened.clear()
-                _opened[self.key] = self._open()
+                _opened[self.key] = self.follow()
             return _opened[self.key]
 
-    def _open(self) -> Model | Remote:
+    def follow(self) -> Model | Remote:
         if self.connecting is None:
             return load(**self.loading or {})
         return connect(**self.connecting, model=load(**self.loading) if self.loading else None)

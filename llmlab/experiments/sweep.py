@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from numbers import Real
 from pathlib import Path
@@ -14,7 +14,8 @@ from tqdm.auto import tqdm
 from llmlab.checks import check_names, check_type, one_or_many
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
-from llmlab.engine.remote.client import Remote
+from llmlab.engine.remote.client import INPUTS, Remote
+from llmlab.engine.remote.record import RemoteRun
 from llmlab.engine.request import DEFAULTS
 from llmlab.engine.run import Run
 from llmlab.errors import InputError, LLMLabError, gathering_warnings, warn
@@ -26,6 +27,7 @@ from llmlab.templates.named import TemplateLike
 Row = dict[str, Any]
 Results = Generator[tuple[int, Row], None, None]  # each with its cell's index
 Score = Callable[[Run], Any]
+COLUMNS = {"stop": "stop_strings"}  # a setting whose name a result has
 MAX_CELLS = 100_000
 RESULTS = ("text", "stop", "tokens", "prompt_tokens", "mean_logprob", "warning", "error")
 
@@ -34,6 +36,14 @@ class Sweep(list[Row]):
     """What `llmlab.sweep` gives: a list of rows, ready for `pandas.DataFrame`."""
 
     axes: tuple[str, ...] = ()  # the columns that say which cell a row is
+
+    def __getitem__(self, index: Any) -> Any:
+        """A slice is a sweep too."""
+        if not isinstance(index, slice):
+            return super().__getitem__(index)
+        part = Sweep(super().__getitem__(index))
+        part.axes = self.axes
+        return part
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,7 @@ class Cell:
     settings: Mapping[str, Any]
     n_ctx: int
     score: Score | None
+    columns: Sequence[str]  # which a score must not replace
 
 
 def sweep(
@@ -71,9 +82,11 @@ def sweep(
     check_type("executor", executor, Executor | None, "a concurrent.futures.Executor")
     choices, recipe = _choices(settings), Recipe.of(model)
     varied = list(dict.fromkeys(name for choice in choices for name in choice))
-    if "seed" in {*varied, *fixed}:
+    if "seed" in {*varied, *fixed} or not isinstance(seeds, Iterable):
         raise InputError("Give seeds as a list, such as seeds=[1, 2, 3].")
-    known = [*SETTINGS, *DEFAULTS, *(["extra"] if isinstance(model, Remote) else [])]
+    if twice := [name for name in varied if name in fixed and all(name in c for c in choices)]:
+        raise InputError(f"{twice[0]} is given twice: in settings, and by itself.")
+    known = [*SETTINGS, *DEFAULTS, *INPUTS, *(["extra"] if isinstance(model, Remote) else [])]
     check_names("setting", [*varied, *fixed], known)
     axes: list[list[Any]] = [
         _formats(formats),
@@ -83,14 +96,20 @@ def sweep(
     ]
     _check_size(axes)
     if executor is None:
-        recipe = replace(recipe, opened=recipe.open())  # so that a missing file is one error
+        recipe.opened = recipe.opened or recipe.follow()  # so that a missing file is one error
     rows, cells = Sweep(), []
-    rows.axes = ("format", "conversation", *varied, "seed")
+    rows.axes = ("format", "conversation", *(COLUMNS.get(name, name) for name in varied), "seed")
     for (format, template), (name, conversation), choice, seed in product(*axes):
         own = {"max_tokens": 128, **fixed, **choice, "seed": seed}
-        labels = {"format": format, "conversation": name, **{n: _label(own.get(n)) for n in varied}}
+        labels = {
+            "format": format,
+            "conversation": name,
+            **{COLUMNS.get(n, n): _label(own.get(n)) for n in varied},
+        }
         rows.append(labels | {"seed": seed} | dict.fromkeys(RESULTS) | {"error": "It was not run."})
-        cells.append(Cell(recipe, template, conversation, own, n_ctx, score))
+        cells.append(
+            Cell(recipe, template, conversation, own, n_ctx, score, (*rows.axes, *RESULTS))
+        )
     results = _in_parallel(cells, executor) if executor else _in_turn(cells)
     try:
         for index, result in tqdm(
@@ -114,7 +133,8 @@ def run_cell(cell: Cell) -> Row:
             row = _summary(run)
             if cell.score:
                 scored = cell.score(run)
-                row |= scored if isinstance(scored, Mapping) else {"score": scored}
+                named = scored if isinstance(scored, Mapping) else {"score": scored}
+                row |= {f"score_{n}" if n in cell.columns else n: v for n, v in named.items()}
         except Exception as error:
             row["error"] = _in_words(error)
     return row | {"warning": " ".join(warnings) or None}
@@ -129,9 +149,11 @@ def _run(cell: Cell) -> Run:
     if model is None:
         raise InputError("A format needs the model's header. Use llmlab.connect(url, model).")
     model = model if cell.template is None else model.with_template(cell.template)
-    if isinstance(engine, Remote):
-        return engine.complete(model.prompt(messages), **cell.settings)
-    return Context(model, cell.n_ctx).chat(messages, **cell.settings)
+    settings = dict(cell.settings)
+    tools, variables = settings.pop("tools", None), settings.pop("variables", None) or {}
+    prompt = model.prompt(messages, tools=tools, **variables)
+    context = engine if isinstance(engine, Remote) else Context(model, cell.n_ctx)
+    return context.complete(prompt, **settings)
 
 
 def _summary(run: Run) -> Row:
@@ -140,7 +162,9 @@ def _summary(run: Run) -> Row:
         "text": run.text,
         "stop": run.stop.kind.value,
         "tokens": run.length,
-        "prompt_tokens": len(run.prompt.tokens) or None,
+        "prompt_tokens": run.prompt_tokens
+        if isinstance(run, RemoteRun)
+        else len(run.prompt.tokens),
         # Further digits depend on how many threads did the arithmetic.
         "mean_logprob": round(sum(known) / len(known), 3) if known else None,
     }
@@ -195,11 +219,13 @@ def _formats(given: Any) -> list[tuple[str, TemplateLike | None]]:
 
 
 def _conversations(given: Any) -> list[tuple[Any, Any]]:
-    if isinstance(given, Mapping):
+    def is_message(item: object) -> bool:
+        return isinstance(item, Mapping) and bool(item.keys() & {"role", "from"})
+
+    if isinstance(given, Mapping) and not is_message(given):
         return list(given.items())
-    listed = one_or_many(given)
-    is_one = listed and isinstance(listed[0], Mapping) and listed[0].keys() & {"role", "from"}
-    return list(enumerate([listed] if is_one else listed))
+    listed = [given] if is_message(given) else one_or_many(given)
+    return list(enumerate([listed] if listed and is_message(listed[0]) else listed))
 
 
 def _label(value: object) -> object:

@@ -62,14 +62,17 @@ class GGUFFile:
 
     @property
     def paths(self) -> list[Path]:
+        """Its shards, if they are on this machine."""
         return [part.location for part in self.parts if isinstance(part.location, Path)]
 
     @property
     def version(self) -> int:
+        """Of the GGUF format."""
         return self.parts[0].header.version if self.parts else 3
 
     @property
     def parameters(self) -> int:
+        """The number of weights in all its tensors."""
         return sum(tensor.size for tensor in self.tensors.values())
 
     @property

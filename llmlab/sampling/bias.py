@@ -3,6 +3,7 @@
 import math
 import re
 import reprlib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -32,17 +33,18 @@ def read_biases(given: object) -> Biases:
 def by_id(
     biases: Biases, vocabulary: Vocabulary | None, size: int
 ) -> tuple[tuple[int, float], ...]:
-    """Text stands for every one of its tokens."""
-    pairs = []
+    """Text stands for every one of its tokens, and the amounts for one id add up."""
+    totals: dict[int, float] = defaultdict(float)
     for key, amount in biases:
         if isinstance(key, int):
             check_count("An id in logit_bias", key, high=size - 1)
-            pairs.append((key, amount))
+            totals[key] += amount
         elif vocabulary is None:
             raise InputError(f"logit_bias has the text {key!r:.40}. Pass tokenizer=, or use ids.")
         else:
-            pairs += [(id, amount) for id in vocabulary.encode(key, False, True)]
-    return tuple(pairs)
+            for id in vocabulary.encode(key, False, True):
+                totals[id] += amount
+    return tuple(totals.items())
 
 
 def _key(key: Any) -> int | str:

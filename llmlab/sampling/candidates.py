@@ -49,9 +49,11 @@ class Candidates:
         return self if self.logits.min() > -np.inf else self.where(self.logits > -np.inf)
 
     def where(self, keep: Bools | Ints | slice) -> "Candidates":
+        """Only some of them, chosen as numpy would index an array."""
         return Candidates(self.ids[keep], self.logits[keep])
 
     def with_logits(self, logits: ArrayLike) -> "Candidates":
+        """The same ids, with other scores."""
         return Candidates(self.ids, np.asarray(logits))
 
     def best(self, count: int | None = None) -> "Candidates":

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from llmlab.checks import check_names, one_or_many
+from llmlab.checks import check_count, check_names, one_or_many
 from llmlab.errors import InputError
 from llmlab.sampling.candidates import Candidates
 
@@ -24,6 +24,7 @@ LETTERS = {
     "x": "xtc",
     "t": "temperature",
 }
+MAX_STAGES = 64
 ORDER = tuple(LETTERS.values())
 # The settings that switch each stage on.
 SWITCHES = {name: (name,) for name in ORDER} | {
@@ -45,6 +46,12 @@ _ALIASES = {name.replace("_", ""): name for name in ORDER} | {
 
 def read_order(given: object) -> tuple[str | OwnSampler, ...]:
     """From a list of names and functions, or from text such as "top_k;temperature" or "kt"."""
+    order = _stages(given)
+    check_count("The number of samplers", len(order), high=MAX_STAGES)
+    return order
+
+
+def _stages(given: object) -> tuple[str | OwnSampler, ...]:
     if not isinstance(given, str):
         return tuple(_own(item) if callable(item) else _name(item) for item in one_or_many(given))
     if given not in _ALIASES and set(given) <= LETTERS.keys():

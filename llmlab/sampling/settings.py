@@ -25,6 +25,7 @@ from llmlab.sampling.order import ORDER, SWITCHES, OwnSampler, name_of, read_ord
 from llmlab.sampling.scene import Scene, Vocabulary
 from llmlab.sampling.trace import SamplerTrace
 
+RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's way to say that there is none
 MAX_BREAKERS, MAX_BREAKER_LENGTH = 256, 40
 # A number that is not listed may be anything from 0 up.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -99,7 +100,8 @@ class Sampling:
         return [name for name in idle if getattr(self, name) != getattr(Sampling, name)]
 
     def seeded(self) -> Self:
-        is_random = self.seed in (None, 0xFFFFFFFF)  # the second is llama.cpp's way to say so
+        """With a seed picked at random, if it has none."""
+        is_random = self.seed in (None, RANDOM_SEED)
         return replace(self, seed=secrets.randbits(31)) if is_random else self
 
     def apply(

@@ -52,6 +52,7 @@ class SamplerTrace:
 
     @property
     def final(self) -> Candidates:
+        """The candidates that the draw is made from."""
         return self.stages[-1].after if self.stages else self.start
 
     @cached_property
@@ -82,6 +83,7 @@ class SamplerTrace:
         return self.removers([id])[0]
 
     def removers(self, ids: Sequence[int]) -> list[str | None]:
+        """For each id, the stage that took it out, if one did."""
         names: dict[int, str] = {}
         for stage in reversed(self.stages):
             names |= dict.fromkeys(set(ids) - _among(stage.kept, ids), stage.name)

@@ -2,19 +2,17 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
 
 from llmlab.engine.overview import overview
 from llmlab.engine.request import Request
+from llmlab.sampling.settings import RANDOM_SEED
 from llmlab.server import parts
 from llmlab.server.compatible import BUILD
 from llmlab.server.fields import Chat, Detokenize, Generation, Tokenize, read
 from llmlab.server.orders import Desk, ids_of
+from llmlab.server.wire import Json
 from llmlab.server.worker import Worker
 from llmlab.tokenizer.token import Token
-
-Json = dict[str, Any]
-RANDOM_SEED = 0xFFFFFFFF  # llama-server's way to say that there is none
 
 
 @dataclass(frozen=True)

@@ -73,16 +73,16 @@ class Routes:
         try:
             self.guard.check(path, request.headers)
             _check_route(request.method, path)
-        except ServerError as error:
+            if path in POST:
+                return await run_in_threadpool(self._post, path, await wire.read_body(request))
+        except LLMLabError as error:
             if request.method == "POST":  # a wrong key or address is a fault worth seeing
-                refusal = Exchange(path[:200], error.status or 500, None, str(error))
+                refusal = Exchange(path[:200], describe(error)["code"], None, str(error))
                 await run_in_threadpool(self.traffic.record, refusal)
             raise
         if path in GENERATE:
             call = Call(request, about.desk, about.worker, self.traffic)
             return await call.answer(GENERATE[path], about.name)
-        if path in POST:
-            return await run_in_threadpool(self._post, path, await wire.read_body(request))
         if path == "/metrics":
             return Response(as_prometheus(about.metrics()), media_type="text/plain; version=0.0.4")
         return wire.as_json(GET[path](about))
@@ -102,5 +102,5 @@ def _check_route(method: str, path: str) -> None:
         raise ServerError(f"llama-server has {method} {path:.80}, but llmlab does not.", 501)
     if path in GET | GENERATE | POST:
         raise ServerError(f"{path} takes {'GET' if path in GET else 'POST'}.", 405)
-    advice = "For OpenAI's API, the base URL ends in one /v1."
-    raise ServerError(f"There is no route {path!r:.80}. {advice}", 404)
+    advice = " For OpenAI's API, the base URL ends in one /v1." if "/v1/" in path[1:] else ""
+    raise ServerError(f"There is no route {path!r:.80}.{advice}", 404)

@@ -11,10 +11,10 @@ from llmlab.engine.run import Run
 from llmlab.engine.step import Step
 from llmlab.server import parts
 from llmlab.server.fields import Chat, Completion, Generation
+from llmlab.server.wire import Json
 from llmlab.server.worker import Ticket
 from llmlab.stopping.rules import StopKind
 
-Json = dict[str, Any]
 BUILD = f"llmlab-{version('llmlab')}"
 
 
@@ -50,7 +50,7 @@ class TextCompletion:
     def _choice(
         self, ticket: Ticket, text: str, steps: Sequence[Step], reason: str | None = None
     ) -> Json:
-        is_wanted = steps and self.fields.alternatives is not None
+        is_wanted = steps and self.fields.alternatives
         logprobs = {"content": parts.probabilities(steps, self.fields)} if is_wanted else None
         return {"index": ticket.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
@@ -80,7 +80,7 @@ class ChatCompletion(TextCompletion):
     def chunks(self, ticket: Ticket, step: Step, count: int) -> Iterator[Json]:
         if count == 1:
             yield self._opening(ticket)
-        if step.text or self.fields.alternatives is not None:
+        if step.text or self.fields.alternatives:
             yield from super().chunks(ticket, step, count)
 
     def endings(self, ticket: Ticket) -> Iterator[Json]:

@@ -1,11 +1,12 @@
 """The fields of each route, and what happens to those that llmlab does not act on."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
-from llmlab.checks import some_of, suggest
+from llmlab.checks import some_of
 from llmlab.engine.step import TOP
 from llmlab.errors import InputError, UnsupportedError, warn
 from llmlab.sampling.settings import SETTINGS
@@ -49,7 +50,6 @@ class Generation(Fields):
     post_sampling_probs: bool = False
     return_tokens: bool = False
     timings_per_token: bool = False
-    response_fields: list[str] = []
     cache_prompt: bool | None = None
     id_slot: Limit = -1
     n_keep: Limit | None = None
@@ -66,18 +66,19 @@ class Generation(Fields):
         return self.n_cmpl or self.n
 
     @property
-    def alternatives(self) -> int | None:
-        """How many to give for each token, or None for no probabilities at all."""
-        return self.n_probs or None
+    def alternatives(self) -> int:
+        """How many to give for each token. With 0, there are no probabilities at all."""
+        return self.n_probs
 
 
 class Completion(Generation):
     prompt: Any
+    response_fields: list[str] = []
     logprobs: Top | None = None
 
     @property
-    def alternatives(self) -> int | None:
-        return self.n_probs or self.logprobs
+    def alternatives(self) -> int:
+        return self.n_probs or self.logprobs or 0
 
 
 class Chat(Generation):
@@ -92,10 +93,10 @@ class Chat(Generation):
     top_logprobs: Top | None = None
 
     @property
-    def alternatives(self) -> int | None:
+    def alternatives(self) -> int:
         if self.logprobs and not self.n_probs:
             return TOP if self.top_logprobs is None else self.top_logprobs
-        return self.n_probs or None
+        return self.n_probs
 
 
 # A field that would change the reply: the feature that it needs, and the values that leave it off.
@@ -137,7 +138,7 @@ def read(kind: type[F], given: Mapping[str, Any]) -> F:
     known = [*kind.model_fields, *(SETTINGS if issubclass(kind, Generation) else ())]
     # An application that works with llama-server must work here, and that takes any field.
     if unknown := [name[:40] for name in given if name not in {*known, *LACKING, *HARMLESS}]:
-        hint = suggest(unknown[0], known)
-        hint = f" {hint}" if len(unknown) == 1 and hint.startswith("Did") else ""
+        near = difflib.get_close_matches(unknown[0], known, 1, cutoff=0.85)
+        hint = f" Did you mean {near[0]}?" if near and len(unknown) == 1 else ""
         warn(f"These fields have no effect here: {some_of(unknown)}.{hint}")
     return fields

@@ -6,6 +6,7 @@ import socket
 import threading
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
+from pathlib import PurePath
 from typing import Any, Self
 
 from llmlab.checks import check_count, check_text, check_type, one_or_many
@@ -24,7 +25,7 @@ import uvicorn
 from llmlab.server.about import About
 from llmlab.server.app import Routes
 from llmlab.server.guard import Guard
-from llmlab.server.orders import RESERVED, Desk
+from llmlab.server.orders import RESERVED, Desk, as_system_prompt
 from llmlab.server.worker import Worker
 
 N_CTX = 4096
@@ -63,18 +64,27 @@ def serve(
     check_type("variables", variables, Mapping | None, "a dict of the template's variables")
     if taken := sorted(RESERVED & {*(variables or ())}):
         raise InputError(f"variables cannot have {taken[0]!r}.")
+    if api_key is not None and not (api_key := one_or_many(api_key)):
+        raise InputError("api_key is an empty list. Give a key, or None for no check.")
     guard = Guard(_words("api_key", api_key), _words("cors_origins", cors_origins))
-    context = Context(model, n_ctx, slots, system_prompt, cache_type=cache_type)
+    context = Context(model, n_ctx, slots, cache_type=cache_type)
+    context.runs.keep(keep)
     # A cache that misses in llama-server must miss here, and a model that runs on must run on.
     context.pool.as_llama_server = True
     defaults = {"template_stops": False, **settings}
-    [usual] = context.jobs([([0], defaults)])
-    model.kernels, model.template  # noqa: B018 (so that no client waits for them, or hears of them)
+    with as_system_prompt():
+        [usual] = context.jobs([([0], defaults)], system_prompt)
+    _ = model.kernels, model.template  # made now, so that no client waits for them
     desk = Desk(context, defaults, variables or {}, parse_special, can_modify_system_prompt)
     listener = _listen(host, port)
     if not guard.keys and not listener.getsockname()[0].startswith(("127.", "::1")):
         warn(f"Anyone who can reach {host} can use this server. Give it an API key.", stacklevel=2)
-    about = About(desk, Worker(context, queue), str(alias or model.name), usual.request)
+    about = About(
+        desk,
+        Worker(context, queue),
+        str(alias or PurePath(model.file.location).name),
+        usual.request,
+    )
     return Server(listener, about, guard, keep)
 
 

@@ -10,10 +10,9 @@ from typing import Any, ClassVar
 from llmlab.engine.step import Step
 from llmlab.server import parts
 from llmlab.server.fields import Completion, Generation
+from llmlab.server.wire import Json
 from llmlab.server.worker import Ticket
 from llmlab.stopping.rules import StopKind
-
-Json = dict[str, Any]
 
 
 @dataclass
@@ -70,10 +69,11 @@ class Native:
             "timings": parts.timings(ticket),
             **(self._probabilities(parts.steps_of_text(run)) if whole else {}),
         }
+        assert isinstance(fields, Completion)
         return _only(reply, fields.response_fields) if fields.response_fields else reply
 
     def _probabilities(self, steps: Sequence[Step]) -> Json:
-        if self.fields.alternatives is None or not steps:
+        if not self.fields.alternatives or not steps:
             return {}
         return {"completion_probabilities": parts.probabilities(steps, self.fields)}
 

@@ -1,7 +1,8 @@
 """From a request's fields to prompts and settings, under the server's own."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,7 @@ from llmlab.engine.context import Context
 from llmlab.engine.job import Job
 from llmlab.engine.prompt import Prompt, PromptLike
 from llmlab.errors import InputError, LongPromptError, ServerError, warn
-from llmlab.sampling.settings import SETTINGS
+from llmlab.sampling.settings import RANDOM_SEED, SETTINGS
 from llmlab.server.fields import Chat, Completion, Generation
 from llmlab.tokenizer.tokenizer import Tokenizer
 
@@ -40,12 +41,11 @@ class Desk:
             warn("llmlab does not parse tool calls. Any call will be in the reply's content.")
         asked = [(prompt, own) for prompt in prompts for own in copies]
         try:
-            return self.context.jobs(asked, fields.system_prompt)
+            with as_system_prompt():
+                return self.context.jobs(asked, fields.system_prompt)
         except LongPromptError as error:
             name = "messages" if isinstance(fields, Chat) else "prompt"
             raise LongPromptError(f"{name}: {error}", error.tokens) from None
-        except InputError as error:
-            raise InputError(str(error).replace("shared_prefix", "system_prompt")) from None
 
     def chat_prompt(self, fields: Chat) -> Prompt:
         if fields.top_logprobs and not fields.logprobs:
@@ -113,6 +113,16 @@ class Desk:
         return max(map(len, self.context.model.tokenizer.vocabulary.texts))
 
 
+@contextmanager
+def as_system_prompt() -> Iterator[None]:
+    """What a context calls its shared prefix has another name here."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (str(error).replace("shared_prefix", "system_prompt"),)
+        raise
+
+
 def count_replies(fields: Chat | Completion) -> int:
     return fields.copies * (1 if isinstance(fields, Chat) else len(each_prompt(fields.prompt)))
 
@@ -146,7 +156,7 @@ def ids_of(
 def _copy(settings: Mapping[str, Any], number: int) -> Mapping[str, Any]:
     """Several replies to one prompt would all be the same under one seed."""
     seed = settings.get("seed")
-    has_seed = type(seed) is int and 0 <= seed < 0xFFFFFFFF
+    has_seed = type(seed) is int and 0 <= seed < RANDOM_SEED
     return {**settings, "seed": settings["seed"] + number} if has_seed else settings
 
 

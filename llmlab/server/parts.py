@@ -72,7 +72,7 @@ def public_settings(request: Request, fields: Generation) -> dict[str, Any]:
         "n_predict": limit,
         "n_keep": window.keep if window else 0,
         "n_discard": window.discard if window else 0,
-        "n_probs": fields.alternatives or 0,
+        "n_probs": fields.alternatives,
         **fields.model_dump(include={"stream", "timings_per_token", "post_sampling_probs"}),
         **_OFF,
     }

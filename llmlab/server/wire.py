@@ -9,6 +9,7 @@ from starlette.responses import Response, StreamingResponse
 
 from llmlab.errors import InputError, ServerError
 
+Json = dict[str, Any]
 MAX_BODY_BYTES = 32 * 2**20
 
 

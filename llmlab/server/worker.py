@@ -89,16 +89,21 @@ class Worker:
                 self._changed.wait_for(lambda: self.tickets or self._is_closed)
                 if not self.tickets:
                     return
-                for ticket in self.tickets if self._is_closed else ():
-                    ticket.job.cancelled = True
+                if self._is_closed:
+                    for ticket in self.tickets:
+                        ticket.job.cancelled = True
             self._turn()
 
     def _turn(self) -> None:
         started = time.perf_counter()
-        self.context.scheduler.work()
+        try:
+            self.context.scheduler.work()
+        except Exception as error:  # outside any one request, so all fail, and the server goes on
+            for ticket in self.tickets:
+                ticket.job.cancelled, ticket.job.error = True, error
         seconds = time.perf_counter() - started
         # Found first, since a job that ends after this may yet have steps to pass on.
-        ended = [ticket for ticket in self.tickets if ticket.job.run]
+        ended = [ticket for ticket in self.tickets if ticket.job.run or ticket.job.error]
         longest = max(len(slot.cache) for slot in self.context.slots)
         self.meter.add([ticket.catch_up(seconds) for ticket in self.tickets], longest)
         with self._changed:

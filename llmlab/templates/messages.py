@@ -55,7 +55,8 @@ def plain_data(value: Any, path: str, depth: int = 0) -> Any:
         return str.__str__(value)
     if isinstance(value, Mapping):
         return {
-            plain_data(k, path): plain_data(v, f"{path}.{k}", depth + 1) for k, v in value.items()
+            plain_data(k, path): plain_data(v, f"{path[-200:]}.{k!s:.40}", depth + 1)
+            for k, v in value.items()
         }
     if isinstance(value, list | tuple):
         items = [plain_data(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]

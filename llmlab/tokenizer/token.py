@@ -23,6 +23,8 @@ SPECIAL = HIDDEN | {TokenType.USER_DEFINED}
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """One token. If it was cut from a text, it knows from where."""
+
     id: int
     piece: bytes  # bytes, because a token may hold only part of a character
     type: TokenType
@@ -40,6 +42,7 @@ class Token:
 
     @property
     def special(self) -> bool:
+        """Whether it is a marker, and not ordinary text."""
         return self.type in SPECIAL
 
     @property

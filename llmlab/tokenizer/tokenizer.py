@@ -139,9 +139,8 @@ class Tokenizer:
         if isinstance(ids, str | bytes) or not np.iterable(ids):
             raise InputError(f"{name} must be a list of token ids, not {type(ids).__name__}.")
         ids, size = list(ids), len(self)
-        if (
-            set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) < size
-        ):  # the usual case, quickly
+        # The usual case, quickly.
+        if set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) < size:
             return ids
         for index, id in enumerate(ids):
             if isinstance(id, bool) or not isinstance(id, Integral) or not 0 <= id < len(self):

@@ -9,17 +9,8 @@ from llmlab.errors import UnsupportedError
 from llmlab.quant.table import find_format
 from llmlab.transformer.keys import Keys
 
-CACHE_TYPES = (
-    "F32",
-    "F16",
-    "BF16",
-    "Q8_0",
-    "Q5_1",
-    "Q5_0",
-    "Q4_1",
-    "Q4_0",
-    "IQ4_NL",
-)  # llama.cpp's
+# Those that llama.cpp has.
+CACHE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def over_time(seconds: Sequence[float], series: Mapping[str, Sequence[float]]) -
 def as_image(figure: Figure, description: str) -> Markup:
     png = io.BytesIO()
     figure.savefig(png, format="png", dpi=96)
-    return Markup('<img alt="{}" src="{}">').format(description, _data_url(png))
+    return Markup('<img class="plot" alt="{}" src="{}">').format(description, _data_url(png))
 
 
 def heat_map(shares: Floats) -> str:

@@ -7,6 +7,7 @@ from llmlab.gguf import GGUFFile
 from llmlab.gguf.regions import Region, regions
 from llmlab.views import listing
 from llmlab.views.page import fill
+from llmlab.views.paging import Page, page
 
 MOST_ROWS = 300
 MOST_REGIONS = 600
@@ -42,15 +43,19 @@ def contents_view(
     file: GGUFFile, search: str = "", opened: str | None = None, most: int = MOST_ROWS
 ) -> Markup:
     """The keys and tensors that match `search`, with the value of the key `opened` in full."""
+    keys = list(listing.key_rows(file, search))
+    value, at = _in_full(file.metadata[opened], search.lower()) if opened else ("", None)
     return fill(
         "contents",
-        keys=list(listing.key_rows(file, search)),
+        keys=keys,
+        place=next((i for i, row in enumerate(keys) if row.key == opened), 0),
         tensors=listing.tensor_rows(file, search),
         lists_tensors=bool(file.parts),
         shape=listing.shape,
         most=most,
         opened=opened,
-        value=opened and _in_full(file.metadata[opened], search.lower()),
+        value=value,
+        value_page=at,
     )
 
 
@@ -60,10 +65,10 @@ def _label(region: Region, share: float) -> str:
     return next((w for w in (".".join(words), *words[-1:]) if share > 0.009 * len(w)), "")
 
 
-def _in_full(value: object, search: str) -> str:
+def _in_full(value: object, search: str) -> tuple[str, Page]:
     if isinstance(value, list):
         found = listing.matches(value, search) or range(len(value))
-        lines = [f"{i:>7}  {value[i]!r:.200}" for i in found[:MOST_ROWS]]
-        return "\n".join(lines + ["      …"] * (len(found) > MOST_ROWS))
-    text = str(value)
-    return text[:MOST_CHARACTERS] + "…" * (len(text) > MOST_CHARACTERS)
+        at = page("items", len(found), MOST_ROWS)
+        return "\n".join(f"{found[i]:>7}  {value[found[i]]!r:.200}" for i in at.items), at
+    at = page("text", len(str(value)), MOST_CHARACTERS)
+    return str(value)[at.items.start : at.items.stop], at

@@ -1,27 +1,17 @@
 """Filling the HTML templates in `html/`. Every value is escaped unless it is already `Markup`."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from llmlab import phrases
-from llmlab.views import words
+from llmlab.views import paging, words
 from llmlab.views.visible import printable, visible
-
-T = TypeVar("T")
 
 _FOLDER = Path(__file__).with_name("html")
 STYLE = (_FOLDER / "style.css").read_text(encoding="utf-8")
-
-
-def shortened(items: Sequence[T], most: int) -> tuple[Sequence[T], int, Sequence[T]]:
-    """The head, how many are left out, and the tail, so that a long list cannot freeze the page."""
-    if len(items) <= most:
-        return items, 0, ()
-    return items[: most // 2], len(items) - most // 2 * 2, items[-(most // 2) :]
 
 
 _ENVIRONMENT = jinja2.Environment(
@@ -41,8 +31,8 @@ _ENVIRONMENT.filters |= {
     "duration": words.duration,
     "chance": phrases.chance,
     "thousands": "{:,}".format,
-    "shortened": shortened,
 }
+_ENVIRONMENT.globals["page"] = paging.page
 
 
 def fill(template: str, /, **values: Any) -> Markup:
@@ -52,3 +42,8 @@ def fill(template: str, /, **values: Any) -> Markup:
 def standalone(body: Markup) -> str:
     """A view with its style, for a place that has no widget to supply one."""
     return f'<div class="llmlab"><style>{STYLE}</style>{body}</div>'
+
+
+def document(title: str, body: Markup) -> str:
+    """A whole page, which needs no other file and runs no script."""
+    return str(fill("document", title=title, body=Markup(standalone(body))))

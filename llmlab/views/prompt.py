@@ -12,8 +12,9 @@ from llmlab.experiments.templates import TemplateScores
 from llmlab.templates.rendered import Span, overlapping
 from llmlab.views import words
 from llmlab.views.page import fill
+from llmlab.views.paging import page
 
-MOST_CHARACTERS = 20_000
+MOST_CHARACTERS = 5000
 MOST_LINES = 1000
 
 
@@ -23,11 +24,12 @@ def prompt_view(prompt: Prompt, ids: bool = True, picked: int | None = None) -> 
     source = prompt.chat.template.source if prompt.chat and token else ""
     lines = re.split(r"\r\n|\r|\n", source)
     first = max(0, ((token and token.line) or 0) - MOST_LINES // 2)
+    at = page("text", len(prompt.text), MOST_CHARACTERS, token.start if token else 0)
     return fill(
         "prompt",
         prompt=prompt,
-        parts=_parts(prompt),
-        left_out=max(0, len(prompt.text) - MOST_CHARACTERS),
+        stretches=[(shown, _parts(prompt, shown)) for shown in at.parts],
+        text_page=at,
         ids=ids,
         picked=picked,
         token=token,
@@ -54,19 +56,15 @@ def scores_view(scores: TemplateScores, picked: int | None = None) -> Markup:
     return fill("template_scores", scores=scores, picked=picked)
 
 
-def _parts(prompt: Prompt) -> Iterator[tuple[str, bool, Span | None]]:
-    """The text in parts of one origin, with whether each is a special token."""
-    text = prompt.text[:MOST_CHARACTERS]
+def _parts(prompt: Prompt, shown: range) -> Iterator[tuple[str, bool, Span | None]]:
+    """Those characters in parts of one origin, with whether each is a special token."""
     special = {t.start: t.end or 0 for t in prompt.tokens if t.special and t.start is not None}
-    cuts = sorted(
-        {0, len(text), *special, *special.values(), *(span.start for span in prompt.spans)}
-    )
-    at = 0
-    for cut in (cut for cut in cuts if cut <= len(text)):
-        if cut > at and cut >= min(
-            special.get(at, 0), len(text)
-        ):  # a special token stays in one piece
-            yield text[at:cut], at in special, next(overlapping(prompt.spans, at, cut), None)
+    edges = {*special, *special.values(), *(span.start for span in prompt.spans)}
+    at = shown.start
+    for cut in sorted({shown.stop, *(edge for edge in edges if edge in shown)}):
+        token_end = min(special.get(at, 0), shown.stop)  # a special token stays in one piece
+        if cut > at and cut >= token_end:
+            yield prompt.text[at:cut], at in special, next(overlapping(prompt.spans, at, cut), None)
             at = cut
 
 

@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 from llmlab.engine.run import Run
 from llmlab.engine.step import Step
+from llmlab.phrases import count
 from llmlab.views import words
 from llmlab.views.page import fill
 
@@ -21,11 +22,18 @@ BANDS = (  # a style, the least probability that gets it, and its label
 def run_view(run: Run, picked: int | None = None) -> Markup:
     sentences = [
         run.why_stopped,
+        _left_out(run),
         words.cache_story(run.cache),
         words.unused_story(run.sampling),
     ]
     view = _steps(run.steps, sentences, picked, clickable=True)
     return view if picked is None else view + _alternatives(run, picked)
+
+
+def _left_out(run: Run) -> str:
+    if (run.length or 0) <= len(run.steps):
+        return ""
+    return f"The server sent them as {count(len(run.steps), 'piece')}, so some tokens are unknown."
 
 
 def growing_view(steps: Sequence[Step], status: str) -> Markup:

@@ -1,6 +1,7 @@
 """The view that each kind of object gets as the last value of a cell."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
@@ -17,12 +18,15 @@ from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
 from llmlab.engine.overview import overview
 from llmlab.engine.prompt import Prompt
+from llmlab.engine.remote.record import ReportedUse
 from llmlab.engine.run import Run, Stopping
 from llmlab.engine.step import Step
 from llmlab.engine.traffic import Exchange, Traffic
+from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
+from llmlab.files import PathLike, as_path, replacing
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.quant.comparison import FormatCosts
 from llmlab.sampling.trace import SamplerTrace
@@ -35,7 +39,7 @@ from llmlab.views.geometry import geometry_view
 from llmlab.views.lens import lens_view
 from llmlab.views.listing import tensor_facts
 from llmlab.views.merges import history_view
-from llmlab.views.page import fill, standalone
+from llmlab.views.page import document, fill, standalone
 from llmlab.views.prompt import addition_view, diff_view, prompt_view, scores_view
 from llmlab.views.quantization import costs_view
 from llmlab.views.reply import run_view
@@ -44,6 +48,7 @@ from llmlab.views.samplers import step_view, trace_view
 from llmlab.views.stopping import stopping_view
 from llmlab.views.sweep import sweep_view
 from llmlab.views.traffic import exchange_view, traffic_view
+from llmlab.views.words import cache_story
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
     Activations: activations_view,
@@ -64,6 +69,7 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     Repair: repair_view,
     Finding: finding_view,
     CacheUse: use_view,
+    ReportedUse: lambda use: fill("facts", title="Cache", facts=[("", cache_story(use))]),
     SamplerTrace: trace_view,
     Step: step_view,
     Stopping: stopping_view,
@@ -76,5 +82,27 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
 }
 
 
+def static_view(thing: object) -> Markup:
+    """Of a record, or of a widget as it stands."""
+    if hasattr(thing, "static_view"):
+        return thing.static_view()
+    for kind, view in VIEWS.items():
+        if isinstance(thing, kind):
+            return view(thing)
+    raise InputError(
+        f"There is no view of a {type(thing).__name__}. Give a run, a prompt or the like."
+    )
+
+
 def static_html(thing: object) -> str:
-    return standalone(next(view for kind, view in VIEWS.items() if isinstance(thing, kind))(thing))
+    return standalone(static_view(thing))
+
+
+def save_html(thing: object, path: PathLike) -> Path:
+    """Write the static view of a record or a widget as one HTML file, which needs nothing else."""
+    if (path := as_path(path)).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Give a name that ends in .html, and not {path.name!r}.")
+    text = document(f"llmlab: {type(thing).__name__}", static_view(thing))
+    with replacing(path) as file:
+        file.write(text.encode())
+    return path

@@ -16,8 +16,6 @@ from llmlab.experiments.sweep import Row, Sweep
 from llmlab.views.figures import STYLES, as_image, literal
 from llmlab.views.page import fill
 
-PAGE = 100  # rows
-
 
 def plot(
     rows: Sequence[Row], y: str = "tokens", x: str | None = None, by: str | None = None
@@ -26,6 +24,7 @@ def plot(
 
     With no `x`, the two are the first columns of a sweep that vary.
     """
+    rows = rows.to_dict("records") if hasattr(rows, "to_dict") else rows  # a DataFrame
     if not isinstance(rows, Sequence) or not rows or not isinstance(rows[0], dict):
         raise InputError("rows must be what llmlab.sweep() gives, or some of those rows.")
     if x is None:
@@ -37,15 +36,14 @@ def plot(
     place = {value: float(value) if is_scale else index for index, value in enumerate(values)}
     series: dict[Any, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
-        if isinstance(row[y], Real | np.bool_):
+        if isinstance(row[y], Real | np.bool_) and np.isfinite(float(row[y])):
             series[row[by] if by else None][place[row[x]]].append(float(row[y]))
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
+    figure = Figure(figsize=(8, 3.6))
+    axes = figure.add_axes((0.09, 0.2, 0.7, 0.72))  # an automatic layout would draw it all twice
     gap = 0.1 * (np.diff(sorted(place.values())).min() if len(place) > 1 else 1)
     for n, ((name, groups), (colour, marker)) in enumerate(zip(series.items(), cycle(STYLES))):
-        aside = (
-            gap * (n - (len(series) - 1) / 2) * min(1, 6 / len(series))
-        )  # so that none is hidden
+        # Each group is moved a little, so that none hides another.
+        aside = gap * (n - (len(series) - 1) / 2) * min(1, 6 / len(series))
         points = np.array([(at + aside, each) for at, group in groups.items() for each in group])
         means = np.array([(at + aside, np.mean(group)) for at, group in sorted(groups.items())])
         axes.scatter(points[:, 0], points[:, 1], s=12, color=colour, marker=marker, alpha=0.35)
@@ -60,17 +58,21 @@ def plot(
     axes.set_title("Large marks are means, and small ones are single rows", loc="left", fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     if by and series:
-        figure.legend(title=literal(by), loc="outside right upper", frameon=False)
+        figure.legend(
+            title=literal(by),
+            loc="upper left",
+            bbox_to_anchor=(0.79, 0.95),
+            fontsize=9,
+            frameon=False,
+        )
     return figure
 
 
 def sweep_view(rows: Sweep, chart: Markup | None = None, picked: int | None = None) -> Markup:
-    first = (picked or 0) // PAGE * PAGE
     return fill(
         "sweep",
         chart=chart or chart_of(rows, "score" if "score" in measures(rows) else "tokens"),
         rows=rows,
-        shown=range(len(rows))[first : first + PAGE],
         columns=[
             *varying(rows, rows.axes),
             "stop",

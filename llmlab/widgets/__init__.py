@@ -68,5 +68,7 @@ def explore(thing: object) -> Explorer:
     for kind, explorer in _EXPLORERS.items():
         if isinstance(thing, kind):
             return explorer(thing)
-    kinds = ", ".join(kind.__name__ for kind in _EXPLORERS)
-    raise InputError(f"explore has no widget for {type(thing).__name__}. Give it one of: {kinds}.")
+    advice = (
+        "Give it a model, a tokenizer, a prompt, a run, a context, a report, a server or the like."
+    )
+    raise InputError(f"explore has no widget for {type(thing).__name__}. {advice}")

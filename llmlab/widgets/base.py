@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from llmlab.errors import LLMLabError, gathering_warnings
 from llmlab.views.page import fill, standalone
+from llmlab.views.paging import opened_at
 from llmlab.widgets.pane import Pane
 
 
@@ -19,11 +20,15 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._drawing = threading.RLock()
+        self._pages: dict[str, int] = {}  # those that the user has turned to, by their list's name
         self.pane = self.add_pane()
         self.problem = Pane()
 
     def view(self) -> Markup:
         raise NotImplementedError
+
+    def views(self) -> dict[Pane, Markup]:
+        return {self.pane: self.view()}
 
     def static_view(self) -> Markup:
         return self.view()
@@ -37,8 +42,10 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         """Called when something in the view is clicked."""
 
     def redraw(self) -> None:
-        with self._drawing:  # or a slow draw on one thread could replace a newer one from another
-            self.pane.html = str(self.view())
+        # Without the lock, a slow draw on one thread could replace a newer one from another.
+        with self._drawing, opened_at(self._pages):
+            for pane, view in self.views().items():
+                pane.html = str(view)
 
     def report(self, *messages: object) -> None:
         self.problem.html = "".join(fill("error", message=str(message)) for message in messages)
@@ -52,6 +59,9 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
                 yield
             except LLMLabError as error:
                 self.report(error)
+            except Exception as error:
+                self.report(f"This failed with {type(error).__name__}: {error}")
+                raise
         if caught and not self.problem.html:
             self.report(*caught)
 
@@ -60,23 +70,21 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
         def changed(change: object) -> None:
             with self.reporting():
+                self._pages.clear()
                 update()
                 self.redraw()
 
         for control in controls:
             control.observe(changed, "value")
 
-    def dispose(self) -> None:
-        """ipywidgets keeps every widget, and so its run, until it is closed."""
-        left: list[Any] = [self]
-        while left:
-            widget = left.pop()
-            left += getattr(widget, "children", ())
-            widget.close()
-
     def _picked(self, kind: str, number: int) -> None:
         with self.reporting():
-            self.pick(kind, number)
+            if kind.startswith("page-"):
+                self._pages[kind.split("-")[1]] = number
+                self.redraw()
+            else:
+                self._pages.clear()  # each list goes to the page that has whatever was picked
+                self.pick(kind, number)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         static = {
@@ -96,6 +104,13 @@ class Still(Explorer):
 
     def view(self) -> Markup:
         return self._view
+
+
+def dispose(*widgets: ipywidgets.Widget) -> None:
+    """ipywidgets keeps every widget, and all that it refers to, until it is closed."""
+    for widget in widgets:
+        dispose(*getattr(widget, "children", ()))
+        widget.close()
 
 
 def button(label: str, action: Callable[[], object], tooltip: str = "") -> ipywidgets.Button:

@@ -30,15 +30,18 @@ class FileExplorer(Explorer):
         )
         self.facts, self.contents = Pane(), self.add_pane()
         self.follow(self._resize, self.n_ctx, self.cache_type)
-        self.follow(self._list, self.search)
+        self.follow(lambda: None, self.search)
         sizing = [row(self.n_ctx, self.cache_type)] if self.value.kv_size else []
         self.children = [self.facts, *sizing, self.problem, self.pane, self.search, self.contents]
         self._resize()
-        self._list()
         self.redraw()
 
     def view(self) -> Markup:
         return byte_map(self._file, self._region, self._inner)
+
+    def views(self) -> dict[Pane, Markup]:
+        contents = contents_view(self._file, self.search.value, self._opened)
+        return super().views() | {self.contents: contents}
 
     def static_view(self) -> Markup:
         return file_view(self._file)
@@ -47,16 +50,12 @@ class FileExplorer(Explorer):
         if kind == "key":
             key = list(self._file.metadata)[number]
             self._opened = None if key == self._opened else key
-            self._list()
+        elif kind == "region":
+            self._region, self._inner = number, None
         else:
-            self._region, self._inner = (
-                (number, None) if kind == "region" else (self._region, number)
-            )
-            self.redraw()
+            self._inner = number
+        self.redraw()
 
     def _resize(self) -> None:
         self.value = overview(self._file, self.n_ctx.value, self.cache_type.value)
         self.facts.html = str(overview_view(self.value))
-
-    def _list(self) -> None:
-        self.contents.html = str(contents_view(self._file, self.search.value, self._opened))

@@ -44,9 +44,10 @@ class GeneratingExplorer(Explorer):
             self.stop_button.disabled = True
             self.redraw()
 
-    def dispose(self) -> None:
-        self.stop()
-        super().dispose()
+    def close(self) -> None:
+        if stream := getattr(self, "stream", None):  # ipywidgets also closes a half-made widget
+            stream.cancel()
+        super().close()
 
     def wait(self) -> None:
         """Return when the reply that is being made is whole."""

@@ -3,13 +3,16 @@
 import ipywidgets
 from markupsafe import Markup
 
+from llmlab.errors import InputError
 from llmlab.experiments.sweep import Row, Sweep
-from llmlab.views.sweep import PAGE, chart_of, measures, sweep_view, usual_axes
+from llmlab.views.sweep import chart_of, measures, sweep_view, usual_axes
 from llmlab.widgets.base import Explorer, labelled, row
 
 
 class SweepExplorer(Explorer):
     def __init__(self, rows: Sweep) -> None:
+        if not rows:
+            raise InputError("There are no rows to show.")
         super().__init__()
         self._rows, self._index = rows, 0
         (x, by), numbers = usual_axes(rows), measures(rows) or ["tokens"]
@@ -18,12 +21,8 @@ class SweepExplorer(Explorer):
         self.x = labelled(ipywidgets.Dropdown, "against", 200, options=rows.axes, value=x)
         groups = [("nothing", ""), *((name, name) for name in (*rows.axes, "stop"))]
         self.by = labelled(ipywidgets.Dropdown, "by", 180, options=groups, value=by or "")
-        pages = -(-len(rows) // PAGE)
-        self.page = labelled(ipywidgets.BoundedIntText, "Page", 110, min=1, max=pages)
         self.follow(self._plot, self.y, self.x, self.by)
-        self.follow(lambda: self.pick("row", (self.page.value - 1) * PAGE), self.page)
-        controls = row(self.y, self.x, self.by, *[self.page] * (pages > 1))
-        self.children = [controls, self.problem, self.pane]
+        self.children = [row(self.y, self.x, self.by), self.problem, self.pane]
         self._plot()
         self.redraw()
 

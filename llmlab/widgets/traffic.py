@@ -11,7 +11,7 @@ from llmlab.engine.traffic import Exchange, Traffic
 from llmlab.views.cache import use_view
 from llmlab.views.prompt import prompt_view
 from llmlab.views.traffic import exchange_view, traffic_view
-from llmlab.widgets.base import Explorer, Still
+from llmlab.widgets.base import Explorer, Still, dispose
 from llmlab.widgets.reply import ReplyExplorer
 from llmlab.widgets.report import ReportExplorer
 from llmlab.widgets.stopping import StoppingExplorer
@@ -59,4 +59,4 @@ class TrafficExplorer(Explorer):
         below = [self.tab if run else None, self._remarks, self.opened]
         self.children = [self.pane, self.problem, *filter(None, below)]
         if before:
-            before.dispose()
+            dispose(before)

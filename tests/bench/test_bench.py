@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from llmlab.bench import doctor, load, measure, reading, sampling, soak, speed, synthetic
+from llmlab.bench import doctor, load, measure, reading, redraws, sampling, soak, speed, synthetic
 from llmlab.cli import main
 from llmlab.cli.bench import PARTS
 from tests import peers
@@ -31,7 +31,7 @@ def small(monkeypatch, tmp_path):
 def test_every_part_runs_beside_its_peer(small, tmp_path, capsys):
     peers.module("llama_cpp")
     path = synthetic.write_llama(tmp_path / "m.gguf", "Q4_K_M", synthetic.LLAMA_2_7B)
-    assert main(["bench", str(path), "--json", *(f"--only={part}" for part in PARTS[:-1])]) == 0
+    assert main(["bench", str(path), "--json", *(f"--only={part}" for part in PARTS[:4])]) == 0
     report = json.loads(capsys.readouterr().out)
     units = [result["unit"] for result in report["results"] if result["ratio"]]
     assert units == [*["tok/s"] * 5, "MiB", *["s"] * 6, "ms", "ms", "s"]
@@ -55,3 +55,8 @@ def test_the_large_benchmark_runs_with_no_peer_and_leaves_no_file(small, tmp_pat
     results = [(r.unit, r.theirs) for r in speed.large("numpy") if r.ours > 0]
     assert results == [("tok/s", None), ("tok/s", None), ("MiB", None), ("s", None)]
     assert not list(tmp_path.iterdir())
+
+
+def test_every_widget_is_timed(model, monkeypatch):
+    monkeypatch.setattr(redraws, "LONG", 600)
+    assert sum(result.ours > 0 for result in redraws.run(model)) == 17

@@ -120,6 +120,8 @@ def test_ctrl_c_keeps_the_rows_so_far_and_a_failed_score_keeps_its_text(model):
     [
         ({"settings": {"temprature": [1]}}, "temperature"),
         ({"seed": 1}, "seeds="),
+        ({"seeds": 3}, "seeds="),
+        ({"settings": {"top_k": [1]}, "top_k": 2}, "twice"),
         ({"seeds": []}, "0 cells"),
         ({"seeds": range(10**5 + 1)}, "100,001 cells"),
         ({"settings": [5]}, "settings"),
@@ -149,3 +151,15 @@ def test_names_stay_text_and_rows_that_all_failed_still_show(model):
     assert "&lt;b&gt;" in static_html(rows)
     failed = llmlab.sweep(model, "a", formats="nope", progress=False)
     assert "1 failed" in llmlab.explore(failed).pane.html
+
+
+def test_no_column_replaces_another_and_a_templates_inputs_can_vary(model):
+    grid = {"stop": ["a", "b"], "variables": [{"mood": ""}, {"mood": "glad"}]}
+    options = {"formats": "{{ mood }}x", "max_tokens": 0, "progress": False}
+    rows = llmlab.sweep(model, HELLO[0], settings=grid, score=lambda run: {"error": 0.5}, **options)
+    columns = ("stop_strings", "prompt_tokens", "stop", "error", "score_error")
+    assert [tuple(map(row.get, columns)) for row in rows[1:3]] == [
+        ("a", 5, "limit", None, 0.5), ("b", 1, "limit", None, 0.5),
+    ]  # fmt: skip
+    assert llmlab.explore(rows[1:]).value == rows[1]
+    assert llmlab.plot(pd.DataFrame(rows), "prompt_tokens").axes[0].get_xlabel() == "stop_strings"

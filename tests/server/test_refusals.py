@@ -21,7 +21,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ("stop", [str(n) for n in range(257)]), ("stop", "x" * 4097), ("n_probs", 21),
         ("logit_bias", [[10**6, 1]]), ("logit_bias", "a"), ("samplers", ["nope"]), ("id_slot", "a"),
         ("cache_prompt", 1), ("system_prompt", 5), ("stream_options", 5), ("response_fields", "a"),
-        ("samplers", {"a": 1}), ("dry_sequence_breakers", 5), ("mirostat", 10**400),
+        ("samplers", {"a": 1}), ("samplers", "k" * 65), ("dry_sequence_breakers", 5), ("mirostat", 10**400),
     ],
     ids=lambda value: ascii(value)[:20],
 )  # fmt: skip
@@ -42,6 +42,7 @@ def test_a_wrong_field_is_named(client, field, value):
         ({"messages": HELLO * 10_001}, "limit is 10,000"),
         ({"messages": IMAGE}, "image_url"),
         ({"messages": HELLO, "tools": [5]}, "tools.0"),
+        ({"messages": HELLO, "tools": [{"a": json.loads("[" * 600 + "]" * 600)}]}, "nested"),
         ({"messages": HELLO, "top_logprobs": 2}, "logprobs"),
         ({"messages": HELLO, "chat_template_kwargs": {"parse_special": True}}, "parse_special"),
     ],
@@ -171,7 +172,16 @@ def test_no_web_page_may_call_unless_it_is_listed(start):
 
 @pytest.mark.parametrize(
     "options",
-    [{"api_key": ""}, {"port": -1}, {"queue": -1}, {"temprature": 1}, {"slots": 0}, {"host": ""}],
+    [
+        {"api_key": ""},
+        {"api_key": []},
+        {"system_prompt": "a" * 3000},
+        {"port": -1},
+        {"queue": -1},
+        {"temprature": 1},
+        {"slots": 0},
+        {"host": ""},
+    ],
 )
 def test_wrong_options(model, options):
     with pytest.raises(llmlab.LLMLabError, match=next(iter(options))):

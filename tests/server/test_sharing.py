@@ -157,3 +157,13 @@ def test_a_follower_that_fails_stops_nothing(start, caplog):
 
 def test_of_a_thousand_requests_some_abandoned_none_fails_or_mixes():
     assert [result.ours for result in soak.run("numpy")][:4] == [800, 200, 0, 0]
+
+
+def test_a_fault_in_the_loop_itself_fails_requests_and_not_the_server(start, monkeypatch):
+    server, client = start(keep=2)
+    with monkeypatch.context() as patch:
+        patch.setattr("llmlab.engine.pool.explain", None)
+        assert client.refusal(prompt="a")["code"] == 500
+    for _ in range(3):
+        assert client.ask(prompt="a", n_predict=1)["tokens_predicted"] == 1
+    assert (server.under_way, len(server.context.runs)) == (0, 2)

@@ -1,4 +1,5 @@
 import re
+from html import unescape
 
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
@@ -6,6 +7,8 @@ from IPython.core.interactiveshell import InteractiveShell
 import llmlab
 from llmlab import phrases
 from llmlab.views.ipython import register
+from llmlab.views.paging import opened_at
+from llmlab.views.prompt import prompt_view
 from llmlab.views.static import static_html
 from llmlab.views.visible import printable, visible
 from tests import tiny
@@ -69,6 +72,29 @@ def test_a_long_prompt_is_cut_short(model):
     html = static_html(model.prompt([{"role": "user", "content": "ab " * 20_000}]))
     assert re.search(r"59,\d{3} tokens not shown", html)
     assert html.count('class="tok') < 1100
+
+
+def test_every_token_and_character_is_on_exactly_one_page(model):
+    prompt = model.prompt([{"role": "user", "content": "ab " * 4000}])
+    pages = []
+    for number in range(-(-len(prompt.tokens) // 500)):
+        with opened_at({"tokens": number, "text": number}):
+            pages.append(str(prompt_view(prompt)))
+    assert [int(id) for page in pages for id in re.findall(r"<small>(\d+)", page)] == prompt.ids
+    texts = [re.search(r'<div class="text">(.*?)</div>', page, re.DOTALL)[1] for page in pages[:3]]
+    shown = unescape(re.sub(r"<.*?>|↵", "", "".join(texts)))
+    assert shown.replace("·", " ") == prompt.text
+
+
+def test_a_record_or_a_widget_is_saved_as_a_page(model, tmp_path):
+    widget = llmlab.explore(model.tokenizer)
+    widget.text.value = "é<"
+    assert "3 tokens for 2 characters" in llmlab.save_html(widget, tmp_path / "a.html").read_text()
+    assert llmlab.save_html(model, tmp_path / "a.html").read_text().startswith("<!doctype html>")
+    for thing, name, said in ((model, "m.gguf", "ends in .html"), (5, "b.html", "no view")):
+        with pytest.raises(llmlab.LLMLabError, match=said):
+            llmlab.save_html(thing, tmp_path / name)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.html"]
 
 
 def test_a_cell_shows_its_last_value_as_html(model):

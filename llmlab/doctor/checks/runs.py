@@ -167,7 +167,7 @@ def stop_unlikely(run: Run) -> Iterator[Finding]:
         )
     else:
         fix = "Raw text has no turn to end. Give a stop string, or send messages to a chat model."
-    message = f"In {count(run.length, 'token')} the model never came near to stopping. {best}"
+    message = f"In {count(len(run.steps), 'token')} the model never came near to stopping. {best}"
     yield Finding("stop-unlikely", WARNING, message, evidence, fix)
 
 

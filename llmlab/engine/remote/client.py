@@ -23,6 +23,7 @@ from llmlab.files import PathLike
 from llmlab.templates.messages import Message, as_messages, plain_data
 
 APIS = ("auto", "llama.cpp", "openai", "vllm")
+INPUTS = ("tools", "variables")  # for the template
 Askable = PromptLike | Sequence[Message]
 
 
@@ -81,7 +82,7 @@ class Remote:
 
     def prompt(self, prompt: Askable, **inputs: Any) -> Prompt:
         """The text and tokens that the server makes of messages, or of text."""
-        check_names("argument", inputs, ("tools", "variables"))
+        check_names("argument", inputs, INPUTS)
         with self._dialect.link.reporting():
             return self._dialect.prompt(_asked(prompt, **inputs))
 
@@ -100,7 +101,7 @@ class Remote:
         )
 
     def _stream(self, prompt: Any, settings: dict[str, Any], streaming: bool) -> RemoteStream:
-        asked = _asked(prompt, settings.pop("tools", None), settings.pop("variables", None))
+        asked = _asked(prompt, **{name: settings.pop(name) for name in INPUTS if name in settings})
         with self._dialect.link.reporting():
             heard, steps = self._dialect.ask(asked, Settings.read(settings), streaming)
         return RemoteStream(self._dialect, heard, steps)

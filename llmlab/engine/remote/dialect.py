@@ -14,9 +14,10 @@ from llmlab.engine.remote.record import ReportedUse, Sent
 from llmlab.engine.remote.settings import Settings
 from llmlab.engine.step import Step
 from llmlab.errors import LLMLabError, gathering_warnings, warn
-from llmlab.stopping.rules import StopKind, StopRules
+from llmlab.stopping.rules import StopKind, StopRules, Watcher
 from llmlab.templates.messages import Message
 
+Json = Mapping[str, Any]
 Steps = Generator[Step, None, None]
 
 
@@ -60,12 +61,28 @@ class Heard:
         self.text += step.text
         return step
 
+    def add_whole(self, steps: Sequence[Step], text: str) -> Steps:
+        """A whole reply does not say what was sent and held at each step, but the rule is known."""
+        watcher = Watcher(StopRules(frozenset(), self.sent.rules.words, len(steps), None))
+        for step in steps:
+            sent = "" if watcher.stop else watcher.push(step.token.id, step.token.printed)
+            self.add(replace(step, text=sent, held=watcher.held))
+        if self.text != text and steps:  # some token's bytes are unknown
+            self.steps = with_text([replace(step, text="", held="") for step in steps], text)
+        self.text = text
+        yield from self.steps
+
     def note_timings(self, timings: Mapping[str, Any]) -> None:
         """llama-server's, which it adds to replies of every shape."""
         self.cache = replace(
             self.cache, reused=timings.get("cache_n"), evaluated=timings.get("prompt_n")
         )
         self.prompt_seconds = timings.get("prompt_ms", math.nan) / 1000
+
+
+def with_text(steps: Sequence[Step], text: str) -> list[Step]:
+    """Text that came with several tokens goes with the last."""
+    return [*steps[:-1], *(replace(last, text=text) for last in steps[-1:])]
 
 
 @dataclass

@@ -86,15 +86,17 @@ class Link:
 def _root(url: str) -> str:
     """People paste the address of any route, and often leave out the scheme."""
     url = url.strip() if "://" in url else f"http://{url.strip()}"
-    return re.sub(r"(/v1)?((/chat)?/completions?)?/*$", "", url)
+    return re.sub(r"(/v1)?((/chat)?/completions?|/models|/health|/props)?/*$", "", url)
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
     """As bytes, since text would also be split at characters such as U+2028 within a reply."""
-    rest = b""
+    rest = bytearray()
     for chunk in response.iter_bytes():
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from lines
+        rest += chunk
+        if b"\n" in chunk:
+            *lines, rest = rest.split(b"\n")
+            yield from map(bytes, lines)
 
 
 def _complaint(response: httpx.Response) -> str:

@@ -2,24 +2,23 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from llmlab.engine.prompt import Prompt
-from llmlab.engine.remote.dialect import Asked, Conversation, Dialect, Heard, Steps
+from llmlab.engine.remote.dialect import Asked, Conversation, Dialect, Heard, Json, Steps, with_text
 from llmlab.engine.remote.llama_tokens import LlamaTokens
 from llmlab.engine.remote.record import reported_step
 from llmlab.engine.remote.settings import Settings
 from llmlab.engine.step import Step
 from llmlab.errors import InputError
 from llmlab.sampling.settings import SETTINGS, Sampling
-from llmlab.stopping.rules import StopKind, StopRules, Watcher
+from llmlab.stopping.rules import StopKind
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
 
-Json = Mapping[str, Any]
 DROPPED = {"tfs_z", "cfg_scale", "cfg_negative_prompt"}  # llmlab's own server still has these
 UNSENT = Token(NO_ID, b"", TokenType.UNDEFINED)  # a stream skips a token that ends mid-character
 
@@ -67,32 +66,28 @@ class Llama(Dialect):
         reply = self.link.ask("/completion", body)
         self._note_ending(reply, heard)
         entries = deque(reply.get("completion_probabilities") or ())
-        # The server does not say what it held back at each step, but the rule is known.
-        watcher = Watcher(
-            StopRules(frozenset(), heard.sent.rules.words, len(reply["tokens"]), None)
-        )
-        for id in reply["tokens"]:
-            step = self._step(id, entries.popleft() if entries and entries[0]["id"] == id else {})
-            text = "" if watcher.stop else watcher.push(id, step.token.printed)
-            yield heard.add(replace(step, text=text, held=watcher.held))
-        heard.text = reply["content"]
+        steps = [
+            self._step(id, entries.popleft() if entries and entries[0]["id"] == id else {})
+            for id in reply["tokens"]
+        ]
+        yield from heard.add_whole(steps, reply["content"])
         _note_end_token(heard)
 
     def _streamed(self, body: Json, heard: Heard) -> Steps:
         with closing(self.link.events("/completion", body)) as events:
-            for event in events:
+            for event in (event for event in events if "prompt_progress" not in event):
                 ids = [] if event["stop"] else event["tokens"]
                 for _ in range(event["tokens_predicted"] - len(heard.steps) - len(ids)):
                     yield heard.add(reported_step(UNSENT, ""))
-                entries = event.get("completion_probabilities") or [{}]
-                for place, id in enumerate(ids, start=1):
-                    step = self._step(id, next((e for e in entries if e.get("id") == id), {}))
-                    yield heard.add(replace(step, text=event["content"] * (place == len(ids))))
+                entries = {e["id"]: e for e in event.get("completion_probabilities") or ()}
+                steps = [self._step(id, entries.get(id, {})) for id in ids]
+                text, rules = event["content"], heard.sent.rules
+                if rules.words and event["tokens_predicted"] == rules.max_tokens:
+                    text = _unsent(heard, steps) or text
+                yield from map(heard.add, with_text(steps, text))
                 if event["stop"]:
                     self._note_ending(event, heard)
-        printed = b"".join(step.token.printed for step in heard.steps).decode(errors="replace")
-        if heard.kind != StopKind.WORD and printed.startswith(heard.text):
-            heard.text = printed  # at the limit, the server never sends what it was holding back
+        heard.text += _unsent(heard, [])
         _note_end_token(heard)
 
     def _step(self, id: int, entry: Json) -> Step:
@@ -130,6 +125,14 @@ class Llama(Dialect):
         eos = self._tokens.tokenize(self.props.get("eos_token") or "", add_special=False)
         named = frozenset(token.id for token in eos if len(eos) == 1)
         return named | self.header.stop_ids if self.header else named
+
+
+def _unsent(heard: Heard, more: Sequence[Step]) -> str:
+    """At a limit, the server never sends what it was holding back for a stop string."""
+    pieces = (step.token.printed for step in (*heard.steps, *more))
+    printed = b"".join(pieces).decode(errors="replace")
+    is_cut = any(word in printed for word in heard.sent.rules.words)
+    return printed[len(heard.text) :] if printed.startswith(heard.text) and not is_cut else ""
 
 
 def _note_end_token(heard: Heard) -> None:

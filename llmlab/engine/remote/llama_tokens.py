@@ -28,7 +28,10 @@ class LlamaTokens:
         if token := self._from_header(id) or self._known.get(id):
             return token
         body = {**self._route, "tokens": [id]}
-        return self._learn(id, printed or self._link.ask("/detokenize", body)["content"].encode())
+        piece = printed or self._link.ask("/detokenize", body)["content"].encode()
+        if not printed and "\ufffd".encode() in piece:  # part of a character, whose bytes are lost
+            return Token(id, b"", TokenType.UNDEFINED)
+        return self._learn(id, piece)
 
     def _from_header(self, id: int) -> Token | None:
         if self._header and 0 <= id < len(self._header.tokenizer):

@@ -50,14 +50,18 @@ class RemoteRun(Run):
     cache_type: str = field(default="unknown", repr=False)
     slot_lengths: tuple[int, ...] = field(default=(), repr=False)
     url: str = field(repr=False)
-    tokens_generated: int | None = field(repr=False)  # a step may be several, without probabilities
-    reported: Mapping[str, Any] = field(
-        repr=False, compare=False
-    )  # the rest, in the server's words
+    tokens_generated: int | None = field(repr=False)  # by the server's own count
+    prompt_tokens: int | None = field(repr=False)
+    # The rest, in the server's words.
+    reported: Mapping[str, Any] = field(repr=False, compare=False)
 
     @property
-    def length(self) -> int:
-        return len(self.steps) if self.tokens_generated is None else self.tokens_generated
+    def length(self) -> int | None:  # type: ignore[override]
+        """How many tokens were generated, if that is known. A step of bare text may be several."""
+        if self.tokens_generated is not None:
+            return self.tokens_generated
+        are_tokens = all(step.token.id >= 0 or step.alternatives for step in self.steps)
+        return len(self.steps) if are_tokens else None
 
     def require_model(self) -> "Model":
         raise UnsupportedError(
@@ -72,7 +76,6 @@ def reported_step(
     logprob: float = math.nan,
     top: Sequence[tuple[Token, float]] = (),
     stop_ids: frozenset[int] = frozenset(),
-    held: str = "",
 ) -> Step:
     """A stop token is known only if it is among the likeliest. What the samplers did is not known."""
     alternatives = tuple(Choice(*pair, math.nan, None) for pair in top)
@@ -82,6 +85,4 @@ def reported_step(
         if other.id in stop_ids
     )
     choice = next((c for c in alternatives if c.token == token and c.logprob == logprob), None)
-    return Step(
-        choice or Choice(token, logprob, math.nan, None), text, held, alternatives, (), stops
-    )
+    return Step(choice or Choice(token, logprob, math.nan, None), text, "", alternatives, (), stops)

@@ -7,7 +7,7 @@ from typing import Any
 
 from llmlab.checks import check_count, check_names, check_type, some_of
 from llmlab.engine.request import DEFAULTS
-from llmlab.errors import UnsupportedError
+from llmlab.errors import InputError, UnsupportedError
 from llmlab.sampling.settings import SETTINGS, Sampling
 from llmlab.stopping.strings import stop_strings
 from llmlab.templates.messages import plain_data
@@ -25,6 +25,10 @@ class Settings:
         base, extra = given.pop("sampling", Sampling()), given.pop("extra", {})
         check_type("sampling", base, Sampling, "an llmlab.Sampling")
         check_type("extra", extra, Mapping, "a dict of the server's own fields")
+        if taken := sorted(extra.keys() & {"n", "n_cmpl", "stream", "stop", "response_fields"}):
+            raise InputError(
+                f"extra cannot have {taken[0]}, since the run's record depends on that."
+            )
         sampling = replace(base, **{name: given[name] for name in SETTINGS if name in given})
         changed = [name for name in SETTINGS if getattr(base, name) != getattr(Sampling, name)]
         # A whole Sampling also means its defaults for these, which servers disagree on.

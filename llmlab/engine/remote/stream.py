@@ -92,5 +92,6 @@ class RemoteStream:
             steps=self.steps,
             url=self._dialect.link.url,
             tokens_generated=heard.tokens,
+            prompt_tokens=heard.prompt_tokens,
             reported=heard.reported,
         )

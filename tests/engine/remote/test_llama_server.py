@@ -31,10 +31,12 @@ def test_a_chat_is_the_run_that_we_get_ourselves(url, smol, local, api, has_head
     assert "".join(step.text for step in stream) == local.text
     for run in (stream.result(), remote.chat(ASK, temperature=0)):
         assert isinstance(run, llmlab.Run)
-        assert (run.text, run.stop.kind, run.length) == (local.text, "eos", local.length)
-        shown = local.steps if api == "auto" else local.steps[:-1]  # OpenAI's has no end token
-        assert run.ids == [step.token.id for step in shown]
-        assert [s.logprob for s in run.steps] == pytest.approx([s.logprob for s in shown], abs=0.05)
+        assert (run.text, run.length) == (local.text, local.length)
+        assert run.ids in (local.ids, local.ids[:-1])  # OpenAI's stream leaves out the end token
+        is_seen = api == "auto" or (has_header and run.ids == local.ids)
+        assert run.stop.kind == ("eos" if is_seen else "unknown")
+        logprobs = [step.logprob for step in local.steps[: len(run.steps)]]
+        assert [step.logprob for step in run.steps] == pytest.approx(logprobs, abs=0.05)
         assert run.prompt.ids == (local.prompt.ids if api == "auto" or has_header else [])
         assert llmlab.Run.load(run.save(tmp_path / "run.json")) == run
         assert llmlab.diagnose(run).codes == []
@@ -60,6 +62,11 @@ def test_stop_strings_limits_and_a_full_context(url, smol):
     assert remote.stream(**counting, stop=", 6").result().stop == ours.stop
     cut = remote.stream(**counting, stop=", 9", max_tokens=3).result()
     assert (cut.text, cut.stop.kind) == (" 4,", "limit")  # the server never sent that comma
+    assert [step.text for step in cut.steps] == [" ", "4", ","]
+    assert (
+        remote.stream(**counting, max_tokens=2, extra={"return_progress": True}).result().ids
+        == ours.ids[:2]
+    )
     assert remote.complete("1, 2, 3, " * 28, ignore_eos=True).stop.kind == "context"
     assert llmlab.connect(url, api="openai").complete(**counting, stop=", 6").stop.kind == "unknown"
     with pytest.raises(llmlab.LLMLabError, match=r"400 .*301 tokens") as caught:

@@ -58,12 +58,14 @@ def chunk(text=None, finish_reason=None, **more):
 
 
 def usage(prompt, reply):
-    return {"choices": [], "usage": {"prompt_tokens": prompt, "completion_tokens": reply}}
+    return {"usage": {"prompt_tokens": prompt, "completion_tokens": reply}}
 
 
 def test_a_server_that_reports_only_text(fake, tmp_path):
     fake.routes[CHAT] = [chunk(), chunk("<b>\u2028"), chunk("ho", "length"), usage(9, 5), "[DONE]"]
-    run = llmlab.connect(fake.url.removeprefix("http://") + CHAT).chat(HELLO, max_tokens=5)
+    run = (
+        llmlab.connect(fake.url.removeprefix("http://") + CHAT).stream(HELLO, max_tokens=5).result()
+    )
     assert (run.text, run.ids, run.stop.kind, run.length) == ("<b>\u2028ho", [-1, -1], "limit", 5)
     assert (run.cache.reused, run.sampling, math.isnan(run.steps[0].logprob)) == (None, None, True)
     assert llmlab.Run.load(run.save(tmp_path / "run.json")) == run
@@ -94,7 +96,7 @@ def test_a_header_gives_ids_and_notices_another_prompt(fake, model):
     }
     fake.routes[CHAT] = [chunk("hello", "stop", logprobs={"content": [entry]}), usage(99, 2)]
     with pytest.warns(llmlab.LLMLabWarning, match="counted 99 tokens"):
-        run = llmlab.connect(fake.url, model).chat(HELLO, extra={"user": "me"})
+        run = llmlab.connect(fake.url, model).stream(HELLO, extra={"user": "me"}).result()
     assert (run.ids, run.stop.kind) == (model.tokenizer.encode("hello"), "eos")
     assert run.steps[0].stop_probability == pytest.approx(math.exp(-1))
     assert "does not show its prompt" in str(llmlab.diagnose(run))
@@ -113,7 +115,7 @@ def test_vllm(fake, model):
         "/v1/models": {"data": [{"id": "big", "owned_by": "vllm", "max_model_len": 99}]},
         "/tokenize": {"tokens": [0, *ours.ids]},
         "/detokenize": {"prompt": f"<|endoftext|>{ours.text}"},
-        "/v1/completions": [{"choices": [choice | {"stop_reason": "b"}]}, "[DONE]"],
+        "/v1/completions": {"choices": [choice | {"stop_reason": "b"}]},
     }
     remote = llmlab.connect(fake.url, model)
     assert [token.id for token in remote.compare(HELLO).first] == [1, 0]
@@ -128,10 +130,42 @@ def test_vllm(fake, model):
     assert sent.items() <= fake.asked["/v1/completions"].items()
 
 
+def test_chunks_are_not_counted_as_tokens_nor_a_limit_blamed_in_vain(fake, tmp_path):
+    remote = llmlab.connect(f"{fake.url}/v1/models")
+    fake.routes[CHAT] = [chunk("one two"), chunk(" three", "length")]
+    run = remote.stream(HELLO, max_tokens=3).result()
+    assert (run.length, "unknown number" in run.why_stopped) == (None, True)
+    entries = [{"id": 5, "token": text, "logprob": -1} for text in ("a", "b")]
+    choice = {
+        "message": {"content": "ab"},
+        "logprobs": {"content": entries},
+        "finish_reason": "length",
+    }
+    fake.routes[CHAT] = usage(1, 9) | {"choices": [choice]}
+    run = remote.chat(HELLO, max_tokens=500)
+    assert ("server's own limit" in run.why_stopped, [s.text for s in run.steps]) == (
+        True,
+        ["a", "b"],
+    )
+    assert "some tokens are unknown" in static_html(run)
+    assert llmlab.Run.load(run.save(tmp_path / "run.json")) == run
+
+
+def test_what_our_own_server_does_not_say_is_not_made_up(tmp_path):
+    model = tiny.scripted(tmp_path / "m.gguf", [b"a", b"\xe2\x82", b"\xac", b"###"])
+    with served(model, stop="###", temperature=0) as (server, _):
+        assert llmlab.connect(server.url, api="openai").chat(HELLO).stop.kind == "unknown"
+        run = llmlab.connect(server.url, alternatives=0).chat(HELLO)
+        with pytest.raises(llmlab.LLMLabError, match="extra cannot have n"):
+            llmlab.connect(server.url).chat(HELLO, extra={"n": 2})
+    assert [step.token.piece for step in run.steps] == [b"a", b"", b"", b"###"]
+    assert "".join(step.text for step in run.steps) == run.text == "a€"
+
+
 def test_reasoning_and_tool_calls_are_kept(fake):
     deltas = [{"reasoning_content": "h"}, {"reasoning_content": "m"}, {"tool_calls": [{"id": "1"}]}]
     fake.routes[CHAT] = [*(chunk(delta=delta) for delta in deltas), chunk(None, "tool_calls")]
-    reported = llmlab.connect(fake.url).chat(HELLO).reported
+    reported = llmlab.connect(fake.url).stream(HELLO).result().reported
     assert (reported["reasoning_content"], reported["tool_calls"]) == ("hm", [{"id": "1"}])
 
 

@@ -1,0 +1,70 @@
+"""Reading a reply, or one chunk of it, in the shapes of OpenAI's API."""
+
+import math
+
+from llmlab.engine.remote.dialect import Heard, Json
+from llmlab.engine.remote.record import ReportedUse
+from llmlab.stopping.rules import StopKind
+
+BESIDE_THE_TEXT = ("reasoning_content", "reasoning", "refusal", "tool_calls")
+
+
+def entries_of(logprobs: Json) -> list[Json]:
+    """In the chat route's shape. The older route has a list for each fact."""
+    if not logprobs.get("tokens"):
+        return logprobs.get("content") or []
+    tops = logprobs.get("top_logprobs") or [None] * len(logprobs["tokens"])
+    return [
+        {"token": token, "logprob": own}
+        | {"top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()]}
+        for token, own, top in zip(
+            logprobs["tokens"], logprobs["token_logprobs"], tops, strict=True
+        )
+    ]
+
+
+def _message(choice: Json) -> Json:
+    return choice.get("message") or choice.get("delta") or {}
+
+
+def text_of(choice: Json) -> str:
+    return choice.get("text") or _message(choice).get("content") or ""
+
+
+def keep_the_rest(reply: Json, choice: Json, heard: Heard) -> None:
+    heard.reported |= {name: reply[name] for name in ("usage", "timings") if reply.get(name)}
+    for name in BESIDE_THE_TEXT:
+        if more := _message(choice).get(name):
+            heard.reported[name] = heard.reported[name] + more if name in heard.reported else more
+
+
+def note_counts(heard: Heard) -> None:
+    usage = heard.reported.get("usage", {})
+    heard.prompt_tokens, heard.tokens = usage.get("prompt_tokens"), usage.get("completion_tokens")
+    reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    if "timings" in heard.reported:
+        heard.note_timings(heard.reported["timings"])
+    elif reused is not None and heard.prompt_tokens:
+        heard.cache = ReportedUse(reused, heard.prompt_tokens - reused)
+
+
+def note_ending(choice: Json, heard: Heard) -> None:
+    """The API has one word for an end token and a stop string, and one for a limit and a full context."""
+    reason, rules, cause = choice["finish_reason"], heard.sent.rules, choice.get("stop_reason")
+    heard.reported["finish_reason"] = reason
+    last = heard.steps[-1].token.id if heard.steps else None
+    # llama-server, which is what reports timings, may have stop strings of its own.
+    has_no_words = not rules.words and "timings" not in heard.reported
+    if reason == "length":
+        is_full = (heard.prompt_tokens or 0) + (heard.tokens or 0) >= (heard.sent.n_ctx or math.inf)
+        heard.kind = (
+            StopKind.CONTEXT if is_full and heard.tokens != rules.max_tokens else StopKind.LIMIT
+        )
+    elif reason == "stop" and isinstance(cause, str):
+        heard.kind, heard.word = StopKind.WORD, cause
+    elif reason in ("stop", "tool_calls") and (
+        "stop_reason" in choice or has_no_words or last in rules.ids
+    ):
+        heard.kind, heard.token_id = StopKind.EOS, last if last in rules.ids else cause
+    else:
+        heard.kind = StopKind.UNKNOWN

@@ -1,0 +1,101 @@
+"""Markup, other scripts, very long lists and a reply without end."""
+
+import nbformat
+import pytest
+
+import llmlab
+from tests import browser, tiny
+
+MARKUP = "<img src=x onerror=document.title='ran'>"
+CELLS = [
+    "prompt = model.prompt([{'role': 'user', 'content': MARKUP + '\\nשלום עולם, 🍓\\t!'}])",
+    "llmlab.explore(model)",
+    "llmlab.explore(prompt)",
+    "llmlab.explore(llmlab.Context(model).complete('a', temperature=0, max_tokens=2))",
+    "llmlab.explore(model.prompt([{'role': 'user', 'content': 'abcde'}] * 800))",
+    "llmlab.explore(llmlab.load('large.gguf'))",
+    "llmlab.explore(stream.result())",
+    "llmlab.save_html(prompt, 'prompt.html')",
+]
+SETUP = f"""import llmlab
+MARKUP = {MARKUP!r}
+model = llmlab.load('m.gguf', overrides={{'general.name': MARKUP}}, kernels='numpy')
+stream = llmlab.Context(model, 64).stream('a', ignore_eos=True, context_shift=True)
+next(stream), stream.cancel()"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("lab") / "llmlab-notebooks").mkdir()
+    tiny.scripted(folder / "m.gguf", [MARKUP.encode()])
+    large = tiny.vocabulary([(f"word{n}", 1) for n in range(249_733)])
+    llmlab.gguf.write(folder / "large.gguf", large)
+    cells = [nbformat.v4.new_code_cell(source) for source in (SETUP, *CELLS)]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "hard.ipynb")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def notebook(folder):
+    with browser.lab(folder.parent, "hard.ipynb") as notebook:
+        notebook.run_all()
+        yield notebook
+
+
+def test_markup_in_a_metadata_value_a_message_and_a_token_stays_text(notebook):
+    expect = notebook.expect
+    file, prompt, reply = map(
+        notebook.output, ("explore(model)", "explore(prompt)", "max_tokens=2")
+    )
+    file.locator(".keys tr", has_text="general.name").click()
+    expect(file.locator(".value")).to_have_text(MARKUP)
+    expect(prompt.locator(".text")).to_contain_text(MARKUP.replace(" ", "·"))
+    expect(reply.locator(".strip .tok").first).to_have_text(MARKUP.replace(" ", "·"))
+    assert notebook.page.locator(".jp-OutputArea img").count() == 0
+    assert notebook.page.title() != "ran"
+    notebook.photograph(prompt, "scripts")
+
+
+def test_a_long_prompt_and_its_many_messages_are_paged(notebook):
+    widget, expect = notebook.output("* 800"), notebook.expect
+    tokens = widget.locator(".pager", has_text="Tokens")
+    expect(tokens).to_contain_text("1 to 500 of 10,411")
+    tokens.get_by_text("Next").press("Enter")
+    expect(tokens).to_contain_text("501 to 1,000")
+    notebook.page.keyboard.press("Enter")  # the button has kept the focus
+    expect(tokens).to_contain_text("1,001 to 1,500")
+    tokens.get_by_text("Last").click()
+    expect(widget.locator(".strip .tok")).to_have_count(411)
+    widget.locator(".strip .tok").last.click()
+    expect(widget.locator(".text")).to_contain_text("assistant")
+    expect(widget.locator("textarea")).to_have_count(3)
+    notebook.photograph(widget, "long")
+
+
+def test_a_large_vocabulary_is_paged(notebook):
+    widget, expect = notebook.output("large.gguf"), notebook.expect
+    widget.locator(".keys tr", has_text="ggml.tokens").click()
+    expect(widget.locator(".pager")).to_contain_text("1 to 300 of 250,000")
+    widget.get_by_text("Last", exact=True).click()
+    expect(widget.locator(".value")).to_contain_text("249999  'word249732'")
+    widget.locator("input[type=text]").fill("word24973")
+    expect(widget.locator(".pager")).to_have_count(0)
+
+
+def test_a_reply_streams_into_the_view_and_can_be_stopped(notebook):
+    widget, expect = notebook.output("stream.result()"), notebook.expect
+    widget.locator(".alternatives tbody tr").nth(9).click()
+    expect(widget).to_contain_text("Generating…")
+    expect(widget.locator(".strip .tok").nth(5)).to_be_visible()
+    widget.get_by_role("button", name="Stop").click()
+    expect(widget).to_contain_text("Cancelled after")
+
+
+def test_a_saved_view_needs_no_other_file(notebook, folder):
+    page, asked = notebook.page.context.browser.new_page(), []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(url := (folder / "prompt.html").as_uri())
+    notebook.expect(page.locator(".text")).to_contain_text("שלום·עולם,·🍓⇥!")
+    notebook.expect(page.locator(".tok.special").first).to_have_css("font-weight", "700")
+    assert asked == [url]
