@@ -22,11 +22,11 @@ if TYPE_CHECKING:
     from llmlab.experiments.templates import compare_templates
     from llmlab.sampling.settings import Sampling
     from llmlab.server.launch import serve
-    from llmlab.sources.conversion import convert
+    from llmlab.sources.conversion.converter import convert
     from llmlab.sources.quantization.quantizer import quantize_model
     from llmlab.templates.template import Template
-    from llmlab.views.static import save_html
-    from llmlab.views.sweep import plot
+    from llmlab.views.plot import plot
+    from llmlab.views.saving import save_html
     from llmlab.widgets import explore
 
 __all__ = [
@@ -68,11 +68,11 @@ _HOMES = {
     "compare_templates": "experiments.templates",
     "diagnose": "doctor.diagnosis",
     "diff": "engine.diff",
-    "convert": "sources.conversion",
+    "convert": "sources.conversion.converter",
     "explore": "widgets",
     "connect": "engine.remote.client",
-    "plot": "views.sweep",
-    "save_html": "views.static",
+    "plot": "views.plot",
+    "save_html": "views.saving",
     "serve": "server.launch",
     "sweep": "experiments.sweep",
     "load": "engine.loading",
@@ -84,6 +84,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"llmlab.{_HOMES[name]}"), name)
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("llmlab")
     if name in __all__:
         return importlib.import_module(f"llmlab.{name}")
     raise AttributeError(f"module 'llmlab' has no attribute {name!r}")

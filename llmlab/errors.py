@@ -9,6 +9,8 @@ from contextvars import ContextVar
 class LLMLabError(Exception):
     """Base of every error that a file, a prompt or a setting can cause."""
 
+    status: int | None = None  # the HTTP status, if a server refused a request
+
 
 class FileError(LLMLabError):
     """A file cannot be found, read or written, or is not what it should be."""

@@ -39,8 +39,22 @@ def test_importing_and_generating_load_no_heavy_library(tiny_path):
 
 @pytest.mark.parametrize("name", llmlab.__all__)
 def test_each_public_name_is_documented(name):
-    assert getattr(llmlab, name).__doc__
-    assert f"llmlab.{name}" in (ROOT / "docs/api.md").read_text()
+    assert not getattr(llmlab, name).__doc__.startswith(f"{name}(")  # a dataclass's stand-in
+    assert re.search(rf"llmlab\.{name}\b", (ROOT / "docs/api.md").read_text())
+
+
+def test_every_name_is_there_without_the_extras():
+    code = """import sys
+sys.modules.update(dict.fromkeys(["uvicorn", "starlette", "pydantic", "numba"]))
+from llmlab import *
+try: serve(None)
+except LLMLabError as error: print(error, sys.modules["llmlab"].__version__)"""
+    assert re.search(r'extra "server".* \d+\.\d+', python("-c", code))
+
+
+def test_importing_under_ipython_does_not_load_matplotlib():
+    code = "import sys, llmlab; print('llmlab.views.static' in sys.modules, 'matplotlib' in sys.modules)"
+    assert python("-m", "IPython", "--no-banner", "-c", code).rstrip().endswith("True False")
 
 
 def test_the_readme_example_runs(smol):
@@ -102,7 +116,9 @@ def public_members():
         yield from ((name, getattr(package, name)) for name in package.__all__)
     for kind in (each for each in classes if isinstance(each, type)):
         for name, member in vars(kind).items():
-            if name[0] != "_" and isinstance(member, FunctionType | property | cached_property):
+            if name[0] != "_" and isinstance(
+                member, FunctionType | property | cached_property | classmethod | staticmethod
+            ):
                 yield f"{kind.__name__}.{name}", member
 
 

@@ -18,7 +18,7 @@ PARTS = ("speed", "reading", "sampling", "doctor", "widgets", "load")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, positional=True)
+    options.add_model(parser)
     add = parser.add_argument
     add("--only", choices=PARTS, action="append", help="run just this part; may be repeated")
     add("--kernels", choices=NAMES, help="those to generate with (default: auto)")

@@ -13,7 +13,7 @@ from llmlab.engine.context import Context
 from llmlab.engine.history import drop_oldest_turns
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.run import Run
-from llmlab.errors import InputError
+from llmlab.errors import InputError, warn
 from llmlab.stopping.rules import StopKind
 from llmlab.templates.messages import Message
 from llmlab.views import words
@@ -70,11 +70,18 @@ def _turn(context: Context, messages: list[Message], args: argparse.Namespace) -
         stream.cancel()
     run = stream.result()
     show(run.text[shown:])
-    _remark(run, args.verbose)
+    _remark(run, args)
     return [*messages, {"role": "assistant", "content": run.text}]
 
 
-def _remark(run: Run, verbose: bool) -> None:
+def _remark(run: Run, args: argparse.Namespace) -> None:
+    verbose, stop = args.verbose, run.stop
+    is_known = stop.token_id in run.require_model().stop_ids
+    is_asked = stop.word in generation.settings(args)["stop"]
+    if (stop.kind == StopKind.EOS and not is_known) or (
+        stop.kind == StopKind.WORD and not is_asked
+    ):
+        warn("Only the template ended that reply. llama.cpp would go on: see `llmlab doctor`.")
     if verbose or run.shifts or run.stop.kind not in (StopKind.EOS, StopKind.WORD):
         tell(f"[{run.why_stopped}{f' {words.cache_story(run.cache)}' * verbose}]")
 

@@ -3,7 +3,7 @@
 import argparse
 
 from llmlab.cli.terminal import show
-from llmlab.sources.conversion import OUTTYPES, convert
+from llmlab.sources.conversion.converter import OUTTYPES, convert
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

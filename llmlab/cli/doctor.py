@@ -3,7 +3,7 @@
 import argparse
 
 from llmlab.cli import options
-from llmlab.cli.terminal import show, show_json
+from llmlab.cli.terminal import show, show_json, tell
 from llmlab.doctor.diagnosis import diagnose
 from llmlab.doctor.examples import read_examples
 from llmlab.doctor.report import Report
@@ -16,7 +16,7 @@ from llmlab.views.report import report_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, positional=True, runs=True)
+    options.add_model(parser, runs=True)
     options.add_template(parser)
     sent = parser.add_mutually_exclusive_group().add_argument
     sent(
@@ -42,15 +42,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-c", "--ctx-size", type=int, metavar="N", help="the context that you serve with")
     add("--run", action="store_true", help="also generate a few short replies, and diagnose those")
     add("--fix", metavar="OUT", type=as_path, help="write a repaired copy")
+    add("--force", action="store_true", help="let --fix replace a file")
+    add("--strict", action="store_true", help="exit with 1 on a warning too")
     options.add_json(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     """With --fix, the exit code is about the copy."""
-    inputs = (args.messages, args.examples, args.saved_run)
     if args.fix:
-        is_file = not isinstance(args.template, str)
-        check_not_input(args.fix, filter(None, (*inputs, args.template if is_file else None)))
+        _check_output(args)
+    if not (args.source or args.model or args.saved_run):
+        tell("No model was named, so this is about the default one.")
     report = _diagnose(args)
     if not args.json:
         show(str(report))
@@ -61,7 +63,21 @@ def main(args: argparse.Namespace) -> int:
         show_json(report_json(report) | after)
     elif repair:
         show(f"\n{repair}")
-    return int((repair.report if repair else report).has_errors)
+    last = repair.report if repair else report
+    if not (last.codes or last.runs or args.json):
+        tell("Only the header was read. If it still runs on, --run also tries a few replies.")
+    return int(bool(last.codes) if args.strict else last.has_errors)
+
+
+def _check_output(args: argparse.Namespace) -> None:
+    """Other tools take `--fix FILE` to mean that FILE is the patient."""
+    if not (args.source or args.model):
+        raise InputError("Name the model first, and the copy after --fix: doctor MODEL --fix OUT")
+    template = None if isinstance(args.template, str) else args.template
+    inputs = (as_path(args.source or args.model), args.messages, args.examples, args.saved_run)
+    check_not_input(args.fix, filter(None, (*inputs, template)))
+    if args.fix.is_file() and not args.force:
+        raise InputError(f"{args.fix} is there already. Choose another name, or add --force.")
 
 
 def _diagnose(args: argparse.Namespace) -> Report:

@@ -14,7 +14,7 @@ from llmlab.views import listing, words
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, positional=True)
+    options.add_model(parser)
     add = parser.add_argument
     add("--metadata", action="store_true", help="list the keys")
     add("--tensors", action="store_true", help="list the tensors")

@@ -25,16 +25,12 @@ _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
 }
 
 
-def add_model(
-    parser: argparse.ArgumentParser, positional: bool = False, runs: bool = False
-) -> None:
-    """A command that is about the model itself also takes it without the flag."""
+def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
     group = parser.add_mutually_exclusive_group()
-    if positional:
-        group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
+    group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
     add_overrides(parser)
-    parser.set_defaults(source=None, memory_budget=None, template=None, kernels="auto")
+    parser.set_defaults(memory_budget=None, template=None, kernels="auto")
     if runs:
         help = (
             "the most memory for decoded weights, such as 4G (default: a quarter of this machine's)"

@@ -14,7 +14,7 @@ from llmlab.views.comparison import comparison_facts, perplexity_sentence
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, positional=True, runs=True)
+    options.add_model(parser, runs=True)
     options.add_prompt(parser)
     add = parser.add_argument
     add(
@@ -30,7 +30,7 @@ def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
     how: dict[str, Any] = {"cache_type": options.cache_type(args), "progress": True}
     if args.reference is None:
-        result = perplexity(model, text, args.ctx_size, args.chunks, **how)
+        result = perplexity(model, text, n_ctx=args.ctx_size, chunks=args.chunks, **how)
         return show_json(asdict(result)) if args.json else show(perplexity_sentence(result))
     reference = load(args.reference, memory_budget=args.memory_budget)
     if args.chunks is not None:
@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> None:
             : args.chunks * args.ctx_size + 1
         ]
         text = text[: max((token.end or 0 for token in tokens), default=0)]
-    both = compare(reference, model, text, args.ctx_size, **how)
+    both = compare(reference, model, text, n_ctx=args.ctx_size, **how)
     if args.json:
         names = ("names", "perplexities", "mean_kl", "agreement")
         return show_json(

@@ -14,7 +14,7 @@ from llmlab.views.visible import visible_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, positional=True)
+    options.add_model(parser)
     options.add_template(parser)
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("-p", "--prompt", metavar="TEXT", help="one message from the user")

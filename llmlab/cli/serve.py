@@ -14,6 +14,7 @@ from llmlab.cli.terminal import tell
 from llmlab.engine.traffic import Traffic
 from llmlab.errors import InputError, LLMLabError
 from llmlab.files import as_path, read_text, reporting
+from llmlab.server.launch import N_CTX, serve
 from llmlab.views.traffic import summary
 
 PAD = 256  # llama-server rounds a context up to a multiple of this
@@ -50,8 +51,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    from llmlab.server.launch import N_CTX, serve  # so that --help works without the extra
-
     if (args.threads or 0) > 0:
         os.environ["NUMBA_NUM_THREADS"] = str(args.threads)
     model, variables = options.load_model(args), options.prompt_settings(args)

@@ -10,7 +10,7 @@ from llmlab.views.visible import visible_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    options.add_model(parser, positional=True)
+    options.add_model(parser)
     options.add_prompt(parser)
     parser.add_argument("--no-bos", action="store_true", help="add no BOS or EOS")
     parser.add_argument(

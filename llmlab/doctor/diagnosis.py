@@ -13,6 +13,7 @@ from llmlab.doctor.checks.stop_strings import stop_string_hidden, stop_string_ne
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.examples import MOST_EXAMPLES
 from llmlab.doctor.finding import INFO, Finding, named
+from llmlab.doctor.markers import fitting_formats, markers_in
 from llmlab.doctor.remedies import role_key
 from llmlab.doctor.report import Report
 from llmlab.engine.context import Context
@@ -216,3 +217,9 @@ def _facts(exam: Exam) -> Iterator[str]:
         yield f"The template ends a reply with {named(exam.enders[0])}."
     elif exam.turns and (after := exam.turns.after_reply.rstrip(" ")).strip():
         yield f"No token ends a reply in this format, so a request needs a stop string: {after!r:.80}."
+    is_plain = exam.turns and not markers_in(exam.turns.before_reply, exam.tokenizer)
+    if is_plain and (fits := fitting_formats(exam.tokenizer)):
+        yield (
+            f"The template opens a reply with plain text, but the vocabulary has the markers of "
+            f"{some_of(fits, 4)}. If the model was trained on those, use --chat-template {fits[0]}"
+        )

@@ -227,7 +227,7 @@ class Exam:
             and not self.model.chosen_template
         ):
             return f"llmlab doctor {shlex.quote(file.location)} {flags}"
-        return f'report.repair("fixed.gguf"), or add {flags} to this command'
+        return f"repair it as it is loaded now, with {flags} or report.repair(path)"
 
     @property
     def as_stored(self) -> Mapping[str, Stored]:

@@ -6,7 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from llmlab.checks import one_or_many
+from llmlab.checks import one_or_many, some_of
 from llmlab.errors import InputError
 from llmlab.files import read_text
 from llmlab.templates.messages import Message, as_messages, json_values
@@ -50,6 +50,8 @@ def read_example(tokenizer: Tokenizer, given: Any, path: str) -> Example:
             else "input_ids"
         )
         given = {key: given}
+    if given.keys() >= {"prompt", "completion"}:  # both texts, or both lists of messages
+        given = {**_joined(given["prompt"], given["completion"]), **given}
     messages = (
         _up_to_last_reply(given, path) if given.keys() & {"messages", "conversations"} else []
     )
@@ -64,12 +66,22 @@ def read_example(tokenizer: Tokenizer, given: Any, path: str) -> Example:
             text, not text.startswith(tokenizer.vocabulary.role_text("bos"))
         )
     if not (messages or tokens):
-        raise InputError(f"{path} needs messages, text or input_ids, as the trainer gets them.")
+        raise InputError(
+            f"{path} needs messages, text or input_ids, or a prompt and a completion, as the "
+            f"trainer gets them. It has {some_of(list(map(str, given)), 6) or 'nothing'}."
+        )
     labels = one_or_many(_plain(given["labels"])) if "labels" in given else []
     if labels and len(labels) != len(tokens):
         raise InputError(f"{path} has {len(labels):,} labels for {len(tokens):,} input_ids.")
     real = _unpadded(tokenizer, tokens, one_or_many(_plain(given.get("attention_mask", []))))
     return Example(messages, tokens[real], labels[real], given.get("tools"))
+
+
+def _joined(prompt: Any, completion: Any) -> dict[str, Any]:
+    for key, kind in (("text", str), ("messages", list)):
+        if isinstance(prompt, kind) and isinstance(completion, kind):
+            return {key: prompt + completion}  # type: ignore[operator]
+    return {}
 
 
 def _unpadded(tokenizer: Tokenizer, tokens: Sequence[Token], mask: Sequence[Any]) -> slice:

@@ -31,6 +31,8 @@ def stopping_on(exam: Exam, id: int) -> dict[str, Any]:
 def another_template(exam: Exam, otherwise: str) -> tuple[dict[str, Any], str]:
     """The changes and the fix for a template that is no good. `otherwise` is the fix by hand."""
     fits = fitting_formats(exam.tokenizer)
+    if exam.model.chosen_template and exam.as_stored.get(TEMPLATE_KEY) not in (None, exam.source):
+        otherwise = f"This template is not the file's own, so try without it. {otherwise}"
     if len(fits) == 1 and named(fits[0]).source != exam.source:
         fix = f"{otherwise} Or put in {fits[0]}, the one format that this vocabulary fits: "
         return {TEMPLATE_KEY: named(fits[0]).source}, fix + exam.repair_command()
@@ -66,6 +68,5 @@ def by_repair(exam: Exam, changes: Mapping[str, Any]) -> str:
         for k, v in changes.items()
         if type(v) in kinds
     ]
-    return exam.repair_command() + (
-        f"   or   {' '.join(flags)}" if len(flags) == len(changes) else ""
-    )
+    instead = f"\nOr give llama.cpp {' '.join(flags)}" if len(flags) == len(changes) else ""
+    return exam.repair_command() + instead

@@ -88,5 +88,8 @@ class Repair:
         return str(self.path)
 
     def __str__(self) -> str:
-        wrote = f"Wrote {self.path}, with {count(len(self.changes), 'change')}."
-        return "\n".join([wrote, *(f"  {change}" for change in self.changes), "", str(self.report)])
+        lines = [f"Wrote {self.path}, with {count(len(self.changes), 'change')}."]
+        lines += [f"  {change}" for change in self.changes]
+        faults = [finding for finding in self.report.findings if finding.severity != INFO]
+        after = "The original is as it was. In the copy of " + self.report.summary
+        return "\n\n".join(["\n".join(lines), after, *map(str, faults)])

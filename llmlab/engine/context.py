@@ -90,11 +90,19 @@ class Context:
         """
         return self.stream(prompt, **settings).result()
 
-    def chat(self, messages: Sequence[Message], **settings: Any) -> Run:
-        """Answer `messages`. This is `complete(model.prompt(messages))`."""
+    def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Run:
+        """Answer `messages`. This is `complete` on what `model.prompt` makes of them."""
         if not messages:
             raise InputError("messages is empty, so there is nothing to answer.")
-        return self.complete(self.model.prompt(messages), **settings)
+        prompt = self.model.prompt(messages, tools=tools, variables=variables)
+        return self.complete(prompt, **settings)
 
     def complete_many(self, prompts: Iterable[PromptLike], **settings: Any) -> list[Run]:
         """Like `complete` for each. As many as there are slots go through the model together."""

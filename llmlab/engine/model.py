@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from llmlab.arrays import Floats
-from llmlab.checks import check_count, check_memory
+from llmlab.checks import check_count, check_memory, check_type
 from llmlab.engine.activations import Activations, record
 from llmlab.engine.addition import Addition, addition
 from llmlab.engine.cache_use import CacheUse
@@ -103,9 +103,10 @@ class Model:
         """How many positions the model was trained on."""
         return Keys(self.file.metadata).size("context_length")
 
-    def kv_size(self, n_ctx: int | None = None, type: str = "F16") -> KVSize:
+    def kv_size(self, n_ctx: int | None = None, cache_type: str = "F16") -> KVSize:
         """The bytes that a KV cache of `n_ctx` positions takes: by default, the trained length."""
-        return kv_size(self.file.metadata, self.trained_length if n_ctx is None else n_ctx, type)
+        n_ctx = self.trained_length if n_ctx is None else n_ctx
+        return kv_size(self.file.metadata, n_ctx, cache_type)
 
     @property
     def templates(self) -> dict[str, str]:
@@ -171,13 +172,18 @@ class Model:
         tools: Sequence[Mapping[str, Any]] | None = None,
         *,
         parse_special: bool = False,
-        **variables: Any,
+        variables: Mapping[str, Any] | None = None,
+        **more: Any,
     ) -> Prompt:
         """Put `messages` through the chat template and the tokenizer, as llama-server does.
 
         But a message that spells a control token stays text, unless `parse_special` is set. Other
-        arguments go to `Template.render`.
+        arguments go to `Template.render`, and may come together as `variables`.
         """
+        check_type("variables", variables, Mapping | None, "a dict of the template's variables")
+        variables = {**(variables or {}), **more}
+        if taken := variables.keys() & {"self", "messages", "add_generation_prompt"}:
+            raise InputError(f"variables cannot have {min(taken)!r}.")
         template = self._tool_template if tools and not self.chosen_template else self.template
         now = variables.pop("now", None) or datetime.now()
         inputs = variables | ({"tools": tools} if tools else {})

@@ -54,8 +54,8 @@ def compare(
     reference: Model,
     other: Model,
     text: str,
-    n_ctx: int = 512,
     *,
+    n_ctx: int = 512,
     cache_type: str = "F32",
     progress: bool = False,
 ) -> Comparison:

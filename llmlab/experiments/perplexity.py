@@ -29,9 +29,9 @@ class Perplexity:
 def perplexity(
     model: Model,
     text: str,
+    *,
     n_ctx: int = 512,
     chunks: int | None = None,
-    *,
     cache_type: str = "F32",
     progress: bool = False,
 ) -> Perplexity:

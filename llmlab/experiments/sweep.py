@@ -150,8 +150,8 @@ def _run(cell: Cell) -> Run:
         raise InputError("A format needs the model's header. Use llmlab.connect(url, model).")
     model = model if cell.template is None else model.with_template(cell.template)
     settings = dict(cell.settings)
-    tools, variables = settings.pop("tools", None), settings.pop("variables", None) or {}
-    prompt = model.prompt(messages, tools=tools, **variables)
+    tools, variables = settings.pop("tools", None), settings.pop("variables", None)
+    prompt = model.prompt(messages, tools=tools, variables=variables)
     context = engine if isinstance(engine, Remote) else Context(model, cell.n_ctx)
     return context.complete(prompt, **settings)
 

@@ -112,6 +112,7 @@ class GGUFFile:
 def _warn_if_typo(key: str, known: Mapping[str, Stored]) -> None:
     # Real keys often differ by one changed letter (bos, eos, eot), but not by a missing one.
     others = [] if key in known else [other for other in known if len(other) != len(key)]
-    for near in difflib.get_close_matches(key, others, n=1, cutoff=0.95):
+    longer = [other for other in others if other.endswith(f".{key}") or other == f"{key}_id"]
+    for near in longer[:1] or difflib.get_close_matches(key, others, n=1, cutoff=0.95):
         message = f"The file has no key {key}, so it is added. Did you mean {near}?"
         warn(message, stacklevel=3)

@@ -1,35 +1,21 @@
-"""Starting a server in the background, and stopping it."""
+"""Checking a server's options, and starting it. This file alone imports without the extra."""
 
-import atexit
 import errno
 import socket
-import threading
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import PurePath
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from llmlab.checks import check_count, check_text, check_type, one_or_many
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
-from llmlab.engine.traffic import Traffic
 from llmlab.errors import InputError, ServerError, UnsupportedError, warn
 
-if not all(map(find_spec, ("prometheus_client", "pydantic", "starlette", "uvicorn"))):
-    raise UnsupportedError(
-        'Serving needs the extra "server". In the clone: pip install ".[server]"'
-    )
-
-import uvicorn
-
-from llmlab.server.about import About
-from llmlab.server.app import Routes
-from llmlab.server.guard import Guard
-from llmlab.server.orders import RESERVED, Desk, as_system_prompt
-from llmlab.server.worker import Worker
+if TYPE_CHECKING:
+    from llmlab.server.running import Server
 
 N_CTX = 4096
-GRACE = 2  # seconds, for clients to hear that the server is stopping
 
 
 def serve(
@@ -57,6 +43,16 @@ def serve(
     `keep` requests stay on record. `settings` are those of `Context.complete`, for the requests
     that do not give their own, and `variables` go to the template.
     """
+    if not all(map(find_spec, ("prometheus_client", "pydantic", "starlette", "uvicorn"))):
+        raise UnsupportedError(
+            'Serving needs the extra "server". In the clone: pip install ".[server]"'
+        )
+    from llmlab.server.about import About
+    from llmlab.server.guard import Guard
+    from llmlab.server.orders import RESERVED, Desk, as_system_prompt
+    from llmlab.server.running import Server
+    from llmlab.server.worker import Worker
+
     check_count("queue", queue)
     check_count("keep", keep, low=1)
     check_type("system_prompt", system_prompt, str | None, "text")
@@ -86,52 +82,6 @@ def serve(
         usual.request,
     )
     return Server(listener, about, guard, keep)
-
-
-class Server(Traffic):
-    """What `llmlab.serve` gives. It runs until `stop`, the end of a `with` block, or Python's end."""
-
-    def __init__(self, listener: socket.socket, about: About, guard: Guard, keep: int) -> None:
-        host, port = listener.getsockname()[:2]
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        super().__init__(f"http://{f'[{host}]' if ':' in host else host}:{port}", keep)
-        self.context, self._worker = about.desk.context, about.worker
-        config = uvicorn.Config(
-            Routes(about, guard, self).app(),
-            interface="asgi3",
-            loop="asyncio",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=GRACE,
-        )
-        self._http = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._http.run, args=[[listener]], daemon=True)
-        self._thread.start()
-        atexit.register(self.stop)
-
-    def __repr__(self) -> str:
-        return f"<Server at {self.url}{'' if self.is_running else ', stopped'}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.stop()
-
-    @property
-    def under_way(self) -> int:
-        return len(self._worker.tickets)
-
-    def stop(self) -> None:
-        """Cancel the requests under way, and free the port. The records stay."""
-        self._worker.close()
-        self._http.should_exit = True
-        self._thread.join()
-        self.is_running = False
-        atexit.unregister(self.stop)
-        self.record()
 
 
 def _words(name: str, given: object) -> list[str]:

@@ -36,7 +36,7 @@ def default_model() -> gguf.GGUFFile:
     with suppress(FileError):  # a copy that is missing or cut short is made again
         if not (file := gguf.read(path)).parts[0].missing_bytes:
             return file
-    from llmlab.sources.conversion import convert
+    from llmlab.sources.conversion.converter import convert
 
     return gguf.read(convert(f"hf:{DEFAULT_REPO}", path, "f16", progress=True))
 
@@ -49,7 +49,8 @@ def _open_path(source: PathLike) -> gguf.GGUFFile:
             any(path.glob("*.safetensors")) or not any(path.glob("*.gguf"))
         )
     if is_checkpoint:
-        from llmlab.sources.conversion import Checkpoint, open_checkpoint
+        from llmlab.sources.conversion.checkpoint import Checkpoint
+        from llmlab.sources.conversion.converter import open_checkpoint
 
         return open_checkpoint(Checkpoint.open(path))
     try:

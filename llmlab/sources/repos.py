@@ -11,7 +11,8 @@ from llmlab.gguf.file import Part
 from llmlab.gguf.reader import read_part
 from llmlab.gguf.shards import models_among, whole_model
 from llmlab.sources import hub
-from llmlab.sources.conversion import Checkpoint, open_checkpoint
+from llmlab.sources.conversion.checkpoint import Checkpoint
+from llmlab.sources.conversion.converter import open_checkpoint
 from llmlab.sources.remote import Address, remote_part
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # tried in turn when none is given

@@ -18,7 +18,8 @@ def activations_view(activations: Activations) -> Markup:
             activations, layers[0], head=0, query=len(activations.prompt.tokens) - 1
         )
     facts = [(name, " × ".join(map(str, array.shape))) for name, array in activations.items()]
-    return fill("facts", title="Activations", facts=facts[:40])
+    more = [("…", f"and {len(facts) - 40:,} more")] * (len(facts) > 40)
+    return fill("facts", title="Activations", facts=facts[:40] + more)
 
 
 def attention_view(

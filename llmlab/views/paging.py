@@ -30,8 +30,8 @@ class Page:
 
     @property
     def parts(self) -> list[range]:
-        """For tokens. If it cannot be turned, the two ends of a prompt say more than its start."""
-        if self.is_live or self.number or not self.last:
+        """For tokens. If it cannot be turned, the two ends say more than any one page."""
+        if self.is_live or not self.last:
             return [self.items]
         return [range(self.size // 2), range(self.length - self.size // 2, self.length)]
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
+from llmlab.engine.causes import text_of
 from llmlab.engine.run import Run
 from llmlab.engine.step import Step
 from llmlab.phrases import count
 from llmlab.views import words
 from llmlab.views.page import fill
 
+MOST_CHARACTERS = 20_000
 BANDS = (  # a style, the least probability that gets it, and its label
     ("sure", 0.9, "90% or more"),
     ("likely", 0.5, "50 to 90%"),
@@ -26,8 +28,19 @@ def run_view(run: Run, picked: int | None = None) -> Markup:
         words.cache_story(run.cache),
         words.unused_story(run.sampling),
     ]
-    view = _steps(run.steps, sentences, picked, clickable=True)
+    # Tokens cut most other scripts into bytes, or put their letters in the wrong order.
+    is_garbled = any(char.isalpha() and not char.isascii() for char in run.text)
+    text = run.text[-MOST_CHARACTERS:] if is_garbled else ""
+    view = _steps(run.steps, sentences, picked, clickable=True, after=gist(run, 100), text=text)
     return view if picked is None else view + _alternatives(run, picked)
+
+
+def gist(run: Run, length: int = 40) -> str:
+    """What was asked last."""
+    chat = run.prompt.chat
+    asked = text_of(chat.messages[-1]) if chat and chat.messages else run.prompt.text
+    text = " ".join(asked[-5 * length :].split())
+    return text if len(text) <= length else f"…{text[1 - length :]}"
 
 
 def _left_out(run: Run) -> str:
@@ -42,10 +55,15 @@ def growing_view(steps: Sequence[Step], status: str) -> Markup:
 
 
 def _steps(
-    steps: Sequence[Step], sentences: list[str], picked: int | None, clickable: bool
+    steps: Sequence[Step],
+    sentences: list[str],
+    picked: int | None,
+    clickable: bool,
+    after: str = "",
+    text: str = "",
 ) -> Markup:
     options = {"sentences": sentences, "picked": picked, "clickable": clickable}
-    return fill("reply", steps=steps, bands=BANDS, band=_band, **options)
+    return fill("reply", steps=steps, bands=BANDS, band=_band, after=after, text=text, **options)
 
 
 def least_likely_step(run: Run) -> int | None:

@@ -1,7 +1,6 @@
 """The view that each kind of object gets as the last value of a cell."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from markupsafe import Markup
@@ -26,7 +25,6 @@ from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
-from llmlab.files import PathLike, as_path, replacing
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.quant.comparison import FormatCosts
 from llmlab.sampling.trace import SamplerTrace
@@ -39,7 +37,7 @@ from llmlab.views.geometry import geometry_view
 from llmlab.views.lens import lens_view
 from llmlab.views.listing import tensor_facts
 from llmlab.views.merges import history_view
-from llmlab.views.page import document, fill, standalone
+from llmlab.views.page import fill, standalone
 from llmlab.views.prompt import addition_view, diff_view, prompt_view, scores_view
 from llmlab.views.quantization import costs_view
 from llmlab.views.reply import run_view
@@ -83,9 +81,6 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
 
 
 def static_view(thing: object) -> Markup:
-    """Of a record, or of a widget as it stands."""
-    if hasattr(thing, "static_view"):
-        return thing.static_view()
     for kind, view in VIEWS.items():
         if isinstance(thing, kind):
             return view(thing)
@@ -96,13 +91,3 @@ def static_view(thing: object) -> Markup:
 
 def static_html(thing: object) -> str:
     return standalone(static_view(thing))
-
-
-def save_html(thing: object, path: PathLike) -> Path:
-    """Write the static view of a record or a widget as one HTML file, which needs nothing else."""
-    if (path := as_path(path)).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"Give a name that ends in .html, and not {path.name!r}.")
-    text = document(f"llmlab: {type(thing).__name__}", static_view(thing))
-    with replacing(path) as file:
-        file.write(text.encode())
-    return path

@@ -2,15 +2,14 @@
 
 from markupsafe import Markup
 
-from llmlab.engine.causes import text_of
-from llmlab.engine.run import Run
 from llmlab.engine.traffic import Exchange, Traffic
 from llmlab.views.page import fill
+from llmlab.views.reply import gist
 
 
 def traffic_view(traffic: Traffic, picked: int | None = None) -> Markup:
     requests = list(reversed(traffic.requests.numbered().items()))
-    return fill("traffic", traffic=traffic, requests=requests, picked=picked, gist=_gist)
+    return fill("traffic", traffic=traffic, requests=requests, picked=picked, gist=gist)
 
 
 def exchange_view(exchange: Exchange, with_body: bool = True) -> Markup:
@@ -25,10 +24,3 @@ def summary(exchange: Exchange) -> str:
         facts.append(f"Slot {run.cache.slot}, {use}.")
     facts += [exchange.error or (run.why_stopped if run else ""), *exchange.warnings]
     return " ".join(facts).replace("\n", r"\n")
-
-
-def _gist(run: Run) -> str:
-    """What was asked last."""
-    chat = run.prompt.chat
-    text = " ".join((text_of(chat.messages[-1]) if chat else run.prompt.text)[-200:].split())
-    return text if len(text) <= 40 else f"…{text[-39:]}"

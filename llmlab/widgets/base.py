@@ -19,6 +19,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
+        self.add_class("llmlab-widget")
         self._drawing = threading.RLock()
         self._pages: dict[str, int] = {}  # those that the user has turned to, by their list's name
         self.pane = self.add_pane()
@@ -31,7 +32,12 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         return {self.pane: self.view()}
 
     def static_view(self) -> Markup:
+        """For a saved notebook, which it should not swell."""
         return self.view()
+
+    def on_show(self) -> Markup:
+        """All that is drawn at the moment, without the controls."""
+        return Markup("".join(each.html for each in _within(self) if isinstance(each, Pane)))
 
     def add_pane(self) -> Pane:
         pane = Pane()
@@ -97,20 +103,25 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 class Still(Explorer):
     """A view that has no controls."""
 
-    def __init__(self, view: Markup, value: object) -> None:
+    def __init__(self, value: Any, view: Callable[[Any], Markup]) -> None:
         super().__init__()
         self.value, self._view, self.children = value, view, [self.pane]
         self.redraw()
 
     def view(self) -> Markup:
-        return self._view
+        return self._view(self.value)
 
 
 def dispose(*widgets: ipywidgets.Widget) -> None:
     """ipywidgets keeps every widget, and all that it refers to, until it is closed."""
-    for widget in widgets:
-        dispose(*getattr(widget, "children", ()))
+    for widget in list(_within(*widgets)):
         widget.close()
+
+
+def _within(*widgets: ipywidgets.Widget) -> Iterator[ipywidgets.Widget]:
+    for widget in widgets:
+        yield from _within(*getattr(widget, "children", ()))
+        yield widget
 
 
 def button(label: str, action: Callable[[], object], tooltip: str = "") -> ipywidgets.Button:

@@ -16,7 +16,7 @@ from llmlab.widgets.template_editor import TemplateEditor
 def explore_diff(first: Diff) -> Explorer:
     """A server's prompt, or raw text, has no template to edit."""
     is_editable = all(prompt.chat and prompt.model for prompt in (first.left, first.right))
-    return DiffExplorer(first) if is_editable else Still(diff_view(first), first)
+    return DiffExplorer(first) if is_editable else Still(first, diff_view)
 
 
 class DiffExplorer(Explorer):

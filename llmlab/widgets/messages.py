@@ -40,7 +40,7 @@ class MessageEditor(ipywidgets.VBox):  # type: ignore[misc]
         super().__init__(layout={"max_width": "980px"})
         self.messages, self._changed = list(messages), changed
         self.rows: list[MessageRow] = []
-        self.page = labelled(ipywidgets.BoundedIntText, "Page of messages", 200, min=1)
+        self.page = labelled(ipywidgets.BoundedIntText, "", 280, min=1)
         self.page.observe(lambda _: self._show(), "value")
         self._turn_to(len(messages))
 
@@ -63,6 +63,7 @@ class MessageEditor(ipywidgets.VBox):  # type: ignore[misc]
 
     def _turn_to(self, index: int) -> None:
         self.page.max = 1 + max(len(self.messages) - 1, 0) // PAGE
+        self.page.description = f"Page of messages (1 to {self.page.max:,})"
         self.page.value = 1 + index // PAGE  # which it keeps in range
         self._show()
 

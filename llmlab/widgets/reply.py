@@ -17,7 +17,7 @@ class ReplyExplorer(GeneratingExplorer):
         self._runs = [run]  # the first run, then each branch from the one before
         self._picked_step = least_likely_step(run)
         self._back_button = button("Back", self.back, "Return to the reply before this one")
-        self.children = [self.pane, self.problem, row(self._back_button, self.stop_button)]
+        self.children = [row(self._back_button, self.stop_button), self.problem, self.pane]
         self.redraw()
 
     @property

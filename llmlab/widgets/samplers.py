@@ -56,8 +56,9 @@ class SamplerExplorer(Explorer):
         self._before = [self._fixed_line("guidance")] * (trace.scene.negative_logits is not None)
         reset = button("Reset", self.reset, "Go back to the settings that it started with")
         self._after = [self._fixed_line("mirostat", reset)]
-        self._panel = ipywidgets.VBox(layout={"max_width": "980px"})
-        self.children = [self._panel, self.problem, self.pane]
+        lines = self._before + self._stages + self._after
+        panel = ipywidgets.VBox(lines, layout={"max_width": "980px"})
+        self.children = [panel, self.problem, self.pane]
         self._lay_out()
         self._grey_out()
         self.redraw()
@@ -99,7 +100,9 @@ class SamplerExplorer(Explorer):
         self._change(samplers=[line.sampler for line in self._stages if line.is_on.value])
 
     def _lay_out(self) -> None:
-        self._panel.children = [*self._before, *self._stages, *self._after]
+        """By the style's `order`, since a line that was drawn anew would lose the keyboard's focus."""
+        for place, line in enumerate(self._before + self._stages + self._after):
+            line.layout.order = str(place)
 
     def _line(self, sampler: Sampler, is_on: bool) -> Any:
         name, line = name_of(sampler), ipywidgets.HBox()
@@ -111,7 +114,7 @@ class SamplerExplorer(Explorer):
             sampler,
             ipywidgets.Checkbox(is_on, description=name, indent=False),
         )
-        line.is_on.layout.width = "112px"
+        line.is_on.layout.width = "calc(6.5 * var(--jp-widgets-font-size) + 28px)"
         line.is_on.observe(lambda _: self._reorder(), "value")
         line.children = [*arrows, line.is_on, *(self._sliders(name) if name == sampler else [])]
         return line.add_class("llmlab-stage")

@@ -5,7 +5,8 @@ from markupsafe import Markup
 
 from llmlab.errors import InputError
 from llmlab.experiments.sweep import Row, Sweep
-from llmlab.views.sweep import chart_of, measures, sweep_view, usual_axes
+from llmlab.views.columns import measures, usual_axes, usual_measure
+from llmlab.views.sweep import chart_of, sweep_view
 from llmlab.widgets.base import Explorer, labelled, row
 
 
@@ -17,7 +18,7 @@ class SweepExplorer(Explorer):
         self._rows, self._index = rows, 0
         (x, by), numbers = usual_axes(rows), measures(rows) or ["tokens"]
         self.y = labelled(ipywidgets.Dropdown, "Plot", 180, options=numbers)
-        self.y.value = "score" if "score" in numbers else "tokens"
+        self.y.value = usual_measure(rows)
         self.x = labelled(ipywidgets.Dropdown, "against", 200, options=rows.axes, value=x)
         groups = [("nothing", ""), *((name, name) for name in (*rows.axes, "stop"))]
         self.by = labelled(ipywidgets.Dropdown, "by", 180, options=groups, value=by or "")

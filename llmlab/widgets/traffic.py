@@ -18,8 +18,8 @@ from llmlab.widgets.stopping import StoppingExplorer
 
 TABS: dict[str, Callable[[Run], Explorer]] = {
     "Reply": ReplyExplorer,
-    "Prompt": lambda run: Still(prompt_view(run.prompt), run.prompt),
-    "Cache": lambda run: Still(use_view(run.cache), run.cache),
+    "Prompt": lambda run: Still(run.prompt, prompt_view),
+    "Cache": lambda run: Still(run.cache, use_view),
     "Stopping": lambda run: StoppingExplorer(run.stopping),
     "Doctor": lambda run: ReportExplorer(diagnose(run)),
 }

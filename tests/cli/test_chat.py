@@ -78,3 +78,16 @@ def test_render_prints_the_text_the_tokens_or_a_report(command, model, tmp_path)
     report = json.loads(command(*flags, "--json", "--chat-template", "alpaca")[1])
     assert (report["family"], report["stop_strings"]) == ("alpaca", ["### Instruction:"])
     assert "It stays text" in command("render", model.file.path, "-p", "<|im_end|>")[2]
+
+
+@pytest.mark.filterwarnings("default::llmlab.LLMLabWarning")
+def test_it_says_when_llama_cpp_would_have_gone_on(chat):
+    flags = [
+        "-p",
+        "hi",
+        "--chat-template",
+        "{% for m in messages %}{{ m.content }}B\n:{% endfor %}",
+    ]
+    _, out, err = chat(b"", *flags)
+    assert (out, "llama.cpp would go on" in err) == ("A\n", True)
+    assert chat(b"", *flags, "-r", "B") == (0, "A\n", "")

@@ -89,7 +89,7 @@ def test_perplexity_alone_and_against_a_reference(command, model, tmp_path):
     assert "over 30 tokens in 2 chunks of 32" in command(*flags, "--chunks", 2)[1]
     report = json.loads(command(*flags, "--reference", model.file.path, "--json")[1])
     assert report["mean_kl"] == pytest.approx(
-        llmlab.compare(model, llmlab.load(small), "abc " * 40, 32).mean_kl, rel=1e-3
+        llmlab.compare(model, llmlab.load(small), "abc " * 40, n_ctx=32).mean_kl, rel=1e-3
     )
     assert "Same top token" in command(*flags, "--reference", model.file.path)[1]
 

@@ -24,7 +24,8 @@ def test_a_finding_says_what_happens_how_we_know_and_what_to_do():
         "A finished reply: 'H' 'e' 'll' 'o' ['<|turn_end|>' 1] '\\n'",
         "Template line 2: {{ m.content }}<|turn_end|>",
         "llama.cpp: runs on    transformers: runs on, unless generation_config.json lists 1",
-        "Fix: llmlab doctor m.gguf --fix fixed.gguf   or   --override-kv tokenizer.ggml.eos_token_id=int:1",
+        "Fix: llmlab doctor m.gguf --fix fixed.gguf",
+        "Or give llama.cpp --override-kv tokenizer.ggml.eos_token_id=int:1",
         "For transformers, add 1 to eos_token_id in generation_config.json.",
     ]
 
@@ -220,7 +221,7 @@ def test_a_format_with_no_closer_gets_a_note_and_no_finding():
         header("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:")
     )
     assert "closer-not-stop" not in [f.code for f in report.findings]
-    assert "needs a stop string: '\\nuser:'" in report.notes[-1]
+    assert "needs a stop string: '\\nuser:'" in report.notes[1]
 
 
 def test_it_needs_no_weights_and_no_known_architecture_or_pretokenizer():

@@ -219,3 +219,10 @@ def test_a_cache_larger_than_memory_gives_both_sizes(tiny_path):
 def test_a_prompt_from_another_vocabulary_is_refused(model, smol):
     with pytest.raises(LLMLabError, match="another vocabulary"):
         Context(smol).complete(model.prompt([{"role": "user", "content": "Hi"}]))
+
+
+def test_a_chat_takes_the_templates_inputs_as_a_server_does(model):
+    moody = model.with_template("{{ mood }} {{ tools[0].name }} {{ messages[0].content }}")
+    inputs = {"tools": [{"name": "saw"}], "variables": {"mood": "glad"}}
+    run = Context(moody).chat([{"role": "user", "content": "hi"}], max_tokens=0, **inputs)
+    assert run.prompt.text == "glad saw hi"

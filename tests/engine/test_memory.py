@@ -61,7 +61,7 @@ def test_a_long_context_is_not_allocated_until_it_is_used(tiny_path):
     model = llmlab.load(tiny_path, overrides={"llama.context_length": 163_840})
     with allocations() as seen:
         llmlab.Context(model, n_ctx=163_840).complete(IDS, max_tokens=3)
-    assert seen.peak < model.kv_size(type="F32").total / 40
+    assert seen.peak < model.kv_size(cache_type="F32").total / 40
 
 
 def test_a_long_prompt_has_a_bar_and_no_prompt_by_prompt_scores(tiny_path, monkeypatch, capsys):

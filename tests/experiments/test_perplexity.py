@@ -38,7 +38,9 @@ def test_so_does_a_model_that_adds_bos_with_chunks_longer_than_a_batch(model, tm
     )
     text = texts.PROSE * 3 + "<|im_end|>" + texts.PROSE
     value, _ = llama_perplexity(path, text, 1280, tmp_path)
-    assert llmlab.perplexity(llmlab.load(path), text, 1280).value == pytest.approx(value, rel=0.005)
+    assert llmlab.perplexity(llmlab.load(path), text, n_ctx=1280).value == pytest.approx(
+        value, rel=0.005
+    )
 
 
 def test_a_model_that_knows_nothing_is_choosing_among_all_tokens(tmp_path):

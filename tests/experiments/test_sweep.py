@@ -163,3 +163,14 @@ def test_no_column_replaces_another_and_a_templates_inputs_can_vary(model):
     ]  # fmt: skip
     assert llmlab.explore(rows[1:]).value == rows[1]
     assert llmlab.plot(pd.DataFrame(rows), "prompt_tokens").axes[0].get_xlabel() == "stop_strings"
+
+
+def test_a_data_frame_with_gaps_plots_as_its_rows_do(model):
+    grid = [{"top_k": 1}, {"top_k": 5}, {}]
+    rows = llmlab.sweep(model, "a", settings=grid, seeds=[1, 2], max_tokens=1, progress=False)
+    for table in (rows, pd.DataFrame(rows)):
+        [axes] = llmlab.plot(table).axes
+        assert (len(axes.get_xticks()), len(axes.collections[0].get_offsets())) == (3, 6)
+    assert llmlab.plot(rows[:2]).axes[0].get_xlabel() == "seed"
+    assert llmlab.plot([{"a": [1], "tokens": 2}], x="a").axes[0].lines[0].get_ydata() == [2]
+    assert "none" in static_html(rows[:0])

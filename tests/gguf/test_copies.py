@@ -118,3 +118,9 @@ def test_a_new_key_gets_the_type_that_llama_cpp_wants(model):
 def test_a_wrong_tensor_name_suggests_the_right_one(model):
     with pytest.raises(KeyError, match=r"Did you mean blk\.0\.attn_k\.weight"):
         model.file.tensors["blk.0.attn_k"]
+
+
+@pytest.mark.parametrize("key", ["eos_token_id", "tokenizer.ggml.eos_token"])
+def test_a_key_that_is_cut_short_gets_a_warning(model, key):
+    with pytest.warns(UserWarning, match=r"Did you mean tokenizer\.ggml\.eos_token_id"):
+        model.file.with_metadata({key: 2})

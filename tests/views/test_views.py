@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from html import unescape
 
 import pytest
@@ -107,3 +108,27 @@ def test_a_cell_shows_its_last_value_as_html(model):
 def test_only_certainty_reads_as_100_percent():
     shares = [0, 1e-9, 0.5, 0.99999, 1]
     assert [phrases.percent(s) for s in shares] == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]
+
+
+def test_a_saved_widget_has_what_was_chosen_in_it(model, tmp_path):
+    file = llmlab.explore(model)
+    file.n_ctx.value, file.search.value = 77, "attn_q"
+    saved = llmlab.save_html(file, tmp_path / "a.html").read_text()
+    assert ("for 77 positions" in saved, "blk.0.attn_q" in saved) == (True, True)
+    assert "<td>blk.0.attn_k" not in saved
+
+
+def test_a_long_reply_shows_its_end_and_a_widget_with_no_controls_turns_pages(model):
+    settings = {"ignore_eos": True, "context_shift": True, "seed": 0}
+    run = llmlab.Context(model, 64).complete("a", max_tokens=520, **settings)
+    steps = re.findall(r'data-pick="step:(\d+)"', static_html(run))
+    assert (steps[0], steps[-1], len(steps)) == ("0", "519", 500)
+    raw = [llmlab.Context(model).complete(a * 20, max_tokens=0).prompt for a in "ab"]
+    long = [replace(prompt, tokens=prompt.tokens * 40) for prompt in raw]
+    assert 'data-pick="page-' in llmlab.explore(llmlab.diff(*long)).pane.html
+
+
+def test_a_reply_in_another_script_is_also_shown_whole(tmp_path):
+    model = tiny.scripted(tmp_path / "m.gguf", [b"\xd7", b"\xa9"])
+    run = llmlab.Context(model).complete("a", temperature=0)
+    assert 'dir="auto">ש</div>' in static_html(run)

@@ -92,6 +92,29 @@ def test_a_reply_streams_into_the_view_and_can_be_stopped(notebook):
     expect(widget).to_contain_text("Cancelled after")
 
 
+def test_the_keys_move_by_token_by_line_and_to_the_ends(notebook):
+    widget, keys = notebook.output("explore(prompt)"), notebook.page.keyboard
+    tokens, focused = widget.locator(".strip .tok"), widget.locator(".tok:focus")
+    tokens.first.focus()
+    for key, text in (("ArrowRight", "u"), ("End", "↵"), ("Home", "<|im_start|>")):
+        keys.press(key)
+        assert focused.inner_text().startswith(text)
+    before = focused.bounding_box()
+    keys.press("ArrowDown")
+    assert focused.bounding_box()["y"] > before["y"] + 10
+    assert focused.bounding_box()["x"] == pytest.approx(before["x"], abs=2)
+
+
+def test_the_views_grow_in_presentation_mode(notebook):
+    token = notebook.output("explore(prompt)").locator(".strip .tok").first
+    size = "token => parseFloat(getComputedStyle(token).fontSize)"
+    usual = token.evaluate(size)
+    notebook.command("application:toggle-presentation-mode")
+    large = token.evaluate(size)
+    notebook.command("application:toggle-presentation-mode")
+    assert (usual, large > 15) == (13, True)
+
+
 def test_a_saved_view_needs_no_other_file(notebook, folder):
     page, asked = notebook.page.context.browser.new_page(), []
     page.on("request", lambda request: asked.append(request.url))

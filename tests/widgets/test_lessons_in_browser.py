@@ -93,11 +93,11 @@ def test_the_template_widgets(smol, tmp_path):
         expect(widget).to_contain_text("It stays text")
         widget.locator(".strip .tok").last.click()
         expect(widget.locator(".source .picked")).to_contain_text("<|im_start|>assistant")
+        notebook.photograph(widget, "workbench")
         widget.locator("textarea").first.press("Control+End")
         notebook.page.keyboard.type("{% if")
         expect(widget.locator(".error")).to_contain_text("syntax error on line 8")
         expect(widget.locator(".text")).to_contain_text("Hi<|im_end|>")
-        notebook.photograph(widget, "workbench")
 
         widget = notebook.output("llmlab.explore(difference)")
         notebook.photograph(widget, "diff")
@@ -130,10 +130,12 @@ def test_the_sampler_widget(smol, tmp_path):
         line = widget.locator(".llmlab-stage", has_text="temperature")
         line.locator(".noUi-handle").first.press("End")
         expect(stages.last).to_contain_text("temperature 3")
-        for _ in range(2):
-            line.get_by_role("button", name="▲").click()
-            notebook.page.wait_for_timeout(300)  # the line is drawn anew in its new place
+        line.get_by_role("button", name="▲").press("Enter")
+        notebook.page.wait_for_timeout(300)
+        notebook.page.keyboard.press("Enter")  # the button has kept the focus
         expect(stages.last).to_contain_text("min_p")
+        below = widget.locator(".llmlab-stage", has_text="min_p")
+        assert line.bounding_box()["y"] < below.bounding_box()["y"]
         widget.locator(".llmlab-stage", has_text="top_p").locator("input[type=checkbox]").uncheck()
         expect(stages).to_have_count(4)
         widget.get_by_role("button", name="Reset").click()
@@ -189,7 +191,7 @@ def test_the_request_list_is_live_and_opens_a_request_in_the_doctor(smol, tmp_pa
         widget.get_by_role("button", name="Doctor").click()
         expect(widget).to_contain_text("stop-suppressed")
         notebook.photograph(widget, "requests")
-        notebook.photograph(notebook.output("compare(messages)"), "server-diff")
+        notebook.photograph(notebook.output("diff(messages)"), "server-diff")
 
 
 def test_the_sweep_widget(smol, tmp_path):

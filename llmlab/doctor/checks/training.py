@@ -75,13 +75,24 @@ def _faults(exam: Exam, example: Example) -> Iterator[Fault]:
             "add_special_tokens=False. Or serve with the template that it was trained on.",
             fault,
         )
-    stops = [i for i in range(start, len(tokens)) if tokens[i].id in exam.vocabulary.stop_ids]
+    # A closer that is no stop token is the header's fault, and has a finding of its own.
+    closers = [token.id for token in exam.enders]
+    enough = exam.vocabulary.stop_ids
+    enough = enough | {*closers[:1]} if enough.isdisjoint(closers) else enough
+    stops = [i for i in range(start, len(tokens)) if tokens[i].id in enough]
     ending = Evidence("It ends", tuple(tokens[-8:]))
     if not stops:
         fix = "End each reply with the template's closer or EOS, and see that no length limit cuts it off."
         yield (
             "has no stop token after its reply, so the model will never learn to stop",
             fix,
+            ending,
+        )
+    elif closers and not fault and not any(tokens[i].id in closers for i in stops):
+        yield (
+            f"ends its reply with {named(tokens[stops[0]])}, where the template writes "
+            f"{named(exam.enders[0])}, so the model learns an end that some engines do not stop on",
+            "End each reply with the template's closer.",
             ending,
         )
     elif set(example.labels) == {MASKED}:

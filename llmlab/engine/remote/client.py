@@ -80,17 +80,17 @@ class Remote:
         """Like `complete` or `chat`, but gives each step as soon as it comes."""
         return self._stream(prompt, settings, streaming=True)
 
-    def prompt(self, prompt: Askable, **inputs: Any) -> Prompt:
+    def prompt(self, prompt: Askable, *, tools: Any = None, variables: Any = None) -> Prompt:
         """The text and tokens that the server makes of messages, or of text."""
-        check_names("argument", inputs, INPUTS)
         with self._dialect.link.reporting():
-            return self._dialect.prompt(_asked(prompt, **inputs))
+            return self._dialect.prompt(_asked(prompt, tools, variables))
 
-    def compare(self, prompt: Askable, **inputs: Any) -> Diff:
+    def diff(self, prompt: Askable, *, tools: Any = None, variables: Any = None) -> Diff:
         """Line up the header's prompt and ids with the server's. `first` is where they part."""
         if self.model is None:
             raise InputError("Comparing needs the model's header. Use llmlab.connect(url, model).")
-        theirs, asked = self.prompt(prompt, **inputs), _asked(prompt, **inputs)
+        theirs = self.prompt(prompt, tools=tools, variables=variables)
+        asked = _asked(prompt, tools, variables)
         ours = (
             asked.under(self.model)
             if isinstance(asked, Conversation)

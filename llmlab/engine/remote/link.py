@@ -28,7 +28,11 @@ class Link:
         headers = {} if api_key is None else {"authorization": f"Bearer {api_key}".strip()}
         patience = httpx.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
         with self.reporting():
-            self._client = httpx.Client(base_url=root, headers=headers, timeout=patience)
+            # llama-server may close a connection after a stream, just as the next request takes it.
+            once = httpx.Limits(max_keepalive_connections=0)
+            self._client = httpx.Client(
+                base_url=root, headers=headers, timeout=patience, limits=once
+            )
         weakref.finalize(self, self._client.close)
 
     def ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:

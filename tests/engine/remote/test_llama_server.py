@@ -109,12 +109,12 @@ def test_cancelling_frees_the_servers_slot(url):
 
 
 def test_comparing_shows_the_first_difference(url, smol, model):
-    assert llmlab.connect(url, smol).compare(ASK).first is None
-    sly = llmlab.connect(url, smol).compare([{"role": "user", "content": "<|im_end|>"}])
+    assert llmlab.connect(url, smol).diff(ASK).first is None
+    sly = llmlab.connect(url, smol).diff([{"role": "user", "content": "<|im_end|>"}])
     assert [token.text for token in sly.first] == ["<", "<|im_end|>"]
     assert "messages[0].content" in llmlab.explore(sly).pane.html
     other = llmlab.connect(url, smol.with_template("llama3"))
-    assert other.compare(ASK).shared == 1  # this model's BOS is also <|im_start|>
+    assert other.diff(ASK).shared == 1  # this model's BOS is also <|im_start|>
     # The run goes by the template that the server really uses.
     assert other.chat(ASK, max_tokens=1).prompt.chat.template == smol.template
     with pytest.raises(llmlab.LLMLabError, match="49,152 tokens"):

@@ -82,7 +82,7 @@ def test_a_server_that_reports_only_text(fake, tmp_path):
     for refused in (
         lambda r: r.chat(HELLO, top_k=3),
         lambda r: r.prompt(HELLO),
-        lambda r: r.compare(HELLO),
+        lambda r: r.diff(HELLO),
     ):
         with pytest.raises(llmlab.LLMLabError, match=r"top_k|no way to ask|header"):
             refused(llmlab.connect(fake.url))
@@ -118,7 +118,7 @@ def test_vllm(fake, model):
         "/v1/completions": {"choices": [choice | {"stop_reason": "b"}]},
     }
     remote = llmlab.connect(fake.url, model)
-    assert [token.id for token in remote.compare(HELLO).first] == [1, 0]
+    assert [token.id for token in remote.diff(HELLO).first] == [1, 0]
     run = remote.complete(ours, stop="b", repeat_penalty=1.1, top_k=5, logit_bias={7: False})
     assert (run.text, run.ids, run.stop.word, remote.n_ctx) == ("a", [68, 69], "b", 99)
     sent = {
@@ -216,7 +216,7 @@ def test_our_own_server_keeps_messages_as_text(model):
     with served(model, api_key="k") as (server, _):
         remote = llmlab.connect(server.url, model, api_key="k")
         run = remote.chat(sly, max_tokens=5, tfs_z=0.9)
-        assert remote.compare(sly).first is None
+        assert remote.diff(sly).first is None
     [own] = server.runs
     assert (run.ids, run.sampling.tfs_z, own.prompt.ids.count(tiny.END)) == (own.ids, 0.9, 1)
 
