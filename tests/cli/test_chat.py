@@ -81,13 +81,10 @@ def test_render_prints_the_text_the_tokens_or_a_report(command, model, tmp_path)
 
 
 @pytest.mark.filterwarnings("default::llmlab.LLMLabWarning")
-def test_it_says_when_llama_cpp_would_have_gone_on(chat):
-    flags = [
-        "-p",
-        "hi",
-        "--chat-template",
-        "{% for m in messages %}{{ m.content }}B\n:{% endfor %}",
-    ]
+def test_it_says_when_llama_cpp_would_have_gone_on(chat, tmp_path):
+    tiny.scripted(tmp_path / "m.gguf", [b"A", b"\nuser:"])
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    flags = ["-p", "hi", "--chat-template", template + "{{ 'assistant:' * add_generation_prompt }}"]
     _, out, err = chat(b"", *flags)
-    assert (out, "llama.cpp would go on" in err) == ("A\n", True)
-    assert chat(b"", *flags, "-r", "B") == (0, "A\n", "")
+    assert (out.strip(), "llama.cpp would go on" in err) == ("A", True)
+    assert chat(b"", *flags, "-r", r"\nuser:") == (0, "A\n", "")
