@@ -28,7 +28,8 @@ class Scheduler:
         self._pool, self._log = pool, log
         # Held weakly, so that a stream that its caller has dropped frees its slot.
         self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
-        self._line, self._lock = threading.Lock(), threading.Lock()
+        # In Python 3.14, Ctrl-C can leave a `with` block's lock held. Its thread must still get in.
+        self._line, self._lock = threading.RLock(), threading.RLock()
         self._thread: int | None = None  # whose turn it is
 
     def submit(self, job: Job) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TypeAlias
 
 import numpy as np
@@ -16,7 +16,7 @@ Tokens: TypeAlias = Callable[[Iterable[int]], list[Token]]
 TOP = 20
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Choice:
     """A token that could have come at some step."""
 
@@ -30,8 +30,19 @@ class Choice:
         """What the model gave it, before any sampler."""
         return math.exp(min(self.logprob, 0))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Choice) and self._facts() == other._facts()
 
-@dataclass(frozen=True, slots=True)
+    def __hash__(self) -> int:
+        return hash(self._facts())
+
+    def _facts(self) -> tuple[object, ...]:
+        """NaN stands for "unknown", and would not equal itself."""
+        values = (getattr(self, each.name) for each in fields(self))
+        return tuple(None if value != value else value for value in values)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class StopToken(Choice):
     """How near one stop token came. The likeliest token has rank 1."""
 

@@ -17,7 +17,7 @@ class Stream:
     def __init__(self, job: Job, scheduler: Scheduler) -> None:
         self.progress = True  # whether a long prompt shows a progress bar
         self._job, self._scheduler = job, scheduler
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # for the same reason as the scheduler's
         scheduler.submit(job)
 
     def __iter__(self) -> Self:
