@@ -86,13 +86,13 @@ class Worker:
 
 
 _worker: Worker | None = None
-_lock = threading.Lock()
+_lock = threading.RLock()  # since in Python 3.14, Ctrl-C can leave it held
 
 
 def _new_lock() -> None:
     """A forked child would inherit a lock that another thread holds, and wait for ever."""
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
