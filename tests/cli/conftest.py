@@ -6,5 +6,7 @@ from llmlab.cli import main
 @pytest.fixture
 def command(capsys, monkeypatch):
     """Run `llmlab` with these arguments, and give its exit code, stdout and stderr."""
-    monkeypatch.setattr("llmlab.fast.compiling._announce", lambda: None)  # only a first run has it
+    # A first run says that it is compiling, and does so as soon as this imports the module.
+    monkeypatch.setattr("llmlab.fast.compiling._announce", lambda: None)
+    capsys.readouterr()
     return lambda *arguments: (main([str(each) for each in arguments]), *capsys.readouterr())
