@@ -15,7 +15,8 @@ from llmlab.files import PathLike, as_path, reporting
 from llmlab.gguf.cursor import BadHeader
 from llmlab.gguf.file import GGUFFile, Part
 from llmlab.gguf.header import Header, parse_header
-from llmlab.gguf.shards import models_among, whole_model
+from llmlab.gguf.kinds import what_else
+from llmlab.gguf.shards import first_shards, whole_model
 from llmlab.gguf.tensor import Tensor
 
 
@@ -83,7 +84,8 @@ def make_part(
 
 
 def _only_model(folder: Path) -> Path:
-    names = models_among(path.name for path in folder.iterdir())
+    names = first_shards(path.name for path in folder.iterdir())
+    names = [name for name in names if _may_be_model(folder / name)] or names
     if len(names) > 1:
         raise FileError(f"The folder {folder} holds several models: {some_of(names)}. Name one.")
     if not names:
@@ -91,6 +93,13 @@ def _only_model(folder: Path) -> Path:
         found = f" Further down are: {some_of(below)}." if below else ""
         raise FileError(f"The folder {folder} holds no .gguf file and no config.json.{found}")
     return folder / names[0]
+
+
+def _may_be_model(path: Path) -> bool:
+    try:
+        return path.is_file() and not what_else(read(path))
+    except FileError:  # a damaged model must not be passed over for another
+        return True
 
 
 def _nearby(path: Path) -> str:

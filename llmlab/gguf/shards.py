@@ -32,15 +32,12 @@ def whole_model(name: str, open_part: Callable[[str], Part]) -> GGUFFile:
     return GGUFFile(str(parts[0].location), stored, tensors, tuple(parts))
 
 
-def models_among(names: Iterable[str]) -> list[str]:
-    """One name for each model, leaving out the further shards and the files that go with one."""
+def first_shards(names: Iterable[str]) -> list[str]:
+    """The names of the GGUF files, with one name for all the shards of a split one."""
     first_of: dict[str, str] = {}
     for name in sorted(name for name in names if name.lower().endswith(".gguf")):
         first_of.setdefault(_SUFFIX.sub("", name), name)
-    extras = re.compile(r"(^|[/._-])mmproj|imatrix\.gguf$", re.IGNORECASE)
-    return [name for name in first_of.values() if not extras.search(name)] or list(
-        first_of.values()
-    )
+    return list(first_of.values())
 
 
 def _shard_names(name: str, given: Part, count: int) -> list[str]:

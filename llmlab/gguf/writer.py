@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from llmlab.errors import InputError
 from llmlab.files import PathLike, as_path, replacing
@@ -13,6 +12,7 @@ from llmlab.gguf.cursor import BadHeader
 from llmlab.gguf.header import aligned, alignment_of, parse_header
 from llmlab.gguf.tensor import Tensor
 from llmlab.gguf.values import MAGIC, Stored, item_code, to_stored, type_code
+from llmlab.progress import Progress
 
 MAX_NAME_BYTES = 63  # llama.cpp refuses a longer tensor name
 
@@ -43,17 +43,12 @@ def write(
         raise InputError(f"Not written, because the result {problem}") from None
 
     total = sum(tensor.nbytes for tensor in tensors)
-    with (
-        replacing(path) as file,
-        tqdm(
-            desc="Writing GGUF", total=total, unit="B", unit_scale=True, disable=not progress
-        ) as bar,
-    ):
+    with replacing(path) as file, Progress("Writing GGUF", total, "B", progress) as bar:
         file.write(header + bytes(-len(header) % alignment if tensors or padded else 0))
         for tensor in tensors:
             file.write(tensor.read().data)
             file.write(bytes(-tensor.nbytes % alignment))
-            bar.update(tensor.nbytes)
+            bar.advance(tensor.nbytes)
 
 
 def _header(

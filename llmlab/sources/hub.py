@@ -1,21 +1,162 @@
-"""Downloads from Hugging Face. Its own library keeps the cache."""
+"""Downloads from Hugging Face. Its own library keeps the files, in a folder for each commit."""
 
 import errno
-from collections.abc import Iterator
+import io
+import re
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
-from llmlab.errors import FileError, InputError
+from llmlab.errors import FileError, InputError, warn
+from llmlab.files import read_text, replacing
+from llmlab.progress import Line
+from llmlab.sources.cache_folder import cache_folder, fingerprint
 
-DESCRIPTIONS = ("*.json", "*.jinja", "tokenizer.model")
+# The small files that describe a model.
+DESCRIPTIONS = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
+    r"|chat_template|model\.safetensors\.index)\.json|tokenizer\.model"
+    r"|(additional_chat_templates/)?[\w.-]+\.jinja"
+)
+CONFIG = "config.json"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 _USE_LOCAL = 'A model on disk needs no network: give its path, as in llmlab.load("model.gguf").'
+
+
+class Unreachable(FileError):
+    """The hub gave no answer about a repository, so a copy that is here may stand in."""
+
+
+@dataclass(frozen=True)
+class Name:
+    repo: str
+    revision: str  # a branch, a tag or a commit
+    tag: str  # a quantization or a file, or nothing
+
+    @classmethod
+    def parse(cls, text: str) -> "Name":
+        """What follows `hf:`. A file may come after a slash too, if there is no revision."""
+        path, _, tag = text.strip().lstrip("/").partition(":")
+        path, _, revision = path.partition("@")
+        owner_and_repo, rest = path.split("/")[:2], path.split("/")[2:]
+        return cls("/".join(owner_and_repo), revision or "main", tag or "/".join(rest))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository."""
+
+    repo: str
+    folder: Path  # named after the commit. It has the files that have been downloaded
+    files: tuple[str, ...]
+    is_listed: bool  # if not, the hub was not asked, and `files` are only those in the folder
+    refusal: str = ""  # why the hub may refuse to send a file
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return CONFIG in self.files and self.checkpoint_file != CONFIG
+
+    @property
+    def checkpoint_file(self) -> str:
+        """A file that is here once the checkpoint has been downloaded."""
+        weights = [f for f in self.files if re.fullmatch(r"model[^/]*\.safetensors", f)]
+        return max(weights, default=CONFIG)
+
+    def address(self, name: str) -> tuple[str, dict[str, str]]:
+        """A file's URL, and the headers that carry the user's login."""
+        url = huggingface_hub.hf_hub_url(self.repo, name, revision=self.folder.name)
+        return url, build_hf_headers()
+
+    def fetch(self, name: str) -> Path:
+        """Download one large file, with a progress bar."""
+        return _download(self.repo, self.folder.name, name, desc=f"Downloading {self.repo}")
+
+
+def find(name: Name, meant: Callable[[Snapshot], str]) -> tuple[Snapshot, str]:
+    """The commit that `name` means, and the file in it that `meant` picks.
+
+    Each answer is noted, so that without the hub the name still means what it did, and never some
+    other file that happens to be here.
+    """
+    notes = cache_folder("names") / fingerprint(constants.HF_HUB_CACHE, name)
+    answers = read_text(notes).splitlines() if notes.is_file() else []  # newest first
+    try:
+        snapshot = _ask(name)
+    except Unreachable as error:
+        return _recall(name, answers, error) if answers else _guess(name, meant, error)
+    file = meant(snapshot)
+    if [answer := f"{snapshot.folder.name}/{file}"] != answers[:1]:
+        with replacing(notes) as output:
+            output.write("\n".join(dict.fromkeys([answer, *answers])).encode())
+    return snapshot, file
+
+
+def _ask(name: Name) -> Snapshot:
+    """List the commit's files, and download the small ones."""
+    with _explaining(name.repo):
+        info = huggingface_hub.model_info(name.repo, revision=name.revision)
+    if not re.fullmatch("[0-9a-f]{40}", commit := info.sha or ""):
+        raise Unreachable(f"Hugging Face gave no commit for {name.repo}. {_USE_LOCAL}")
+    files = tuple(file.rfilename for file in info.siblings or ())
+    folder = _storage(name.repo) / "snapshots" / commit
+    for file in filter(DESCRIPTIONS.fullmatch, files):
+        # A mirror's list may lag behind its files, which then say what commit they are of.
+        folder = _download(name.repo, folder.name, file, disable=True).parents[file.count("/")]
+    return Snapshot(name.repo, folder, files, True, _gated(name.repo) if info.gated else "")
+
+
+def _recall(name: Name, answers: list[str], error: Unreachable) -> tuple[Snapshot, str]:
+    """The newest answer whose file is here. A checkpoint's header alone is better than nothing."""
+    pairs = [(_here(name.repo, a.partition("/")[0]), a.partition("/")[2]) for a in answers]
+    for snapshot, file in pairs:
+        if file in snapshot.files:
+            if snapshot is not pairs[0][0]:
+                warn(
+                    f"Hugging Face cannot be reached, so hf:{name.repo} is the commit that was "
+                    f"downloaded, {snapshot.folder.name:.8}. There is a newer one."
+                )
+            return snapshot, file
+    snapshot, file = pairs[0]
+    if CONFIG in snapshot.files and not file.lower().endswith(".gguf"):
+        return snapshot, file
+    raise FileError(f"{error} The name means {file}, which has not been downloaded.")
+
+
+def _guess(
+    name: Name, meant: Callable[[Snapshot], str], error: Unreachable
+) -> tuple[Snapshot, str]:
+    """For files that another program downloaded."""
+    ref = _storage(name.repo) / "refs" / name.revision
+    snapshot = _here(name.repo, read_text(ref).strip() if ref.is_file() else name.revision)
+    if not snapshot.files:
+        raise FileError(f"{error} There is no copy here. {_USE_LOCAL}")
+    try:
+        return snapshot, meant(snapshot)
+    except FileError as lacking:
+        raise FileError(f"{error} Among the files that are here: {lacking}") from None
+
+
+def _here(repo: str, commit: str) -> Snapshot:
+    folder = _storage(repo) / "snapshots" / commit
+    files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    return Snapshot(repo, folder, tuple(files), False)
+
+
+def _storage(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+
+
+def _download(repo: str, commit: str, file: str, **bar: Any) -> Path:
+    with _explaining(repo):
+        bars = _bar(**{"disable": False} | bar)
+        return Path(huggingface_hub.hf_hub_download(repo, file, revision=commit, tqdm_class=bars))
 
 
 def _bar(**fixed: Any) -> Any:
@@ -23,72 +164,62 @@ def _bar(**fixed: Any) -> Any:
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | fixed)
+            self._line = Line()
+            options |= fixed | {"file": io.StringIO(), "ncols": 79}
+            super().__init__(*args, **options)
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            self._line.show(str(self) if msg is None else msg)
+
+        def close(self) -> None:
+            is_open = not self.disable
+            super().close()
+            if is_open:
+                self._line.close()
 
     return Bar
 
 
-def snapshot(repo: str) -> Path:
-    """A folder with the small files that describe a model. Offline, it is the last one fetched."""
-    with explaining(repo):
-        folder = huggingface_hub.snapshot_download(
-            repo,
-            allow_patterns=list(DESCRIPTIONS),
-            ignore_patterns=["*/*"],
-            tqdm_class=_bar(disable=True),
-        )
-    return Path(folder)
-
-
-def list_files(repo: str, folder: Path) -> list[str]:
-    """The files in a `snapshot`'s commit. Offline, those of them that are here."""
-    try:
-        with explaining(repo):
-            # Unlike list_repo_files, this fails at once when there is no network.
-            files = huggingface_hub.model_info(repo, revision=folder.name).siblings
-            return [file.rfilename for file in files or ()]
-    except FileError:
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-
-
-def address(repo: str, folder: Path, name: str) -> tuple[str, dict[str, str]]:
-    """A file's URL, and the headers that carry the user's login."""
-    url = huggingface_hub.hf_hub_url(repo, name, revision=folder.name)
-    return url, build_hf_headers()
-
-
-def fetch(repo: str, folder: Path, name: str) -> Path:
-    """Add one large file to a `snapshot`, with a progress bar."""
-    bar = _bar(desc=f"Downloading {repo}", disable=False)
-    with explaining(repo):  # the folder is named after its commit
-        return Path(
-            huggingface_hub.hf_hub_download(repo, name, revision=folder.name, tqdm_class=bar)
-        )
+def _gated(repo: str) -> str:
+    return f"{repo} is gated. Accept its terms at huggingface.co/{repo}, then run: hf auth login"
 
 
 @contextmanager
-def explaining(repo: str) -> Iterator[None]:
+def _explaining(repo: str) -> Iterator[None]:
     """Turn the hub's errors into ours."""
     try:
         yield
     except errors.HFValidationError:
         raise InputError(f"{repo!r} is not a Hugging Face name. Write hf:org/repo.") from None
-    except errors.GatedRepoError as error:
+    except errors.GatedRepoError:
+        raise FileError(_gated(repo)) from None
+    except errors.RevisionNotFoundError:
         raise FileError(
-            f"{repo} is gated. Accept its terms at huggingface.co/{repo}, then run: hf auth login"
-        ) from error
-    except errors.RemoteEntryNotFoundError as error:
+            f"{repo} has no such branch, tag or commit. Check what follows the @."
+        ) from None
+    except errors.RemoteEntryNotFoundError:
         raise FileError(
             f"{repo} has no safetensors weights. llmlab does not open PyTorch pickles."
-        ) from error
-    except errors.RepositoryNotFoundError as error:
+        ) from None
+    except errors.RepositoryNotFoundError:
         raise FileError(
             f"Hugging Face has no model {repo}. Check the name. If it is private: hf auth login"
-        ) from error
+        ) from None
     except Exception as error:  # each version of the library has its own errors for a bad network
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise FileError(f"Could not save the download of {repo}: {error}.") from error
-        raise FileError(
-            f"Could not download {repo} from Hugging Face, and there is no copy here. "
-            f"Check the network, and that the name is org/repo. {_USE_LOCAL}"
-        ) from error
+        raise Unreachable(f"Could not download {repo}. {_why_not(error)}") from None
+
+
+def _why_not(error: BaseException) -> str:
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    if (status := getattr(response, "status_code", None)) == 429:
+        return (
+            "Hugging Face has had too many requests from here (429). Wait, or run: hf auth login."
+        )
+    if status:
+        whose = (
+            "The fault is on its side, so try again later." if status >= 500 else "Check the name."
+        )
+        return f"Hugging Face answered {status}. {whose}"
+    return "Hugging Face cannot be reached. Check the network."

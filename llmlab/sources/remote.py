@@ -11,7 +11,6 @@ from urllib.parse import urlsplit, urlunsplit
 import httpx
 import numpy as np
 from filelock import FileLock
-from tqdm.auto import tqdm
 
 from llmlab.arrays import Bytes
 from llmlab.errors import FileError, MissingFileError
@@ -22,6 +21,7 @@ from llmlab.gguf.file import Part
 from llmlab.gguf.header import Header, parse_header
 from llmlab.gguf.reader import make_part, map_file
 from llmlab.gguf.shards import whole_model
+from llmlab.progress import Progress
 from llmlab.sources.cache_folder import cache_folder, fingerprint
 
 FIRST_BYTES = 2**18  # then twice as many each time, until the header is whole
@@ -32,6 +32,7 @@ TIMEOUT_SECONDS = 30
 class Address:
     url: str = field(repr=False)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    refusal: str = ""  # what a 401 or a 403 would mean, if that is known
 
     def __str__(self) -> str:
         return without_secrets(self.url)
@@ -111,13 +112,11 @@ def _download(address: Address, edition: Edition, header: bytes) -> Path:
         with (
             _get(address, have, edition.size, edition) as (_, start, chunks),
             partial.open("ab") as file,
-            tqdm(
-                desc="Downloading", initial=start, total=edition.size, unit="B", unit_scale=True
-            ) as bar,
+            Progress("Downloading", edition.size, "B", shown=True, done=start) as bar,
         ):
             file.truncate(start)
             for chunk in chunks:
-                bar.update(file.write(chunk))
+                bar.advance(file.write(chunk))
         if partial.stat().st_size != edition.size:
             raise FileError(f"The download of {address} broke off. Try again, and it will go on.")
         return partial.replace(path)
@@ -163,7 +162,8 @@ def _check_status(address: Address, response: httpx.Response) -> None:
     if response.status_code == 404:
         raise MissingFileError(f"{said} Check the address.")
     if response.status_code in (401, 403):
-        raise FileError(f"{said} On Hugging Face, run `hf auth login` and use hf:org/repo.")
+        login = f"{said} On Hugging Face, run `hf auth login` and use hf:org/repo."
+        raise FileError(address.refusal or login)
     if response.status_code == 416:
         raise FileError(f"{address} is empty.")
     if not response.is_success:

@@ -1,15 +1,18 @@
-"""`hf:org/repo`, with an optional `:Q4_K_M` or `:file.gguf`: choosing what to open there."""
+"""`hf:org/repo`, with an optional `@revision` and `:Q4_K_M` or `:file.gguf`: what to open there."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from llmlab.checks import some_of
 from llmlab.errors import FileError, MissingFileError
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.file import Part
+from llmlab.gguf.kinds import what_else
 from llmlab.gguf.reader import read_part
-from llmlab.gguf.shards import models_among, whole_model
+from llmlab.gguf.shards import first_shards, whole_model
 from llmlab.sources import hub
 from llmlab.sources.conversion.checkpoint import Checkpoint
 from llmlab.sources.conversion.converter import open_checkpoint
@@ -18,52 +21,62 @@ from llmlab.sources.remote import Address, remote_part
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # tried in turn when none is given
 
 
-def open_repo(name: str) -> GGUFFile:
-    repo, tag = _parse(name)
-    folder = hub.snapshot(repo)
-    files = hub.list_files(repo, folder)
-    has_checkpoint = "config.json" in files and any(f.endswith(".safetensors") for f in files)
-    if not tag and (has_checkpoint or not models_among(files)):
-        return open_checkpoint(Checkpoint(folder, Path(repo).name, repo))
+def open_repo(text: str) -> GGUFFile:
+    name, open_gguf = hub.Name.parse(text), cache(_open_gguf)
 
-    def open_part(file: str) -> Part:
-        if file not in files:
-            raise MissingFileError(f"{repo} has no file {file}.")
-        if (folder / file).is_file():
-            return read_part(folder / file)
-        address = Address(*hub.address(repo, folder, file))
-        return remote_part(address, download=lambda: hub.fetch(repo, folder, file))
+    def meant(snapshot: hub.Snapshot) -> str:
+        files = snapshot.files
+        if not name.tag and (snapshot.has_checkpoint or not first_shards(files)):
+            return snapshot.checkpoint_file
+        if not name.tag and not snapshot.is_listed:
+            raise FileError(
+                f"Only Hugging Face can say which file hf:{name.repo} means. To use one that is "
+                f"here, write hf:{name.repo}:NAME with one of: {some_of(first_shards(files))}."
+            )
+        return choose(name.repo, files, name.tag, lambda f: not what_else(open_gguf(snapshot, f)))
 
-    return whole_model(choose(repo, files, tag), open_part)
+    snapshot, file = hub.find(name, meant)
+    if file.lower().endswith(".gguf"):
+        return open_gguf(snapshot, file)
+    return open_checkpoint(Checkpoint.of(snapshot))
 
 
-def choose(repo: str, files: Sequence[str], tag: str) -> str:
-    """The one GGUF that `tag` names: a file's name, or a quantization such as Q4_K_M."""
-    models = models_among(files)
+def choose(repo: str, files: Sequence[str], tag: str, is_model: Callable[[str], bool]) -> str:
+    """The one GGUF that `tag` names: a file's name, or a quantization such as Q4_K_M.
+
+    Drafts, adapters and projectors have such tags too, and only a header tells them from a model.
+    """
+    ggufs, found = first_shards(files), []
     if tag.lower().endswith(".gguf"):
         found = [file for file in files if file == tag] or [f for f in files if Path(f).name == tag]
-    elif tag:
-        found = _tagged(models, tag)
     else:
-        found = next(filter(None, (_tagged(models, usual) for usual in USUAL_TAGS)), models)
+        tiers = [_tagged(ggufs, each) for each in ([tag] if tag else USUAL_TAGS)]
+        for tier in tiers if tag else [*tiers, ggufs]:
+            if found := list(islice(filter(is_model, tier), 2)):  # a second is one too many
+                break
     if len(found) == 1:
         return found[0]
-    if not models:
+    if not ggufs:
         raise FileError(f"{repo} has no GGUF files. To convert its checkpoint, write hf:{repo}")
-    problem = "several models that fit" if found else f"nothing named {tag}"
+    problem = "several models that fit" if found else f"no model named {tag}" if tag else "no model"
     raise FileError(
-        f"{repo} has {problem}. Write hf:{repo}:NAME with one of: {some_of(found or models, 40)}."
+        f"{repo} has {problem}. Write hf:{repo}:NAME with one of: {some_of(ggufs, 40)}."
     )
 
 
-def _tagged(models: Sequence[str], tag: str) -> list[str]:
+def _tagged(ggufs: Sequence[str], tag: str) -> list[str]:
     """Q4_K must not find Q4_K_M, nor F16 find BF16."""
     whole_word = re.compile(rf"(^|[./_-]){re.escape(tag)}[./-]", re.IGNORECASE)
-    return [file for file in models if whole_word.search(file)]
+    return [file for file in ggufs if whole_word.search(file)]
 
 
-def _parse(name: str) -> tuple[str, str]:
-    """A file may follow the repository after a colon or a slash."""
-    repo, _, tag = name.lstrip("/").partition(":")
-    owner_and_repo, rest = repo.split("/")[:2], repo.split("/")[2:]
-    return "/".join(owner_and_repo), tag or "/".join(rest)
+def _open_gguf(snapshot: hub.Snapshot, name: str) -> GGUFFile:
+    def open_part(file: str) -> Part:
+        if (snapshot.folder / file).is_file():
+            return read_part(snapshot.folder / file)
+        if file not in snapshot.files:
+            raise MissingFileError(f"{snapshot.repo} has no file {file}.")
+        address = Address(*snapshot.address(file), refusal=snapshot.refusal)
+        return remote_part(address, download=lambda: snapshot.fetch(file))
+
+    return whole_model(name, open_part)

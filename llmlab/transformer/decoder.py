@@ -9,6 +9,7 @@ from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
 from llmlab.errors import FileError
 from llmlab.gguf import GGUFFile
+from llmlab.gguf.kinds import what_else
 from llmlab.ops.activations import soft_cap
 from llmlab.ops.kernels import NUMPY, Kernels
 from llmlab.ops.matrix import Budget
@@ -25,7 +26,8 @@ BATCH_TOKENS = 512  # a longer prompt goes through in parts
 class Decoder:
     def __init__(self, file: GGUFFile, budget: float) -> None:
         """`budget` is the bytes that may go on decoded copies of the weights."""
-        _check_is_model(file)
+        if what := what_else(file):
+            raise FileError(f"{file.location} cannot generate: it is {what}")
         self.budget = Budget(budget)
         keys, weights = Keys(file.metadata), Weights(file.tensors, self.budget)
         self.family = family = find_family(keys.architecture)
@@ -85,21 +87,3 @@ class Decoder:
     def _block(self, weights: Weights, config: Config) -> Part:
         weights.require(*self.family.each_layer_needs)
         return self.family.block(weights, config, self.family)
-
-
-def _check_is_model(file: GGUFFile) -> None:
-    """Several kinds of file that go with a model are GGUF too."""
-    kind = file.metadata.get("general.type")
-    if kind == "adapter":
-        what = "a LoRA adapter, which holds only changes. Merge it with llama-export-lora first."
-    elif kind in ("mmproj", "clip-vision") or file.metadata.get("general.architecture") == "clip":
-        what = "an mmproj, the image or audio encoder of a model. Open the language model itself."
-    elif kind == "imatrix":
-        what = "an imatrix, which holds statistics for quantizing. Open the model itself."
-    elif kind == "llmlab slot":
-        what = "a saved KV cache. Open its model, and give this file to context.restore_slot."
-    elif not file.tensors:
-        what = "a vocabulary with no weights. Open the whole model."
-    else:
-        return
-    raise FileError(f"{file.location} cannot generate: it is {what}")

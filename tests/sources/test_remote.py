@@ -100,13 +100,13 @@ FILES = [
     ],
 )
 def test_a_tag_chooses_one_file(tag, index):
-    assert choose("org/repo", FILES, tag) == FILES[index]
+    assert choose("org/repo", FILES, tag, lambda name: "mmproj" not in name) == FILES[index]
 
 
 @pytest.mark.parametrize(("files", "tag"), [(FILES, "Q4_K"), (FILES[:3], "")])
 def test_a_tag_that_does_not_choose_lists_the_choices(files, tag):
     with pytest.raises(LLMLabError, match=r"m-BF16.gguf, m-F16.gguf"):
-        choose("org/repo", files, tag)
+        choose("org/repo", files, tag, lambda name: True)
 
 
 def test_a_gguf_repository_is_read_by_header_then_downloaded_then_used_offline(server, big, cache):

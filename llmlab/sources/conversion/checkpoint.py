@@ -1,7 +1,7 @@
 """A Hugging Face folder: JSON files that describe a model, and safetensors with its weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,19 @@ class Weight:
 class Checkpoint:
     folder: Path
     name: str
-    repo: str | None = None  # if set, the folder is a snapshot whose weights are still to fetch
+    snapshot: hub.Snapshot | None = None  # if set, the weights may be still to fetch
+
+    @classmethod
+    def of(cls, snapshot: hub.Snapshot) -> "Checkpoint":
+        return cls(snapshot.folder, Path(snapshot.repo).name, snapshot)
 
     @classmethod
     def open(cls, source: PathLike) -> "Checkpoint":
         if isinstance(source, str) and source.startswith("hf:"):
-            return cls(hub.snapshot(source[3:]), Path(source[3:]).name, repo=source[3:])
+            if (name := hub.Name.parse(source[3:])).tag:
+                raise FileError(f"{source} names a GGUF. For the checkpoint, write hf:{name.repo}")
+            name = replace(name, tag=hub.CONFIG)  # the bare name may mean a GGUF
+            return cls.of(hub.find(name, lambda snapshot: snapshot.checkpoint_file)[0])
         if not (folder := as_path(source)).is_dir():
             raise FileError(
                 f"{without_secrets(str(source))} is not a folder. Give the folder that holds config.json, "
@@ -50,7 +57,7 @@ class Checkpoint:
 
     @property
     def location(self) -> str:
-        return f"hf:{self.repo}" if self.repo else str(self.folder.resolve())
+        return f"hf:{self.snapshot.repo}" if self.snapshot else str(self.folder.resolve())
 
     @property
     def model_type(self) -> str:
@@ -74,11 +81,11 @@ class Checkpoint:
     @property
     def files(self) -> tuple[Path, ...]:
         """What no output may replace. A GGUF in the folder is an earlier output."""
-        return tuple(path for path in self.folder.iterdir() if path.suffix != ".gguf")
+        return tuple(path for path in self.folder.glob("*") if path.suffix != ".gguf")
 
     def stamp(self) -> object:
         """Changes whenever the weights do."""
-        if self.repo:
+        if self.snapshot:
             return self.folder.name  # the commit
         return [
             (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in self._shards()
@@ -104,8 +111,8 @@ class Checkpoint:
             names = sorted(
                 {Path(str(n)).name for n in required(index, "weight_map", dict).values()}
             )
-        if self.repo:
-            return [hub.fetch(self.repo, self.folder, name) for name in names]
+        if self.snapshot:
+            return list(map(self.snapshot.fetch, names))
         if missing := [name for name in names if not (self.folder / name).is_file()]:
             raise FileError(
                 f"{self.folder} lacks {', '.join(missing)}. llmlab does not open PyTorch pickles "
