@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_TEXT = 32 * 2**20
 GENERATION = "_generation"
+REASONING = ("reasoning_content", "thinking", "reasoning")  # a message's names for its thought
 
 
 class TooLarge(Exception):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -33,6 +33,20 @@ def as_messages(given: Any) -> list[dict[str, Any]]:
     if len(given) > MAX_MESSAGES:
         raise InputError(f"There are {len(given):,} messages, and the limit is {MAX_MESSAGES:,}.")
     return [_message(item, f"messages[{index}]") for index, item in enumerate(given)]
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content", "")
+    if isinstance(content, list | tuple):
+        return "".join(p.get("text", "") if isinstance(p, dict) else str(p) for p in content)
+    return str(content)
+
+
+def transcript(messages: Sequence[Message]) -> str:
+    """A conversation for a person to read. A user's lone message is just its text."""
+    if [message["role"] for message in messages] == ["user"]:
+        return text_of(messages[0])
+    return "\n".join(f"{message['role']}: {text_of(message)}" for message in messages)
 
 
 def read_conversation(path: Path) -> tuple[list[dict[str, Any]], Any]:

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 from llmlab.checks import check_text, check_type
-from llmlab.errors import InputError, NotJinjaError, TemplateError
+from llmlab.errors import InputError, NotJinjaError, TemplateError, warn
 from llmlab.templates import supervisor
 from llmlab.templates.continuing import cut_at_marker, with_marker
 from llmlab.templates.messages import Message, as_messages, plain_data
@@ -31,7 +31,7 @@ class Template:
             )
         self.source = source
         try:
-            self.variables = frozenset(supervisor.run("check", source))  # the names that it reads
+            names, switches = supervisor.run("check", source)
         except TemplateError:
             if _GO_TEMPLATE.search(source):
                 raise NotJinjaError(
@@ -39,6 +39,8 @@ class Template:
                     "such as chatml or llama3, or use the model's tokenizer_config.json."
                 ) from None
             raise
+        self.variables = frozenset(names)  # the names that it reads
+        self.switches = frozenset(switches)  # those that it takes as true or false
 
     def __repr__(self) -> str:
         return f"<Template of {len(self.source):,} characters>"
@@ -112,8 +114,10 @@ def _inputs(
 def _trace(text: str, arguments: tuple[Any, ...], seconds: float) -> tuple[Span, ...]:
     """The plain render is the truth. If tracing gives other text, nothing is known of its origins."""
     with suppress(TemplateError):
-        again, runs = supervisor.run("trace", *arguments, seconds=seconds)
+        again, runs, losses = supervisor.run("trace", *arguments, seconds=seconds)
         if again == text:
+            for loss in losses:
+                warn(loss, stacklevel=3)
             ends = accumulate(length for length, _ in runs)
             return tuple(
                 Span(end - n, end, *origin) for (n, origin), end in zip(runs, ends, strict=True)

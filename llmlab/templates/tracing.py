@@ -5,12 +5,14 @@ operations that would flatten text into a plain `str` are replaced.
 """
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import jinja2
 from jinja2 import filters, nodes
+from jinja2.parser import Parser
 from jinja2.visitor import NodeTransformer
 from markupsafe import Markup, escape
 
@@ -26,6 +28,7 @@ from llmlab.templates.traced import (
     tagged,
     traced,
 )
+from llmlab.templates.undefined import Noted
 
 
 def compile_traced(source: str) -> jinja2.Template:
@@ -41,10 +44,11 @@ def compile_traced(source: str) -> jinja2.Template:
         "safe": lambda value: _Safe.of(_as_text(value)),
         plain.GENERATION: partial(_relabelled, generated=True),
     }
-    for function in (_literal, _lines, _output, _concatenated):
+    for function in (_literal, _placed, _output, _concatenated):
         # Asking for the context keeps Jinja from working these out in advance, as plain constants.
         environment.filters[function.__name__] = jinja2.pass_context(function)
-    tree = _Tagger().visit(environment.parse(source))
+    environment.undefined = Noted
+    tree = _Tagger().visit(_LineParser(environment, source).parse())
     return environment.from_string(tree.set_environment(environment))
 
 
@@ -60,37 +64,101 @@ def tag_input(value: Any, path: str | None) -> Any:
     return value
 
 
+class _LineParser(Parser):
+    """Jinja keeps only a string's first line. This gives it `lines`: (length, line) for each part.
+
+    It takes the source to do that, since a written \\n and a real line break have the same value.
+    """
+
+    def __init__(self, environment: jinja2.Environment, source: str) -> None:
+        super().__init__(environment, source)
+        self._written = (text for _, kind, text in environment.lex(source) if kind == "string")
+
+    def parse_primary(self, with_namespace: bool = False) -> nodes.Expr:
+        if self.stream.current.type != "string":
+            return super().parse_primary(with_namespace)
+        first, text, lines = self.stream.current.lineno, "", []
+        while self.stream.current.type == "string":  # strings side by side are one string
+            token = next(self.stream)
+            text += token.value
+            for line, part in enumerate(_split_lines(next(self._written)[1:-1]), token.lineno):
+                lines.append(
+                    (len(part.encode("ascii", "backslashreplace").decode("unicode-escape")), line)
+                )
+        node = nodes.Const(text, lineno=first)
+        vars(node)["lines"] = lines
+        return node
+
+
 class _Tagger(NodeTransformer):
     def visit_Const(self, node: nodes.Const) -> nodes.Node:
-        return _through(_literal, node, node.lineno) if isinstance(node.value, str) else node
+        if not isinstance(node.value, str):
+            return node
+        lines = vars(node).get("lines", [(len(node.value), node.lineno)])
+        return _through(_literal, node, node.lineno, lines)
 
     def visit_TemplateData(self, node: nodes.TemplateData) -> nodes.Node:
-        return _through(_lines, nodes.Const(node.data), node.lineno)
+        parts = enumerate(_split_lines(node.data), node.lineno)
+        lines = [(len(part), line) for line, part in parts]
+        return _through(_literal, nodes.Const(node.data), node.lineno, lines)
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:  # the ~ operator
         return _through(_concatenated, nodes.List(list(map(self.visit, node.nodes))), node.lineno)
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
-        parts = [_through(_output, self.visit(part), part.lineno) for part in node.nodes]
-        return nodes.Output(parts, lineno=node.lineno)
+        for index, part in enumerate(node.nodes):
+            line = _line_of(part)
+            node.nodes[index] = _through(_output, self.visit(_place(part, line)), line, line)
+        return node
 
 
-def _through(function: Callable[..., str], node: nodes.Node, line: int) -> nodes.Node:
-    return nodes.Filter(node, function.__name__, [nodes.Const(line)], [], None, None, lineno=line)
+# The fields of an expression that hold what it prints, as against what it only tests or looks up.
+_PRINTED_PARTS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys([nodes.Add, nodes.And, nodes.Or], ("left", "right")),
+    **dict.fromkeys([nodes.Filter, nodes.Call, nodes.Getattr, nodes.Getitem], ("node",)),
+    **dict.fromkeys([nodes.List, nodes.Tuple], ("items",)),
+    nodes.Concat: ("nodes",),
+    nodes.CondExpr: ("expr1", "expr2"),
+}
 
 
-def _literal(context: object, text: str, line: int) -> str:
-    return tagged(text, Origin(line))
+def _place(node: Any, line: int) -> Any:
+    """In a printed expression that starts on `line`, give each part that starts later its own."""
+    if isinstance(node, list):
+        return [_place(item, line) for item in node]
+    if node is None or isinstance(node, nodes.Const | nodes.TemplateData):
+        return node
+    own = _line_of(node)
+    for name in _PRINTED_PARTS.get(type(node), ()):
+        setattr(node, name, _place(getattr(node, name), own))
+    return node if own == line else _through(_placed, node, own, own)
 
 
-def _lines(context: object, text: str, first: int) -> str:
-    *ended, last = text.split("\n")
-    lengths = [*(len(line) + 1 for line in ended), len(last)]
-    return traced(text, ((length, Origin(line)) for line, length in enumerate(lengths, first)))
+def _line_of(node: nodes.Node) -> int:
+    """Where it starts. Jinja gives `a + b + c` the line of `b`."""
+    return min(each.lineno for each in (node, *node.find_all(nodes.Expr)) if each.lineno)
 
 
-def _concatenated(context: object, parts: list[Any], line: int) -> str:
+def _split_lines(text: str) -> list[str]:
+    return re.split(r"(?<=\n)", text)  # str.splitlines also cuts where Jinja counts no line
+
+
+def _through(function: Callable[..., Any], node: nodes.Node, line: int, *values: Any) -> Any:
+    arguments = list(map(nodes.Const, values))
+    return nodes.Filter(node, function.__name__, arguments, [], None, None, lineno=line)
+
+
+def _literal(context: object, text: str, lines: list[tuple[int, int]]) -> str:
+    return traced(text, ((length, Origin(line)) for length, line in lines))
+
+
+def _concatenated(context: object, parts: list[Any]) -> str:
     return joined(map(_as_text, parts))
+
+
+def _placed(context: object, value: Any, line: int) -> Any:
+    """Text is put down to this line. Any other value goes on as it is."""
+    return _output(context, value, line) if type(value) in (str, Traced) else value
 
 
 def _output(context: object, value: Any, line: int) -> str:

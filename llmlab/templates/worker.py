@@ -18,32 +18,38 @@ from typing import Any
 import jinja2
 from jinja2 import meta
 
-from llmlab.templates.environment import MAX_TEXT, TooLarge, make_environment
+from llmlab.templates.environment import MAX_TEXT, REASONING, TooLarge, make_environment
+from llmlab.templates.switches import find_switches
 from llmlab.templates.traced import joined, runs_of
 from llmlab.templates.tracing import compile_traced, tag_input
+from llmlab.templates.undefined import lost_inputs, noting_undefined
 
-REASONING = ("reasoning_content", "thinking", "reasoning")
 
-
-def check(source: str) -> list[str]:
-    """Compile it, and give the names that it reads."""
+def check(source: str) -> tuple[list[str], list[str]]:
+    """Compile it. Gives the names that it reads, and those of them that are switches."""
     _compiled(source, traced=False)
-    return sorted(meta.find_undeclared_variables(make_environment().parse(source)))
+    tree = make_environment().parse(source)
+    switches = find_switches(tree)  # first, since Jinja's own search changes the tree
+    names = meta.find_undeclared_variables(tree)
+    return sorted(names), sorted(names & switches)
 
 
 def render(source: str, inputs: dict[str, Any], now: datetime) -> str:
     return "".join(_chunks(_compiled(source, traced=False), inputs, now))
 
 
-def trace(source: str, inputs: dict[str, Any], now: datetime) -> tuple[str, list[Any]]:
-    """The text again, with runs of (length, origin)."""
+def trace(source: str, inputs: dict[str, Any], now: datetime) -> tuple[str, list[Any], list[str]]:
+    """The text again, runs of (length, origin), and a sentence on each input lost to a wrong name."""
     # bos_token and its kin are the template's own markers. All else is somebody's text.
     inputs = {
         k: tag_input(value, None if k.endswith("_token") else k) for k, value in inputs.items()
     }
-    text = joined(_chunks(_compiled(source, traced=True), inputs, now))
-    runs = groupby(runs_of(text), key=lambda run: run[1])
-    return text, [(sum(length for length, _ in same), origin) for origin, same in runs]
+    with noting_undefined() as lookups:
+        text = joined(_chunks(_compiled(source, traced=True), inputs, now))
+    groups = groupby(runs_of(text), key=lambda run: run[1])
+    runs = [(sum(length for length, _ in same), origin) for origin, same in groups]
+    printed = {origin.path for _, origin in runs if origin.path}
+    return text, runs, lost_inputs(lookups, inputs, printed, source)
 
 
 @lru_cache(maxsize=128)

@@ -22,7 +22,7 @@ def test_literals_have_their_line_and_input_its_path():
         ("one\n", 1, None),
         ("two\n", 2, None),
         ("<", 4, None),
-        ("user", 4, "messages[0].role"),
+        ("user", 5, "messages[0].role"),
         (">", 5, None),
     ]
 
@@ -91,3 +91,25 @@ def test_traced_text_acts_as_plain_text_and_each_character_points_at_itself(text
     assert list(parts) == list(operation(text))
     for part in parts:
         assert "".join(text[origin.line] for _, origin in runs_of(part)) == part
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ 'one\ntwo\nthree' }}",
+        "{{ 'one\\n' +\n'two\\n' +\n'three' }}",
+        "{{ 'one\n' + 'two' + '\nthree' }}",
+        "{{ 'one' ~\n('two' | trim)\n~ 'three' }}",
+        "{{ 'one\\n\\n'\n'two'\n'three' }}",
+        "one\r\ntwo\r\nthree",
+    ],
+)
+def test_each_part_of_a_string_or_expression_has_its_own_line(source):
+    rendered = Template(source).render([{"role": "user", "content": ""}])
+    starts = [rendered.text.index(word) for word in ("one", "two", "three")]
+    assert [next(s.line for s in rendered.spans if at < s.end) for at in starts] == [1, 2, 3]
+
+
+def test_the_default_templates_tokens_are_on_their_own_lines(smol):
+    lines = {t.text: t.line for t in smol.prompt([{"role": "user", "content": "Hi"}]).tokens}
+    assert (lines["user"], lines[" helpful"]) == (3, 2)
