@@ -74,7 +74,10 @@ class Exam:
         if TEMPLATE_KEY in changes and not chosen:
             changes[self._template_key] = changes.pop(TEMPLATE_KEY)
         file = model.file.with_metadata(chosen | changes)
-        return Exam(Model(file, model.kernels_name, model.memory_budget), self.given)
+        changed = Model(file, model.kernels_name, model.memory_budget)
+        overrides = model.loaded_with.get("overrides", {}) | chosen | changes
+        changed.loaded_with = {**model.loaded_with, "overrides": overrides}
+        return Exam(changed, self.given)
 
     @property
     def _template_key(self) -> str:

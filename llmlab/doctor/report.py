@@ -61,34 +61,54 @@ class Report:
         It also keeps the template and the overrides that the model was loaded with. The tensors
         are copied byte for byte, and the original is not touched.
         """
-        if (first := self._exam) is None:
+        model, changes = self._mended()
+        written = model.file.save(as_path(path), progress=progress).absolute()
+        copy = Model(gguf.read(written), model.kernels_name, model.memory_budget)
+        return self._outcome(copy, changes, written)
+
+    def mend(self) -> "Repair":
+        """The same as `repair`, in memory alone. It reads no weights, and writes no file."""
+        return self._outcome(*self._mended(), path=None)
+
+    def _mended(self) -> tuple[Model, tuple[str, ...]]:
+        if self._exam is None:
             raise InputError("Repairing needs the model. Use llmlab.Run.load(path, model).")
         with gathering_warnings():
-            exam, changes = mended(first)
-            written = exam.model.file.save(as_path(path), progress=progress)
-            copy = Model(gguf.read(written), first.model.kernels_name, first.model.memory_budget)
-            given = replace(first.given, prompt=None)  # which the old template and vocabulary made
-            return Repair(written, changes, self._diagnose(Exam(copy, given)))
+            exam, changes = mended(self._exam)
+        return exam.model, changes
+
+    def _outcome(self, model: Model, changes: tuple[str, ...], path: Path | None) -> "Repair":
+        assert self._exam is not None
+        given = replace(self._exam.given, prompt=None)  # which the old template and vocabulary made
+        with gathering_warnings():
+            return Repair(path, changes, self._diagnose(Exam(model, given)), model)
 
 
 @dataclass(frozen=True)
 class Repair:
-    """What `Report.repair` gives."""
+    """What `Report.repair` and `Report.mend` give."""
 
-    path: Path = field(repr=False)
+    path: Path | None = field(repr=False)  # None if it was mended in memory alone
     changes: tuple[str, ...]
     report: Report  # on the copy
+    model: Model = field(repr=False)  # the copy
 
     @property
     def needs(self) -> tuple[str, ...]:
         """For each fault that is left, what it would take."""
         return tuple(f"{f.code}: {f.fix}" for f in self.report.findings if f.severity != INFO)
 
+    @property
+    def title(self) -> str:
+        return f"Wrote {self.path}" if self.path else "Mended a copy in memory, and wrote no file"
+
     def __fspath__(self) -> str:
+        if self.path is None:
+            raise InputError("This repair has no file. Use its model, or report.repair(path).")
         return str(self.path)
 
     def __str__(self) -> str:
-        lines = [f"Wrote {self.path}, with {count(len(self.changes), 'change')}."]
+        lines = [f"{self.title}, with {count(len(self.changes), 'change')}."]
         lines += [f"  {change}" for change in self.changes]
         faults = [finding for finding in self.report.findings if finding.severity != INFO]
         after = "The original is as it was. In the copy of " + self.report.summary

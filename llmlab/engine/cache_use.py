@@ -35,7 +35,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class CacheUse:
-    """`reused + evaluated` is the length of the prompt, unless it was cancelled on the way in.
+    """`reused + evaluated + unread` is the length of the prompt.
 
     The steps that a branch repeats count as part of its prompt.
     """
@@ -49,6 +49,7 @@ class CacheUse:
     shared: int = field(default=0, repr=False)  # of the reused, those of the shared prefix
     reread: int = field(default=0, repr=False)  # extra work, after a pause cost it its slot
     slot: int | None = field(default=None, repr=False)  # None if it never got one
+    unread: int = field(default=0, repr=False)  # not reached, since the request was stopped
 
     @property
     def dropped(self) -> int:

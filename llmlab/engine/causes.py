@@ -10,7 +10,7 @@ from llmlab.engine.cache_use import CacheUse, Cause, Difference
 from llmlab.engine.chat_prompt import render_chat
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.errors import TemplateError
-from llmlab.templates.messages import Message
+from llmlab.templates.messages import Message, text_of
 from llmlab.tokenizer.token import Token
 
 if TYPE_CHECKING:
@@ -94,13 +94,6 @@ def is_reply(message: Message) -> bool:
     return bool(message["role"].strip().lower() == "assistant")
 
 
-def text_of(message: Message) -> str:
-    content = message.get("content", "")
-    if isinstance(content, list | tuple):
-        return "".join(p.get("text", "") if isinstance(p, dict) else str(p) for p in content)
-    return str(content)
-
-
 def _is_same_reply(message: Message, reply: str) -> bool:
     """A client may have moved the reasoning or the tool calls to fields of their own."""
     is_divided = message.keys() & {"reasoning_content", "thinking", "reasoning", "tool_calls"}
@@ -112,8 +105,10 @@ def _is_retokenized(old: Sequence[Token], new: Sequence[Token], in_old_prompt: i
     agreed = common_prefix(_bytes(old), _bytes(new))
     old_ends, new_ends = (list(accumulate(len(t.piece) for t in side)) for side in (old, new))
     in_step = min(set(old_ends) & set(new_ends), default=agreed) < agreed
-    # They need not get that far, if one text ends in the middle of the other's token.
-    last = [old_ends[-1], new_ends[-1], *old_ends[in_old_prompt - 1 : max(in_old_prompt, 0)]]
+    # They need not get that far if the old text ends, and the new one has all of it. But a new text
+    # that ends in the middle of an old token was cut short, which is an edit.
+    last = [old_ends[-1], *old_ends[in_old_prompt - 1 : max(in_old_prompt, 0)]]
+    last += [new_ends[-1]] if new_ends[-1] in old_ends else []
     return in_step or 0 < min(last) <= agreed
 
 

@@ -1,13 +1,14 @@
 """From messages to a prompt: what llama.cpp does before and after the template."""
 
 import json
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from llmlab.engine.origins import spellings, tokens_with_origins, typed_by_user, warn_if_unsure
 from llmlab.engine.oversights import RENDER_OPTIONS, oversights
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.engine.template_stops import template_stops
-from llmlab.errors import InputError, warn
+from llmlab.errors import InputError, gathering_warnings, warn
 from llmlab.templates.merged import unmerged
 from llmlab.templates.normalising import Messages, normalised, suited_content
 from llmlab.templates.rendered import Rendered
@@ -17,11 +18,19 @@ if TYPE_CHECKING:
 
 
 def make_prompt(model: "Model", chat: Chat) -> Prompt:
+    with gathering_warnings() as notes:
+        prompt = _prompt(model, chat)
+    for note in notes:
+        warn(note, stacklevel=3)
+    return replace(prompt, notes=tuple(notes))
+
+
+def _prompt(model: "Model", chat: Chat) -> Prompt:
     tokenizer, template = model.tokenizer, chat.template
     messages = normalised([dict(message) for message in chat.messages], template)
     rendered = _render(model, chat, messages)
     for oversight in oversights(chat, messages, rendered):
-        warn(oversight, stacklevel=3)
+        warn(oversight)
     if len(messages) < len(chat.messages):
         system = suited_content(chat.messages[0].get("content", ""), "messages[0]", template)
         rendered = unmerged(rendered, system, messages[0]["content"])
@@ -42,8 +51,9 @@ def make_prompt(model: "Model", chat: Chat) -> Prompt:
 
 
 def render_chat(model: "Model", chat: Chat) -> Rendered:
-    """The prompt's text alone."""
-    return _render(model, chat, normalised([dict(m) for m in chat.messages], chat.template))
+    """The prompt's text alone, with no warnings."""
+    with gathering_warnings():
+        return _render(model, chat, normalised([dict(m) for m in chat.messages], chat.template))
 
 
 def _render(model: "Model", chat: Chat, messages: Messages) -> Rendered:

@@ -7,12 +7,12 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from llmlab.engine.cache_use import CacheUse
-from llmlab.engine.causes import Cached, added_messages, explain, is_reply, text_of
+from llmlab.engine.causes import Cached, added_messages, explain, is_reply
 from llmlab.engine.chat_prompt import render_chat
 from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
 from llmlab.engine.run import Run
 from llmlab.errors import InputError, TemplateError
-from llmlab.templates.messages import Message
+from llmlab.templates.messages import Message, text_of
 
 if TYPE_CHECKING:
     from llmlab.engine.model import Model

@@ -16,9 +16,10 @@ class Geometry:
     windows: tuple[int | None, ...]  # for each layer; None sees every earlier token
     frequencies: tuple[Floats, ...] = field(repr=False)  # for each layer: radians a position
     pairing: str | None  # "neighbours" or "halves"; None if the model has no RoPE
+    model_name: str
 
 
-def geometry(decoder: Decoder) -> Geometry:
+def geometry(decoder: Decoder, model_name: str) -> Geometry:
     config, rotate = decoder.config, decoder.family.rotate
     return Geometry(
         heads=config.heads,
@@ -29,4 +30,5 @@ def geometry(decoder: Decoder) -> Geometry:
             layer.rope.frequencies if rotate else np.empty(0) for layer in decoder.layers
         ),
         pairing=rotate.__name__.rpartition("_")[2] if rotate else None,
+        model_name=model_name,
     )

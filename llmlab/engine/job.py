@@ -101,10 +101,11 @@ class Job:
         if self.slot:
             self.slot.reply = reply.text
         self.stand()
+        use = self.use or CacheUse(0, 0, Cause.COLD)
         return Run(
             text=reply.text,
             stop=reply.stop,
-            cache=self.use or CacheUse(0, 0, Cause.COLD),
+            cache=replace(use, unread=self._given - use.reused - use.evaluated),
             steps=tuple(reply.steps),
             request=self.request,
             model_name=pool.model.name,

@@ -47,5 +47,5 @@ class Lane:
         with prompt_bar(len(ids)) as bar:
             while (logits := self.logits_after(ids)) is None:
                 self.take(*self._model.decoder.forward([self.feed(ids)], self._model.kernels))
-                bar.update(len(self.cache.ids) - bar.n)
+                bar.advance(len(self.cache.ids) - bar.done)
         return logits

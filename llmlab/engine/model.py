@@ -163,7 +163,7 @@ class Model:
     @property
     def geometry(self) -> Geometry:
         """Its masks, its RoPE and how its heads share keys. `explore` draws them."""
-        return geometry(self.decoder)
+        return geometry(self.decoder, self.name)
 
     def prompt(
         self,

@@ -17,8 +17,8 @@ def oversights(chat: Chat, messages: Messages, rendered: Rendered) -> Iterator[s
     if any(m.get("tool_calls") for m in messages) and not _may_show(rendered, ".tool_calls"):
         yield "The template leaves the tool calls out of the prompt."
     has_text = any(isinstance(m["content"], str) and m["content"].strip() for m in messages)
-    if has_text and "messages" in template.variables and not _may_show(rendered, ".content"):
-        yield "The template prints no message's content. Check how it spells that field."
+    if has_text and not _may_show(rendered, ".content"):
+        yield "The template prints no message's content. It should print messages[i].content."
     own = (rendered.text[s.start : s.end] for s in rendered.spans if not (s.path or s.computed))
     if "\n" not in template.source.strip() and any("\\n" in text for text in own):
         yield (

@@ -1,13 +1,12 @@
 """Putting a whole sequence through the model, outside any context."""
 
 from collections.abc import Container, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-
-from tqdm.auto import tqdm
+from typing import TYPE_CHECKING
 
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
 from llmlab.checks import check_memory
+from llmlab.progress import Progress
 from llmlab.transformer.batch import Feed, Tap, no_tap
 from llmlab.transformer.decoder import BATCH_TOKENS
 
@@ -43,13 +42,12 @@ def in_batches(
         for start in range(0, len(ids), BATCH_TOKENS):
             batch = ids[start : start + BATCH_TOKENS]
             decoder.forward([Feed(cache, batch, 0)], kernels, keep_last, shows_attention)
-            bar.update(len(batch))
+            bar.advance(len(batch))
             stream = streams.pop()
             for row in range(max(0, logits_from - start), len(batch), LOGIT_ROWS):
                 yield decoder.unembed(stream[row : row + LOGIT_ROWS], kernels)
 
 
-def prompt_bar(tokens: int, wanted: bool = True) -> "tqdm[Any]":
+def prompt_bar(tokens: int, wanted: bool = True) -> Progress:
     """It appears only for more than one batch, and only once that has taken a second."""
-    hidden = not wanted or tokens <= BATCH_TOKENS
-    return tqdm(desc="Prompt", total=tokens, unit=" tokens", delay=1, leave=False, disable=hidden)
+    return Progress("Prompt", tokens, "tokens", wanted and tokens > BATCH_TOKENS, brief=True)

@@ -43,11 +43,27 @@ class Prompt:
     stops: TemplateStops = field(default=TemplateStops(), repr=False)
     shared_prefix: str = field(default="", repr=False)  # what a context put at the start of `text`
     shared: int = field(default=0, repr=False)  # how many tokens that is, with any BOS
+    notes: tuple[str, ...] = field(default=(), repr=False)  # what making it was warned of
 
     @property
     def ids(self) -> list[int]:
         """What the model reads."""
         return [token.id for token in self.tokens]
+
+    @property
+    def template(self) -> Template | None:
+        """The template that wrote it. None for raw text or ids."""
+        return self.chat.template if self.chat else None
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """What the template was given. Empty for raw text or ids."""
+        return self.chat.messages if self.chat else []
+
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        """What else the template was given, with any `tools`."""
+        return self.chat.variables if self.chat else {}
 
 
 PromptLike: TypeAlias = str | Iterable[int] | Prompt

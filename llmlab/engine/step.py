@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import takewhile
 from typing import TypeAlias
 
 import numpy as np
@@ -113,6 +114,16 @@ class Step:
             return None
         leads = [any(token.id in ids for token, _ in stage.top[:1]) for stage in self.samplers]
         return next((s.name for i, s in enumerate(self.samplers) if not any(leads[i:])), None)
+
+    def pushed_down_by(self, choice: Choice) -> str | None:
+        """Of the stages that a token survived, the one that cut its share most, if any did."""
+        share, falls = choice.probability, {}
+        for stage in takewhile(lambda stage: stage.name != choice.removed_by, self.samplers):
+            top = dict(stage.top)  # a token that is not among these has less than the last
+            if (after := top.get(choice.token, min(top.values(), default=1))) < 0.99 * share:
+                falls[after / share] = stage.name
+            share = top.get(choice.token, 0.0)
+        return falls[min(falls)] if falls else None
 
 
 def describe_choices(trace: SamplerTrace, ids: Sequence[int], tokens: Tokens) -> list[Choice]:

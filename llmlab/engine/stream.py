@@ -85,6 +85,6 @@ class Stream:
             with prompt_bar(len(job.reply.ids), self.progress) as bar:
                 while job.is_reading and not job.has_news:
                     self._scheduler.work_for(job)
-                    bar.update(job.use.reused + job.use.evaluated - bar.n if job.use else 0)
+                    bar.advance(job.use.reused + job.use.evaluated - bar.done if job.use else 0)
         while not job.has_news:
             self._scheduler.work_for(job)

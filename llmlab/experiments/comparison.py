@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from llmlab.arrays import Floats
 from llmlab.cache.storage import plain_type
@@ -17,6 +16,7 @@ from llmlab.engine.passes import in_batches
 from llmlab.errors import InputError
 from llmlab.experiments.perplexity import from_surprises
 from llmlab.ops.activations import log_softmax
+from llmlab.progress import Progress
 from llmlab.tokenizer.token import Token
 
 
@@ -77,14 +77,8 @@ def compare(
     if len(tokens) < 2:
         raise InputError("text must have at least two tokens: one to read, and one to predict.")
     n_ctx = min(n_ctx, reference.trained_length, other.trained_length)
-    places = list(
-        tqdm(
-            _places(reference, other, tokens, n_ctx, cache_type),
-            "Comparing",
-            len(tokens) - 1,
-            disable=not progress,
-        )
-    )
+    bar = Progress("Comparing", len(tokens) - 1, "tokens", progress)
+    places = list(bar.over(_places(reference, other, tokens, n_ctx, cache_type)))
     surprises = -np.array([place.logprobs for place in places])
     return Comparison(
         names=(_label(reference, "F32" if lossy else None), _label(other, lossy)),

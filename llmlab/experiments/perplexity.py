@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from llmlab.arrays import Floats
 from llmlab.checks import check_count, check_type
@@ -12,6 +11,7 @@ from llmlab.engine.model import Model
 from llmlab.engine.passes import in_batches
 from llmlab.errors import InputError
 from llmlab.ops.activations import log_softmax
+from llmlab.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def perplexity(
     bos = model.tokenizer.added_bos
     surprises = np.concatenate([
         _second_half(model, bos + ids[start + len(bos) : start + n_ctx], cache_type)
-        for start in tqdm(starts, desc="Perplexity", unit=" chunks", disable=not progress)
+        for start in Progress("Perplexity", len(starts), "chunks", progress).over(starts)
     ])  # fmt: skip
     value = from_surprises(surprises)
     spread = float(surprises.std()) / math.sqrt(max(len(surprises) - 1, 1))

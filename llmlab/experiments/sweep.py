@@ -9,8 +9,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from llmlab.checks import check_names, check_type, one_or_many
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
@@ -21,7 +19,9 @@ from llmlab.engine.run import Run
 from llmlab.errors import InputError, LLMLabError, gathering_warnings, warn
 from llmlab.experiments.recipe import Recipe
 from llmlab.files import PathLike
+from llmlab.progress import Progress
 from llmlab.sampling.settings import SETTINGS
+from llmlab.templates.messages import as_messages, transcript
 from llmlab.templates.named import TemplateLike
 
 Row = dict[str, Any]
@@ -29,21 +29,43 @@ Results = Generator[tuple[int, Row], None, None]  # each with its cell's index
 Score = Callable[[Run], Any]
 COLUMNS = {"stop": "stop_strings"}  # a setting whose name a result has
 MAX_CELLS = 100_000
-RESULTS = ("text", "stop", "tokens", "prompt_tokens", "mean_logprob", "warning", "error")
+RESULTS = ("text", "stop", "tokens", "prompt_tokens", "mean_logprob", "warning", "error", "prompt")
+SOURCES = ("model", "question", "settings")  # so that a row makes sense away from its sweep
 
 
 class Sweep(list[Row]):
     """What `llmlab.sweep` gives: a list of rows, ready for `pandas.DataFrame`."""
 
-    axes: tuple[str, ...] = ()  # the columns that say which cell a row is
-
     def __getitem__(self, index: Any) -> Any:
         """A slice is a sweep too."""
-        if not isinstance(index, slice):
-            return super().__getitem__(index)
-        part = Sweep(super().__getitem__(index))
-        part.axes = self.axes
-        return part
+        found = super().__getitem__(index)
+        return Sweep(found) if isinstance(index, slice) else found
+
+
+def as_rows(given: Any) -> Sweep | None:
+    """From dicts or a DataFrame. Joined sweeps may differ in their columns, so each row gets all."""
+    if hasattr(given, "to_dict") and hasattr(given, "columns"):  # which has turned None into NaN
+        records = given.to_dict("records")
+        given = [{k: None if _is_nan(v) else v for k, v in row.items()} for row in records]
+    if not isinstance(given, list | tuple) or not all(isinstance(row, dict) for row in given):
+        return None
+    shapes = dict.fromkeys(map(tuple, given))
+    axes = [name for shape in shapes if "text" in shape for name in shape[: shape.index("text")]]
+    columns = dict.fromkeys([*axes, *(name for shape in shapes for name in shape)])
+    return Sweep(row if tuple(row) == tuple(columns) else columns | row for row in given)
+
+
+def as_sweep(given: object) -> object:
+    """Rows of sweeps, however they were filtered or joined, as one. Anything else is unchanged."""
+    rows = as_rows(given)
+    if rows is None or (rows and not {"text", "stop"} <= rows[0].keys()):
+        return given
+    lacking = dict.fromkeys(n for n in (*RESULTS, *SOURCES) if rows and n not in rows[0])
+    return Sweep(row | lacking for row in rows) if lacking else rows
+
+
+def _is_nan(value: object) -> bool:
+    return isinstance(value, float) and math.isnan(value)
 
 
 @dataclass(frozen=True)
@@ -98,7 +120,6 @@ def sweep(
     if executor is None:
         recipe.opened = recipe.opened or recipe.follow()  # so that a missing file is one error
     rows, cells = Sweep(), []
-    rows.axes = ("format", "conversation", *(COLUMNS.get(name, name) for name in varied), "seed")
     for (format, template), (name, conversation), choice, seed in product(*axes):
         own = {"max_tokens": 128, **fixed, **choice, "seed": seed}
         labels = {
@@ -106,22 +127,18 @@ def sweep(
             "conversation": name,
             **{COLUMNS.get(n, n): _label(own.get(n)) for n in varied},
         }
-        rows.append(labels | {"seed": seed} | dict.fromkeys(RESULTS) | {"error": "It was not run."})
-        cells.append(
-            Cell(recipe, template, conversation, own, n_ctx, score, (*rows.axes, *RESULTS))
-        )
+        row = labels | {"seed": seed} | dict.fromkeys([*RESULTS, *SOURCES])
+        others = ", ".join(f"{n}={_label(own[n])!s}" for n in own if n not in (*varied, "seed"))
+        rows.append(row | {"error": "It was not run.", "settings": others})
+        cells.append(Cell(recipe, template, conversation, own, n_ctx, score, tuple(row)))
     results = _in_parallel(cells, executor) if executor else _in_turn(cells)
     try:
-        for index, result in tqdm(
-            results, "Sweep", len(cells), unit=" cells", disable=not progress
-        ):
+        for index, result in Progress("Sweep", len(cells), "cells", progress).over(results):
             rows[index] |= {"error": None} | result
     except KeyboardInterrupt:
         results.close()
         warn("The sweep was interrupted. The cells that had not run say so, as their error.", 2)
-    columns = dict.fromkeys(name for row in rows for name in row)
-    rows[:] = [columns | row for row in rows]
-    return rows
+    return as_rows(rows) or rows
 
 
 def run_cell(cell: Cell) -> Row:
@@ -129,8 +146,12 @@ def run_cell(cell: Cell) -> Row:
     row: Row = {}
     with gathering_warnings() as warnings:
         try:
-            run = _run(cell)
-            row = _summary(run)
+            engine, given = cell.recipe.open(), cell.conversation
+            messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+            row["model"] = engine.name
+            row["question"] = transcript(as_messages(messages))
+            run = _run(cell, engine, messages)
+            row |= _summary(run)
             if cell.score:
                 scored = cell.score(run)
                 named = scored if isinstance(scored, Mapping) else {"score": scored}
@@ -140,9 +161,7 @@ def run_cell(cell: Cell) -> Row:
     return row | {"warning": " ".join(warnings) or None}
 
 
-def _run(cell: Cell) -> Run:
-    engine, given = cell.recipe.open(), cell.conversation
-    messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
+def _run(cell: Cell, engine: Model | Remote, messages: Any) -> Run:
     model = engine.model if isinstance(engine, Remote) else engine
     if isinstance(engine, Remote) and cell.template is None:
         return engine.chat(messages, **cell.settings)
@@ -160,6 +179,7 @@ def _summary(run: Run) -> Row:
     known = [step.logprob for step in run.steps if not math.isnan(step.logprob)]
     return {
         "text": run.text,
+        "prompt": run.prompt.text or None,  # which a server may not report
         "stop": run.stop.kind.value,
         "tokens": run.length,
         "prompt_tokens": run.prompt_tokens

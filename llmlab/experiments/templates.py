@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from llmlab.arrays import Floats
 from llmlab.checks import check_type, one_or_many
@@ -15,6 +14,7 @@ from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import Prompt
 from llmlab.errors import InputError, TemplateError
 from llmlab.ops.activations import log_softmax
+from llmlab.progress import Progress
 from llmlab.stopping.rules import StopRules, Watcher
 from llmlab.templates.messages import Message, as_messages
 from llmlab.templates.named import FORMATS, TemplateLike
@@ -51,6 +51,9 @@ class TemplateScore:
 class TemplateScores(tuple[TemplateScore, ...]):
     """What `llmlab.compare_templates` gives, best first."""
 
+    model_name: str = ""
+    conversations: Sequence[Sequence[Message]] = ()
+
 
 def compare_templates(
     model: Model,
@@ -70,11 +73,14 @@ def compare_templates(
     ):
         raise InputError("Give conversations that each end in the assistant's reference reply.")
     chosen = [*model.templates, *FORMATS] if templates is None else one_or_many(templates)
+    bar = Progress("Templates", len(chosen), "templates", progress)
     scores = [
         _score(model, _name(template, number), template, chats)
-        for number, template in enumerate(tqdm(chosen, "Templates", disable=not progress), start=1)
+        for number, template in enumerate(bar.over(chosen), start=1)
     ]
-    return TemplateScores(sorted(scores, key=lambda s: math.inf if s.error else -s.score))
+    ranked = TemplateScores(sorted(scores, key=lambda s: math.inf if s.error else -s.score))
+    ranked.model_name, ranked.conversations = model.name, chats
+    return ranked
 
 
 def _score(

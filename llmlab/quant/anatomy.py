@@ -1,10 +1,11 @@
 """One block taken apart: its bytes, the scales that they hold, and the weights that come out."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from llmlab.arrays import Floats
+from llmlab.arrays import Bools, Bytes, Floats
 from llmlab.quant.format import Format, Scaled
 
 
@@ -27,3 +28,76 @@ class Block:
     @property
     def after(self) -> Floats:
         return self.scaled.weights()[0]
+
+    @property
+    def multipliers(self) -> dict[str, list[float]]:
+        """For the block's "scale" and "depth", what each group multiplies it by, if it does."""
+        names, unit = self.format.layout.names or (), _decoded(self.format, self._bytes[None])
+        if "scale" not in names or unit.scales is None or unit.scales.size == 1:
+            return {}
+        depths = (
+            {"depth": -unit.offsets[0]} if "depth" in names and unit.offsets is not None else {}
+        )
+        return {
+            name: (row + 0).tolist() for name, row in {"scale": unit.scales[0], **depths}.items()
+        }
+
+    def level_bits(self, weight: int) -> list[int]:
+        """The bits that make one weight's level. Bit 8 * n is the lowest of byte n."""
+        return np.flatnonzero(_wiring(self.format)[0][:, weight]).tolist()
+
+    def multiplier_bits(self, weight: int) -> list[int]:
+        """The bits that make the multipliers of its group."""
+        groups = _wiring(self.format)[1]
+        return np.flatnonzero(
+            groups[:, weight * groups.shape[1] // self.format.block_size]
+        ).tolist()
+
+    def nibble_owners(self) -> dict[int, int]:
+        """For each nibble that holds the bits of just one weight, that weight."""
+        nibbles = _wiring(self.format)[0].reshape(-1, 4, self.format.block_size).max(axis=1)
+        return {n: int(row.argmax()) for n, row in enumerate(nibbles) if row.sum() == 1}
+
+    def stored_number(self, weight: int) -> int | None:
+        """The whole number that a level's bits spell, if the level is that less a constant."""
+        bits = self.level_bits(weight)
+        is_set = np.unpackbits(self._bytes, bitorder="little")[bits].astype(bool)
+        flipped = _decoded(self.format, _flips(self._bytes)[bits]).levels[:, weight].astype(float)
+        worth = (flipped - self.scaled.levels[0, weight]) * np.where(is_set, -1, 1)
+        is_binary = sorted(abs(worth)) == [2**place for place in range(len(bits))]
+        is_table = self.format.name.startswith(("IQ", "TQ")) or self.format.name.endswith("FP4")
+        return int(worth[is_set].sum()) if is_binary and not is_table else None
+
+    @property
+    def _bytes(self) -> Bytes:
+        return np.frombuffer(self.data, np.uint8)
+
+
+@cache
+def _wiring(format: Format) -> tuple[Bools, Bools]:
+    """Which bits make which levels [bits, weights], and which multipliers [bits, groups].
+
+    The decoder is asked, so that no layout is written down twice: flip each bit, and see what moves.
+    """
+    levels, groups = [], []
+    for data in np.random.default_rng(0).integers(0, 256, (16, format.layout.itemsize), np.uint8):
+        plain, flipped = _decoded(format, data[None]), _decoded(format, _flips(data))
+        levels.append(flipped.levels != plain.levels)
+        pairs = [(flipped.scales, plain.scales), (flipped.offsets, plain.offsets)]
+        moved = [abs(a - b) > 0 for a, b in pairs if a is not None and b is not None]
+        groups.append(np.any(moved, axis=0))
+    return np.any(levels, axis=0), np.any(groups, axis=0)
+
+
+def _flips(data: Bytes) -> Bytes:
+    """[bytes] -> [bits, bytes]: a copy for each bit, with that bit flipped."""
+    return data ^ np.packbits(np.eye(8 * len(data), dtype=bool), axis=1, bitorder="little")
+
+
+def _decoded(format: Format, data: Bytes) -> Scaled:
+    """With the block's own factors at 1, so that each group's scale is just its multiplier."""
+    blocks = data.copy().view(format.layout)[:, 0]
+    for name in {"scale", "depth", "offset"} & set(format.layout.names or ()):
+        blocks[name] = 1
+    with np.errstate(invalid="ignore", over="ignore"):
+        return format.decode(blocks)

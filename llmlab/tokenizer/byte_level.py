@@ -20,6 +20,10 @@ def spell(data: bytes) -> str:
     return data.decode("latin-1").translate(_CHARACTER_OF)
 
 
+def unspell(spelling: str) -> bytes:
+    return b"".join(_BYTE_OF.get(c) or c.encode("utf-8", "surrogateescape") for c in spelling)
+
+
 class ByteLevelBPE(Algorithm):
     def words(self, text: str) -> list[str]:
         return self._pretokenizer.split(text)
@@ -28,7 +32,7 @@ class ByteLevelBPE(Algorithm):
         return spell(word.encode())
 
     def unspell(self, spelling: str) -> bytes:
-        return b"".join(_BYTE_OF.get(c) or c.encode("utf-8", "surrogateescape") for c in spelling)
+        return unspell(spelling)
 
     def takes_whole(self, spelling: str) -> bool:
         return self._pretokenizer.ignore_merges

@@ -33,6 +33,7 @@ class Tokenizer:
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = read_vocabulary(metadata)
+        self.model_name = str(metadata.get("general.name", "unnamed"))
         self._metadata = metadata
         self._plain_token = cache(self._token)  # every step of every run names dozens of them
 

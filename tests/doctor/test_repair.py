@@ -178,3 +178,12 @@ def test_llama_server_runs_to_the_limit_on_a_broken_file_and_stops_on_the_repair
     assert llama_servers_reply(broken)[0] == "length"
     fixed = report.repair(tmp_path / "fixed.gguf").path
     assert llama_servers_reply(fixed) == ("stop", "The capital of France is Paris.")
+
+
+def test_mending_gives_the_repaired_model_and_writes_no_file(tmp_path):
+    report = llmlab.diagnose(header("gemma"))
+    mended, written = report.mend(), report.repair(tmp_path / "fixed.gguf")
+    assert (mended.changes, mended.report.codes, mended.path) == (written.changes, [], None)
+    assert mended.model.file.metadata == llmlab.load(written).file.metadata
+    with pytest.raises(llmlab.LLMLabError, match="has no file"):
+        llmlab.load(mended)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import llmlab
-from llmlab.engine import passes
+from llmlab import progress
 from tests import families, tiny
 
 IDS = list(range(5, 25))
@@ -66,10 +66,7 @@ def test_a_long_context_is_not_allocated_until_it_is_used(tiny_path):
 
 def test_a_long_prompt_has_a_bar_and_no_prompt_by_prompt_scores(tiny_path, monkeypatch, capsys):
     model = llmlab.load(tiny_path, overrides={"llama.context_length": 8192})
-    real = passes.tqdm
-    monkeypatch.setattr(
-        passes, "tqdm", lambda **options: real(**options | {"delay": 0, "leave": True})
-    )
+    monkeypatch.setattr(progress, "DELAY", 0)
     with allocations() as seen:
         llmlab.Context(model, n_ctx=8192).complete([5] * 6000, max_tokens=1)
     assert seen.peak < 4 * 6000**2 / 4  # a quarter of one head's table

@@ -9,8 +9,8 @@ from llmlab.cache.plan import common_prefix
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.examples import MASKED, MOST_EXAMPLES, Example, read_example
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
-from llmlab.engine.causes import text_of
 from llmlab.errors import TemplateError
+from llmlab.templates.messages import text_of
 from llmlab.tokenizer.token import Token
 
 Fault = tuple[str, str, Evidence]  # what is wrong, the fix, and how we know
