@@ -43,7 +43,7 @@ def _actions(model: Model) -> Iterator[tuple[str, Callable[[], object]]]:
     )
     yield (
         "edit a message",
-        _setting(short, lambda w: w.editor.rows[0].content, text[:301], text[:300]),
+        _setting(short, lambda w: w.messages.rows[0].texts[0], text[:301], text[:300]),
     )
     yield (
         "edit a template",
@@ -52,7 +52,7 @@ def _actions(model: Model) -> Iterator[tuple[str, Callable[[], object]]]:
     yield f"click one of {LONG:,} tokens", _picking(whole, "token", 5, LONG // 2)
     yield (
         f"edit {LONG:,} tokens",
-        _setting(whole, lambda w: w.editor.rows[0].content, long[1:], long),
+        _setting(whole, lambda w: w.messages.rows[0].texts[0], long[1:], long),
     )
     weights = model.file.tensors["token_embd.weight"]
     yield "choose a format", _setting(weights, lambda w: w.type, "Q4_K", "Q6_K")
@@ -61,7 +61,7 @@ def _actions(model: Model) -> Iterator[tuple[str, Callable[[], object]]]:
     yield "move a position", _setting(model.geometry, lambda w: w.position, 7, 9)
     yield "compare a place", _picking(compare(model, model, text[:600]), "place", 1, 2)
     yield "click a reply's token", _picking(run, "step", 1, 2)
-    yield "move a sampler", _setting(run.trace(), lambda w: w.sliders["top_p"], 0.5, 0.9)
+    yield "move a sampler", _sliding(run.trace(), "top_p", 0.5, 0.9)
     yield "step through a reply", _setting(run.stopping, lambda w: w.token, 1, 2)
     yield "open a request", _picking(context, "request", 1)
     yield "open a finding", _picking(diagnose(run), "card", 0)
@@ -75,4 +75,10 @@ def _setting(thing: object, control: Callable[[Any], Any], *values: object) -> C
 
 def _picking(thing: object, kind: str, *numbers: int) -> Callable[[], None]:
     widget, turns = explore(thing), cycle(numbers)
-    return lambda: widget.pick(kind, next(turns))
+    return lambda: widget.click(kind, next(turns))
+
+
+def _sliding(trace: object, name: str, *values: float) -> Callable[[], None]:
+    stages, turns = explore(trace).stages, cycle(values)
+    states = (stages.state | {"values": stages.state["values"] | {name: v}} for v in turns)
+    return lambda: setattr(stages, "state", next(states))

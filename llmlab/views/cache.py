@@ -17,6 +17,7 @@ KINDS = {
     "reused": "of the prompt, already in the slot",
     "dropped": "of the slot, thrown away",
     "evaluated": "of the prompt, put through the model",
+    "unread": "of the prompt, not reached before the request was stopped",
     "generated": "of reply",
 }
 MOST_SLOTS = 8  # past this, only the slot that a request used is drawn
@@ -28,14 +29,14 @@ def cache_view(log: Log[Run], picked: int | None = None) -> Markup:
     requests = [(number, run, _groups(run)) for number, run in runs.items()]
     slots = max((len(run.slot_lengths) for run in runs.values()), default=1)
     sizes = [sum(map(len, groups.values())) for *_, groups in requests]
-    has_prefix = any(run.cache.shared for run in runs.values())
+    absent = {name for name in ("shared", "unread") if not any(g[name] for *_, g in requests)}
     return fill(
         "cache",
         requests=requests,
         picked=picked or log.total,
         slots=slots if slots <= MOST_SLOTS else 1,
         longest=max([1, *sizes, *(n for run in runs.values() for n in run.slot_lengths)]),
-        kinds={name: text for name, text in KINDS.items() if has_prefix or name != "shared"},
+        kinds={name: text for name, text in KINDS.items() if name not in absent},
         pace=seconds_a_token(runs.values()),
         reused=sum(run.cache.reused for run in runs.values()),
         story=words.cache_story,
@@ -55,10 +56,12 @@ def seconds_a_token(runs: Iterable[Run]) -> float:
 def _groups(run: Run) -> dict[str, Sequence[Token]]:
     tokens, use = [*run.prompt.tokens, *(step.token for step in run.steps)], run.cache
     given = use.reused + use.evaluated
+    whole = max(given + use.unread, len(run.prompt.tokens))
     return {
         "shared": tokens[: use.shared],
         "reused": tokens[use.shared : use.reused],
         "dropped": use.lost,
         "evaluated": tokens[use.reused : given],
-        "generated": tokens[max(given, len(run.prompt.tokens)) :],
+        "unread": tokens[given:whole],
+        "generated": tokens[whole:],
     }

@@ -1,5 +1,7 @@
 """A model file: its facts, a map of its bytes, its metadata and its tensors."""
 
+import json
+
 from markupsafe import Markup
 
 from llmlab.engine.overview import Overview, overview
@@ -8,6 +10,7 @@ from llmlab.gguf.regions import Region, regions
 from llmlab.views import listing
 from llmlab.views.page import fill
 from llmlab.views.paging import Page, page
+from llmlab.views.search import as_text, item_texts, matches
 
 MOST_ROWS = 300
 MOST_REGIONS = 600
@@ -44,11 +47,11 @@ def contents_view(
 ) -> Markup:
     """The keys and tensors that match `search`, with the value of the key `opened` in full."""
     keys = list(listing.key_rows(file, search))
-    value, at = _in_full(file.metadata[opened], search.lower()) if opened else ("", None)
+    value, at = _in_full(file, opened, search) if opened else ("", None)
     return fill(
         "contents",
         keys=keys,
-        place=next((i for i, row in enumerate(keys) if row.key == opened), 0),
+        place=next((i for i, row in enumerate(keys) if row.key == opened), None),
         tensors=listing.tensor_rows(file, search),
         lists_tensors=bool(file.parts),
         shape=listing.shape,
@@ -65,10 +68,21 @@ def _label(region: Region, share: float) -> str:
     return next((w for w in (".".join(words), *words[-1:]) if share > 0.009 * len(w)), "")
 
 
-def _in_full(value: object, search: str) -> tuple[str, Page]:
-    if isinstance(value, list):
-        found = listing.matches(value, search) or range(len(value))
-        at = page("items", len(found), MOST_ROWS)
-        return "\n".join(f"{found[i]:>7}  {value[found[i]]!r:.200}" for i in at.items), at
-    at = page("text", len(str(value)), MOST_CHARACTERS)
-    return str(value)[at.items.start : at.items.stop], at
+def _in_full(file: GGUFFile, key: str, search: str) -> tuple[str, Page]:
+    value, number = (
+        file.metadata[key],
+        list(file.metadata).index(key),
+    )  # each key keeps its own page
+    if not isinstance(value, list):
+        at = page(f"text{number}", len(text := as_text(value)), MOST_CHARACTERS)
+        return text[at.items.start : at.items.stop], at
+    found, texts = matches(file, key, search) or range(len(value)), item_texts(file, key)
+    at = page(f"items{number}", len(found), MOST_ROWS)
+    return "\n".join(_item(found[i], value[found[i]], texts[found[i]]) for i in at.items), at
+
+
+def _item(index: int, stored: object, text: str) -> str:
+    if not isinstance(stored, str):
+        return f"{index:>7}  {text:.200}"
+    spelled, printed = (json.dumps(each[:200], ensure_ascii=False) for each in (stored, text))
+    return f"{index:>7}  {spelled}" + f"  prints {printed}" * (stored != text)

@@ -1,15 +1,15 @@
 """A file's facts, metadata and tensors as rows of text, for the terminal and the notebook alike."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llmlab.engine.overview import Overview
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.gguf.values import type_name
 from llmlab.views import words
+from llmlab.views.search import as_text, item_texts, matches
 from llmlab.views.visible import printable
 
 Facts = list[tuple[str, object]]
@@ -55,32 +55,31 @@ def shape(tensor: Tensor) -> str:
 
 
 def key_rows(file: GGUFFile, search: str = "") -> Iterator[KeyRow]:
-    """The keys that have `search` in their name or value, in any case. It looks in lists too."""
-    search = search.lower()
+    """The keys that have `search` in their row or their value, in any case. It looks in lists too."""
     for index, (key, value) in enumerate(file.metadata.items()):
-        type = type_name(file.stored[key])
-        if search in key.lower() or (not isinstance(value, list) and search in str(value).lower()):
-            yield KeyRow(index, key, type, _brief(value))
-        elif isinstance(value, list) and (found := matches(value, search)):
-            first = ", ".join(f"[{i}] {_brief(value[i])}" for i in found[:ITEMS])
+        row = KeyRow(index, key, type_name(file.stored[key]), _brief(value))
+        is_list = isinstance(value, list)
+        if _has(search, key) or (not is_list and _has(search, row.brief, str(value))):
+            yield row
+        elif is_list and (found := matches(file, key, search)):
+            texts = item_texts(file, key) if isinstance(value[0], str) else value
+            first = ", ".join(f"[{i}] {_brief(texts[i])}" for i in found[:ITEMS])
             more = f" and {len(found) - ITEMS:,} more" if len(found) > ITEMS else ""
-            yield KeyRow(index, key, type, first + more)
-
-
-def matches(items: Sequence[Any], search: str) -> list[int]:
-    """Where a list of text has `search`, closest first. A space also finds the Ġ or ▁ for one."""
-    if not search or not items or not isinstance(items[0], str):
-        return []
-    pattern = re.compile(re.escape(search).replace(r"\ ", "[ Ġ▁]"), re.IGNORECASE)
-    return sorted(
-        (i for i, text in enumerate(items) if pattern.search(text)), key=lambda i: len(items[i])
-    )
+            yield replace(row, brief=first + more)
+        elif _has(search, row.type) or (search.isascii() and _has(search, row.brief)):
+            yield row
 
 
 def tensor_rows(file: GGUFFile, search: str = "") -> list[Tensor]:
     """A checkpoint's tensors are left out, because listing them would convert them."""
     tensors = file.tensors.values() if file.parts else ()
-    return [t for t in tensors if search.lower() in f"{t.name} {t.type}".lower()]
+    return [
+        t for t in tensors if _has(search, f"{t.name} {t.type}", shape(t), words.size(t.nbytes))
+    ]
+
+
+def _has(search: str, *texts: str) -> bool:
+    return any(search.lower() in text.lower() for text in texts)
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
@@ -100,7 +99,7 @@ def _brief(value: Any) -> str:
     if isinstance(value, list):
         text = f"[{', '.join(map(_brief, value[:ITEMS]))}{', …' if len(value) > ITEMS else ''}]"
     elif isinstance(value, float):
-        text = f"{value:.7g}"
+        text = as_text(value)
     else:
         text = json.dumps(value[:BRIEF] if isinstance(value, str) else value, ensure_ascii=False)
     return text if len(text) <= BRIEF else text[: BRIEF - 1] + "…"

@@ -1,5 +1,6 @@
 """Filling the HTML templates in `html/`. Every value is escaped unless it is already `Markup`."""
 
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,8 @@ _ENVIRONMENT.filters |= {
     "size": words.size,
     "duration": words.duration,
     "chance": phrases.chance,
+    "removal": words.removal,
+    "divided": operator.floordiv,
     "thousands": "{:,}".format,
 }
 _ENVIRONMENT.globals["page"] = paging.page
@@ -41,7 +44,8 @@ def fill(template: str, /, **values: Any) -> Markup:
 
 def standalone(body: Markup) -> str:
     """A view with its style, for a place that has no widget to supply one."""
-    return f'<div class="llmlab"><style>{STYLE}</style>{body}</div>'
+    # Without the second class, Jupyter would typeset any text between two dollar signs.
+    return f'<div class="llmlab mathjax_ignore"><style>{STYLE}</style>{body}</div>'
 
 
 def document(title: str, body: Markup) -> str:

@@ -1,5 +1,6 @@
 """One column of a sweep against another."""
 
+import io
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import cycle
@@ -9,75 +10,94 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from llmlab.checks import check_names
+from llmlab.checks import check_names, one_or_many
 from llmlab.errors import InputError
-from llmlab.experiments.sweep import Row
-from llmlab.views.columns import measures, usual_axes
+from llmlab.experiments.sweep import Row, as_rows
+from llmlab.views.columns import conditions, labels, measures, usual_x, varying
 from llmlab.views.figures import STYLES, literal
+
+Series = dict[tuple[Any, ...], dict[float, list[float]]]  # by group, then by place along the bottom
+
+
+class Picture(Figure):
+    """A figure that a notebook shows even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := io.BytesIO(), format="png")
+        return png.getvalue()
 
 
 def plot(
-    rows: Sequence[Row], y: str = "tokens", *, x: str | None = None, by: str | None = None
+    rows: Sequence[Row],
+    y: str = "tokens",
+    *,
+    x: str | None = None,
+    by: str | Sequence[str] | None = None,
 ) -> Figure:
-    """The mean of the column `y` at each value of `x`, for each value of `by`, over a dot a row.
+    """The mean of the column `y` at each value of `x`, for each group of `by`, over a dot a row.
 
-    With no `x`, the two are the first columns of a sweep that vary.
+    By default, `x` is the first setting that varies, and `by` is all else that does but for
+    conversations and seeds. The caption names whatever the means are taken over.
     """
-    if hasattr(rows, "to_dict"):  # a DataFrame, which has turned None into NaN
-        records = rows.to_dict("records")
-        rows = [{k: None if _is_nan(v) else v for k, v in row.items()} for row in records]
-    if not isinstance(rows, Sequence) or not rows or not isinstance(rows[0], dict):
+    if not (rows := as_rows(rows) or []):
         raise InputError("rows must be what llmlab.sweep() gives, or some of those rows.")
-    if x is None:
-        x, by = usual_axes(rows, by)
-    check_names("column", [name for name in (y, x, by) if name], list(rows[0]))
+    x = x or usual_x(rows, () if by is None else one_or_many(by))
+    check_names("column", [y, x], list(rows[0]))
+    groups = conditions(rows, x) if by is None else one_or_many(by)
+    check_names("column", groups, list(rows[0]))
     check_names("column of numbers", [y], measures(rows) or [y])
-    rows = [row | {name: _label(row[name]) for name in (x, by) if name} for row in rows]
-    values = list(dict.fromkeys(row[x] for row in rows))
+    values = list(dict.fromkeys(_label(row[x]) for row in rows))
     is_scale = x not in ("conversation", "seed") and all(map(_is_number, values))
     place = {value: float(value) if is_scale else index for index, value in enumerate(values)}
-    series: dict[Any, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
+    series: Series = defaultdict(lambda: defaultdict(list))
     for row in rows:
         if isinstance(row[y], Real | np.bool_) and np.isfinite(float(row[y])):
-            series[row[by] if by else None][place[row[x]]].append(float(row[y]))
-    figure = Figure(figsize=(8, 3.6))
-    axes = figure.add_axes((0.09, 0.2, 0.7, 0.72))  # an automatic layout would draw it all twice
-    gap = 0.1 * (np.diff(sorted(place.values())).min() if len(place) > 1 else 1)
-    for n, ((name, groups), (colour, marker)) in enumerate(zip(series.items(), cycle(STYLES))):
-        # Each group is moved a little, so that none hides another.
-        aside = gap * (n - (len(series) - 1) / 2) * min(1, 6 / len(series))
-        points = np.array([(at + aside, each) for at, group in groups.items() for each in group])
-        means = np.array([(at + aside, np.mean(group)) for at, group in sorted(groups.items())])
-        axes.scatter(points[:, 0], points[:, 1], s=12, color=colour, marker=marker, alpha=0.35)
-        line = "-" if is_scale else ""
-        axes.plot(*means.T, color=colour, marker=marker, ms=8, ls=line, label=literal(f" {name}"))
+            group = tuple(_label(row[name]) for name in groups)
+            series[group][place[_label(row[x])]].append(float(row[y]))
+    figure = Picture(figsize=(8, 3.6))
+    axes = figure.add_axes((0.09, 0.2, 0.66, 0.72))  # an automatic layout would draw it all twice
+    _draw(axes, series, is_scale)
     if not is_scale:
         axes.set_xticks(
             range(len(values)), list(map(literal, values)), rotation=30 * (len(values) > 6)
         )
         axes.set_xlim(-0.5, len(values) - 0.5)
     axes.set(xlabel=literal(x), ylabel=literal(y))
-    figure.text(0.09, 0.95, "Large marks are means, and small ones are single rows", fontsize=9)
+    figure.text(0.09, 0.95, _caption(rows, [x, *groups]), fontsize=9)
     axes.locator_params("both" if is_scale else "y", nbins=4)  # ticks are the slowest part to draw
     axes.spines[["top", "right"]].set_visible(False)
-    if by and series:
+    if groups and series:
+        title = "\n".join(map(literal, groups))
         figure.legend(
-            title=literal(by),
-            loc="upper left",
-            bbox_to_anchor=(0.79, 0.95),
-            fontsize=9,
-            frameon=False,
+            title=title, fontsize=9, frameon=False, loc="upper left", bbox_to_anchor=(0.75, 0.95)
         )
     return figure
+
+
+def _draw(axes: Any, series: Series, is_scale: bool) -> None:
+    """Under a name, the groups stand side by side. On a scale, a mark to one side would mislead."""
+    gap = 0 if is_scale else min(0.1, 0.6 / max(len(series), 1))
+    for n, ((group, results), (colour, marker)) in enumerate(zip(series.items(), cycle(STYLES))):
+        aside = gap * (n - (len(series) - 1) / 2)
+        points = np.array([(at + aside, each) for at, found in results.items() for each in found])
+        means = np.array([(at + aside, np.mean(found)) for at, found in sorted(results.items())])
+        axes.scatter(points[:, 0], points[:, 1], s=12, color=colour, marker=marker, alpha=0.35)
+        lap = n // len(STYLES)  # when the colours come round again, the marks are hollow
+        style = {"marker": marker, "ms": 8, "fillstyle": ("full", "none", "left", "top")[lap % 4]}
+        label = " " + ", ".join(map(literal, group))
+        axes.plot(*means.T, color=colour, ls="-" if is_scale else "", label=label, **style)
+
+
+def _caption(rows: Sequence[Row], shown: Sequence[str]) -> str:
+    repeats = varying(rows, [name for name in labels(rows) if name in ("conversation", "seed")])
+    over = [literal(name) for name in (*conditions(rows), *repeats) if name not in shown]
+    means = f"means over {' and '.join(over)}" if over else "means"
+    return f"Large marks are {means}. Small ones are single rows"
 
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def _is_nan(value: object) -> bool:
-    return isinstance(value, float) and np.isnan(value)
-
-
-def _label(value: object) -> object:
+def _label(value: Any) -> Any:
     return value if isinstance(value, Hashable) else str(value)

@@ -10,30 +10,28 @@ from llmlab.engine.diff import Diff
 from llmlab.engine.prompt import Prompt
 from llmlab.experiments.templates import TemplateScores
 from llmlab.templates.rendered import Span, overlapping
+from llmlab.tokenizer.token import Token
 from llmlab.views import words
 from llmlab.views.page import fill
 from llmlab.views.paging import page
 
 MOST_CHARACTERS = 5000
-MOST_LINES = 1000
 
 
 def prompt_view(prompt: Prompt, ids: bool = True, picked: int | None = None) -> Markup:
-    """With `picked`, tokens can be clicked, and the template is listed with that one's line lit."""
+    """With `picked`, tokens can be clicked, and that one's place and template line are shown."""
     token = prompt.tokens[picked] if picked is not None and prompt.tokens else None
-    source = prompt.chat.template.source if prompt.chat and token else ""
-    lines = re.split(r"\r\n|\r|\n", source)
-    first = max(0, ((token and token.line) or 0) - MOST_LINES // 2)
-    at = page("text", len(prompt.text), MOST_CHARACTERS, token.start if token else 0)
+    lines = _lines(prompt.chat.template.source) if prompt.chat and token else []
+    at = page("text", len(prompt.text), MOST_CHARACTERS, (token.start or 0) if token else None)
     return fill(
         "prompt",
         prompt=prompt,
-        stretches=[(shown, _parts(prompt, shown)) for shown in at.parts],
+        stretches=[(shown, _parts(prompt, shown, token)) for shown in at.parts],
         text_page=at,
         ids=ids,
         picked=picked,
         token=token,
-        lines=list(enumerate(lines, start=1))[first : first + MOST_LINES] if source else [],
+        line=dict(enumerate(lines, start=1)).get(token.line or 0, "").strip() if token else "",
         origin=words.origin,
         story=words.spelling_story,
         stops=_stops(prompt),
@@ -47,24 +45,36 @@ def addition_view(added: Addition) -> Markup:
 def diff_view(diff: Diff) -> Markup:
     left = [(t, s.same) for s in diff.stretches for t in s.left]
     right = [(t, s.same) for s in diff.stretches for t in s.right]
-    return fill(
-        "diff", diff=diff, sides=zip(diff.names, (left, right), strict=True), origin=words.origin
-    )
+    sides = zip(diff.names, (left, right), (diff.left.notes, diff.right.notes), strict=True)
+    return fill("diff", diff=diff, sides=sides, origin=words.origin)
 
 
 def scores_view(scores: TemplateScores, picked: int | None = None) -> Markup:
     return fill("template_scores", scores=scores, picked=picked)
 
 
-def _parts(prompt: Prompt, shown: range) -> Iterator[tuple[str, bool, Span | None]]:
-    """Those characters in parts of one origin, with whether each is a special token."""
+def source_view(title: str, text: str, marked: int = 0) -> Markup:
+    """What an editor holds, folded away, for a page that has no editor."""
+    return fill("source", title=title, lines=_lines(text), marked=marked)
+
+
+def _lines(text: str) -> list[str]:
+    return re.split(r"\r\n|\r|\n", text)
+
+
+def _parts(
+    prompt: Prompt, shown: range, picked: Token | None
+) -> Iterator[tuple[str, str, Span | None]]:
+    """Those characters in parts of one origin, each with its further styles."""
     special = {t.start: t.end or 0 for t in prompt.tokens if t.special and t.start is not None}
-    edges = {*special, *special.values(), *(span.start for span in prompt.spans)}
+    lit = range(picked.start or 0, picked.end or 0) if picked else range(0)
+    edges = {*special, *special.values(), *(s.start for s in prompt.spans), lit.start, lit.stop}
     at = shown.start
     for cut in sorted({shown.stop, *(edge for edge in edges if edge in shown)}):
         token_end = min(special.get(at, 0), shown.stop)  # a special token stays in one piece
         if cut > at and cut >= token_end:
-            yield prompt.text[at:cut], at in special, next(overlapping(prompt.spans, at, cut), None)
+            styles = " special" * (at in special) + " picked" * (at in lit)
+            yield prompt.text[at:cut], styles, next(overlapping(prompt.spans, at, cut), None)
             at = cut
 
 

@@ -27,7 +27,8 @@ MEANINGS = {
 }
 
 
-def block_view(block: Block) -> Markup:
+def block_view(block: Block, weight: int = 0) -> Markup:
+    """`weight` is the one to follow, from its bits to its value."""
     scaled, after, before = block.scaled, np.nan_to_num(block.after), block.before
     top = float(np.abs(after if before is None else [before, after]).max()) or 1.0
     groups = 1 if scaled.scales is None else scaled.scales.size
@@ -36,6 +37,12 @@ def block_view(block: Block) -> Markup:
         "block",
         block=block,
         meanings=MEANINGS,
+        weight=weight,
+        level_bits=(bits := block.level_bits(weight)),
+        lit=[*bits, *block.multiplier_bits(weight)],
+        owners=block.nibble_owners(),
+        stored=block.stored_number(weight),
+        multipliers=block.multipliers,
         numbers={
             name: float(np.frombuffer(data, "<f2")[0])
             for name, data in block.fields.items()

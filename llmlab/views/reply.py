@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from llmlab.engine.causes import text_of
 from llmlab.engine.run import Run
 from llmlab.engine.step import Step
 from llmlab.phrases import count
+from llmlab.templates.messages import text_of
 from llmlab.views import words
 from llmlab.views.page import fill
 

@@ -27,9 +27,7 @@ def finding_view(finding: Finding) -> Markup:
 
 def repair_view(repair: Repair, opened: Container[int] | None = None) -> Markup:
     changes = [("changed", change) for change in repair.changes or ["nothing"]]
-    return fill("facts", title=f"Wrote {repair.path.name}", facts=changes) + report_view(
-        repair.report, opened
-    )
+    return fill("facts", title=repair.title, facts=changes) + report_view(repair.report, opened)
 
 
 def report_json(report: Report) -> dict[str, Any]:

@@ -3,16 +3,24 @@
 from pathlib import Path
 
 from llmlab.errors import InputError
+from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.files import PathLike, as_path, replacing
+from llmlab.views.background import background
 from llmlab.views.page import document
 from llmlab.views.static import static_view
+from llmlab.views.sweep import sweep_page
 
 
 def save_html(thing: object, path: PathLike) -> Path:
     """Write a record's static view, or what a widget shows, as one self-contained HTML file."""
     if (path := as_path(path)).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"Give a name that ends in .html, and not {path.name!r}.")
-    view = thing.on_show() if hasattr(thing, "on_show") else static_view(thing)
+    if hasattr(thing, "whole_page"):
+        view = thing.whole_page()
+    elif isinstance(rows := as_sweep(thing), Sweep):
+        view = sweep_page(rows)
+    else:
+        view = static_view(thing) + background(thing)
     with replacing(path) as file:
         file.write(document(path.stem, view).encode())
     return path

@@ -36,7 +36,7 @@ def stopping_view(stopping: Stopping, picked: int | None = None) -> Markup:
         earlier=earlier if len(earlier) <= MOST_CHARACTERS else "…" + earlier[-MOST_CHARACTERS:],
         cut=_cut(run) if picked == run.stop.step else "",
         sentences=[run.why_stopped, _closest(stopping)],
-        rules=_rules(run),
+        rules=stop_rules(run),
     )
 
 
@@ -72,7 +72,7 @@ def _closest(stopping: Stopping) -> str:
     return f"A stop token came closest at token {index + 1:,}, with {given}. {fate}"
 
 
-def _rules(run: Run) -> Sequence[str]:
+def stop_rules(run: Run) -> Sequence[str]:
     rules = run.request.rules
     listed = [phrases.count(len(rules.ids), "stop token"), *map(repr, rules.words[:8])]
     listed += [f"{len(rules.words) - 8} more strings"] * (len(rules.words) > 8)

@@ -12,8 +12,13 @@ def traffic_view(traffic: Traffic, picked: int | None = None) -> Markup:
     return fill("traffic", traffic=traffic, requests=requests, picked=picked, gist=gist)
 
 
-def exchange_view(exchange: Exchange, with_body: bool = True) -> Markup:
-    return fill("exchange", exchange=exchange, with_body=with_body)
+def exchange_view(exchange: Exchange, number: int | None = None, with_body: bool = True) -> Markup:
+    heading = fill("exchange", exchange=exchange, number=number, gist=gist)
+    return heading + body_view(exchange) if with_body else heading
+
+
+def body_view(exchange: Exchange) -> Markup:
+    return fill("body", exchange=exchange)
 
 
 def summary(exchange: Exchange) -> str:

@@ -14,10 +14,14 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: _escape(match[0]), text)
 
 
-def visible(text: str | bytes, newline: str = "") -> Markup:
-    """HTML in which white space, controls and parts of characters show as dim marks."""
+def visible(text: str | bytes, newline: str = "", most: int | None = None) -> Markup:
+    """HTML in which white space, controls and parts of characters show as dim marks.
+
+    `most` cuts it short, between two characters.
+    """
     if isinstance(text, bytes):
         text = text.decode("utf-8", "surrogateescape")
+    text = text if most is None or len(text) <= most else text[: most - 1] + "…"
     parts = _UNSEEN.split(text)  # every second part is one unseen character
     parts[::2] = map(escape, parts[::2])
     parts[1::2] = [
@@ -36,4 +40,6 @@ def visible_text(piece: bytes) -> str:
 def _escape(character: str) -> str:
     if "\udc80" <= character <= "\udcff":  # Python's stand-in for a byte that is not UTF-8
         return f"\\x{ord(character) - 0xDC00:02x}"
+    if "\x80" <= character <= "\xff":  # a whole character, which Python would write like a byte
+        return f"\\u{ord(character):04x}"
     return character.encode("unicode_escape").decode()

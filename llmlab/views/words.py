@@ -3,6 +3,7 @@
 from llmlab.engine.cache_use import CacheUse, Cause
 from llmlab.engine.origins import Spelling
 from llmlab.engine.remote.record import ReportedUse
+from llmlab.engine.step import Choice, Step
 from llmlab.phrases import count
 from llmlab.sampling.settings import Sampling
 from llmlab.templates.rendered import Span
@@ -30,7 +31,7 @@ _CAUSES = {
     Cause.EDITED: "the input differs from what was cached",
     Cause.HISTORY_REWRITTEN: "messages were only added, but the template now writes an "
     "earlier part differently",
-    Cause.RETOKENIZED: "the text is the same, but it is cut into other tokens",
+    Cause.RETOKENIZED: "nothing was changed there, but the text is now cut into other tokens",
     Cause.CLOCK: "the template prints the date or the time, and that has changed",
     Cause.EVICTED: "{evicted:,} more had been cached once, but have since been pushed out",
 }
@@ -43,10 +44,13 @@ def cache_story(use: CacheUse | ReportedUse) -> str:
         return "None of the prompt went through the model."
     shared = f" ({use.shared:,} of them the shared prefix)" if use.shared else ""
     why = "cache_prompt is off" if use.cause == Cause.COLD and use.lost else _CAUSES[use.cause]
+    of_all = f" of the other {use.evaluated + use.unread:,}" if use.unread else ""
     story = (
         f"Reused {count(use.reused, 'token')} of the prompt{shared} and evaluated "
-        f"{use.evaluated:,}: {why.format(evicted=use.evicted)}."
+        f"{use.evaluated:,}{of_all}: {why.format(evicted=use.evicted)}."
     )
+    if use.unread:
+        story += f" It was stopped with {count(use.unread, 'token')} of the prompt still to read."
     if use.reread:
         story += f" It lost its slot while paused, and read {count(use.reread, 'token')} again."
     if not (first := use.difference) or not first.cached:
@@ -72,6 +76,12 @@ def _place(token: Token) -> str:
     if token.line is None and token.path is None:
         return "" if token.start is None else f" (character {token.start:,})"
     return f" ({origin(token)})"
+
+
+def removal(step: Step, choice: Choice) -> str:
+    """Why a token was out of the draw. The stage that cut it may only have finished the job."""
+    stage = step.pushed_down_by(choice)
+    return f"pushed down by {stage}, then " * bool(stage) + f"removed by {choice.removed_by}"
 
 
 def duration(seconds: float) -> str:

@@ -15,7 +15,7 @@ from llmlab.engine.run import Run, Stopping
 from llmlab.engine.traffic import Traffic
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
-from llmlab.experiments.sweep import Sweep
+from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.sampling.trace import SamplerTrace
@@ -65,6 +65,7 @@ _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
 
 def explore(thing: object) -> Explorer:
     """The live widget for `thing`. The widget's `value` is what it shows at the moment."""
+    thing = as_sweep(thing)
     for kind, explorer in _EXPLORERS.items():
         if isinstance(thing, kind):
             return explorer(thing)

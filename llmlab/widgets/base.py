@@ -1,29 +1,58 @@
-"""What every widget shares: a view, a place for errors, and a static form for saved notebooks."""
+"""What every widget shares: a view, a place for errors, and a still copy for the saved notebook."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import ipywidgets
+from IPython.display import display, update_display
 from markupsafe import Markup
 
-from llmlab.errors import LLMLabError, gathering_warnings
+from llmlab.errors import InputError, LLMLabError, gathering_warnings
+from llmlab.views.background import background
 from llmlab.views.page import fill, standalone
-from llmlab.views.paging import opened_at
-from llmlab.widgets.pane import Pane
+from llmlab.views.paging import Pages
+from llmlab.widgets.elements import Pane
 
 
 class Explorer(ipywidgets.VBox):  # type: ignore[misc]
-    """A subclass lays out its controls with `self.problem` and `self.pane`, and defines `view`."""
+    """A subclass lays out its controls with `self.problem` and `self.pane`, and defines `view`.
 
-    def __init__(self) -> None:
+    It keeps its result in `shown`. If controls decide that, `compute` works it out from them.
+    """
+
+    shown: Any
+
+    def __init__(self, subject: object = None) -> None:
         super().__init__()
-        self.add_class("llmlab-widget")
+        self._name = f"llmlab-{self.model_id}"  # which ties it to its still copy
+        self.add_class("llmlab-widget").add_class(self._name)
+        self.subject = subject  # the record that is being explored
+        self.owner: Explorer | None = None  # the widget that this one is a part of
+        self.error: LLMLabError | None = None  # why `shown` is out of step with the controls
+        self.pages = Pages()
+        self.pane, self.problem = self.add_pane(), Pane()
+        self._warnings: list[str] = []  # of `compute`
+        self._messages: list[str] = []  # of the latest action, until the next
         self._drawing = threading.RLock()
-        self._pages: dict[str, int] = {}  # those that the user has turned to, by their list's name
-        self.pane = self.add_pane()
-        self.problem = Pane()
+        self._thread: threading.Thread | None = None
+        self._saved: str | None = None  # the notebook's still copy, once a cell has shown this
+
+    @property
+    def value(self) -> Any:
+        """What is on show. While the controls hold a mistake there is none, and this raises."""
+        if self.error:
+            raise InputError(f"The widget has no value until its error is mended. {self.error}")
+        return self.shown
+
+    def wait(self) -> None:
+        """Return when the work that a click started is done."""
+        if self._thread:
+            self._thread.join()
+
+    # What a subclass defines.
 
     def view(self) -> Markup:
         raise NotImplementedError
@@ -31,85 +60,125 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
     def views(self) -> dict[Pane, Markup]:
         return {self.pane: self.view()}
 
-    def static_view(self) -> Markup:
-        """For a saved notebook, which it should not swell."""
-        return self.view()
+    def compute(self) -> None:
+        """Work `shown` out from the controls."""
 
-    def on_show(self) -> Markup:
-        """All that is drawn at the moment, without the controls."""
-        return Markup("".join(each.html for each in _within(self) if isinstance(each, Pane)))
+    def pick(self, kind: str, number: int) -> None:
+        """Called when something in a view is clicked."""
+
+    def typed(self) -> Markup:
+        """What the controls hold that no view shows, so that saving keeps it."""
+        return Markup()
+
+    # Answering the user.
 
     def add_pane(self) -> Pane:
         pane = Pane()
-        pane.on_pick(self._picked)
+        pane.on_pick(self.click)
         return pane
 
-    def pick(self, kind: str, number: int) -> None:
-        """Called when something in the view is clicked."""
+    def click(self, kind: str, number: int) -> None:
+        with self.acting():
+            if kind.startswith("page-"):
+                self.pages.turn(kind.split("-")[1], number)
+            else:
+                self.pick(kind, number)
+
+    def follow(self, *controls: ipywidgets.Widget) -> None:
+        """Refresh whenever one of these controls changes."""
+        for control in controls:
+            control.observe(lambda _: self.refresh(), "value")
+
+    def redraw_on(self, *controls: ipywidgets.Widget) -> None:
+        """For controls that change only how the result is drawn."""
+        for control in controls:
+            control.observe(lambda _: self.redraw(), "value")
+
+    def refresh(self) -> None:
+        """An error here stands, through any click, until the controls are put right."""
+        self.error, self._messages = None, []
+        with gathering_warnings() as self._warnings:
+            try:
+                self.compute()
+            except Exception as error:  # from a control, Jupyter would only log it
+                self.error = _as_ours(error)
+        self.redraw()
+
+    @contextmanager
+    def acting(self) -> Iterator[None]:
+        """Around what a click does. Its error or warnings show until the next one."""
+        with gathering_warnings() as messages:
+            self._messages = messages
+            try:
+                yield
+            except Exception as error:
+                messages[:] = [str(_as_ours(error))]
+        self.redraw()
+
+    def in_background(self, work: Callable[[], None]) -> None:
+        """On a thread, so that the kernel still hears the buttons."""
+        self._thread = threading.Thread(target=self.acting()(work), daemon=True)
+        self._thread.start()
+
+    # Drawing.
 
     def redraw(self) -> None:
         # Without the lock, a slow draw on one thread could replace a newer one from another.
-        with self._drawing, opened_at(self._pages):
+        with self._drawing, self.pages.open():
             for pane, view in self.views().items():
-                pane.html = str(view)
+                is_old = self.error and pane is self.pane
+                pane.html = str(fill("old", view=view) if is_old else view)
+            messages = [*([self.error] if self.error else self._warnings), *self._messages]
+            self.problem.html = "".join(fill("error", message=str(each)) for each in messages)
+        self.update_saved()
 
-    def report(self, *messages: object) -> None:
-        self.problem.html = "".join(fill("error", message=str(message)) for message in messages)
+    def on_show(self) -> Markup:
+        """All that is drawn at the moment, without the controls."""
+        drawn = [each.html for each in _within(self) if isinstance(each, Pane)]
+        return Markup("".join(drawn)) + self.typed()
 
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """Show errors and warnings in the widget. From a control, Jupyter would only log them."""
-        with gathering_warnings() as caught:
-            self.report()
-            try:
-                yield
-            except LLMLabError as error:
-                self.report(error)
-            except Exception as error:
-                self.report(f"This failed with {type(error).__name__}: {error}")
-                raise
-        if caught and not self.problem.html:
-            self.report(*caught)
+    def whole_page(self) -> Markup:
+        """What `save_html` writes."""
+        return self.on_show() + background(self.subject)
 
-    def follow(self, update: Callable[[], None], *controls: ipywidgets.Widget) -> None:
-        """Whenever one of the controls changes, call `update` and redraw."""
+    def _ipython_display_(self) -> None:
+        """Two outputs: a still copy, and the widget. The copy's style hides whichever is of no use.
 
-        def changed(change: object) -> None:
-            with self.reporting():
-                self._pages.clear()
-                update()
-                self.redraw()
+        A widget's own output is only a reference into the kernel, which a saved notebook outlives.
+        """
+        self._saved = self._still_copy()
+        display({"text/html": self._saved}, raw=True, display_id=self._name)
+        display(self._repr_mimebundle_() | {"text/plain": ""}, raw=True)
 
-        for control in controls:
-            control.observe(changed, "value")
+    def update_saved(self) -> None:
+        if self.owner:
+            self.owner.update_saved()
+        with self._drawing:
+            if self._saved is not None and (copy := self._still_copy()) != self._saved:
+                self._saved = copy
+                update_display({"text/html": copy}, raw=True, display_id=self._name)
 
-    def _picked(self, kind: str, number: int) -> None:
-        with self.reporting():
-            if kind.startswith("page-"):
-                self._pages[kind.split("-")[1]] = number
-                self.redraw()
-            else:
-                self._pages.clear()  # each list goes to the page that has whatever was picked
-                self.pick(kind, number)
-
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        static = {
-            "text/html": standalone(self.static_view()),
-            "text/plain": f"<{type(self).__name__}>",
-        }
-        return {**super()._repr_mimebundle_(**options), **static}
+    def _still_copy(self) -> str:
+        return standalone(fill("saved", view=self.on_show(), name=self._name))
 
 
 class Still(Explorer):
     """A view that has no controls."""
 
-    def __init__(self, value: Any, view: Callable[[Any], Markup]) -> None:
-        super().__init__()
-        self.value, self._view, self.children = value, view, [self.pane]
+    def __init__(self, shown: Any, view: Callable[[Any], Markup]) -> None:
+        super().__init__(shown)
+        self.shown, self._view, self.children = shown, view, [self.pane]
         self.redraw()
 
     def view(self) -> Markup:
-        return self._view(self.value)
+        return self._view(self.shown)
+
+
+def _as_ours(error: Exception) -> LLMLabError:
+    if isinstance(error, LLMLabError):
+        return error
+    logging.getLogger("llmlab").error("A widget failed.", exc_info=error)
+    return LLMLabError(f"This failed with {type(error).__name__}: {error}")
 
 
 def dispose(*widgets: ipywidgets.Widget) -> None:
@@ -122,24 +191,3 @@ def _within(*widgets: ipywidgets.Widget) -> Iterator[ipywidgets.Widget]:
     for widget in widgets:
         yield from _within(*getattr(widget, "children", ()))
         yield widget
-
-
-def button(label: str, action: Callable[[], object], tooltip: str = "") -> ipywidgets.Button:
-    control = ipywidgets.Button(description=label, tooltip=tooltip, layout={"width": "auto"})
-    control.on_click(lambda _: action())
-    return control
-
-
-def checkbox(label: str, value: bool) -> ipywidgets.Checkbox:
-    layout = {"width": "auto", "margin": "2px 8px"}
-    return ipywidgets.Checkbox(value, description=label, indent=False, layout=layout)
-
-
-def labelled(kind: Any, label: str, width: int, **options: Any) -> Any:
-    """A control of this kind, with a label that is never cut short."""
-    layout = {"width": f"{width}px", "margin": "2px 12px 2px 4px"}
-    return kind(description=label, style={"description_width": "auto"}, layout=layout, **options)
-
-
-def row(*controls: ipywidgets.Widget) -> ipywidgets.HBox:
-    return ipywidgets.HBox(controls, layout={"flex_flow": "row wrap", "max_width": "980px"})

@@ -9,14 +9,16 @@ from llmlab.quant import dequantize, quantize
 from llmlab.quant.anatomy import Block
 from llmlab.quant.table import BLOCK_FORMATS, find_format
 from llmlab.views.quantization import block_view
-from llmlab.widgets.base import Explorer, labelled, row
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import labelled, row
 
 AS_STORED = "as stored"
 
 
 class BlockExplorer(Explorer):
     def __init__(self, tensor: Tensor) -> None:
-        super().__init__()
+        super().__init__(tensor)
+        self._weight = 0  # the one whose sum is shown
         self._tensor, self._data = tensor, tensor.blocks.reshape(-1)
         self._stored = find_format(tensor.type)
         choices = [AS_STORED] if self._stored.block_size > 1 else []
@@ -26,15 +28,18 @@ class BlockExplorer(Explorer):
         first = AS_STORED if AS_STORED in choices else "Q4_0"
         self.type = labelled(ipywidgets.Dropdown, "Format", 180, options=choices, value=first)
         self.index = labelled(ipywidgets.IntText, "Block", 160, value=0)
-        self.follow(self._choose, self.type, self.index)
+        self.follow(self.type, self.index)
         self.children = [row(self.type, self.index), self.problem, self.pane]
-        self._choose()
+        self.compute()
         self.redraw()
 
     def view(self) -> Markup:
-        return block_view(self.value)
+        return block_view(self.shown, self._weight % self.shown.format.block_size)
 
-    def _choose(self) -> None:
+    def pick(self, kind: str, number: int) -> None:
+        self._weight = number
+
+    def compute(self) -> None:
         as_stored = self.type.value == AS_STORED
         format = self._stored if as_stored else find_format(self.type.value)
         blocks = self._tensor.size // format.block_size
@@ -48,7 +53,7 @@ class BlockExplorer(Explorer):
         first, skipped = start // unit * unit, start % unit
         data = self._data[self._stored.row_bytes(first) : self._stored.row_bytes(first + unit)]
         if as_stored:
-            self.value = Block(format, data.tobytes(), before=None)
+            self.shown = Block(format, data.tobytes(), before=None)
         else:
             weights = dequantize(data, self._stored.name)[skipped : skipped + format.block_size]
-            self.value = Block(format, quantize(weights, format.name).tobytes(), weights)
+            self.shown = Block(format, quantize(weights, format.name).tobytes(), weights)

@@ -1,29 +1,29 @@
 """A context's requests and what each one reused, with a box to send another."""
 
-import ipywidgets
 from markupsafe import Markup
 
 from llmlab.engine.context import Context
 from llmlab.engine.request import settings_of
 from llmlab.engine.run import Run
 from llmlab.views.cache import cache_view
-from llmlab.widgets.base import button, row
+from llmlab.views.page import fill
+from llmlab.views.prompt import source_view
+from llmlab.widgets.controls import button, row, text_box
 from llmlab.widgets.generating import GeneratingExplorer
 
 REPLY_TOKENS = 32  # this widget is about the prompt, so replies are kept short
+KEPT = "The box keeps your unsent prompt. Empty it, and a click will copy a request's prompt there."
 
 
 class CacheExplorer(GeneratingExplorer):
     def __init__(self, context: Context) -> None:
-        super().__init__()
+        super().__init__(context)
         self._context = context
         self._number = context.runs.total
-        self.prompt = ipywidgets.Textarea(
-            self._text_of(self.value) if self.value else "",
-            placeholder="Type a prompt",
-            rows=6,
-            layout={"width": "auto", "max_width": "976px"},
-        )
+        self.prompt = text_box(self._text_of(self.shown) if self.shown else "", 6, "Type a prompt")
+        self._copied = self.prompt.value  # the last text in the box that a request also has
+        self._is_kept = False  # whether the last click left the box alone
+        self.prompt.observe(lambda _: self.update_saved(), "value")
         self._send_button = button("Send this prompt", self.submit, "Send it to this context")
         controls = row(self._send_button, self.stop_button)
         self.children = [self.prompt, controls, self.problem, self.pane]
@@ -31,12 +31,16 @@ class CacheExplorer(GeneratingExplorer):
         self.redraw()
 
     @property
-    def value(self) -> Run | None:
+    def shown(self) -> Run | None:
         """The request on show."""
         return self._context.runs.numbered().get(self._number)
 
     def view_at_rest(self) -> Markup:
-        return cache_view(self._context.runs, self._number)
+        note = fill("status", line=KEPT) if self._is_kept else Markup()
+        return note + cache_view(self._context.runs, self._number)
+
+    def typed(self) -> Markup:
+        return source_view("Not sent yet", self.prompt.value) if self._is_unsent() else Markup()
 
     def redraw(self) -> None:
         self._send_button.disabled = self.stream is not None
@@ -44,21 +48,26 @@ class CacheExplorer(GeneratingExplorer):
 
     def pick(self, kind: str, number: int) -> None:
         if kind == "request" and (run := self._context.runs.numbered().get(number)):
-            self._number, self.prompt.value = number, self._text_of(run)
-            self.redraw()
+            self._number, self._is_kept = number, self._is_unsent()
+            if not self._is_kept:
+                self.prompt.value = self._copied = self._text_of(run)
 
     def submit(self) -> None:
         """Complete the prompt in the box, with the sampling and stop strings of the run on show."""
         if self.stream:
             return
-        run = self.value
+        run = self.shown
         like = settings_of(run.request, self._context.model) if run else {}
         # The same text could be cut into other tokens than a chat's, or a prompt's given as ids.
         prompt = (
             run.prompt if run and self._text_of(run) == self.prompt.value else self.prompt.value
         )
-        with self.reporting():
+        with self.acting():
             self.generate(self._context.stream(prompt, **like | {"max_tokens": REPLY_TOKENS}))
+            self._copied, self._is_kept = self.prompt.value, False
+
+    def _is_unsent(self) -> bool:
+        return self.prompt.value not in ("", self._copied)
 
     def _text_of(self, run: Run) -> str:
         """Without a shared prefix, if the context would put one there anyway."""

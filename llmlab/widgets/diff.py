@@ -8,8 +8,10 @@ from markupsafe import Markup
 from llmlab.engine.chat_prompt import make_prompt
 from llmlab.engine.diff import Diff, diff
 from llmlab.engine.prompt import Prompt
+from llmlab.errors import InputError, LLMLabError, gathering_warnings
 from llmlab.views.prompt import diff_view
 from llmlab.widgets.base import Explorer, Still
+from llmlab.widgets.controls import WIDEST
 from llmlab.widgets.template_editor import TemplateEditor
 
 
@@ -19,34 +21,49 @@ def explore_diff(first: Diff) -> Explorer:
     return DiffExplorer(first) if is_editable else Still(first, diff_view)
 
 
+class Side(TemplateEditor):
+    def __init__(self, prompt: Prompt, name: str) -> None:
+        assert prompt.chat
+        assert prompt.model
+        super().__init__(prompt.model, prompt.chat.template, name)
+        self._model, self._chat = prompt.model, prompt.chat
+        self.prompt = prompt
+        self.error: LLMLabError | None = None
+
+    def render(self) -> None:
+        try:
+            with gathering_warnings():  # the view shows each side's notes
+                self.prompt = make_prompt(self._model, replace(self._chat, template=self.template))
+            self.error = None
+        except LLMLabError as error:
+            self.error = error
+
+
 class DiffExplorer(Explorer):
     def __init__(self, first: Diff) -> None:
-        super().__init__()
-        self.value = first
-        self.left, self.right = _editor(first.left), _editor(first.right)
-        self.follow(self._line_up, self.left.source, self.right.source)
-        layout = {"grid_template_columns": "1fr 1fr", "max_width": "980px"}
-        self.children = [
-            ipywidgets.GridBox([self.left, self.right], layout=layout),
-            self.problem,
-            self.pane,
-        ]
+        super().__init__(first)
+        self.shown = first
+        self._sides = self.left, self.right = Side(first.left, "Left"), Side(first.right, "Right")
+        for side in self._sides:
+            side.source.observe(lambda _, side=side: side.render(), "value")
+        self.follow(self.left.source, self.right.source)
+        columns = "repeat(auto-fit, minmax(300px, 1fr))"
+        grid = ipywidgets.GridBox(
+            self._sides, layout={"grid_template_columns": columns, "max_width": WIDEST}
+        )
+        self.children = [grid, self.problem, self.pane]
         self.redraw()
 
+    def compute(self) -> None:
+        if failed := [f"{s.choice.description}: {s.error}" for s in self._sides if s.error]:
+            raise InputError("\n".join(failed))
+        self.shown = diff(self.left.prompt, self.right.prompt)
+
     def view(self) -> Markup:
-        return diff_view(self.value)
+        first = (not self.error and self.shown.first) or (None, None)
+        for side, token in zip(self._sides, first, strict=True):
+            side.mark(token.line if token else None, side.error)
+        return diff_view(self.shown)
 
-    def _line_up(self) -> None:
-        self.value = diff(_again(self.value.left, self.left), _again(self.value.right, self.right))
-
-
-def _editor(prompt: Prompt) -> TemplateEditor:
-    assert prompt.chat is not None
-    assert prompt.model is not None
-    return TemplateEditor(prompt.model, prompt.chat.template)
-
-
-def _again(prompt: Prompt, editor: TemplateEditor) -> Prompt:
-    assert prompt.chat is not None
-    assert prompt.model is not None
-    return make_prompt(prompt.model, replace(prompt.chat, template=editor.template))
+    def typed(self) -> Markup:
+        return self.left.typed() + self.right.typed()

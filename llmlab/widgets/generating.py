@@ -1,22 +1,20 @@
 """A widget that generates. It does so on a thread, so that its Stop button is heard."""
 
-import threading
-
 from markupsafe import Markup
 
 from llmlab.engine.run import Run
 from llmlab.engine.stream import Stream
 from llmlab.views.reply import growing_view
-from llmlab.widgets.base import Explorer, button
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import button
 
 
 class GeneratingExplorer(Explorer):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, subject: object) -> None:
+        super().__init__(subject)
         self.stream: Stream | None = None  # set while a reply is being made
         self.stop_button = button("Stop", self.stop, "Stop generating")
         self.stop_button.disabled = True
-        self._thread: threading.Thread | None = None
 
     def view(self) -> Markup:
         if (stream := self.stream) is None:
@@ -32,10 +30,17 @@ class GeneratingExplorer(Explorer):
         """Called with each run that this widget made."""
 
     def generate(self, stream: Stream) -> None:
+        def follow() -> None:
+            try:
+                for _ in stream:
+                    self.redraw()
+                self.finished(stream.result())
+            finally:
+                self.stream, self.stop_button.disabled = None, True
+
         stream.progress = False  # from a thread, the bar would land in some other cell
-        self._set_stream(stream)
-        self._thread = threading.Thread(target=self._follow, args=[stream], daemon=True)
-        self._thread.start()
+        self.stream, self.stop_button.disabled = stream, False
+        self.in_background(follow)
 
     def stop(self) -> None:
         """Cancel the reply that is being made, if there is one."""
@@ -44,27 +49,12 @@ class GeneratingExplorer(Explorer):
             self.stop_button.disabled = True
             self.redraw()
 
+    def update_saved(self) -> None:
+        """Not at every token: a saved notebook keeps the last reply that was whole."""
+        if not self.stream:
+            super().update_saved()
+
     def close(self) -> None:
         if stream := getattr(self, "stream", None):  # ipywidgets also closes a half-made widget
             stream.cancel()
         super().close()
-
-    def wait(self) -> None:
-        """Return when the reply that is being made is whole."""
-        if self._thread:
-            self._thread.join()
-
-    def _follow(self, stream: Stream) -> None:
-        try:
-            for _ in stream:
-                self.redraw()
-            self.finished(stream.result())
-        except Exception as error:  # on this thread, no cell would show it
-            self.report(error)
-        finally:
-            self._set_stream(None)
-
-    def _set_stream(self, stream: Stream | None) -> None:
-        self.stream = stream
-        self.stop_button.disabled = stream is None
-        self.redraw()

@@ -9,13 +9,13 @@ from llmlab.widgets.base import Explorer
 
 class LensExplorer(Explorer):
     def __init__(self, lens: LogitLens) -> None:
-        super().__init__()
+        super().__init__(lens)
         self._lens, self._cell = lens, (lens.layers[-1], lens.positions[-1])
         self.children = [self.problem, self.pane]
         self.redraw()
 
     @property
-    def value(self) -> tuple[Guess, ...]:
+    def shown(self) -> tuple[Guess, ...]:
         """The guesses in the chosen cell."""
         return self._lens[self._cell]
 
@@ -24,4 +24,3 @@ class LensExplorer(Explorer):
 
     def pick(self, kind: str, number: int) -> None:
         self._cell = divmod(number, len(self._lens.prompt.tokens))
-        self.redraw()

@@ -6,14 +6,15 @@ from markupsafe import Markup
 
 from llmlab.engine.context import Context
 from llmlab.engine.run import Run
+from llmlab.views.background import background
 from llmlab.views.reply import least_likely_step, run_view
-from llmlab.widgets.base import button, row
+from llmlab.widgets.controls import button, row
 from llmlab.widgets.generating import GeneratingExplorer
 
 
 class ReplyExplorer(GeneratingExplorer):
     def __init__(self, run: Run) -> None:
-        super().__init__()
+        super().__init__(run)
         self._runs = [run]  # the first run, then each branch from the one before
         self._picked_step = least_likely_step(run)
         self._back_button = button("Back", self.back, "Return to the reply before this one")
@@ -21,12 +22,15 @@ class ReplyExplorer(GeneratingExplorer):
         self.redraw()
 
     @property
-    def value(self) -> Run:
+    def shown(self) -> Run:
         """The run on show."""
         return self._runs[-1]
 
     def view_at_rest(self) -> Markup:
-        return run_view(self.value, self._picked_step)
+        return run_view(self.shown, self._picked_step)
+
+    def whole_page(self) -> Markup:
+        return self.on_show() + background(self.shown)
 
     def redraw(self) -> None:
         self._back_button.disabled = len(self._runs) == 1 or self.stream is not None
@@ -36,10 +40,9 @@ class ReplyExplorer(GeneratingExplorer):
         if self.stream:
             return
         if kind == "token" and self._picked_step is not None:
-            self.generate(self._context.branch(self.value, self._picked_step, number))
-        elif number < len(self.value.steps):
+            self.generate(self._context.branch(self.shown, self._picked_step, number))
+        elif number < len(self.shown.steps):
             self._picked_step = number
-            self.redraw()
 
     def finished(self, run: Run) -> None:
         self._runs.append(run)
@@ -53,11 +56,11 @@ class ReplyExplorer(GeneratingExplorer):
             self.redraw()
 
     def _keep_pick_in_range(self) -> None:
-        if self._picked_step is None or self._picked_step >= len(self.value.steps):
-            self._picked_step = least_likely_step(self.value)
+        if self._picked_step is None or self._picked_step >= len(self.shown.steps):
+            self._picked_step = least_likely_step(self.shown)
 
     @cached_property
     def _context(self) -> Context:
         """One of its own, so that clicking around leaves the user's cache alone."""
-        run = self.value
+        run = self.shown
         return Context(run.require_model(), run.request.n_ctx, cache_type=run.cache_type)

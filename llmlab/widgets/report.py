@@ -7,40 +7,55 @@ from llmlab.doctor.finding import INFO
 from llmlab.doctor.report import Repair, Report
 from llmlab.errors import InputError
 from llmlab.files import as_path
+from llmlab.progress import progress_to
+from llmlab.views.page import fill
 from llmlab.views.report import repair_view, report_view
-from llmlab.widgets.base import Explorer, button, labelled, row
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import button, labelled, row, show
+from llmlab.widgets.elements import Pane
 
 
 class ReportExplorer(Explorer):
     def __init__(self, report: Report) -> None:
-        super().__init__()
+        super().__init__(report)
         self.repair: Repair | None = None  # once the button has written one
         self.path = labelled(ipywidgets.Text, "Save as", 300, value="fixed.gguf")
-        self._controls = row(self.path, button("Repair", self.write_copy, "Write a mended copy"))
+        self._button = button("Repair", self.write_copy, "Write a mended copy")
+        self._controls, self.status = row(self.path, self._button), Pane()
+        self.children = [self.pane, self._controls, self.status, self.problem]
         self._show(report)
+        self.redraw()
 
     def view(self) -> Markup:
         if self.repair:
             return repair_view(self.repair, self._opened)
-        return report_view(self.value, self._opened)
-
-    def static_view(self) -> Markup:
-        return report_view(self.value)
+        return report_view(self.shown, self._opened)
 
     def pick(self, kind: str, number: int) -> None:
         self._opened ^= {number}
-        self.redraw()
 
     def write_copy(self) -> None:
+        """The second click of a double click finds this busy, or done, and does nothing."""
+        if self.shown.can_repair and not self._button.disabled:
+            self._button.disabled = True
+            self._tell("Working out the repair…")
+            self.in_background(self._write)
+
+    def _write(self) -> None:
         """One click is too easy a way to lose a file, so this replaces none."""
-        with self.reporting():
+        try:
             if not self.path.value.strip() or as_path(self.path.value).exists():
                 raise InputError("Give the copy a name that no file has yet.")
-            self.repair = self.value.repair(self.path.value)
+            with progress_to(self._tell):
+                self.repair = self.shown.repair(self.path.value, progress=True)
             self._show(self.repair.report)
+        finally:
+            self.status.html, self._button.disabled = "", False
+
+    def _tell(self, line: str) -> None:
+        self.status.html = str(fill("status", line=line))
 
     def _show(self, report: Report) -> None:
-        self.value = report  # the one on show
+        self.shown = report
         self._opened = {i for i, f in enumerate(report.findings[:1]) if f.severity != INFO}
-        self.children = [self.pane, *[self._controls] * report.can_repair, self.problem]
-        self.redraw()
+        show(self._controls, report.can_repair)

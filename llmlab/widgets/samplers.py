@@ -1,17 +1,18 @@
 """Sliders over one step's logits, with stages that can be put in another order."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import ipywidgets
 from markupsafe import Markup
 
 from llmlab.sampling.chain import run_chain
 from llmlab.sampling.order import ORDER, OwnSampler, name_of
 from llmlab.sampling.trace import SamplerTrace
+from llmlab.views.background import background
 from llmlab.views.samplers import trace_view
-from llmlab.widgets.base import Explorer, button, labelled
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import button, row
+from llmlab.widgets.elements import Stages
 
 # For each stage, its sliders: the setting, its label, and its least value, most value and step.
 SLIDERS: dict[str, list[tuple[str, str, float, float, float]]] = {
@@ -39,98 +40,59 @@ SLIDERS: dict[str, list[tuple[str, str, float, float, float]]] = {
     "temperature": [("temperature", "T", 0, 3, 0.05), ("dynatemp_range", "dynamic ±", 0, 2, 0.05)],
     "mirostat": [("mirostat", "version", 0, 2, 1), ("mirostat_tau", "tau", 0, 10, 0.1)],
 }
-Sampler = str | OwnSampler
 
 
 class SamplerExplorer(Explorer):
     def __init__(self, trace: SamplerTrace) -> None:
         super().__init__()
-        self.value = trace  # the last one that worked; its `sampling` has the settings
-        self.sliders: dict[str, Any] = {}
+        self.shown = trace  # its `sampling` has the settings
         self._first, self._sampling = trace, trace.sampling.seeded()
         listed = trace.sampling.samplers
         # A stage that the run left out is there to be switched on.
-        self._stages = [self._line(s, True) for s in listed]
-        self._stages += [self._line(name, False) for name in ORDER if name not in listed]
-        self._start = [(line, line.is_on.value) for line in self._stages]
-        self._before = [self._fixed_line("guidance")] * (trace.scene.negative_logits is not None)
+        self._chain = [*listed, *(name for name in ORDER if name not in listed)]
+        lines = [self._line(sampler, "chain") for sampler in self._chain]
+        lines += [self._line("guidance", "before")] * (trace.scene.negative_logits is not None)
+        lines += [self._line("mirostat", "after")]
+        names = [slider["name"] for line in lines for slider in line["sliders"]]
+        self._start: dict[str, Any] = {
+            "order": list(range(len(self._chain))),
+            "on": list(range(len(listed))),
+            "values": {name: getattr(self._sampling, name) for name in names},
+        }
+        self.stages = Stages(lines=lines, state=self._start, idle=self._idle(self._start["values"]))
+        self.stages.observe(lambda _: self.refresh(), "state")
         reset = button("Reset", self.reset, "Go back to the settings that it started with")
-        self._after = [self._fixed_line("mirostat", reset)]
-        lines = self._before + self._stages + self._after
-        panel = ipywidgets.VBox(lines, layout={"max_width": "980px"})
-        self.children = [panel, self.problem, self.pane]
-        self._lay_out()
-        self._grey_out()
+        self.children = [self.stages, row(reset), self.problem, self.pane]
         self.redraw()
 
     def view(self) -> Markup:
-        return trace_view(self.value)
+        return trace_view(self.shown)
 
-    def move(self, index: int, by: int) -> None:
-        """Move the stage at `index` up (-1) or down (1)."""
-        self._stages.insert(max(index + by, 0), self._stages.pop(index))
-        self._reorder()
+    def whole_page(self) -> Markup:
+        return self.on_show() + background(self.shown)
 
     def reset(self) -> None:
-        for name, slider in self.sliders.items():
-            slider.value = getattr(self._first.sampling, name)
-        self._stages = [line for line, _ in self._start]
-        for line, is_on in self._start:
-            line.is_on.value = is_on
-        self._reorder()
+        self.stages.state = self._start
 
-    def _change(self, **settings: Any) -> None:
-        with self.reporting():
-            self._sampling = replace(self._sampling, **settings)
-            scene = self._first.scene
-            if self._sampling.mirostat_tau != self._first.sampling.mirostat_tau:
-                scene = replace(scene, mu=None)  # the run's ceiling was found under another tau
-            self.value = run_chain(self._sampling, self._first.logits, scene)
-            self.redraw()
-        self._grey_out()
+    def compute(self) -> None:
+        state, scene = self.stages.state, self._first.scene
+        self.stages.idle = self._idle(state["values"])
+        order = [self._chain[index] for index in state["order"] if index in state["on"]]
+        changes: dict[str, Any] = state["values"] | {"samplers": order}
+        sampling = replace(self._sampling, **changes)
+        if sampling.mirostat_tau != self._sampling.mirostat_tau:
+            scene = replace(scene, mu=None)  # the run's ceiling was found under another tau
+        self.shown = run_chain(sampling, self._first.logits, scene)
 
-    def _grey_out(self) -> None:
+    def _idle(self, values: dict[str, float]) -> list[int]:
         """Mirostat takes the place of every stage but temperature."""
-        for line in self._stages:
-            for control in line.children:
-                control.disabled = bool(self._sampling.mirostat) and line.sampler != "temperature"
+        others = [index for index, sampler in enumerate(self._chain) if sampler != "temperature"]
+        return others if values["mirostat"] else []
 
-    def _reorder(self) -> None:
-        self._lay_out()
-        self._change(samplers=[line.sampler for line in self._stages if line.is_on.value])
-
-    def _lay_out(self) -> None:
-        """By the style's `order`, since a line that was drawn anew would lose the keyboard's focus."""
-        for place, line in enumerate(self._before + self._stages + self._after):
-            line.layout.order = str(place)
-
-    def _line(self, sampler: Sampler, is_on: bool) -> Any:
-        name, line = name_of(sampler), ipywidgets.HBox()
-        arrows = [
-            button("▲", lambda: self.move(self._stages.index(line), -1), f"Run {name} earlier"),
-            button("▼", lambda: self.move(self._stages.index(line), 1), f"Run {name} later"),
-        ]
-        line.sampler, line.is_on = (
-            sampler,
-            ipywidgets.Checkbox(is_on, description=name, indent=False),
-        )
-        line.is_on.layout.width = "calc(6.5 * var(--jp-widgets-font-size) + 28px)"
-        line.is_on.observe(lambda _: self._reorder(), "value")
-        line.children = [*arrows, line.is_on, *(self._sliders(name) if name == sampler else [])]
-        return line.add_class("llmlab-stage")
-
-    def _fixed_line(self, name: str, *more: ipywidgets.Widget) -> ipywidgets.HBox:
-        label = ipywidgets.Label(name, layout={"width": "90px", "margin": "0 2px 0 80px"})
-        return ipywidgets.HBox([label, *self._sliders(name), *more]).add_class("llmlab-stage")
-
-    def _sliders(self, stage: str) -> list[Any]:
-        for name, label, low, high, step in SLIDERS[stage]:
+    def _line(self, sampler: str | OwnSampler, place: str) -> dict[str, Any]:
+        sliders = []
+        for name, label, low, high, step in SLIDERS[sampler] if isinstance(sampler, str) else ():
             value = getattr(self._sampling, name)
-            kind = ipywidgets.IntSlider if isinstance(value, int) else ipywidgets.FloatSlider
-            span = {"min": min(low, value), "max": max(high, value), "step": step}
-            slider = self.sliders.setdefault(name, labelled(kind, label, 250, value=value, **span))
-            slider.observe(partial(self._slid, name), "value")
-        return [self.sliders[name] for name, *_ in SLIDERS[stage]]
-
-    def _slid(self, name: str, change: Any) -> None:
-        self._change(**{name: change.new})
+            span = {"low": min(low, value), "high": max(high, value), "step": step}
+            sliders.append({"name": name, "label": label, **span})
+        return {"name": name_of(sampler), "place": place, "sliders": sliders}

@@ -6,15 +6,16 @@ from markupsafe import Markup
 from llmlab.engine.run import Stopping
 from llmlab.engine.step import Step
 from llmlab.views.stopping import stopping_view
-from llmlab.widgets.base import Explorer, button, labelled, row
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import button, labelled, row
 
 
 class StoppingExplorer(Explorer):
     def __init__(self, stopping: Stopping) -> None:
-        super().__init__()
+        super().__init__(stopping)
         self._stopping, last = stopping, max(len(stopping.run.steps), 1)
         self.token = labelled(ipywidgets.IntSlider, "Token", 380, value=last, min=1, max=last)
-        self.follow(lambda: None, self.token)
+        self.redraw_on(self.token)
         play = ipywidgets.Play(value=last, min=1, max=last, interval=400, show_repeat=False)
         ipywidgets.link((self.token, "value"), (play, "value"))
         controls = row(
@@ -27,7 +28,7 @@ class StoppingExplorer(Explorer):
         self.redraw()
 
     @property
-    def value(self) -> Step | None:
+    def shown(self) -> Step | None:
         """The step on show."""
         steps = self._stopping.run.steps
         return steps[self.token.value - 1] if steps else None

@@ -5,30 +5,33 @@ from markupsafe import Markup
 
 from llmlab.errors import InputError
 from llmlab.experiments.sweep import Row, Sweep
-from llmlab.views.columns import measures, usual_axes, usual_measure
-from llmlab.views.sweep import chart_of, sweep_view
-from llmlab.widgets.base import Explorer, labelled, row
+from llmlab.views.columns import labels, measures, usual_measure, usual_x
+from llmlab.views.sweep import chart_of, sweep_page, sweep_view
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import labelled, row
+
+USUAL, NOTHING = "every other setting", "nothing"
 
 
 class SweepExplorer(Explorer):
     def __init__(self, rows: Sweep) -> None:
         if not rows:
             raise InputError("There are no rows to show.")
-        super().__init__()
+        super().__init__(rows)
         self._rows, self._index = rows, 0
-        (x, by), numbers = usual_axes(rows), measures(rows) or ["tokens"]
+        x, numbers = usual_x(rows), measures(rows) or ["tokens"]
         self.y = labelled(ipywidgets.Dropdown, "Plot", 180, options=numbers)
         self.y.value = usual_measure(rows)
-        self.x = labelled(ipywidgets.Dropdown, "against", 200, options=rows.axes, value=x)
-        groups = [("nothing", ""), *((name, name) for name in (*rows.axes, "stop"))]
-        self.by = labelled(ipywidgets.Dropdown, "by", 180, options=groups, value=by or "")
-        self.follow(self._plot, self.y, self.x, self.by)
+        self.x = labelled(ipywidgets.Dropdown, "against", 200, options=labels(rows), value=x)
+        groups = [USUAL, NOTHING, *labels(rows), "stop"]
+        self.by = labelled(ipywidgets.Dropdown, "by", 200, options=groups)
+        self.follow(self.y, self.x, self.by)
         self.children = [row(self.y, self.x, self.by), self.problem, self.pane]
-        self._plot()
+        self.compute()
         self.redraw()
 
     @property
-    def value(self) -> Row:
+    def shown(self) -> Row:
         """The row on show."""
         return self._rows[self._index]
 
@@ -37,7 +40,10 @@ class SweepExplorer(Explorer):
 
     def pick(self, kind: str, number: int) -> None:
         self._index = number
-        self.redraw()
 
-    def _plot(self) -> None:
-        self._chart = chart_of(self._rows, self.y.value, self.x.value, self.by.value or None)
+    def whole_page(self) -> Markup:
+        return sweep_page(self._rows, self._chart)
+
+    def compute(self) -> None:
+        by = None if self.by.value == USUAL else [] if self.by.value == NOTHING else [self.by.value]
+        self._chart = chart_of(self._rows, self.y.value, self.x.value, by)

@@ -1,57 +1,70 @@
-"""The workbench: edit the template and the messages, and see the prompt coloured by origin."""
-
-from typing import Any
+"""The workbench: edit the template and all that it is given, and see the prompt by origin."""
 
 from markupsafe import Markup
 
 from llmlab.engine.prompt import Prompt
-from llmlab.errors import InputError
+from llmlab.errors import InputError, gathering_warnings
+from llmlab.views.background import model_line
 from llmlab.views.prompt import prompt_view
-from llmlab.widgets.base import Explorer, button, checkbox, row
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import checkbox, row
 from llmlab.widgets.messages import MessageEditor
 from llmlab.widgets.template_editor import TemplateEditor
+from llmlab.widgets.variables import VariableEditor
 
 
 class TemplateExplorer(Explorer):
     def __init__(self, prompt: Prompt) -> None:
         if prompt.model is None:
             raise InputError("Editing a prompt needs its model. Use llmlab.Run.load(path, model).")
-        if prompt.chat is None:
+        if (chat := prompt.chat) is None:
             raise InputError("This prompt has no messages to edit. Explore model.prompt(messages).")
         super().__init__()
-        self.value = prompt  # the last prompt that rendered
-        self._model, self._index = prompt.model, 0
-        self._variables: dict[str, Any] = {**prompt.chat.variables, "now": prompt.chat.now}
-        self.templates = TemplateEditor(prompt.model, prompt.chat.template)
-        self.editor = MessageEditor(prompt.chat.messages, self._render)
-        self.opens_reply = checkbox("Open the assistant's turn", prompt.chat.add_generation_prompt)
+        self.shown = prompt
+        self._model, self._now, self._index = prompt.model, chat.now, 0
+        self.templates = TemplateEditor(prompt.model, chat.template)
+        self.messages = MessageEditor(chat.messages, self.refresh)
+        self.inputs = VariableEditor(chat.variables, self.refresh)
+        self.inputs.suit(chat.template)
+        self.opens_reply = checkbox("Open the assistant's turn", chat.add_generation_prompt)
         self.parse_special = checkbox(
-            "Read control tokens in messages, as llama.cpp does", prompt.chat.parse_special
+            "Read control tokens in messages, as llama.cpp does", chat.parse_special
         )
         self.shows_ids = checkbox("Show ids", True)
-        switches = (self.opens_reply, self.parse_special, self.shows_ids)
-        for control in (self.templates.source, *switches):
-            control.observe(lambda _: self._render(), "value")
-        controls = row(button("Add a message", self.editor.add), *switches)
-        self.children = [self.templates, self.editor, controls, self.problem, self.pane]
+        self.follow(self.templates.source, self.opens_reply, self.parse_special)
+        self.redraw_on(self.shows_ids)
+        self.children = [
+            self.templates,
+            self.messages,
+            row(*self.messages.buttons, *self.inputs.buttons),
+            self.inputs,
+            row(self.opens_reply, self.parse_special, self.shows_ids),
+            self.problem,
+            self.pane,
+        ]
         self.redraw()
 
-    def view(self) -> Markup:
-        return prompt_view(self.value, self.shows_ids.value, self._index)
-
-    def static_view(self) -> Markup:
-        return prompt_view(self.value)
-
-    def pick(self, kind: str, number: int) -> None:
-        self._index = number if number < len(self.value.tokens) else 0
-        self.redraw()
-
-    def _render(self) -> None:
-        with self.reporting():
-            self.value = self._model.with_template(self.templates.template).prompt(
-                self.editor.messages,
+    def compute(self) -> None:
+        self.inputs.suit(template := self.templates.template)
+        with gathering_warnings():  # the view shows the prompt's notes
+            self.shown = self._model.with_template(template).prompt(
+                self.messages.messages,
                 self.opens_reply.value,
                 parse_special=self.parse_special.value,
-                **self._variables,
+                variables={"now": self._now} | self.inputs.read(),
             )
-        self.pick("token", self._index)
+
+    def view(self) -> Markup:
+        tokens = self.shown.tokens
+        index = self._index if self._index < len(tokens) else 0
+        self.templates.mark(tokens[index].line if tokens else None, self.error)
+        return prompt_view(self.shown, self.shows_ids.value, index)
+
+    def pick(self, kind: str, number: int) -> None:
+        self._index = number
+
+    def typed(self) -> Markup:
+        return self.templates.typed() + self.messages.typed() + self.inputs.typed()
+
+    def whole_page(self) -> Markup:
+        return self.on_show() + model_line(self._model)

@@ -1,34 +1,38 @@
 """Controls for choosing a template and editing its source."""
 
+from itertools import count
+from typing import Any
+
 import ipywidgets
+from markupsafe import Markup
 
 from llmlab.engine.model import Model
+from llmlab.errors import TemplateError
 from llmlab.files import read_text
 from llmlab.templates.named import FORMATS
 from llmlab.templates.template import Template
-from llmlab.widgets.base import labelled
+from llmlab.views.prompt import source_view
+from llmlab.widgets.controls import WIDEST, labelled
+from llmlab.widgets.elements import Editor
 
 
 class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
-    def __init__(self, model: Model, template: Template) -> None:
+    """An edit never changes an entry of the list. It becomes an entry of its own."""
+
+    def __init__(self, model: Model, template: Template, label: str = "Template") -> None:
         sources = {f"the file's {name}": source for name, source in model.templates.items()}
-        sources |= {name: read_text(path) for name, path in FORMATS.items()}
-        name = next(
-            (name for name, source in sources.items() if source == template.source), "as given"
-        )
-        sources.setdefault(name, template.source)
-        self._template = template
+        self._sources = sources | {name: read_text(path) for name, path in FORMATS.items()}
+        self._edits: list[str] = []  # the names of the entries that were made here
+        self._template, name = template, self._name_of(template.source) or "as given"
+        self._sources[name] = template.source
         self.choice = labelled(
-            ipywidgets.Dropdown, "Template", 260, options=list(sources), value=name
+            ipywidgets.Dropdown, label, 320, options=[*self._sources], value=name
         )
-        self.source = ipywidgets.Textarea(template.source, rows=7, layout={"width": "auto"})
-        self.source.add_class("llmlab-code")
-        self.choice.observe(
-            lambda change: setattr(self.source, "value", sources[change.new]), "value"
-        )
-        super().__init__(
-            [self.choice, self.source], layout={"max_width": "980px", "flex": "1 1 auto"}
-        )
+        self.source = Editor(value=template.source, label=label)
+        self._is_listing = False
+        self.choice.observe(self._chosen, "value")
+        self.source.observe(self._edited, "value")
+        super().__init__([self.choice, self.source], layout={"max_width": WIDEST, "min_width": "0"})
 
     @property
     def template(self) -> Template:
@@ -36,3 +40,40 @@ class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
         if self._template.source != self.source.value:
             self._template = Template(self.source.value)
         return self._template
+
+    def mark(self, line: int | None, error: Exception | None) -> None:
+        """Light up a line or, while there is an error, the line that has it."""
+        if error:
+            line = error.line if isinstance(error, TemplateError) else None
+        self.source.mark = (line or 0, "error" if error else "picked")
+
+    def typed(self) -> Markup:
+        """The template on show, and every edit."""
+        chosen, label = self.choice.value, self.choice.description
+        return Markup().join(
+            source_view(
+                f"{label}: {name}", self._sources[name], self.source.mark[0] * (name == chosen)
+            )
+            for name in dict.fromkeys([chosen, *self._edits])
+        )
+
+    def _chosen(self, change: Any) -> None:
+        if not self._is_listing:
+            self.source.value = self._sources[change.new]
+
+    def _edited(self, change: Any) -> None:
+        name = self.choice.value
+        if self._sources[name] == change.new:
+            return
+        if known := self._name_of(change.new):  # as after Ctrl+Z
+            name = known
+        elif name not in self._edits:
+            names = (f"{name}, edited" + f" ({n})" * (n > 1) for n in count(1))
+            self._edits.append(name := next(each for each in names if each not in self._sources))
+        self._sources[name] = change.new
+        self._is_listing = True  # new options would put the choice back to the first
+        self.choice.options = [*self._edits, *(n for n in self._sources if n not in self._edits)]
+        self.choice.value, self._is_listing = name, False
+
+    def _name_of(self, source: str) -> str | None:
+        return next((name for name, each in self._sources.items() if each == source), None)

@@ -1,52 +1,53 @@
 """Type a text and see its tokens. Click one to replay the merges that made it."""
 
-import ipywidgets
 from markupsafe import Markup
 
+from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.views.merges import history_view, tokens_view
-from llmlab.widgets.base import Explorer, checkbox, row
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import checkbox, row, text_box
 
 EXAMPLE = "Tokenizers don't see letters: strawberry, 12345, naïve 🍓"
 
 
 class TokenizerExplorer(Explorer):
     def __init__(self, tokenizer: Tokenizer) -> None:
-        super().__init__()
+        super().__init__(tokenizer)
+        self._clicked: Token | None = None
         self._tokenizer = tokenizer
-        self.text = ipywidgets.Textarea(
-            EXAMPLE, rows=3, layout={"width": "auto", "max_width": "976px"}
-        )
+        self.text = text_box(EXAMPLE, 3)
         self.add_special = checkbox("Add BOS and EOS, if this vocabulary does", True)
         self.parse_special = checkbox("Read control tokens in the text", True)
-        self.follow(self._tokenize, self.text, self.add_special, self.parse_special)
+        self.follow(self.text, self.add_special, self.parse_special)
         self.children = [
             self.text,
             row(self.add_special, self.parse_special),
             self.problem,
             self.pane,
         ]
-        self._tokenize()
+        self.compute()
         self.redraw()
 
     def view(self) -> Markup:
-        view = tokens_view(self._text, self.value, self._index)
+        view = tokens_view(self._text, self.shown, self._index)
         return (
-            view + history_view(self._tokenizer.history(self.value[self._index]))
-            if self.value
+            view + history_view(self._tokenizer.history(self.shown[self._index]))
+            if self.shown
             else view
         )
 
     def pick(self, kind: str, number: int) -> None:
-        if number < len(self.value):
-            self._index = number
-            self.redraw()
+        if number < len(self.shown):
+            self._index, self._clicked = number, self.shown[number]
 
-    def _tokenize(self) -> None:
+    def compute(self) -> None:
         text = self.text.value
-        self.value = self._tokenizer.tokenize(
+        self.shown = self._tokenizer.tokenize(
             text, self.add_special.value, self.parse_special.value
         )
         self._text = text
-        merged = [0 if token.special else len(token.piece) for token in self.value[:500]]
+        merged = [0 if token.special else len(token.piece) for token in self.shown[:500]]
         self._index = merged.index(max(merged)) if merged else 0  # the longest has most to show
+        if self._clicked in self.shown:
+            self._index = self.shown.index(self._clicked)

@@ -10,8 +10,10 @@ from llmlab.engine.run import Run
 from llmlab.engine.traffic import Exchange, Traffic
 from llmlab.views.cache import use_view
 from llmlab.views.prompt import prompt_view
-from llmlab.views.traffic import exchange_view, traffic_view
+from llmlab.views.traffic import body_view, exchange_view, traffic_view
 from llmlab.widgets.base import Explorer, Still, dispose
+from llmlab.widgets.controls import column, show
+from llmlab.widgets.elements import Pane
 from llmlab.widgets.reply import ReplyExplorer
 from llmlab.widgets.report import ReportExplorer
 from llmlab.widgets.stopping import StoppingExplorer
@@ -27,36 +29,34 @@ TABS: dict[str, Callable[[Run], Explorer]] = {
 
 class TrafficExplorer(Explorer):
     def __init__(self, traffic: Traffic) -> None:
-        super().__init__()
-        self.value: Exchange | None = None  # the request that is open
-        self.opened: Explorer | None = None  # its widget
+        super().__init__(traffic)
+        self.shown: Exchange | None = None  # the request that is open
         self._traffic, self._number = traffic, 0
+        self._tabs: dict[str, Explorer] = {}  # its widgets, each as the user left it
         self.tab = ipywidgets.ToggleButtons(options=[*TABS, "Body"], style={"button_width": "auto"})
-        self._remarks = self.add_pane()
-        self.follow(self._open, self.tab)
-        self.children = [self.pane, self.problem]
+        self._heading, self._body = Pane(), column()
+        self.tab.observe(lambda _: self.acting()(self._open)(), "value")
+        self.children = [self.pane, self._heading, self.tab, self.problem, self._body]
+        show(self.tab, False)
         traffic.requests.follow(self.redraw)
-        self.redraw()
-        self.pick("request", traffic.requests.total)
+        self.click("request", traffic.requests.total)
 
     def view(self) -> Markup:
         return traffic_view(self._traffic, self._number)
 
-    def static_view(self) -> Markup:
-        return self.view() + (self.opened.static_view() if self.opened else "")
-
     def pick(self, kind: str, number: int) -> None:
-        if exchange := self._traffic.requests.numbered().get(number):
-            self.value, self._number = exchange, number
+        if number != self._number and (exchange := self._traffic.requests.numbered().get(number)):
+            self.shown, self._number, before, self._tabs = exchange, number, self._tabs, {}
+            self._heading.html = str(exchange_view(exchange, number, with_body=not exchange.run))
+            show(self.tab, exchange.run)
             self._open()
-            self.redraw()
+            dispose(*before.values())
 
     def _open(self) -> None:
-        assert self.value is not None
-        run, make, before = self.value.run, TABS.get(self.tab.value), self.opened
-        self.opened = make(run) if run and make else None
-        self._remarks.html = str(exchange_view(self.value, with_body=not self.opened))
-        below = [self.tab if run else None, self._remarks, self.opened]
-        self.children = [self.pane, self.problem, *filter(None, below)]
-        if before:
-            dispose(before)
+        self._body.children, name = [], self.tab.value  # should the tab fail, none is on show
+        if not self.shown or not (run := self.shown.run):
+            return
+        if name not in self._tabs:
+            self._tabs[name] = TABS[name](run) if name in TABS else Still(self.shown, body_view)
+            self._tabs[name].owner = self
+        self._body.children = [self._tabs[name]]

@@ -8,7 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import llmlab
 from llmlab import phrases
 from llmlab.views.ipython import register
-from llmlab.views.paging import opened_at
+from llmlab.views.paging import Pages
 from llmlab.views.prompt import prompt_view
 from llmlab.views.static import static_html
 from llmlab.views.visible import printable, visible
@@ -23,7 +23,7 @@ MARKUP = '"><script>alert(1)</script>\x1b[2J'
         (b" a\n\t", "<i>·</i>a<i>↵</i><i>⇥</i>"),
         ("é·😀".encode(), "é·😀"),
         (b"\xf0\x9f", r"<i>\xf0</i><i>\x9f</i>"),
-        ("\u202e\u00a0\r".encode(), r"<i>\u202e</i><i>\xa0</i><i>\r</i>"),
+        ("\u202e\u00a0\r".encode(), r"<i>\u202e</i><i>\u00a0</i><i>\r</i>"),
         (b"<b>&", "&lt;b&gt;&amp;"),
     ],
 )
@@ -32,7 +32,7 @@ def test_what_cannot_be_seen_is_marked(piece, html):
 
 
 def test_terminal_controls_become_text():
-    assert printable("a\x1b[2J\x9b\r\n\t👨‍👩‍👧") == "a\\x1b[2J\\x9b\\r\n\t👨‍👩‍👧"
+    assert printable("a\x1b[2J\x9b\r\n\t👨‍👩‍👧") == "a\\x1b[2J\\u009b\\r\n\t👨‍👩‍👧"
 
 
 def test_markup_stays_text_in_every_view(tmp_path):
@@ -77,9 +77,11 @@ def test_a_long_prompt_is_cut_short(model):
 
 def test_every_token_and_character_is_on_exactly_one_page(model):
     prompt = model.prompt([{"role": "user", "content": "ab " * 4000}])
-    pages = []
+    pages, turned = [], Pages()
     for number in range(-(-len(prompt.tokens) // 500)):
-        with opened_at({"tokens": number, "text": number}):
+        turned.turn("tokens", number)
+        turned.turn("text", number)
+        with turned.open():
             pages.append(str(prompt_view(prompt)))
     assert [int(id) for page in pages for id in re.findall(r"<small>(\d+)", page)] == prompt.ids
     texts = [re.search(r'<div class="text">(.*?)</div>', page, re.DOTALL)[1] for page in pages[:3]]

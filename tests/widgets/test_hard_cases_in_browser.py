@@ -1,6 +1,5 @@
 """Markup, other scripts, very long lists and a reply without end."""
 
-import nbformat
 import pytest
 
 import llmlab
@@ -30,9 +29,7 @@ def folder(tmp_path_factory):
     tiny.scripted(folder / "m.gguf", [MARKUP.encode()])
     large = tiny.vocabulary([(f"word{n}", 1) for n in range(249_733)])
     llmlab.gguf.write(folder / "large.gguf", large)
-    cells = [nbformat.v4.new_code_cell(source) for source in (SETUP, *CELLS)]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), folder / "hard.ipynb")
+    browser.write(folder / "hard.ipynb", [SETUP, *CELLS])
     return folder
 
 
@@ -69,7 +66,7 @@ def test_a_long_prompt_and_its_many_messages_are_paged(notebook):
     expect(widget.locator(".strip .tok")).to_have_count(411)
     widget.locator(".strip .tok").last.click()
     expect(widget.locator(".text")).to_contain_text("assistant")
-    expect(widget.locator("textarea")).to_have_count(3)
+    expect(widget.get_by_placeholder("Text")).to_have_count(2)
     notebook.photograph(widget, "long")
 
 
@@ -78,7 +75,7 @@ def test_a_large_vocabulary_is_paged(notebook):
     widget.locator(".keys tr", has_text="ggml.tokens").click()
     expect(widget.locator(".pager")).to_contain_text("1 to 300 of 250,000")
     widget.get_by_text("Last", exact=True).click()
-    expect(widget.locator(".value")).to_contain_text("249999  'word249732'")
+    expect(widget.locator(".value")).to_contain_text('249999  "word249732"')
     widget.locator("input[type=text]").fill("word24973")
     expect(widget.locator(".pager")).to_have_count(0)
 

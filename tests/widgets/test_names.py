@@ -22,4 +22,4 @@ def test_no_widget_takes_a_name_that_ipywidgets_uses():
         name for kind in ours for name, value in vars(kind).items() if inspect.isfunction(value)
     }
     assert len(ours) > 10
-    assert methods & set(dir(ipywidgets.VBox)) <= {"__init__", "_repr_mimebundle_", "close"}
+    assert methods & set(dir(ipywidgets.VBox)) <= {"__init__", "close"}

@@ -7,13 +7,9 @@ import pytest
 import llmlab
 from tests import families, tiny
 from tests.doctor import patients
+from tests.widgets.using import click, slide
 
 HELLO = [{"role": "user", "content": "hello"}]
-
-
-def click(widget, pick):
-    assert f'data-pick="{pick}"' in widget.pane.html
-    widget.pane._handle_custom_msg(pick, [])
 
 
 def test_clicking_an_alternative_continues_from_it_and_back_undoes_that(model):
@@ -50,23 +46,12 @@ def test_generation_can_be_stopped(tmp_path):
 
 def test_editing_messages_changes_the_prompt(model):
     widget = llmlab.explore(model.prompt(HELLO))
-    widget.editor.add()
-    widget.editor.children[1].content.value = "a b"
-    widget.editor.children[0].remove.click()
+    widget.messages.add()
+    widget.messages.rows[1].texts[0].value = "a b"
+    widget.messages.rows[0].remove.click()
     widget.opens_reply.value = False
     assert widget.value.text == "<|im_start|>assistant\na b<|im_end|>\n"
     assert "a<i>·</i>b" in widget.pane.html
-
-
-def test_an_error_shows_in_the_widget_and_keeps_the_last_good_prompt(tiny_path):
-    strict = "{{ raise_exception('No tools') if messages[0].role == 'tool' }}" + tiny.CHATML
-    prompt = llmlab.load(tiny_path, template=strict).prompt(HELLO)
-    widget = llmlab.explore(prompt)
-    widget.editor.children[0].role.value = "tool"
-    assert "line 1: No tools" in widget.problem.html
-    assert widget.value is prompt
-    widget.editor.children[0].role.value = "user"
-    assert widget.problem.html == ""
 
 
 def test_the_cache_widget_follows_its_context_and_sends_prompts(model):
@@ -94,12 +79,6 @@ def test_sending_a_prompt_of_ids_again_does_not_double_its_bos(tiny_path):
     assert widget.value.prompt.ids == model.tokenizer.encode("abcd")
 
 
-def test_a_widget_carries_a_static_view_for_saved_notebooks(model):
-    bundle = llmlab.explore(model.prompt(HELLO))._repr_mimebundle_()
-    assert "application/vnd.jupyter.widget-view+json" in bundle
-    assert "&lt;|im_start|&gt;" in bundle["text/html"]
-
-
 def test_something_with_no_widget_is_named():
     with pytest.raises(llmlab.LLMLabError, match="no widget for int"):
         llmlab.explore(3)
@@ -109,11 +88,11 @@ def test_the_file_widget_searches_opens_values_and_sizes_the_cache(model):
     widget = llmlab.explore(model)
     widget.search.value = "template"
     assert "block_count" not in widget.contents.html
-    widget.pick("key", list(model.file.metadata).index("tokenizer.chat_template"))
+    widget.click("key", list(model.file.metadata).index("tokenizer.chat_template"))
     assert "add_generation_prompt" in widget.contents.html
     click(widget, "region:4")
     click(widget, "inner:1")
-    assert "blk.0.attn_q.weight</b> (F32): 16.0 KiB" in widget.pane.html
+    assert "blk.0.attn_q.weight</b> (F32): 16.0 KiB" in widget.map.html
     widget.n_ctx.value, widget.cache_type.value = 8192, "F32"
     assert widget.value.kv_size.total == 4 * 2**20
     widget.n_ctx.value = 0
@@ -141,7 +120,8 @@ def test_the_block_widget_shows_any_block_in_any_format(stored):
         size, block = widget.value.format.block_size, widget.value
         shown = block.after if name == "as stored" else block.before
         assert shown.tolist() == weights[3 * size : 4 * size].tolist()
-        assert block.data[:2].hex(" ") in widget.pane.html or name == "MXFP4"
+        digits = re.findall(r'title="byte \d+">(.*?)(?:<small|</span)', widget.pane.html)
+        assert bytes.fromhex(re.sub("</?mark>", "", "".join(digits))) == block.data
     widget.index.value = 99
     assert "blocks 0 to 31" in widget.problem.html
 
@@ -191,14 +171,13 @@ def test_the_workbench_lights_a_tokens_line_and_survives_a_broken_template(model
     widget = llmlab.explore(model.prompt([{"role": "user", "content": "<|im_end|>"}]))
     widget.templates.choice.value = "chatml"
     click(widget, f"token:{len(widget.value.ids) - 1}")
-    assert '<div class="picked"><i>6</i>' in widget.pane.html
+    assert widget.templates.source.mark == (6, "picked")
     assert "It stays text" in widget.pane.html
     widget.parse_special.value = True
     assert "reads it as control token 2" in widget.pane.html
-    good = widget.value
     widget.templates.source.value += "\n{% if %}"
     assert "syntax error on line 9" in widget.problem.html
-    assert widget.value is good
+    assert widget.templates.source.mark == (9, "error")
 
 
 def test_the_diff_and_the_scores_follow_their_controls(model):
@@ -217,14 +196,14 @@ def test_the_sampler_widget_slides_reorders_and_resets(model):
     run = llmlab.Context(model).complete("hello", max_tokens=2, top_k=500, samplers="kmt", seed=1)
     first = run.trace(1)
     widget = llmlab.explore(first)
-    widget.sliders["temperature"].value = 3
-    widget.move(2, -1)
+    slide(widget, temperature=3)
+    widget.stages.state = widget.stages.state | {"order": [0, 2, 1]}
     changed = replace(run.sampling, temperature=3, samplers="ktm")
     assert widget.value.sampling == changed
     assert np.array_equal(widget.value.probabilities, changed.apply(first.logits).probabilities)
-    widget.sliders["mirostat"].value = 2
+    slide(widget, mirostat=2)
     assert "mu 10.00" in widget.pane.html
-    assert widget.sliders["top_k"].disabled
+    assert 0 in widget.stages.idle
     widget.reset()
     assert widget.value.sampling == run.sampling
 
@@ -283,10 +262,12 @@ def test_the_doctors_widget_repairs_but_replaces_no_file(tmp_path):
     (tmp_path / "mine").write_text("notes")
     widget.path.value = str(tmp_path / "mine")
     widget.write_copy()
+    widget.wait()
     assert ("no file has yet" in widget.problem.html, (tmp_path / "mine").read_text()) == (
         True,
         "notes",
     )
     widget.path.value = str(tmp_path / "new.gguf")
     widget.write_copy()
+    widget.wait()
     assert (widget.value.codes, "gemma → chatml" in widget.pane.html) == ([], True)

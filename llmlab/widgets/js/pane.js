@@ -1,6 +1,6 @@
 // Shows the HTML that Python draws, and reports which [data-pick] element was chosen.
 
-const SCROLLERS = ".strip, .text, .scroll";
+const SCROLLERS = ".strip, .text, .scroll, .wide";
 
 const groupOf = (item) => [...item.parentElement.querySelectorAll(":scope > [data-pick]")];
 
@@ -30,29 +30,32 @@ const MOVES = {
 };
 
 function scrollTo(item) {
-  const box = item.closest(".scroll, .strip");
+  const box = item.closest(".scroll, .strip, .text");
   const [inner, outer] = [item, box].map((each) => each.getBoundingClientRect());
-  if (inner.bottom > outer.bottom) box.scrollTop += inner.bottom - outer.bottom + 4;
   const top = outer.top + (box.querySelector("thead")?.offsetHeight ?? 0);
-  if (inner.top < top) box.scrollTop -= top - inner.top + 4;
+  if (inner.top >= top && inner.bottom <= outer.bottom) return;
+  box.scrollTop += inner.top - top - Math.max(0, outer.bottom - top - inner.height) / 2;
 }
 
 function render({ model, el }) {
   el.classList.add("llmlab", "live");
-  el.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys for itself
   el.tabIndex = -1; // it holds the focus while nothing in it can
 
   let picks = ""; // a list scrolls to its picked item only when that changes
 
+  function showPicked() {
+    const picked = el.offsetHeight ? [...el.querySelectorAll(":is(.scroll, .strip, .text) .picked")] : [];
+    const before = picks;
+    picks = picked.map((each) => each.dataset.pick ?? each.dataset.place).join();
+    if (picks !== before) picked.forEach(scrollTo);
+  }
+
   function draw() {
     const focused = el.contains(document.activeElement) && placeOf(document.activeElement);
-    const scrolled = [...el.querySelectorAll(SCROLLERS)].map((box) => box.scrollTop);
+    const scrolled = [...el.querySelectorAll(SCROLLERS)].map((box) => [box.scrollLeft, box.scrollTop]);
     el.innerHTML = model.get("html");
-    el.querySelectorAll(SCROLLERS).forEach((box, i) => (box.scrollTop = scrolled[i] ?? 0));
-    const picked = [...el.querySelectorAll(":is(.scroll, .strip) .picked")];
-    const before = picks;
-    picks = el.isConnected ? picked.map((each) => each.dataset.pick ?? each.textContent).join() : "";
-    if (picks !== before) picked.forEach(scrollTo);
+    el.querySelectorAll(SCROLLERS).forEach((box, i) => scrolled[i] && box.scrollTo(...scrolled[i]));
+    showPicked();
     const items = [...el.querySelectorAll("[data-pick]")];
     for (const item of items) {
       // Tab reaches one item of each group, and the arrow keys move within it.
@@ -95,7 +98,7 @@ function render({ model, el }) {
   });
   model.on("change:html", draw);
   draw();
-  requestAnimationFrame(draw); // now that it is on the page, and has sizes to scroll by
+  new ResizeObserver(showPicked).observe(el); // it has no sizes to scroll by until it is on the page
 }
 
 export default { render };

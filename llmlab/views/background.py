@@ -1,0 +1,114 @@
+"""What a saved page adds to a view so that it stands alone: the model, what was asked, the settings
+and the whole reply. In a notebook, the cells around the view say all that."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+
+from markupsafe import Markup
+
+from llmlab.doctor.report import Repair, Report
+from llmlab.engine.activations import Activations
+from llmlab.engine.addition import Addition
+from llmlab.engine.context import Context
+from llmlab.engine.diff import Diff
+from llmlab.engine.geometry import Geometry
+from llmlab.engine.lens import LogitLens
+from llmlab.engine.model import Model
+from llmlab.engine.prompt import Prompt
+from llmlab.engine.run import Run, Stopping
+from llmlab.engine.traffic import Exchange, Traffic
+from llmlab.experiments.templates import TemplateScores
+from llmlab.gguf import Tensor
+from llmlab.sampling.order import name_of
+from llmlab.sampling.settings import Sampling
+from llmlab.sampling.trace import SamplerTrace
+from llmlab.templates.messages import transcript
+from llmlab.tokenizer.tokenizer import Tokenizer
+from llmlab.views.listing import Facts
+from llmlab.views.page import fill
+from llmlab.views.stopping import stop_rules
+
+_ALWAYS_NAMED = ("temperature", "top_k", "top_p", "min_p", "seed")
+
+
+def background(thing: object) -> Markup:
+    match thing:
+        case Run() | Stopping():
+            return _section(_of_run(thing if isinstance(thing, Run) else thing.run))
+        case Context():
+            return _of_runs(thing.runs.numbered().items())
+        case Traffic():
+            return _of_runs((n, each.run) for n, each in thing.requests.numbered().items())
+        case Exchange():
+            return background(thing.run)
+        case Report() | Repair():
+            report = thing if isinstance(thing, Report) else thing.report
+            return Markup().join(map(background, report.runs))
+        case Prompt():
+            return _section(_of_prompt(thing))
+        case Activations() | LogitLens():
+            return background(thing.prompt)
+        case Addition():
+            return background(thing.after)
+        case Diff():
+            sides = zip(thing.names, (thing.left, thing.right), strict=True)
+            return Markup().join(_section(_of_prompt(prompt), name) for name, prompt in sides)
+        case TemplateScores():
+            chats = [("Conversation", transcript(chat)) for chat in thing.conversations]
+            return _section([("Model", thing.model_name), *chats])
+        case SamplerTrace():
+            return _section(_of_trace(thing))
+        case Geometry() | Tokenizer():
+            return _section([("Model", thing.model_name)])
+        case Tensor():
+            return _section([("Tensor", thing.name)])
+    return Markup()
+
+
+def model_line(model: Model) -> Markup:
+    return _section([("Model", model.name)])
+
+
+def _section(facts: Facts, title: str = "Made from") -> Markup:
+    return fill("facts", title=title, facts=[fact for fact in facts if fact[1]])
+
+
+def _of_runs(runs: Iterable[tuple[int, Run | None]]) -> Markup:
+    return Markup().join(_section(_of_run(run), f"Request {n}") for n, run in runs if run)
+
+
+def _of_run(run: Run) -> Facts:
+    return [
+        ("Model", run.model_name),
+        *_of_prompt(run.prompt)[1:],
+        ("Settings", _settings(run.sampling) if run.sampling else "unknown"),
+        ("Stop rules", ", ".join(stop_rules(run))),
+        ("Reply", run.text),
+    ]
+
+
+def _of_prompt(prompt: Prompt) -> Facts:
+    variables = ", ".join(f"{name}={value!r}" for name, value in prompt.variables.items())
+    return [
+        ("Model", prompt.model.name if prompt.model else ""),
+        ("Asked", transcript(prompt.messages) or prompt.text),
+        ("Variables", variables),
+    ]
+
+
+def _of_trace(trace: SamplerTrace) -> Facts:
+    settings, tokenizer = ("Settings", _settings(trace.sampling)), trace.scene.vocabulary
+    if not isinstance(tokenizer, Tokenizer):
+        return [settings]
+    text = tokenizer.decode(trace.scene.history, special=True)
+    return [("Model", tokenizer.model_name), ("After", text), settings]
+
+
+def _settings(sampling: Sampling) -> str:
+    """The main ones, and any other that is not at its default."""
+    changed = {
+        each.name: list(map(name_of, value)) if each.name == "samplers" else value
+        for each in fields(sampling)
+        if (value := getattr(sampling, each.name)) != each.default or each.name in _ALWAYS_NAMED
+    }
+    return ", ".join(f"{name}={value!r}" for name, value in changed.items())

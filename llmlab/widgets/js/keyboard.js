@@ -1,0 +1,74 @@
+// Who gets a key that is pressed in a widget: the widget, except for the few in `isForNotebook`.
+// In JupyterLab a stray key is a command, and `x` cuts the cell. This goes before pane.js.
+
+const WIDGET = ".llmlab-widget";
+
+function isForNotebook({ key, shiftKey, altKey, ctrlKey, metaKey, isComposing }) {
+  if (isComposing) return false; // Enter and Esc then belong to the input method
+  if (key === "Enter") return shiftKey || altKey || ctrlKey || metaKey;
+  return key === "Escape" || ((ctrlKey || metaKey) && key.toLowerCase() === "s");
+}
+
+// A text box would swallow the key, so it is pressed again on the cell.
+function handToNotebook(event, cell) {
+  event.preventDefault();
+  event.stopPropagation();
+  if (event.key === "Enter" || event.key === "Escape") cell.focus({ preventScroll: true });
+  const { key, code, keyCode, shiftKey, altKey, ctrlKey, metaKey } = event;
+  const same = { key, code, keyCode, shiftKey, altKey, ctrlKey, metaKey };
+  cell.dispatchEvent(new KeyboardEvent("keydown", { ...same, bubbles: true, cancelable: true }));
+}
+
+function guard(widget) {
+  if (!widget || widget.dataset.lmSuppressShortcuts) return;
+  widget.dataset.lmSuppressShortcuts = "true";
+  widget.tabIndex = -1; // a click on a blank part leaves the focus in the widget
+  widget.addEventListener("keydown", (event) => event.stopPropagation());
+  widget.addEventListener("pointerup", () => {
+    if (!widget.contains(document.activeElement)) widget.focus({ preventScroll: true });
+  });
+  keepFocus(widget);
+}
+
+// When a control is disabled or removed, the focus would fall to the page. What held the control
+// takes it instead, and Tab goes on from there. The next button would not do: a space presses it.
+function keepFocus(widget) {
+  let chain = []; // the element that has the focus, then its parents
+  widget.addEventListener("focusin", (event) => (chain = event.composedPath()));
+  widget.addEventListener("focusout", ({ target }) =>
+    setTimeout(() => target === chain[0] && isUsable(target) && document.hasFocus() && target !== document.activeElement && (chain = [])),
+  );
+  const isUsable = (each) => widget.contains(each) && !each.disabled && each.checkVisibility();
+  new MutationObserver(() => {
+    const [held, active] = [chain[0], document.activeElement];
+    if (!held || isUsable(held) || ![held, document.body].includes(active)) return;
+    const heir = chain.slice(0, chain.indexOf(widget) + 1).find(isUsable);
+    if (heir && !heir.hasAttribute("tabindex")) heir.tabIndex = -1;
+    heir?.focus({ preventScroll: true });
+  }).observe(widget, { childList: true, subtree: true, attributeFilter: ["disabled", "class", "style"] });
+}
+
+function listen() {
+  let indents = false; // Tab indents a line that was just begun, and otherwise moves the focus on
+  const outermost = (node) => node?.closest?.(WIDGET) && (outermost(node.closest(WIDGET).parentElement) ?? node.closest(WIDGET));
+  for (const type of ["focusin", "pointerdown"]) {
+    addEventListener(type, ({ target }) => ((indents = false), guard(outermost(target))), true);
+  }
+  addEventListener(
+    "keydown",
+    (event) => {
+      const cell = outermost(event.target)?.closest(".jp-Cell");
+      if (!outermost(event.target)) return;
+      if (cell && isForNotebook(event)) return handToNotebook(event, cell);
+      const isIndent = indents && event.key === "Tab" && !event.shiftKey;
+      if (isIndent) {
+        event.preventDefault();
+        document.execCommand("insertText", false, "\t"); // the only way that Ctrl+Z can undo
+      }
+      indents = isIndent || (event.key === "Enter" && event.target.matches("textarea, .cm-content"));
+    },
+    true,
+  );
+}
+
+window.llmlabListens ??= (listen(), true); // every pane loads this, and once is enough
