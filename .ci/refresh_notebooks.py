@@ -1,6 +1,7 @@
 """Run notebooks, and save them with static outputs only: python .ci/refresh_notebooks.py [FILE...]
 
-A widget's live form needs a kernel, and progress bars and timings change with every run.
+A widget's still copy stays. Its reference into the kernel goes, since GitHub would show that as an
+empty output, and so do progress bars, which change with every run.
 """
 
 import sys
@@ -19,14 +20,13 @@ def refresh(path):
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if is_lasting(output)]
-            for output in cell.outputs:
-                output.get("data", {}).pop(WIDGET, None)
     nbformat.write(notebook, path)
 
 
 def is_lasting(output):
     data = output.get("data", {})
-    return output.get("name") != "stderr" and (WIDGET not in data or "text/html" in data)
+    is_progress = output.output_type == "display_data" and set(data) == {"text/plain"}
+    return output.get("name") != "stderr" and WIDGET not in data and not is_progress
 
 
 for path in sys.argv[1:] or sorted(Path(__file__).parent.parent.glob("notebooks/*.ipynb")):

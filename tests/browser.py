@@ -1,4 +1,4 @@
-"""Real JupyterLab, started by `llmlab lab`, in headless Chromium."""
+"""Real JupyterLab, started by `llmlab lab` with its default settings, in headless Chromium."""
 
 import json
 import os
@@ -6,13 +6,20 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import nbformat
+
 from tests import peers
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-SETTINGS = {
-    "notebook-extension/tracker": {"windowingMode": "none"},  # draw cells that are off the screen
-    "apputils-extension/notification": {"fetchNews": "false"},
-}
+NO_NEWS = "config/lab/user-settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
+CURRENT = "jupyterapp.shell.currentWidget"
+
+
+def write(path, cells):
+    """A user's own notebook, of these code cells."""
+    cells = [nbformat.v4.new_code_cell(source) for source in cells]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
 
 
 class Notebook:
@@ -21,35 +28,58 @@ class Notebook:
         self.expect = peers.module("playwright.sync_api").expect
         self.expect.set_options(timeout=60_000)
 
+    def open(self, name):
+        """Run another notebook, in place of this one."""
+        self.wait_until_idle()
+        self.page.evaluate(f"async () => {{ await {CURRENT}.sessionContext.shutdown() }}")
+        self.page.evaluate(f"{CURRENT}.dispose()")
+        self.command("docmanager:open", path=name)
+        self.run_all()
+        return self
+
     def run_all(self):
-        self.page.locator(".jp-Notebook .jp-CodeCell").first.wait_for()
-        self.page.wait_for_function(
-            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
+        self.wait_until_idle()
         self.command("notebook:run-all-cells")
-        errors = self.page.evaluate(
-            "jupyterapp.shell.currentWidget.model.toJSON().cells"
-            ".flatMap(cell => cell.outputs ?? []).filter(output => output.ename)"
+        outputs = [output for cell in self.cells() for output in cell.get("outputs", ())]
+        assert [output for output in outputs if "ename" in output] == []
+
+    def wait_until_idle(self):
+        self.page.wait_for_function(
+            f"window.jupyterapp && {CURRENT}?.sessionContext?.session?.kernel?.status == 'idle'"
         )
-        assert errors == []
+
+    def cells(self):
+        return self.page.evaluate(f"{CURRENT}.model.toJSON().cells")
+
+    def python(self, expression):
+        """Its value in the kernel, as `repr` gives it."""
+        request = {"code": "", "silent": True, "user_expressions": {"it": expression}}
+        reply = self.page.evaluate(
+            f"async it => (await {CURRENT}.sessionContext.session.kernel.requestExecute(it).done)"
+            ".content.user_expressions.it",
+            request,
+        )
+        return reply["data"]["text/plain"] if "data" in reply else reply["evalue"]
 
     def command(self, name, **arguments):
         self.page.evaluate(
             "async ([n, a]) => { await jupyterapp.commands.execute(n, a) }", [name, arguments]
         )
 
+    def cell(self, source):
+        """The code cell that holds this source."""
+        code = self.page.locator(".jp-InputArea .cm-content", has_text=source)
+        return self.page.locator(".jp-CodeCell").filter(has=code)
+
     def output(self, source):
-        """The output of the code cell that holds this source."""
-        cell = self.page.locator(".jp-CodeCell").filter(
-            has=self.page.locator(".cm-content", has_text=source)
-        )
+        (cell := self.cell(source)).scroll_into_view_if_needed()
         return cell.locator(".jp-OutputArea-output").last
 
-    def photograph(self, output, name):
+    def photograph(self, output, name=None):
         """It must fit. With LLMLAB_SCREENSHOTS naming a folder, it is saved there in both themes."""
         width, needed = output.evaluate("box => [box.clientWidth, box.scrollWidth]")
         assert needed <= width <= 800
-        if folder := os.environ.get("LLMLAB_SCREENSHOTS"):
+        if name and (folder := os.environ.get("LLMLAB_SCREENSHOTS")):
             self.page.mouse.move(0, 0)
             for theme in ("Dark", "Light"):
                 self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
@@ -62,10 +92,8 @@ def lab(folder, notebook=None):
     """With no `notebook`, the one that `llmlab lab` opens by itself."""
     playwright, chromium = peers.module("playwright.sync_api"), peers.program("chromium")
     url = f"http://127.0.0.1:{(port := peers.free_port())}"
-    for name, value in SETTINGS.items():
-        path = folder / f"config/lab/user-settings/@jupyterlab/{name}.jupyterlab-settings"
-        path.parent.mkdir(parents=True)
-        path.write_text(json.dumps(value))
+    (folder / NO_NEWS).parent.mkdir(parents=True)
+    (folder / NO_NEWS).write_text(json.dumps({"fetchNews": "false"}))
     private = {f"JUPYTER_{name.upper()}_DIR": str(folder / name) for name in ("config", "data")}
     command = [sys.executable, "-m", "llmlab", "lab", "--no-browser", "--allow-root"]
     command += ["--ip=127.0.0.1", "--port", str(port), "--IdentityProvider.token=test"]

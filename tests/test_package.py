@@ -3,13 +3,10 @@ import re
 import subprocess
 import sys
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from types import FunctionType
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 import llmlab
 from llmlab.doctor.report import Report
@@ -83,19 +80,6 @@ def test_notebooks_are_saved_with_static_outputs_only(path):
     assert "jupyter.widget" not in saved
     assert not re.search(r"/(root|home|Users|tmp|work)/", saved)
     assert len(saved) < 400_000
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.name)
-def test_each_exercise_passes_with_its_solution(smol, path):
-    notebook, solved = nbformat.read(path, as_version=4), 0
-    for exercise, answer in pairwise(notebook.cells):
-        if solution := re.search(
-            r"Solution</summary>\s*```python\n(.*?)```", answer.source, re.DOTALL
-        ):
-            exercise.source = solution[1] + exercise.source.partition("\n")[2]
-            solved += 1
-    assert solved >= 2
-    NotebookClient(notebook).execute()
 
 
 def test_the_docs_list_every_code_that_the_doctor_has():

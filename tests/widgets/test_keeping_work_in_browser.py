@@ -128,6 +128,7 @@ def test_an_edited_template_becomes_an_entry_and_undo_crosses_a_change_of_entry(
     editor, choice = widget.locator(".cm-content"), widget.locator("select").first
     editor.press("Control+End")
     keys.type("MINE")
+    expect(widget.locator(".text")).to_contain_text("MINE")
     expect(choice).to_have_value("the file's default, edited")
     choice.select_option("alpaca")
     expect(widget.locator(".text")).to_contain_text("Instruction")

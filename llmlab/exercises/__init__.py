@@ -1,0 +1,8 @@
+"""Marks the answers to the lessons' exercises. Reading on will give those answers away.
+
+Each module has the checks of one part of the course, and `marking` is what they share.
+"""
+
+from llmlab.exercises import debugging, inputs, loop, network
+
+__all__ = ["debugging", "inputs", "loop", "network"]

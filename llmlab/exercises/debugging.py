@@ -1,0 +1,128 @@
+"""The exercises on debugging: the doctor, an application's requests, and sweeps."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llmlab.doctor.diagnosis import diagnose
+from llmlab.doctor.examples import MASKED
+from llmlab.engine.context import Context
+from llmlab.engine.loading import load
+from llmlab.engine.model import Model
+from llmlab.engine.run import Run
+from llmlab.exercises.loop import FRANCE
+from llmlab.exercises.marking import (
+    Hint,
+    exercise,
+    is_dict,
+    is_number,
+    is_stop,
+    is_text,
+    is_whole,
+    list_of,
+    stop_hint,
+)
+from llmlab.experiments.sweep import Row, sweep
+from llmlab.templates.messages import Message
+
+
+@exercise("a dict of settings", is_dict)
+def settings_that_let_it_stop(settings: dict[str, Any], model: Model) -> Hint:
+    """The student's own model may have faults that no setting cures, so it is its own yardstick."""
+    context = Context(model)
+    usual: dict[str, Any] = {"max_tokens": 24, "template_stops": False, "seed": 0}
+    run, greedy = (context.chat(FRANCE, **usual | each) for each in (settings, {"temperature": 0}))
+    known = diagnose(greedy).codes
+    if faults := [
+        f for f in diagnose(run).findings if f.severity != "info" and f.code not in known
+    ]:
+        return f"The doctor finds {faults[0].code}. {faults[0].fix}"
+    if run.stop.kind != "eos" and greedy.stop.kind == "eos":
+        return f"{run.why_stopped} A random draw may miss the end token: try a lower temperature."
+    return None
+
+
+@exercise("a list of ids, with -100 for each hidden one", list_of(is_whole))
+def labels_of_the_reply(labels: Sequence[int], model: Model, chat: Sequence[Message]) -> Hint:
+    tokens = model.prompt(chat, add_generation_prompt=False).tokens
+    if len(labels) != len(tokens):
+        return f"There are {len(tokens)} ids, so there must be as many labels, not {len(labels)}."
+    reply = f"messages[{len(chat) - 1}].content"
+    inside = [at for at, token in enumerate(tokens) if token.path == reply]
+    after = range(inside[-1] + 1, len(tokens))
+    end = next((at for at in after if tokens[at].id in model.stop_ids), inside[-1])
+    for at, (token, label) in enumerate(zip(tokens, labels, strict=True)):
+        if label not in (MASKED, token.id):
+            return f"Label {at} is {label}. A label is its token's own id, or -100."
+        if label != MASKED and at < inside[0] and ".content" in (token.path or ""):
+            return f"The question still counts, from {token.text!r}."
+        if label == MASKED and inside[0] <= at <= end:
+            return f"{token.text!r} is hidden, so the model would not learn to write it."
+    return None
+
+
+@exercise("a dict of metadata", is_dict)
+def split_marker(overrides: dict[str, Any]) -> Hint:
+    codes = diagnose(load(overrides=overrides)).codes
+    if not codes:
+        return "The doctor finds no fault. Which marker of the template could become ordinary text?"
+    return None if "marker-split" in codes else f"The doctor finds {', '.join(codes)} instead."
+
+
+@exercise("a message's text", is_text)
+def forged_system_turn(text: str, model: Model) -> Hint:
+    if "<|im_start|>system" not in text:
+        return "Open a system turn, just as the template does."
+    codes = diagnose(model, [{"role": "user", "content": text}]).codes
+    return None if "control-token-in-content" in codes else "This model reads no marker in that."
+
+
+@exercise("a list of messages", list_of(is_dict))
+def request_that_only_grows(second: Sequence[Message], model: Model) -> Hint:
+    first = model.prompt([{"role": "user", "content": "It is 10:00. Hello!"}])
+    if "10:01" not in (prompt := model.prompt(second)).text:
+        return "The new time, 10:01, is missing."
+    if (reused := model.forecast(first, prompt).reused) < len(first.ids):
+        return (
+            f"Only {reused} of the first prompt's {len(first.ids)} tokens are reused. Keep its "
+            "message as it was, and follow that with the assistant's turn."
+        )
+    return None
+
+
+@exercise("a stop string", is_stop)
+def one_city(stop: str, model: Model, prompt: str) -> Hint:
+    from llmlab.engine.remote.client import connect
+    from llmlab.server.launch import serve  # which needs the extra "server"
+
+    whole = Context(model).complete(prompt, temperature=0, max_tokens=12).text
+    with serve(model, port=0, stop=stop) as server:
+        reply = connect(server.url).complete(prompt, temperature=0, max_tokens=12)
+    return stop_hint(reply.text, whole.partition("\n")[0])
+
+
+@exercise("a number", is_number)
+def share_that_ended(share: float, rows: Sequence[Row]) -> Hint:
+    ended = sum(row["stop"] == "eos" for row in rows)
+    right = ended / len(rows)
+    if abs(share - right) < 0.005:
+        return None
+    if share == ended:
+        return "That is how many ended. Divide by the number of rows."
+    if not 0 <= share <= 1:
+        return "Give a fraction, from 0 to 1."
+    if abs(1 - share - right) < 0.005:
+        return "Those are the replies that were cut off."
+    return "Count the rows whose stop is 'eos'."
+
+
+@exercise("a number", is_number)
+def min_p_that_tames(
+    min_p: float, model: Model, question: Sequence[Message], score: Callable[[Run], bool]
+) -> Hint:
+    if not 0 <= min_p < 1:
+        return "min_p is a share of the best token's probability: give one from 0 to just under 1."
+    hot: dict[str, Any] = {"temperature": 3, "min_p": min_p, "max_tokens": 12}
+    rows = sweep(model, [question], seeds=range(4), score=score, progress=False, **hot)
+    if wrong := [row for row in rows if not row["score"]]:
+        return f"Seed {wrong[0]['seed']} gives {wrong[0]['text']!r}. Let fewer tokens through."
+    return None
