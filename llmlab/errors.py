@@ -1,5 +1,6 @@
 """The errors that input can cause. Each message names the cause and the next step."""
 
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,14 +67,20 @@ class LLMLabWarning(UserWarning):
     """The work goes on, but the result may not be what was meant."""
 
 
+_NOT_THE_USERS = ("llmlab", "contextlib", "functools")
 _gathered: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
 
 
-def warn(message: str, stacklevel: int = 1) -> None:
-    if (gathered := _gathered.get()) is None:
-        warnings.warn(message, LLMLabWarning, stacklevel=stacklevel + 1)
-    elif message not in gathered:
-        gathered.append(message)
+def warn(message: str) -> None:
+    """Every time, and from the user's own line. Python would show each only once a process."""
+    if (gathered := _gathered.get()) is not None:
+        gathered += [message] * (message not in gathered)
+        return
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _NOT_THE_USERS:
+        frame = frame.f_back
+    place = (frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__"))
+    warnings.warn_explicit(message, LLMLabWarning, *place)
 
 
 @contextmanager
@@ -85,3 +92,24 @@ def gathering_warnings() -> Iterator[list[str]]:
         yield gathered
     finally:
         _gathered.reset(before)
+
+
+class Notes(list[str]):
+    """The warnings about one file. They name it, and are kept for the runs that are made with it."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__()
+        self._location = location
+
+    def add(self, *messages: str) -> None:
+        for message in messages:
+            named = message if self._location in message else f"{self._location}: {message}"
+            if named not in self:
+                self.append(named)
+                warn(named)
+
+    @contextmanager
+    def taking_warnings(self) -> Iterator[None]:
+        with gathering_warnings() as messages:
+            yield
+        self.add(*messages)

@@ -4,8 +4,10 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -14,6 +16,7 @@ from llmlab.checks import check_type
 from llmlab.errors import FileError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+PARTIAL = ".llmlab-*.partial"
 
 
 def as_path(path: PathLike) -> Path:
@@ -60,21 +63,78 @@ def check_not_input(output: Path, inputs: Iterable[Path]) -> None:
             raise FileError(f"{output} is also the input. Choose another name for the output.")
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename at the end, so that a failure leaves it as it was."""
+def check_output(
+    path: Path, overwrite: bool, is_own_kind: Callable[[Path], bool] | None = None
+) -> None:
+    """Before any work: can `path` be written, with nothing lost that the user did not give up?"""
+    check_type("overwrite", overwrite, bool, "True or False")
     with reporting("write", path):
         if path.exists() and not path.is_file():
             raise FileError(f"Cannot write {path}: it is not a plain file. Name a file to create.")
-        partial = path.with_name(f".llmlab-{secrets.token_hex(6)}.partial")
+        if not path.parent.is_dir() or not os.access(path.parent, os.W_OK | os.X_OK):
+            raise FileError(
+                f"Cannot write {path}: {path.parent} is not a folder that can be written."
+            )
+        if overwrite or not os.path.lexists(path):
+            return
+        if is_own_kind and path.is_file() and (not path.stat().st_size or is_own_kind(path)):
+            return
+    kind = ", and is another kind of file" if is_own_kind else ""
+    raise FileError(
+        f"{path} is there already{kind}. Choose another name, or allow it to be replaced: "
+        "overwrite=True, or --force."
+    )
+
+
+@contextmanager
+def replacing(
+    path: Path,
+    overwrite: bool = True,
+    is_own_kind: Callable[[Path], bool] | None = None,
+    *,
+    private: bool = False,
+) -> Iterator[BinaryIO]:
+    """Write beside `path` and rename at the end, so that a failure leaves it as it was.
+
+    A file that is replaced keeps its mode. A new one that is `private` is for its owner alone.
+    """
+    check_output(path, overwrite, is_own_kind)
+    partial = path.with_name(PARTIAL.replace("*", secrets.token_hex(6)))
+    with reporting("write", path):
+        kept = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
+        mode = 0o600 if private or kept is not None else 0o666
         try:
-            with partial.open("xb") as file:
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                _lock(file)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
+            check_output(path, overwrite, is_own_kind)  # a file may have come in the meantime
+            if kept is not None:
+                partial.chmod(kept)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def sweep_partial_files(folder: Path) -> None:
+    """Remove what `replacing` left when its process was killed. A live one holds its lock."""
+    for path in folder.glob(PARTIAL):
+        with suppress(OSError):
+            with path.open("rb") as file:
+                _lock(file)
+            path.unlink()
+
+
+def _lock(file: BinaryIO) -> None:
+    if sys.platform != "win32":  # where an open file cannot be removed anyway
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some network file systems have no locks
+            if isinstance(error, BlockingIOError):
+                raise
 
 
 def without_secrets(source: str) -> str:
@@ -86,10 +146,14 @@ def without_secrets(source: str) -> str:
     )
 
 
-def starts_with(path: Path, magic: bytes) -> bool:
-    """False if there is no such file."""
+def first_bytes(path: Path, count: int) -> bytes:
+    """Nothing if there is no such file."""
     with reporting("read", path):
         if not path.is_file():
-            return False
+            return b""
         with path.open("rb") as file:
-            return file.read(len(magic)) == magic
+            return file.read(count)
+
+
+def starts_with(path: Path, magic: bytes) -> bool:
+    return first_bytes(path, len(magic)) == magic

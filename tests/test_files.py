@@ -30,7 +30,10 @@ def test_a_failed_write_leaves_the_original_and_no_litter(tmp_path, failure, see
 
 
 def test_a_missing_folder_is_named(tmp_path):
-    with pytest.raises(LLMLabError, match=r"nowhere.*No such"), replacing(tmp_path / "nowhere/x"):
+    with (
+        pytest.raises(LLMLabError, match=r"nowhere is not a folder"),
+        replacing(tmp_path / "nowhere/x"),
+    ):
         pass
 
 

@@ -8,8 +8,6 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-COMMIT = "a" * 40
-
 
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
@@ -19,13 +17,21 @@ class Handler(BaseHTTPRequestHandler):
         server, path = self.server, unquote(urlsplit(self.path).path)
         if path.startswith("/moved/"):
             return self.answer(302, b"", {"Location": path.removeprefix("/moved")})
+        if server.status:
+            return self.answer(server.status, b"{}", {})
         if path.startswith("/api/models/"):
             return self.answer(200, json.dumps(self.as_hub(path)).encode(), {})
-        file = server.folder / path.removeprefix(f"/org/repo/resolve/{COMMIT}").lstrip("/")
+        file = server.folder / re.sub("^/org/repo/resolve/[^/]*", "", path).lstrip("/")
+        file = (
+            server.folder / urlsplit(self.path).query.partition("=")[2] if path == "/get" else file
+        )
         if not file.is_file():
             return self.answer(404, b"Not found", {})
         data = file.read_bytes()
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Repo-Commit": COMMIT}
+        headers = {
+            "ETag": server.etag or f'"{hashlib.sha256(data).hexdigest()}"',
+            "X-Repo-Commit": server.commit,
+        }
         headers = headers if server.stamps else {}
         asked = server.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if not asked:
@@ -36,20 +42,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def as_hub(self, path):
         """Just enough of Hugging Face's API."""
-        folder = self.server.folder
-        files = {
-            str(f.relative_to(folder)): f.stat().st_size for f in folder.rglob("*") if f.is_file()
-        }
-        if "/tree/" not in path:
-            return {
-                "id": "org/repo",
-                "sha": COMMIT,
-                "siblings": [{"rfilename": name} for name in files],
-            }
-        return [
-            {"type": "file", "path": name, "size": size, "oid": "b" * 40}
-            for name, size in files.items()
-        ]
+        server, files = self.server, (f for f in self.server.folder.rglob("*") if f.is_file())
+        siblings = [{"rfilename": str(file.relative_to(server.folder))} for file in files]
+        commit = path.rpartition("/")[2] if re.search("/[0-9a-f]{40}$", path) else server.commit
+        return {"id": "org/repo", "sha": commit, "siblings": siblings}
 
     def answer(self, status, body, headers):
         self.send_response(status)
@@ -70,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
 def serving(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.folder, server.ranges, server.cut_after, server.sent = folder, True, None, 0
-        server.stamps = True
+        server.stamps, server.status, server.etag, server.commit = True, None, None, "a" * 40
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

@@ -72,7 +72,7 @@ def of_file(
         message = (
             f"The model takes only {most:,} tokens, so these are left out: {'; '.join(others)}."
         )
-        warn(message, stacklevel=2)
+        warn(message)
     theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
     yield from _beside(label, partial(LLMLab, path, kernels), "llama.cpp", theirs, fitting)
     yield _first_token(label, path, kernels, bool(theirs))
@@ -91,7 +91,7 @@ def _beside(
         try:
             engines += [stack.enter_context(Apart(theirs))] if theirs else []
         except (ValueError, OSError, BrokenExecutor) as error:
-            warn(f"{peer} is left out: {error!s:.200}", stacklevel=2)
+            warn(f"{peer} is left out: {error!s:.200}")
         results = {}
         for work in works:
             turns = [[_speed(engine, work) for engine in engines] for _ in range(TURNS)]

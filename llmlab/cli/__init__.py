@@ -3,9 +3,12 @@
 import argparse
 import importlib
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import version
 
 from llmlab.cli.terminal import tell
@@ -31,7 +34,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _leaving_tidily():
             warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
             return int(args.main(args) or 0)
     except LLMLabError as error:
@@ -43,6 +46,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader left, as `| head` does; Python must not flush again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+@contextmanager
+def _leaving_tidily() -> Iterator[None]:
+    """Unwind on SIGTERM and SIGHUP as on Ctrl-C, so that no half-written file is left."""
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [each for each in signal.Signals if is_main and each.name in ("SIGTERM", "SIGHUP")]
+    numbers = [each for each in numbers if signal.getsignal(each) == signal.SIG_DFL]  # not nohup
+    for number in numbers:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from llmlab.cli import options
 from llmlab.cli.terminal import show
 from llmlab.sources.conversion.converter import OUTTYPES, convert
 
@@ -12,7 +13,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outtype", type=str.lower, choices=OUTTYPES, default="f16", help="(default: f16)"
     )
+    options.add_force(parser)
 
 
 def main(args: argparse.Namespace) -> None:
-    show(str(convert(args.source, args.outfile, args.outtype, progress=True)))
+    show(str(convert(args.source, args.outfile, args.outtype, overwrite=args.force, progress=True)))

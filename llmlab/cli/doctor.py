@@ -9,7 +9,7 @@ from llmlab.doctor.examples import read_examples
 from llmlab.doctor.report import Report
 from llmlab.engine.run import Run
 from llmlab.errors import InputError
-from llmlab.files import as_path, check_not_input, read_text
+from llmlab.files import as_path, check_not_input, check_output, read_text
 from llmlab.stopping.strings import stop_strings
 from llmlab.templates.messages import json_values, read_conversation
 from llmlab.views.report import report_json
@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-c", "--ctx-size", type=int, metavar="N", help="the context that you serve with")
     add("--run", action="store_true", help="also generate a few short replies, and diagnose those")
     add("--fix", metavar="OUT", type=as_path, help="write a repaired copy")
-    add("--force", action="store_true", help="let --fix replace a file")
+    options.add_force(parser, "--fix")
     add("--strict", action="store_true", help="exit with 1 on a warning too")
     options.add_json(parser)
 
@@ -56,7 +56,9 @@ def main(args: argparse.Namespace) -> int:
     report = _diagnose(args)
     if not args.json:
         show(str(report))
-    repair = report.repair(args.fix, progress=not args.json) if args.fix else None
+    repair = (
+        report.repair(args.fix, overwrite=args.force, progress=not args.json) if args.fix else None
+    )
     if args.json:
         mended = repair and {"path": str(repair.path), "changes": repair.changes}
         after = {"repair": mended | report_json(repair.report)} if repair and mended else {}
@@ -76,8 +78,7 @@ def _check_output(args: argparse.Namespace) -> None:
     template = None if isinstance(args.template, str) else args.template
     inputs = (as_path(args.source or args.model), args.messages, args.examples, args.saved_run)
     check_not_input(args.fix, filter(None, (*inputs, template)))
-    if args.fix.is_file() and not args.force:
-        raise InputError(f"{args.fix} is there already. Choose another name, or add --force.")
+    check_output(args.fix, args.force)
 
 
 def _diagnose(args: argparse.Namespace) -> Report:

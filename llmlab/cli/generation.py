@@ -75,7 +75,7 @@ def _add_stopping(add: Callable[..., object]) -> None:
 def _add_context(add: Callable[..., object], n_ctx: int | None) -> None:
     add("-c", "--ctx-size", type=int, default=n_ctx, metavar="N",
         help=f"tokens for prompt and reply (default: {n_ctx or '4096 a slot'}; 0 is the model's most)")
-    add("--context-shift", action="store_true",
+    add("--context-shift", action=argparse.BooleanOptionalAction, default=False,
         help="when the context is full, forget its middle and go on")
     add("--keep", dest="n_keep", type=int, metavar="N",
         help="leading tokens that a shift keeps (default: 0; -1 is the whole prompt)")

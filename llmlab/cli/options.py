@@ -44,6 +44,10 @@ def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_force(parser: argparse.ArgumentParser, what: str = "the output") -> None:
+    parser.add_argument("--force", action="store_true", help=f"let {what} replace any file")
+
+
 def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--override-kv",
@@ -55,13 +59,13 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(args: argparse.Namespace) -> Model:
-    model = load(
+    return load(
         args.source or args.model,
+        template=args.template,
         overrides=overrides(args),
         kernels=args.kernels,
         memory_budget=args.memory_budget,
     )
-    return model if args.template is None else model.with_template(args.template)
 
 
 def add_template(parser: argparse.ArgumentParser, system: str = "a system message") -> None:

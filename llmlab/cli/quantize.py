@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--allow-requantize", action="store_true", help="accept weights that are already quantized"
     )
     options.add_overrides(parser)
+    options.add_force(parser)
 
 
 def main(args: argparse.Namespace) -> None:
@@ -27,6 +28,7 @@ def main(args: argparse.Namespace) -> None:
         args.type,
         overrides=options.overrides(args),
         allow_requantize=args.allow_requantize,
+        overwrite=args.force,
         progress=True,
     )
     for key, value in options.overrides(args).items():

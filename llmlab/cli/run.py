@@ -4,8 +4,10 @@ import argparse
 
 from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
+from llmlab.engine.run_file import is_run
+from llmlab.engine.slot_file import is_slot
 from llmlab.errors import InputError
-from llmlab.files import as_path, check_not_input
+from llmlab.files import as_path, check_not_input, check_output
 from llmlab.stopping.rules import StopKind
 from llmlab.views import words
 
@@ -20,15 +22,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--prompt-cache", type=as_path, metavar="FILE", help="keep the KV cache here between runs"
     )
     parser.add_argument("--save-run", type=as_path, metavar="FILE", help="write the run as JSON")
+    options.add_force(parser, "--save-run")
     generation.add_flags(parser)
 
 
 def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
     if args.save_run:
-        check_not_input(args.save_run, [as_path(args.file)] if args.file else [])
+        check_not_input(
+            args.save_run, [*model.file.paths, *[as_path(args.file or "")] * bool(args.file)]
+        )
+        check_output(args.save_run, args.force, is_run)
         if args.prompt_cache and args.prompt_cache.resolve() == args.save_run.resolve():
             raise InputError("--save-run and --prompt-cache need a file each.")
+    if args.prompt_cache:
+        check_output(args.prompt_cache, False, is_slot)
     context = generation.context(model, args)
     if args.prompt_cache and args.prompt_cache.exists():
         context.restore_slot(args.prompt_cache)
@@ -46,7 +54,7 @@ def main(args: argparse.Namespace) -> None:
     if run.stop.kind == StopKind.EOS and not run.text.strip() and not args.chat:
         tell("The model took the text as finished. To ask it a question, add --chat.")
     if args.save_run:
-        run.save(args.save_run)
+        run.save(args.save_run, overwrite=args.force)
     if args.prompt_cache:
         tell(words.cache_story(run.cache))
         if context.slots[0].ids:  # a context shift may have left nothing to reuse

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from llmlab.checks import check_count
-from llmlab.cli import generation, options
+from llmlab.cli import environment, generation, options
 from llmlab.cli.terminal import tell
 from llmlab.engine.traffic import Traffic
 from llmlab.errors import InputError, LLMLabError
 from llmlab.files import as_path, read_text, reporting
-from llmlab.server.launch import N_CTX, serve
+from llmlab.server.launch import KEY_VARIABLE, N_CTX, serve
 from llmlab.views.traffic import summary
 
 PAD = 256  # llama-server rounds a context up to a multiple of this
@@ -46,17 +46,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=int, metavar="N", help="for the fast kernels (default: one a core)")
     add("--cache-ram", choices=["0"], help="there is no cache but the slots")
     options.add_template(parser, system="raw text that goes before every prompt, evaluated once")
+    add("--allowed-hosts", metavar="LIST", help="other names by which a loopback server may be called")
     generation.add_flags(parser, n_ctx=None)
+    parser.set_defaults(**environment.defaults())
 # fmt: on
 
 
 def main(args: argparse.Namespace) -> None:
+    environment.warn_of_others()
     if (args.threads or 0) > 0:
         os.environ["NUMBA_NUM_THREADS"] = str(args.threads)
     model, variables = options.load_model(args), options.prompt_settings(args)
     if args.save_runs:
         with reporting("make", args.save_runs):
-            args.save_runs.mkdir(parents=True, exist_ok=True)
+            args.save_runs.mkdir(0o700, parents=True, exist_ok=True)
     slots = 4 if args.parallel is None else args.parallel
     names = ("host", "port", "queue", "alias", "can_modify_system_prompt", "template_stops")
     settings: dict[str, Any] = {name: getattr(args, name) for name in (*names, "cache_prompt")}
@@ -68,6 +71,7 @@ def main(args: argparse.Namespace) -> None:
         system_prompt=args.system_prompt and options.typed(args.system_prompt, args),
         api_key=_keys(args) or None,
         cors_origins=() if args.cors_origins is None else args.cors_origins.split(","),
+        allowed_hosts=() if args.allowed_hosts is None else args.allowed_hosts.split(","),
         parse_special=variables.pop("parse_special"),
         variables=variables,
         keep=1,
@@ -86,7 +90,8 @@ def _a_slot(args: argparse.Namespace) -> int:
 
 
 def _keys(args: argparse.Namespace) -> list[str]:
-    keys = [] if args.api_key is None else args.api_key.split(",")
+    given = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+    keys = [] if given is None else given.split(",")
     if args.api_key_file:
         lines = map(str.strip, read_text(args.api_key_file).splitlines())
         if not (listed := [line for line in lines if line and not line.startswith("#")]):

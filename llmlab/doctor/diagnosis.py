@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from llmlab.checks import check_count, check_type, some_of
+from llmlab.checks import check_count, check_type, one_or_many, some_of
 from llmlab.doctor.checklist import OF_A_MODEL, OF_A_RUN, OF_ANY_PROMPT, ranked, run_checks
 from llmlab.doctor.checks.messages import control_token_in_content
 from llmlab.doctor.checks.stop_strings import stop_string_hidden, stop_string_near_miss
@@ -22,6 +22,7 @@ from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
 from llmlab.engine.remote.record import RemoteRun
 from llmlab.engine.run import Run
 from llmlab.errors import InputError, gathering_warnings
+from llmlab.sources.conversion.beyond import NOT_CARRIED
 from llmlab.stopping.strings import stop_strings
 from llmlab.templates.messages import Message, as_messages
 from llmlab.templates.turns import PROBE
@@ -168,7 +169,9 @@ def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:
     if chat := prompt.chat:
         variables = {k: v for k, v in chat.variables.items() if k != "continue_final_message"}
         given = replace(given, messages=chat.messages, variables=variables)
-        is_the_files = not model.chosen_template and chat.template == model.template
+        is_the_files = not model.chosen_template and chat.template.source == model.templates.get(
+            "default"
+        )
         model = model if is_the_files else model.with_template(chat.template)
     return Exam(model, replace(given, prompt=prompt))
 
@@ -211,8 +214,11 @@ def _facts(exam: Exam) -> Iterator[str]:
             yield f"It ignores {role_key(role)}, since {id} is outside the vocabulary."
     if missing := sum(part.missing_bytes for part in exam.model.file.parts):
         yield f"The file is cut short by {missing:,} bytes, so it cannot be run. Download it again."
-    if (listed := exam.model.file.generation_stop_ids) is not None:
+    if (listed := exam.transformers_stop_ids) is not None:
         yield f"transformers stops on the ids {sorted(listed)}."
+    yield from one_or_many(exam.model.file.metadata.get(NOT_CARRIED, ()))
+    if exam.dropped:
+        yield f"llama.cpp drops {exam.dropped!r} from the prompt: the vocabulary cannot spell it."
     if exam.enders:
         yield f"The template ends a reply with {named(exam.enders[0])}."
     elif exam.turns and (after := exam.turns.after_reply.rstrip(" ")).strip():

@@ -10,11 +10,12 @@ from typing import Any
 
 from llmlab.cache.plan import common_prefix
 from llmlab.doctor.finding import Evidence
-from llmlab.doctor.markers import belongs_within_a_reply, markers_in
+from llmlab.doctor.markers import markers_in
 from llmlab.engine.model import TEMPLATE_KEY, Model
 from llmlab.engine.prompt import Prompt
 from llmlab.errors import LLMLabError, TemplateError, UnsupportedError
 from llmlab.gguf.values import Stored
+from llmlab.templates.markers import belongs_within_a_reply
 from llmlab.templates.messages import Message
 from llmlab.templates.rendered import Rendered, overlapping
 from llmlab.templates.template import Template
@@ -66,6 +67,9 @@ class Exam:
         self.model, self.given = model, given
         self.tokenizer, self.vocabulary = model.tokenizer, model.tokenizer.vocabulary
         self.notes: list[str] = []
+        self.dropped = ""  # the characters of the user's messages that the vocabulary lacks
+        habits = model.file.habits
+        self.transformers_stop_ids = habits.stop_ids if habits else None  # a GGUF has no such list
 
     def after(self, changes: Mapping[str, Any]) -> "Exam":
         """The same, on a header with these changes. A template that the user chose goes into it."""
@@ -98,7 +102,8 @@ class Exam:
     def trial(self) -> Trial:
         """Some templates are only for tools, or need a variable. Supply those, one at a time."""
         if self.source is None:
-            return Trial()
+            problem = self.model.template_problem
+            return Trial(TemplateError(problem) if problem else None)
         try:
             template = Template(self.source)
         except TemplateError as error:
@@ -137,12 +142,14 @@ class Exam:
     def served(self, messages: Sequence[Message], opens_reply: bool = True, **more: Any) -> Prompt:
         """As llama.cpp renders and tokenizes them."""
         variables = {**self.given.variables, **self.trial.supplied, "now": SOME_DAY, **more}
-        return self.model.prompt(messages, opens_reply, parse_special=True, **variables)
+        prompt = self.model.prompt(messages, opens_reply, parse_special=True, **variables)
+        self.dropped = prompt.dropped if messages is self.given.messages else self.dropped
+        return replace(prompt, dropped="")
 
     @cached_property
     def prompt(self) -> Prompt | None:
         """The user's, if they gave one or gave messages that render."""
-        if self.given.prompt or not self.given.messages or (self.source and not self.template):
+        if self.given.prompt or not self.given.messages or (self.trial.error and not self.template):
             return self.given.prompt
         try:
             return self.served(self.given.messages)

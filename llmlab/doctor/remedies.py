@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from llmlab.doctor.exam import Exam
-from llmlab.doctor.markers import fitting_formats, turn_markers
+from llmlab.doctor.markers import fitting_formats
 from llmlab.engine.model import TEMPLATE_KEY, Model
+from llmlab.templates.markers import turn_markers
 from llmlab.templates.named import named
 from llmlab.templates.turns import PROBE
 from llmlab.tokenizer.spellings import recognise

@@ -12,7 +12,7 @@ from llmlab.doctor.mending import mended
 from llmlab.engine.model import Model
 from llmlab.engine.run import Run
 from llmlab.errors import InputError, gathering_warnings
-from llmlab.files import PathLike, as_path
+from llmlab.files import PathLike, as_path, check_not_input, check_output
 from llmlab.phrases import count
 
 
@@ -55,14 +55,21 @@ class Report:
         facts = [*(run.why_stopped for run in self.runs), *self.notes]
         return "\n\n".join(["\n".join([self.summary, *facts]), *map(str, self.findings)])
 
-    def repair(self, path: PathLike, *, progress: bool = False) -> "Repair":
+    def repair(
+        self, path: PathLike, *, overwrite: bool = False, progress: bool = False
+    ) -> "Repair":
         """Write a copy with the faults mended that have one right answer, and diagnose that.
 
         It also keeps the template and the overrides that the model was loaded with. The tensors
         are copied byte for byte, and the original is not touched.
         """
+        if self._exam:
+            check_not_input(
+                as_path(path), [*self._exam.model.file.paths, *self._exam.model.file.made_from]
+            )
+        check_output(as_path(path), overwrite)
         model, changes = self._mended()
-        written = model.file.save(as_path(path), progress=progress).absolute()
+        written = model.file.save(path, overwrite=overwrite, progress=progress).absolute()
         copy = Model(gguf.read(written), model.kernels_name, model.memory_budget)
         return self._outcome(copy, changes, written)
 

@@ -1,17 +1,18 @@
 """From messages to a prompt: what llama.cpp does before and after the template."""
 
-import json
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from llmlab.engine.origins import spellings, tokens_with_origins, typed_by_user, warn_if_unsure
+from llmlab.engine.origins import check_not_forged, spellings, tokens_with_origins, typed_by_user
 from llmlab.engine.oversights import RENDER_OPTIONS, oversights
 from llmlab.engine.prompt import Chat, Prompt
-from llmlab.engine.template_stops import template_stops
+from llmlab.engine.template_stops import forging_markers, template_stops
 from llmlab.errors import InputError, gathering_warnings, warn
 from llmlab.templates.merged import unmerged
 from llmlab.templates.normalising import Messages, normalised, suited_content
 from llmlab.templates.rendered import Rendered
+from llmlab.tokenizer.tokenizer import described
 
 if TYPE_CHECKING:
     from llmlab.engine.model import Model
@@ -21,7 +22,7 @@ def make_prompt(model: "Model", chat: Chat) -> Prompt:
     with gathering_warnings() as notes:
         prompt = _prompt(model, chat)
     for note in notes:
-        warn(note, stacklevel=3)
+        warn(note)
     return replace(prompt, notes=tuple(notes))
 
 
@@ -29,23 +30,32 @@ def _prompt(model: "Model", chat: Chat) -> Prompt:
     tokenizer, template = model.tokenizer, chat.template
     messages = normalised([dict(message) for message in chat.messages], template)
     rendered = _render(model, chat, messages)
-    for oversight in oversights(chat, messages, rendered):
-        warn(oversight)
     if len(messages) < len(chat.messages):
         system = suited_content(chat.messages[0].get("content", ""), "messages[0]", template)
         rendered = unmerged(rendered, system, messages[0]["content"])
+    for oversight in oversights(chat, rendered):
+        warn(oversight)
     variables = {name: v for name, v in chat.variables.items() if name not in RENDER_OPTIONS}
-    tokens = tokens_with_origins(rendered, tokenizer, chat.parse_special)
-    if not chat.parse_special:
-        inputs = [messages, [v for name, v in variables.items() if not name.endswith("_token")]]
-        warn_if_unsure(tokens, rendered, json.dumps(inputs, ensure_ascii=False, default=str))
+    markers, dropped = forging_markers(template, tokenizer), list[str]()
+    guarded = frozenset() if chat.parse_special else markers
+    tokens = tokens_with_origins(rendered, tokenizer, guarded, dropped.append)
+    for character in dropped:
+        warn(f"The vocabulary cannot spell {described(character)}, so these tokens lack it.")
+
+    def render_with(change: Callable[[Any], Any]) -> Rendered:
+        inputs = {n: v if n.endswith("_token") else change(v) for n, v in chat.variables.items()}
+        with gathering_warnings():
+            return _render(model, replace(chat, variables=inputs), change(messages))
+
+    check_not_forged(tokens, rendered, guarded, tokenizer, render_with)
     return Prompt(
         text=rendered.text,
         tokens=tokens,
         chat=chat,
         model=model,
         spans=rendered.spans,
-        spellings=tuple(spellings(rendered, tokenizer, chat.parse_special)),
+        spellings=tuple(spellings(rendered, tokenizer, markers, chat.parse_special)),
+        dropped="".join(dropped),
         stops=template_stops(template, tokenizer, variables),
     )
 

@@ -14,7 +14,7 @@ from llmlab.engine.job import Job
 from llmlab.engine.log import Log
 from llmlab.engine.model import Model
 from llmlab.engine.pool import Pool
-from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
+from llmlab.engine.prompt import Prompt, PromptLike, as_prompt, check_whole
 from llmlab.engine.reply import Reply
 from llmlab.engine.request import make_request, settings_of
 from llmlab.engine.run import Run
@@ -24,7 +24,7 @@ from llmlab.engine.slot import Slot
 from llmlab.engine.slot_file import read_slot, write_slot
 from llmlab.engine.step import Step
 from llmlab.engine.stream import Stream
-from llmlab.errors import InputError
+from llmlab.errors import InputError, gathering_warnings, warn
 from llmlab.files import PathLike, as_path
 from llmlab.templates.messages import Message
 
@@ -101,7 +101,11 @@ class Context:
         """Answer `messages`. This is `complete` on what `model.prompt` makes of them."""
         if not messages:
             raise InputError("messages is empty, so there is nothing to answer.")
-        prompt = self.model.prompt(messages, tools=tools, variables=variables)
+        with gathering_warnings() as notes:
+            prompt = self.model.prompt(messages, tools=tools, variables=variables)
+        check_whole("The prompt", prompt.dropped)
+        for note in notes:
+            warn(note)
         return self.complete(prompt, **settings)
 
     def complete_many(self, prompts: Iterable[PromptLike], **settings: Any) -> list[Run]:
@@ -151,10 +155,17 @@ class Context:
 
         return self.scheduler.alone(look)
 
-    def save_slot(self, path: PathLike, slot: int | None = None) -> Path:
-        """Write a slot to a file: by default, the one that was used last."""
+    def save_slot(
+        self, path: PathLike, slot: int | None = None, *, overwrite: bool = False
+    ) -> Path:
+        """Write a slot to a file: by default, the one that was used last.
+
+        Without `overwrite`, it replaces nothing but another saved slot.
+        """
         file, newest = as_path(path), max(self.slots, key=lambda slot: slot.last_used)
-        self.scheduler.alone(lambda: write_slot(file, self.model, self._slot(slot, newest)))
+        self.scheduler.alone(
+            lambda: write_slot(file, self.model, self._slot(slot, newest), overwrite)
+        )
         return file
 
     def restore_slot(self, path: PathLike, slot: int | None = None) -> Slot:

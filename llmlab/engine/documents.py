@@ -38,10 +38,10 @@ def to_document(kind: str, version: int, record: Any) -> dict[str, Any]:
 def from_document(kind: str, version: int, hint: Any, document: Any) -> Any:
     if not isinstance(document, dict) or document.get("format") != kind:
         raise BadDocument(f"is not a saved {kind}.")
-    if document.get("version") != version:
+    if document.get("version") not in range(1, version + 1):  # so far, each only adds fields
         raise BadDocument(
             f"has format version {reprlib.repr(document.get('version'))}, and this llmlab reads "
-            f"version {version}. Upgrade llmlab."
+            f"up to version {version}. Upgrade llmlab."
         )
     try:
         return _Reader(document["tokens"]).read(hint, document["record"])
@@ -173,6 +173,7 @@ def _of(kind: Any, plain: Any) -> Any:
 
 @cache
 def _hints(record: Any) -> dict[str, Any]:
-    """The fields to save. A prompt's model is not one of them."""
+    """The fields to save."""
     hints = get_type_hints(record, localns={"Model": NoneType})
-    return {f.name: hints[f.name] for f in fields(record) if hints[f.name] is not NoneType}
+    saved = (each.name for each in fields(record) if each.metadata.get("saved", True))
+    return {name: hints[name] for name in saved}

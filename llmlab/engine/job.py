@@ -114,4 +114,6 @@ class Job:
             slot_lengths=tuple(len(slot.cache) for slot in pool.slots),
             seconds=self.seconds,
             prompt_seconds=self.prompt_seconds,
+            notes=tuple(dict.fromkeys([*pool.model.notes, *self.request.prompt.notes])),
+            is_made_here=True,
         )

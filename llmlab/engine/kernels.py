@@ -29,7 +29,7 @@ def find_kernels(name: str) -> Kernels:
     problem = f"numba does not work here ({type(error).__name__}: {error!s:.200}). {_ADVICE}"
     if name == "numba":
         raise UnsupportedError(problem) from error
-    warn(f"{problem} For now, numpy is used.", stacklevel=2)
+    warn(f"{problem} For now, numpy is used.")
     return NUMPY
 
 

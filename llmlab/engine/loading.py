@@ -5,8 +5,8 @@ from typing import Any
 
 from llmlab.checks import as_bytes, check_type
 from llmlab.engine.kernels import check_kernels
-from llmlab.engine.model import Model, fall_back
-from llmlab.errors import InputError, NotJinjaError, TemplateError
+from llmlab.engine.model import Model
+from llmlab.errors import InputError, gathering_warnings
 from llmlab.files import PathLike
 from llmlab.sources.locate import open_source
 from llmlab.templates.named import TemplateLike
@@ -36,14 +36,9 @@ def load(
         raise InputError(
             f'memory_budget is {budget:g} bytes. Give a unit, as in "4 GiB", or 0 for none.'
         )
-    model = Model(open_source(source).with_metadata(overrides or {}), kernels, budget)
+    with gathering_warnings() as warned:
+        model = Model(open_source(source).with_metadata(overrides or {}), kernels, budget)
+    model.notes.add(*warned)
     where = model.file.path.resolve() if model.file.path else source
     model.loaded_with = {"source": where, "overrides": dict(overrides or {})}
-    if template is None:
-        return model
-    try:
-        return model.with_template(template)
-    except TemplateError as error:
-        if isinstance(error, NotJinjaError):
-            raise
-        return model.with_template(fall_back(str(error)))
+    return model if template is None else model.with_template(template)

@@ -20,9 +20,9 @@ from llmlab.engine.geometry import Geometry, geometry
 from llmlab.engine.kernels import find_kernels
 from llmlab.engine.overview import name_of
 from llmlab.engine.passes import in_batches
-from llmlab.engine.prompt import Chat, Prompt, PromptLike, as_prompt
+from llmlab.engine.prompt import Chat, Prompt, PromptLike, as_prompt, check_whole
 from llmlab.engine.run import Run
-from llmlab.errors import InputError, LLMLabError, warn
+from llmlab.errors import InputError, Notes, TemplateError
 from llmlab.gguf import GGUFFile
 from llmlab.ops.kernels import NUMPY, Kernels
 from llmlab.sampling.defaults import model_defaults
@@ -37,21 +37,22 @@ from llmlab.transformer.keys import Keys
 from llmlab.transformer.sizes import KVSize, kv_size
 
 TEMPLATE_KEY = "tokenizer.chat_template"
+_CHOOSE = "To choose a template, use template= or --chat-template."
 
 
-def _parsed(source: str) -> Template:
-    try:
-        return Template(source.removeprefix("\ufeff"))
-    except LLMLabError as error:
-        return fall_back(str(error))
+class _Stages:
+    """The slow parts of a model, each built when it is first used. `with_template` shares them."""
 
+    def __init__(self, file: GGUFFile, memory_budget: float, notes: Notes) -> None:
+        self._file, self._memory_budget, self._notes = file, memory_budget, notes
 
-def fall_back(problem: str) -> Template:
-    advice = (
-        "ChatML is used instead, which may not suit it. Choose with template= or --chat-template."
-    )
-    warn(f"{problem} {advice}", stacklevel=4)
-    return named("chatml")
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._file.metadata, self._file.habits, self._notes)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(self._file, self._memory_budget)
 
 
 class Model:
@@ -70,7 +71,8 @@ class Model:
         )
         self.chosen_template: Template | None = None  # in place of the file's
         self.loaded_with: Mapping[str, Any] = {"source": file.location}  # the arguments of `load`
-        self._original = self  # which holds the tokenizer and the weights, after `with_template`
+        self.notes = Notes(file.location)  # what it has been warned of so far
+        self._stages = _Stages(file, self.memory_budget, self.notes)
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}>"
@@ -83,10 +85,10 @@ class Model:
         """The file's `general.name`, or else the file's own name."""
         return name_of(self.file)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
         """Text to ids and back, as llama.cpp does it."""
-        return Tokenizer(self.file.metadata) if self._original is self else self._original.tokenizer
+        return self._stages.tokenizer
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -96,7 +98,8 @@ class Model:
     @cached_property
     def sampling(self) -> Sampling:
         """The settings that a request starts from: llama-server's, or those that the file asks for."""
-        return model_defaults(self.file.metadata)
+        with self.notes.taking_warnings():
+            return model_defaults(self.file.metadata)
 
     @property
     def trained_length(self) -> int:
@@ -119,7 +122,7 @@ class Model:
 
     @property
     def template(self) -> Template:
-        """The chat template: the one asked for, or else the file's, or else ChatML."""
+        """The chat template: the one asked for, or else the file's. With none at all, ChatML."""
         return self.chosen_template or self._file_template
 
     def with_template(self, template: TemplateLike) -> "Model":
@@ -128,27 +131,38 @@ class Model:
         other.chosen_template = find_template(template, self.templates)
         return other
 
+    @property
+    def template_problem(self) -> str | None:
+        """Why the file's template cannot be read, if it has one that is not even text."""
+        if not isinstance(self.file.metadata.get(TEMPLATE_KEY, ""), str):
+            return f"{TEMPLATE_KEY} is not text."
+        return self.file.habits.template_problem if self.file.habits else None
+
     @cached_property
     def _file_template(self) -> Template:
-        source = self.templates.get("default") or self.templates.get("tool_use")
-        return _parsed(source) if source else fall_back("The file has no chat template.")
+        if self.template_problem:
+            raise TemplateError(f"The template cannot be read. {self.template_problem} {_CHOOSE}")
+        if source := self.templates.get("default") or self.templates.get("tool_use"):
+            return self._parsed(source)
+        self.notes.add(f"The file has no chat template, so ChatML is used. {_CHOOSE}")
+        return named("chatml")
 
     @cached_property
     def _tool_template(self) -> Template:
-        return (
-            _parsed(self.templates["tool_use"])
-            if "tool_use" in self.templates
-            else self._file_template
-        )
+        source = self.templates.get("tool_use")
+        return self._parsed(source) if source else self._file_template
 
-    @cached_property
+    def _parsed(self, source: str) -> Template:
+        try:
+            return Template(source.removeprefix("\ufeff"))
+        except TemplateError as error:
+            message = f"{self.file.location}: {str(error).rstrip('.')}. {_CHOOSE}"
+            raise type(error)(message, error.line) from None
+
+    @property
     def decoder(self) -> Decoder:
         """The network itself. The weights are mapped when this is first asked for."""
-        return (
-            Decoder(self.file, self.memory_budget)
-            if self._original is self
-            else self._original.decoder
-        )
+        return self._stages.decoder
 
     @property
     def kernels(self) -> Kernels:
@@ -242,6 +256,7 @@ class Model:
         `n_ctx` to match it on a model whose RoPE depends on that, as Phi-3's does.
         """
         prompt = as_prompt(self, prompt)
+        check_whole("prompt", prompt.dropped)
         self._check_length("prompt", len(prompt.tokens))
         if n_ctx is not None:
             check_count("n_ctx", n_ctx, low=len(prompt.tokens))

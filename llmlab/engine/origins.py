@@ -1,23 +1,29 @@
 """Tokenizing a rendered prompt so that tokens keep their origins, and user text stays text."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-from llmlab.errors import warn
+from llmlab.errors import TemplateError
 from llmlab.templates.rendered import Rendered, Span, overlapping
-from llmlab.tokenizer.token import HIDDEN, Token
+from llmlab.tokenizer.specials import Fragment
+from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 
 def tokens_with_origins(
-    rendered: Rendered, tokenizer: Tokenizer, parse_special: bool
+    rendered: Rendered,
+    tokenizer: Tokenizer,
+    guarded: Collection[int],
+    on_drop: Callable[[str], None],
 ) -> tuple[Token, ...]:
-    """Unless `parse_special` is set, a control token is read only where the template wrote it."""
+    """A token in `guarded` is read only where the template wrote it."""
 
-    def stays_text(start: int, end: int) -> bool:
-        return not parse_special and typed_by_user(rendered, start, end) is not None
+    def stays_text(found: Fragment) -> bool:
+        return found.id in guarded and typed_by_user(rendered, found.start, found.end) is not None
 
-    tokens = tokenizer.tokenize(rendered.text, stays_text=stays_text)
+    tokens = tokenizer.tokenize(rendered.text, stays_text=stays_text, on_drop=on_drop)
     return tuple(_with_origin(token, rendered) for token in tokens)
 
 
@@ -33,30 +39,75 @@ def typed_by_user(rendered: Rendered, start: int, end: int) -> Span | None:
 
 @dataclass(frozen=True)
 class Spelling:
-    """A place where the input spells a control token."""
+    """A place where the input spells a marker."""
 
     token: Token  # with its place in the prompt, and the path of the input
     is_read: bool  # as that token, as llama.cpp would; otherwise it stayed text
+    can_forge: bool = True  # a control token or a turn's marker, and not one like <think>
 
 
-def spellings(rendered: Rendered, tokenizer: Tokenizer, is_read: bool) -> Iterator[Spelling]:
-    for token in tokenizer.control_tokens_in(rendered.text):
-        if span := typed_by_user(rendered, token.start or 0, token.end or 0):
-            yield Spelling(replace(token, line=span.line, path=span.path), is_read)
+def spellings(
+    rendered: Rendered, tokenizer: Tokenizer, markers: Collection[int], parse_special: bool
+) -> Iterator[Spelling]:
+    """`markers` are those that can forge a turn."""
+    for token in tokenizer.special_tokens_in(rendered.text):
+        can_forge = token.id in markers
+        span = typed_by_user(rendered, *_core(token, rendered))
+        if span and (can_forge or re.fullmatch(r"\W.*\w.*\W", token.text)):
+            found = replace(token, line=span.line, path=span.path)
+            yield Spelling(found, parse_special or not can_forge, can_forge)
 
 
-def warn_if_unsure(tokens: tuple[Token, ...], rendered: Rendered, inputs: str) -> None:
-    """`inputs` is all the text that the template was given."""
-    for token in (token for token in tokens if token.type in HIDDEN and token.start is not None):
-        spans = overlapping(rendered.spans, token.start or 0, token.end or 0)
-        by_merging = typed_by_user(rendered, token.start or 0, token.end or 0)
-        if by_merging or (any(span.computed for span in spans) and token.text in inputs):
-            warn(
-                f"A message spells {token.text}, and llmlab cannot keep it apart from the template's "
-                "own text here. The model may read it as the control token.",
-                stacklevel=4,
-            )
-            return
+def check_not_forged(
+    tokens: tuple[Token, ...],
+    rendered: Rendered,
+    markers: Collection[int],
+    tokenizer: Tokenizer,
+    render_with: Callable[[Callable[[Any], Any]], Rendered],
+) -> None:
+    """Refuse a prompt in which a marker that was read may be the input's.
+
+    Where origins are unknown, `render_with(change)` renders it again from input that cannot spell
+    any marker. A marker that is still there then is the template's own.
+    """
+    read = [token for token in tokens if token.id in markers and token.start is not None]
+    places = [_core(token, rendered) for token in read]
+    forged = [t for t, at in zip(read, places, strict=True) if typed_by_user(rendered, *at)]
+    if not forged and any(s.computed for at in places for s in overlapping(rendered.spans, *at)):
+        spelled = [token.text for token in tokenizer.tokens(markers)]
+        own = tokenizer.special_tokens_in(render_with(_defuser(spelled)).text)
+        left = (token.id for token in own)  # each marker must be found in what is left of these
+        forged = [token for token in read if token.id not in left][:1]
+    if forged:
+        raise TemplateError(
+            f"The input may spell {forged[0].text}, and with this template llmlab cannot keep that "
+            "apart from the template's own markers, so it could forge a turn. Take it out, or let "
+            "it be read as in llama.cpp with parse_special=True.",
+            forged[0].line,
+        )
+
+
+def _defuser(spelled: list[str]) -> Callable[[Any], Any]:
+    """Blanks the marks that markers are made of, wherever they stand: a template may join them up."""
+    marks = set(re.sub(r"[\w\s]", "", "".join(spelled)))
+    wordy = [text for text in spelled if not marks.intersection(text)]
+    pattern = re.compile("|".join(map(re.escape, [*wordy, *marks])))
+
+    def defused(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {defused(key): defused(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(defused, value))
+        return pattern.sub("x", value) if isinstance(value, str) else value
+
+    return defused
+
+
+def _core(token: Token, rendered: Rendered) -> tuple[int, int]:
+    """A special token's own characters, without any white space that it swallowed."""
+    start, end = token.start or 0, token.end or 0
+    found = rendered.text.find(token.text, start, end)
+    return (start, end) if found < 0 else (found, found + len(token.text))
 
 
 def _with_origin(token: Token, rendered: Rendered) -> Token:

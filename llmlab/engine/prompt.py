@@ -13,6 +13,7 @@ from llmlab.templates.messages import Message
 from llmlab.templates.rendered import Span
 from llmlab.templates.template import Template
 from llmlab.tokenizer.token import Token
+from llmlab.tokenizer.tokenizer import described, warn_of_dropped
 
 if TYPE_CHECKING:
     from llmlab.engine.model import Model
@@ -37,13 +38,16 @@ class Prompt:
     text: str
     tokens: tuple[Token, ...] = field(repr=False)
     chat: Chat | None = field(default=None, repr=False)  # None for raw text or ids
-    model: "Model | None" = field(default=None, repr=False, compare=False)
+    model: "Model | None" = field(
+        default=None, repr=False, compare=False, metadata={"saved": False}
+    )
     spans: tuple[Span, ...] = field(default=(), repr=False)  # where each character came from
     spellings: tuple[Spelling, ...] = field(default=(), repr=False)
     stops: TemplateStops = field(default=TemplateStops(), repr=False)
     shared_prefix: str = field(default="", repr=False)  # what a context put at the start of `text`
     shared: int = field(default=0, repr=False)  # how many tokens that is, with any BOS
-    notes: tuple[str, ...] = field(default=(), repr=False)  # what making it was warned of
+    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)  # its warnings
+    dropped: str = field(default="", repr=False)  # characters that the vocabulary cannot spell
 
     @property
     def ids(self) -> list[int]:
@@ -72,8 +76,25 @@ PromptLike: TypeAlias = str | Iterable[int] | Prompt
 def as_prompt(model: "Model", given: PromptLike) -> Prompt:
     prompt = _tokenized(model, given)
     if not prompt.tokens:
+        check_whole("prompt", prompt.dropped)
         raise InputError("prompt is empty. The model needs at least one token to go on from.")
     return prompt
+
+
+def check_whole(name: str, dropped: Iterable[str]) -> None:
+    """llama.cpp would go on without such characters, and so answer another prompt."""
+    if characters := list(dropped):
+        raise InputError(
+            f"{name} has {described(characters[0])}, which this vocabulary cannot spell. "
+            "Take it out, or write it another way."
+        )
+
+
+def as_llama_cpp_reads(prompt: Prompt) -> Prompt:
+    """Let it run without the characters that the vocabulary lacks, and say so."""
+    for character in prompt.dropped:
+        warn_of_dropped(character)
+    return replace(prompt, dropped="")
 
 
 def _tokenized(model: "Model", prompt: PromptLike) -> Prompt:
@@ -89,7 +110,9 @@ def _tokenized(model: "Model", prompt: PromptLike) -> Prompt:
         return replace(prompt, model=model)
     if isinstance(prompt, str):
         check_text("prompt", prompt)
-        return Prompt(prompt, tuple(tokenizer.tokenize(prompt)), model=model)
+        dropped: list[str] = []
+        tokens = tokenizer.tokenize(prompt, on_drop=dropped.append)
+        return Prompt(prompt, tuple(tokens), model=model, dropped="".join(dropped))
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
         raise InputError("prompt is a list of messages. Pass model.prompt(messages) instead.")
     ids = tokenizer.check_ids(prompt, "prompt")

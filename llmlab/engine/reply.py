@@ -50,8 +50,9 @@ class Reply:
     def trace(self, logits: Floats, negative_logits: Floats | None = None) -> SamplerTrace:
         """What the samplers make of the next token's logits, [vocabulary]."""
         request = self.request
+        states = self.steps[-1].states if self.steps else {}
         scene = Scene(
-            tuple(self.ids), self._tokenizer, request.rules.ids, negative_logits, self._mu
+            tuple(self.ids), self._tokenizer, request.rules.ids, negative_logits, self._mu, states
         )
         return run_chain(request.sampling, logits, scene)
 
@@ -65,7 +66,7 @@ class Reply:
         self._is_whole = False
         text = self._watcher.push(choice.token.id, choice.token.printed)
         forced, held = self._force is not None, self._watcher.held
-        step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced)
+        step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced, trace.states)
         self._force = None
         self.steps.append(step)
         self._follow(step)

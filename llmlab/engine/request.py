@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from llmlab.cache.window import Window, plan_window
 from llmlab.checks import check_count, check_names, check_type, one_or_many
-from llmlab.engine.prompt import Prompt
+from llmlab.engine.prompt import Prompt, check_whole
 from llmlab.engine.template_stops import TemplateStops
 from llmlab.errors import InputError, LongPromptError, UnsupportedError
 from llmlab.sampling.bias import by_id
@@ -51,6 +52,7 @@ def make_request(
     if "n_predict" in settings:
         raise InputError("There is no setting 'n_predict'. Here it is called max_tokens.")
     check_names("setting", settings, [*SETTINGS, *DEFAULTS])
+    check_whole("The prompt", prompt.dropped)
     own = {name: settings.get(name, default) for name, default in DEFAULTS.items()}
     for name in ("template_stops", "cache_prompt", "context_shift"):
         check_type(name, own[name], bool, "True or False")
@@ -83,7 +85,8 @@ def _sampling(model: "Model", base: Sampling | None, settings: Mapping[str, Any]
     check_type("sampling", base, Sampling | None, "an llmlab.Sampling")
     changes = {name: value for name, value in settings.items() if name in SETTINGS}
     sampling = replace(base or model.sampling, **changes).seeded()
-    by_id(sampling.logit_bias, model.tokenizer, len(model.tokenizer))  # refuses an unknown id
+    if sampling.logit_bias:
+        by_id(sampling.logit_bias, model.tokenizer, len(model.tokenizer))  # refuses an unknown id
     return sampling
 
 
@@ -91,7 +94,8 @@ def _negative_ids(tokenizer: Tokenizer, sampling: Sampling) -> tuple[int, ...]:
     if sampling.cfg_scale == 1:
         return ()
     given = sampling.cfg_negative_prompt
-    ids = tokenizer.encode(given) if isinstance(given, str) else given
+    refuse = partial(check_whole, "cfg_negative_prompt")
+    ids = tokenizer.encode(given, on_drop=refuse) if isinstance(given, str) else given
     if not ids:
         raise InputError("cfg_scale is set, so cfg_negative_prompt needs at least one token.")
     return tuple(tokenizer.check_ids(ids, "cfg_negative_prompt"))

@@ -1,5 +1,6 @@
 """The record of one request, from its prompt to the reason that it stopped."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -7,19 +8,18 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.cache.kv import KVCache
 from llmlab.cache.window import Shift
 from llmlab.checks import check_count
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.ending import why_stopped
-from llmlab.engine.lane import Lane
+from llmlab.engine.identity import fingerprint
 from llmlab.engine.prompt import Prompt, as_prompt
-from llmlab.engine.reply import Reply
+from llmlab.engine.replaying import replay
 from llmlab.engine.request import Request
-from llmlab.engine.run_file import read_run, write_run
+from llmlab.engine.run_file import is_run, read_run, write_run
 from llmlab.engine.step import Step
-from llmlab.errors import InputError, warn
-from llmlab.files import PathLike, as_path, check_not_input
+from llmlab.errors import FileError, InputError, warn
+from llmlab.files import PathLike, as_path, check_not_input, check_output
 from llmlab.sampling.settings import Sampling
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.stopping.rules import Stop
@@ -44,6 +44,10 @@ class Run:
     prompt_seconds: float = field(repr=False, compare=False)  # the part that went on the prompt
     request: Request = field(repr=False)
     steps: tuple[Step, ...] = field(repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)  # its warnings
+    # Of the model's weights. It is slow to work out, so a run gets it only on being saved.
+    fingerprint: str | None = field(default=None, repr=False, compare=False)
+    is_made_here: bool = field(default=False, repr=False, compare=False, metadata={"saved": False})
 
     def __post_init__(self) -> None:
         if self.stop.step != (len(self.steps) - 1 if self.steps else None):
@@ -86,18 +90,14 @@ class Run:
         return Stopping(self)
 
     def trace(self, step: int = 0) -> SamplerTrace:
-        """What the samplers did at `step`, on the whole vocabulary. This runs the model again."""
+        """What the samplers did at `step`, on the whole vocabulary. This runs the model again.
+
+        It raises rather than show a step that differs from the one on record.
+        """
         if not self.steps:
             raise InputError("This run has no steps, so no sampler ran.")
         check_count("step", step, low=-len(self.steps), high=len(self.steps) - 1)
-        model, request = self.require_model(), self.request
-        reply = Reply(request, model.tokenizer, self.steps[:step])
-
-        def logits_after(ids: list[int]) -> Floats:
-            cache = KVCache(model.decoder.config.cache_shape, request.n_ctx, self.cache_type)
-            return Lane(model, cache, request.window).read_alone(ids)
-
-        return reply.trace(*map(logits_after, reply.sequences))
+        return replay(self, step)
 
     def require_model(self) -> "Model":
         """The model, or an error that says how to get it."""
@@ -106,13 +106,30 @@ class Run:
                 f"This needs the model, {self.model_name}, and the run was opened without it. "
                 "Use llmlab.Run.load(path, model). What it recorded is in run.steps."
             )
-        return self.prompt.model
+        self._check_same(model := self.prompt.model)
+        if (self.kernels == "rounded") != (model.kernels_name == "rounded"):
+            raise InputError(f"This run was made with kernels={self.kernels!r}. Load the model so.")
+        return model
 
-    def save(self, path: PathLike) -> Path:
-        """Write it as JSON, which `Run.load` opens without the model."""
-        path = as_path(path)
-        check_not_input(path, self.prompt.model.file.made_from if self.prompt.model else [])
-        write_run(path, self)
+    def _check_same(self, model: "Model") -> None:
+        if self.fingerprint not in (None, self.fingerprint and fingerprint(model.file)):
+            raise InputError(
+                f"This run was made with another model: {self.model_name!r:.80}, whose weights or "
+                "overrides differ from this one's. Load that file, or open the run without a model."
+            )
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write it as JSON, which `Run.load` opens without the model.
+
+        Without `overwrite`, it replaces nothing but another saved run.
+        """
+        path, model, saved = as_path(path), self.prompt.model, self
+        check_not_input(path, [*model.file.paths, *model.file.made_from] if model else [])
+        check_output(path, overwrite, is_run)
+        if model and self.fingerprint is None and self.is_made_here:
+            with suppress(FileError):  # the record is worth saving even if its model has gone
+                saved = replace(self, fingerprint=fingerprint(model.file))
+        write_run(path, saved, overwrite)
         return path
 
     @classmethod
@@ -125,9 +142,10 @@ class Run:
             return run
         if not hasattr(model, "tokenizer"):
             raise InputError(f"model must be what llmlab.load() gives, not {type(model).__name__}.")
-        if model.name != run.model_name and type(run) is Run:  # a server has its own name for it
-            message = f"This run was made with {run.model_name!r}, and not with {model.name!r}."
-            warn(message, stacklevel=2)
+        if not model.file.is_remote:  # whose weights are not fetched until they are needed
+            run._check_same(model)
+        if model.name != run.model_name and type(run) is Run and not run.fingerprint:
+            warn(f"This run was made with {run.model_name!r}, and not with {model.name!r}.")
         prompt = as_prompt(model, run.prompt) if run.prompt.tokens else run.prompt
         return replace(run, request=replace(run.request, prompt=prompt))
 

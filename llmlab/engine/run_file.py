@@ -1,28 +1,31 @@
 """A run as a JSON file."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmlab.engine.documents import BadDocument, from_document, to_document
 from llmlab.errors import FileError
-from llmlab.files import read_json_object, replacing, reporting, starts_with
+from llmlab.files import first_bytes, read_json_object, replacing, reporting, starts_with
 from llmlab.gguf.values import MAGIC
 
 if TYPE_CHECKING:
     from llmlab.engine.run import Run
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**30
 
 
-def write_run(path: Path, run: "Run") -> None:
-    if starts_with(path, MAGIC):
-        raise FileError(f"{path} is a GGUF file. Choose another name for the run.")
+def is_run(path: Path) -> bool:
+    return bool(re.match(rb'\s*{\s*"format"\s*:\s*"llmlab (remote )?run"', first_bytes(path, 200)))
+
+
+def write_run(path: Path, run: "Run", overwrite: bool) -> None:
     data = json.dumps(to_document(run.FORMAT, VERSION, run), separators=(",", ":")).encode()
     _check_size(path, len(data))
-    with replacing(path) as file:
+    with replacing(path, overwrite, is_run, private=True) as file:
         file.write(data)
 
 

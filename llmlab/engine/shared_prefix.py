@@ -7,7 +7,7 @@ from llmlab.cache.kv import KVCache
 from llmlab.checks import check_text
 from llmlab.engine.lane import Lane
 from llmlab.engine.model import Model
-from llmlab.engine.prompt import Prompt
+from llmlab.engine.prompt import Prompt, check_whole
 from llmlab.errors import InputError
 from llmlab.templates.rendered import Span
 from llmlab.tokenizer.token import Token
@@ -44,7 +44,8 @@ class SharedPrefix:
 def evaluate_prefix(model: Model, text: str, cache: KVCache) -> SharedPrefix:
     check_text("shared_prefix", text)
     tokenizer = model.tokenizer
-    own = [replace(token, path=PATH) for token in tokenizer.tokenize(text, add_special=False)]
+    plain = tokenizer.tokenize(text, False, on_drop=lambda c: check_whole("shared_prefix", c))
+    own = [replace(token, path=PATH) for token in plain]
     tokens = (*tokenizer.tokens(tokenizer.added_bos), *own)
     if len(tokens) > cache.limit - 2:
         raise InputError(

@@ -1,12 +1,10 @@
 """A slot as a file. It is GGUF: a tensor for each layer's keys and values, and the rest as metadata."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,36 +14,36 @@ from llmlab.cache.kv import KVCache
 from llmlab.cache.storage import split_type
 from llmlab.engine.causes import Cached
 from llmlab.engine.documents import BadDocument, from_document, to_document
+from llmlab.engine.identity import checksum, fingerprint
 from llmlab.engine.model import Model
 from llmlab.engine.slot import Slot
 from llmlab.errors import FileError, InputError
-from llmlab.files import check_not_input, starts_with
+from llmlab.files import check_not_input, check_output, replacing, starts_with
 from llmlab.gguf.reader import read_part
 from llmlab.gguf.values import MAGIC
+from llmlab.gguf.writer import write_to
 from llmlab.quant.table import find_format
 
-FORMAT, VERSION = "llmlab slot", 1
+FORMAT, VERSION = "llmlab slot", 2
 KEY = "llmlab.slot."
 
-_fingerprints: WeakKeyDictionary[gguf.GGUFFile, str] = WeakKeyDictionary()
 
-
-def write_slot(path: Path, model: Model, slot: Slot) -> None:
+def write_slot(path: Path, model: Model, slot: Slot, overwrite: bool) -> None:
     if not slot.ids:
         raise InputError(
             f"Slot {slot.number} holds nothing that could be reused, so it is not saved."
         )
-    check_not_input(path, model.file.made_from)
-    if starts_with(path, MAGIC) and read_part(path).header.stored.get("general.type") != FORMAT:
-        raise FileError(f"{path} is a GGUF file, and not a saved slot. Choose another name.")
+    check_not_input(path, [*model.file.paths, *model.file.made_from])
+    check_output(path, overwrite, is_slot)
     stored, contents = slot.cache.stored(), json.dumps(to_document(FORMAT, VERSION, slot.cached))
     keys = {
         "version": VERSION,
         "model_name": model.name,
         "model_fingerprint": fingerprint(model.file),
+        "rounded": model.kernels_name == "rounded",
         "cache_type": slot.cache.type,
         "long_rope": _has_long_rope(model, slot.cache),
-        "checksum": _checksum(contents, stored),
+        "checksum": checksum(contents, stored),
         "contents": contents,
     }
     tensors = [
@@ -56,7 +54,8 @@ def write_slot(path: Path, model: Model, slot: Slot) -> None:
         if width
     ]
     metadata = {"general.type": FORMAT} | {KEY + name: value for name, value in keys.items()}
-    gguf.write(path, metadata, tensors)
+    with replacing(path, overwrite, is_slot, private=True) as file:
+        write_to(file, metadata, tensors)
 
 
 def read_slot(path: Path, model: Model, cache: KVCache) -> tuple[Cached, list[Bytes]]:
@@ -68,7 +67,7 @@ def read_slot(path: Path, model: Model, cache: KVCache) -> tuple[Cached, list[By
     try:
         _check_suits(keys, model, cache)
         contents, rows = keys.get("contents"), _rows(file, cache)
-        if not isinstance(contents, str) or keys.get("checksum") != _checksum(contents, rows):
+        if not isinstance(contents, str) or keys.get("checksum") != checksum(contents, rows):
             raise BadDocument("is damaged: it does not match its checksum. Save it again.")
         cached: Cached = from_document(FORMAT, VERSION, Cached, json.loads(contents))
         if cached.exact >= cache.limit:
@@ -80,32 +79,24 @@ def read_slot(path: Path, model: Model, cache: KVCache) -> tuple[Cached, list[By
     return cached, [row if row.size else np.empty((cached.exact, 0), np.uint8) for row in rows]
 
 
-def fingerprint(file: gguf.GGUFFile) -> str:
-    """A hash of all that keys and values depend on: every weight, and the architecture's settings.
-
-    A fine-tune has its base's name and shape, so nothing less would do. Saved files depend on this.
-    """
-    if file not in _fingerprints:
-        architecture = file.metadata["general.architecture"]
-        settings = {k: v for k, v in file.metadata.items() if k.startswith(f"{architecture}.")}
-        tensors = [file.tensors[name] for name in sorted(file.tensors)]
-        described = json.dumps([settings, [(t.name, t.type_id) for t in tensors]], sort_keys=True)
-        _fingerprints[file] = _checksum(described, (tensor.read() for tensor in tensors))
-    return _fingerprints[file]
-
-
 def _check_suits(keys: dict[str, Any], model: Model, cache: KVCache) -> None:
     if keys.get("general.type") != FORMAT:
         raise BadDocument("is not a saved slot. Those come from context.save_slot.")
-    if keys.get("version") != VERSION:
+    if keys.get("version") not in (1, VERSION):
         raise BadDocument(
-            f"has format version {keys.get('version')}, and this llmlab reads version {VERSION}. "
+            f"has format version {keys.get('version')}, and this llmlab reads up to version {VERSION}. "
             "Upgrade llmlab."
         )
     if keys.get("model_fingerprint") != fingerprint(model.file):
         raise BadDocument(
             f"was saved from another model: {keys.get('model_name')!r:.80}, whose weights or "
             "settings differ from this one's. Open that file, or evaluate the prompt again."
+        )
+    is_rounded = model.kernels_name == "rounded"
+    if keys.get("rounded", is_rounded) != is_rounded:  # version 1 does not say
+        raise BadDocument(
+            f"was saved {'without' if is_rounded else 'with'} kernels='rounded', which give other "
+            "keys and values. Load the model in the same way, or evaluate the prompt again."
         )
     if keys.get("cache_type") != cache.type:
         raise BadDocument(
@@ -138,8 +129,5 @@ def _rows(file: gguf.GGUFFile, cache: KVCache) -> list[Bytes]:
     return [file.tensors[n].blocks if n in file.tensors else nothing for n, *_ in _layout(cache)]
 
 
-def _checksum(text: str, arrays: Iterable[Bytes]) -> str:
-    digest = hashlib.sha256(text.encode(errors="surrogateescape"))
-    for array in arrays:
-        digest.update(array.ravel().data)
-    return digest.hexdigest()
+def is_slot(path: Path) -> bool:
+    return starts_with(path, MAGIC) and read_part(path).header.stored.get("general.type") == FORMAT

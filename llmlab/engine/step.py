@@ -1,10 +1,10 @@
 """The record of one generated token. It keeps a summary of the logits, never all of them."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import takewhile
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -73,6 +73,10 @@ class Step:
     samplers: tuple[StageSummary, ...] = field(repr=False)
     stops: tuple[StopToken, ...] = field(repr=False)  # likeliest first, and at most 20
     forced: bool = False  # picked by the user, not drawn
+    # What the user's own samplers remembered after it.
+    states: Mapping[Any, Any] = field(
+        default_factory=dict, repr=False, compare=False, metadata={"saved": False}
+    )
 
     @property
     def token(self) -> Token:
@@ -117,13 +121,15 @@ class Step:
 
     def pushed_down_by(self, choice: Choice) -> str | None:
         """Of the stages that a token survived, the one that cut its share most, if any did."""
-        share, falls = choice.probability, {}
+        culprit, worst, before = None, 0.99, choice.probability  # a fall of under 1% is no push
         for stage in takewhile(lambda stage: stage.name != choice.removed_by, self.samplers):
-            top = dict(stage.top)  # a token that is not among these has less than the last
-            if (after := top.get(choice.token, min(top.values(), default=1))) < 0.99 * share:
-                falls[after / share] = stage.name
-            share = top.get(choice.token, 0.0)
-        return falls[min(falls)] if falls else None
+            shares = dict(stage.top)
+            after = shares.get(choice.token, min(shares.values(), default=1))  # or less than that
+            # Temperature lowers every token but the leaders, and never changes their order.
+            if stage.name != "temperature" and after < worst * before:
+                culprit, worst = stage.name, after / before
+            before = shares.get(choice.token, 0.0)
+        return culprit
 
 
 def describe_choices(trace: SamplerTrace, ids: Sequence[int], tokens: Tokens) -> list[Choice]:

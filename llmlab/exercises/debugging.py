@@ -37,7 +37,11 @@ def settings_that_let_it_stop(settings: dict[str, Any], model: Model) -> Hint:
     ]:
         return f"The doctor finds {faults[0].code}. {faults[0].fix}"
     if run.stop.kind != "eos" and greedy.stop.kind == "eos":
-        return f"{run.why_stopped} A random draw may miss the end token: try a lower temperature."
+        is_drawn = (
+            run.stop.kind == "limit" and run.length > greedy.length and run.sampling.temperature
+        )
+        advice = "Try a lower temperature." if is_drawn else "Let it reach its end token."
+        return f"{run.why_stopped} {advice}"
     return None
 
 

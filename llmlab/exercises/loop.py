@@ -93,8 +93,11 @@ def penguin_bias(bias: dict[Any, Any], model: Model, prompt: str) -> Hint:
         return "That bans a token. Push the penguin up instead."
     if said == " penguin":
         return None
-    if {" penguin", *model.tokenizer.encode(" penguin", add_special=False)} & bias.keys():
-        return f"It says {said!r}. Push harder."
+    if pushed := {" penguin", *model.tokenizer.encode(" penguin", add_special=False)} & bias.keys():
+        advice = (
+            "Push harder." if bias[pushed.pop()] > 0 else "Only a positive bias raises a token."
+        )
+        return f"It says {said!r}. {advice}"
     return f"It says {said!r}. The token to push is ' penguin', with its space."
 
 
@@ -114,4 +117,4 @@ def stop_despite_penalty(cure: dict[str, Any], model: Model) -> Hint:
         return None
     if run.stop.kind == "eos" and "Paris." not in run.text:
         return f"It gives {run.text!r}, so it now stops too soon."
-    return f"It gives {run.text!r}. The end token is still losing 2 from its logit."
+    return f"It gives {run.text!r}. The end token is still held down. What would raise it?"

@@ -32,6 +32,8 @@ def one_outlier(spoilt: Sequence[float], tensor: Tensor) -> Hint:
     changed = int(np.sum(block != tensor.dequantize().ravel()[:32]))
     if changed != 1:
         return f"Change one weight. This has {count(changed, 'weight')} changed."
+    if np.abs(block).max() > 8 * np.finfo(np.float16).max.item():
+        return "That is so large that its scale does not fit in 16 bits. Far less will do."
     if (left := np.count_nonzero(dequantize(quantize(block, "Q4_0"), "Q4_0"))) != 1:
         return f"{left} weights are still not zero. What sets the size of a step?"
     return None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from llmlab.engine.remote.record import RemoteRun
 from llmlab.engine.request import DEFAULTS
 from llmlab.engine.run import Run
 from llmlab.errors import InputError, LLMLabError, gathering_warnings, warn
+from llmlab.experiments.fairness import unlike_things
 from llmlab.experiments.recipe import Recipe
 from llmlab.files import PathLike
 from llmlab.progress import Progress
@@ -77,6 +78,7 @@ class Cell:
     n_ctx: int
     score: Score | None
     columns: Sequence[str]  # which a score must not replace
+    compares_formats: bool
 
 
 def sweep(
@@ -114,12 +116,13 @@ def sweep(
         _formats(formats),
         _conversations(conversations),
         choices,
-        one_or_many(seeds),
+        list(islice(seeds, MAX_CELLS + 1)),
     ]
     _check_size(axes)
     if executor is None:
         recipe.opened = recipe.opened or recipe.follow()  # so that a missing file is one error
     rows, cells = Sweep(), []
+    compares_formats = [template for _, template in axes[0]] != [None]
     for (format, template), (name, conversation), choice, seed in product(*axes):
         own = {"max_tokens": 128, **fixed, **choice, "seed": seed}
         labels = {
@@ -129,15 +132,18 @@ def sweep(
         }
         row = labels | {"seed": seed} | dict.fromkeys([*RESULTS, *SOURCES])
         others = ", ".join(f"{n}={_label(own[n])!s}" for n in own if n not in (*varied, "seed"))
+        taken = [column for column in row if column not in (*SOURCES, "prompt")]
         rows.append(row | {"error": "It was not run.", "settings": others})
-        cells.append(Cell(recipe, template, conversation, own, n_ctx, score, tuple(row)))
+        cells.append(
+            Cell(recipe, template, conversation, own, n_ctx, score, taken, compares_formats)
+        )
     results = _in_parallel(cells, executor) if executor else _in_turn(cells)
     try:
         for index, result in Progress("Sweep", len(cells), "cells", progress).over(results):
             rows[index] |= {"error": None} | result
     except KeyboardInterrupt:
         results.close()
-        warn("The sweep was interrupted. The cells that had not run say so, as their error.", 2)
+        warn("The sweep was interrupted. The cells that had not run say so, as their error.")
     return as_rows(rows) or rows
 
 
@@ -167,11 +173,13 @@ def _run(cell: Cell, engine: Model | Remote, messages: Any) -> Run:
         return engine.chat(messages, **cell.settings)
     if model is None:
         raise InputError("A format needs the model's header. Use llmlab.connect(url, model).")
-    model = model if cell.template is None else model.with_template(cell.template)
+    chosen = model if cell.template is None else model.with_template(cell.template)
     settings = dict(cell.settings)
     tools, variables = settings.pop("tools", None), settings.pop("variables", None)
-    prompt = model.prompt(messages, tools=tools, variables=variables)
-    context = engine if isinstance(engine, Remote) else Context(model, cell.n_ctx)
+    prompt = chosen.prompt(messages, tools=tools, variables=variables)
+    for remark in unlike_things(prompt, model) if cell.compares_formats else ():
+        warn(remark)
+    context = engine if isinstance(engine, Remote) else Context(chosen, cell.n_ctx)
     return context.complete(prompt, **settings)
 
 
@@ -218,7 +226,10 @@ def _in_words(error: Exception) -> str:
 
 def _choices(settings: Any) -> list[Mapping[str, Any]]:
     if isinstance(settings, Mapping):
-        values = [[v] if isinstance(v, Mapping) else one_or_many(v) for v in settings.values()]
+        values = [
+            [v] if isinstance(v, Mapping) else v if isinstance(v, range) else one_or_many(v)
+            for v in settings.values()
+        ]
         _check_size(values)
         return [dict(zip(settings, each, strict=True)) for each in product(*values)]
     choices = one_or_many(settings)
@@ -255,4 +266,7 @@ def _label(value: object) -> object:
 
 def _check_size(axes: Sequence[Sequence[object]]) -> None:
     if not 0 < (size := math.prod(map(len, axes))) <= MAX_CELLS:
-        raise InputError(f"The grid has {size:,} cells, and it must have from 1 to {MAX_CELLS:,}.")
+        least = "at least " * any(len(axis) > MAX_CELLS for axis in axes)
+        raise InputError(
+            f"The grid has {least}{size:,} cells, and it must have from 1 to {MAX_CELLS:,}."
+        )

@@ -1,7 +1,7 @@
 """Which format was a model trained on? It expects that one's markers and good replies, and then stops."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,17 +12,18 @@ from llmlab.checks import check_type, one_or_many
 from llmlab.engine.model import Model
 from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import Prompt
-from llmlab.errors import InputError, TemplateError
+from llmlab.errors import InputError, NotJinjaError, TemplateError
 from llmlab.ops.activations import log_softmax
 from llmlab.progress import Progress
 from llmlab.stopping.rules import StopRules, Watcher
 from llmlab.templates.messages import Message, as_messages
 from llmlab.templates.named import FORMATS, TemplateLike
 
-# Some formats supply a system text of their own, which would be a head start. So all get this one.
+# Some formats supply a system text of their own, which would be a head start. So a conversation
+# that has none gets this one.
 _SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
 REFERENCES = [
-    [_SYSTEM, {"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     for question, answer in (
         ("What is the capital of Japan?", "The capital of Japan is Tokyo."),
         ("How many legs does a spider have?", "A spider has eight legs."),
@@ -42,7 +43,7 @@ class TemplateScore:
     logprob: float  # of the whole reference reply
     stop_probability: float  # right after it
     overhead: float  # tokens that the template adds to the messages' own
-    frame_logprob: float  # of the template's own tokens before the reply
+    frame_logprob: float  # of the template's own tokens between the question and the reply
     score: float  # the log of the probability of all three: the frame, the reply and the stop
     example: Prompt | None = field(default=None, repr=False)  # the first conversation
     error: str | None = None  # why there are no figures
@@ -58,13 +59,14 @@ class TemplateScores(tuple[TemplateScore, ...]):
 def compare_templates(
     model: Model,
     conversations: Iterable[Sequence[Message]] | None = None,
-    templates: Iterable[TemplateLike] | None = None,
+    templates: Iterable[TemplateLike] | Mapping[str, TemplateLike] | None = None,
     *,
     progress: bool = False,
 ) -> TemplateScores:
     """Score each template on conversations that end in a reference reply.
 
     By default these are all the named formats and the model's own, on six short questions.
+    A dict gives the templates names.
     """
     check_type("model", model, Model, "what llmlab.load() gives")
     chats = [as_messages(chat) for chat in (REFERENCES if conversations is None else conversations)]
@@ -72,12 +74,15 @@ def compare_templates(
         c and c[-1]["role"].lower() == "assistant" and c[-1].get("content") for c in chats
     ):
         raise InputError("Give conversations that each end in the assistant's reference reply.")
-    chosen = [*model.templates, *FORMATS] if templates is None else one_or_many(templates)
+    chats = [c if c[0]["role"].lower() in ("system", "developer") else [_SYSTEM, *c] for c in chats]
+    given = [*model.templates, *FORMATS] if templates is None else templates
+    chosen = (
+        list(given.items())
+        if isinstance(given, Mapping)
+        else [(_name(each, number), each) for number, each in enumerate(one_or_many(given), 1)]
+    )
     bar = Progress("Templates", len(chosen), "templates", progress)
-    scores = [
-        _score(model, _name(template, number), template, chats)
-        for number, template in enumerate(bar.over(chosen), start=1)
-    ]
+    scores = [_score(model, name, template, chats) for name, template in bar.over(chosen)]
     ranked = TemplateScores(sorted(scores, key=lambda s: math.inf if s.error else -s.score))
     ranked.model_name, ranked.conversations = model.name, chats
     return ranked
@@ -86,10 +91,12 @@ def compare_templates(
 def _score(
     model: Model, name: str, template: TemplateLike, chats: Sequence[Sequence[Message]]
 ) -> TemplateScore:
-    chosen = model.with_template(template)
     try:
+        chosen = model.with_template(template)
         prompts = [chosen.prompt(chat, add_generation_prompt=False) for chat in chats]
         figures = np.array([_measure(prompt, chosen) for prompt in prompts])
+    except NotJinjaError:
+        raise
     except TemplateError as error:
         nan = math.nan
         return TemplateScore(name, nan, nan, nan, nan, nan, error=str(error))
@@ -118,7 +125,9 @@ def _measure(prompt: Prompt, model: Model) -> tuple[float, float, int, float]:
     first, end = reply[0], reply[-1] + 1
     rows = (row for logits in in_batches(model, ids) for row in log_softmax(logits))
     logprobs = np.array([0.0, *(next(rows)[id] for id in ids[1:end])])  # nothing predicts the first
-    frame = np.delete(logprobs[:first], own[: own.index(first)])
+    # Whatever a template says unasked, such as the date, goes before the first question.
+    asked = next((i for i in own if not paths[i].startswith("messages[0]")), first)
+    frame = logprobs[[i for i in range(asked, first) if i not in own]]
     stop = _stop_probability(prompt, model, end, list(rows))
     return float(logprobs[first:].sum()), stop, len(ids) - len(own), float(frame.sum())
 

@@ -5,11 +5,14 @@ A few tokens wait on memory, and many wait on arithmetic, so there are two ways 
 and `by_tiles`, and two ways to attend.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 from llmlab.fast import attention, matrix, norms, rope
+from llmlab.fast.compiling import interruptible
 from llmlab.ops.kernels import Kernels
 
-NUMBA = Kernels(
-    "numba",
+_TWINS: tuple[Callable[..., Any], ...] = (
     matrix.matmul,
     matrix.matmuls,
     matrix.gated,
@@ -17,3 +20,4 @@ NUMBA = Kernels(
     rope.rotate,
     attention.attend,
 )
+NUMBA = Kernels("numba", *map(interruptible, _TWINS))

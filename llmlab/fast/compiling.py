@@ -59,7 +59,7 @@ def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def interruptible(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """For a kernel that gives a tuple. If Ctrl-C comes while numba builds that, it hides it."""
+    """If Ctrl-C comes while numba hands a result back, it is hidden inside a SystemError."""
 
     def call(*arguments: Any) -> Any:
         try:

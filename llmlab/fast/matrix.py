@@ -8,7 +8,7 @@ from llmlab.arrays import Floats
 from llmlab.fast import by_tiles
 from llmlab.fast.addresses import F
 from llmlab.fast.by_rows import SOME_ROWS, multiply
-from llmlab.fast.compiling import BLOCKS, FLOATS, INT, THREE, WRITABLE, interruptible, kernel
+from llmlab.fast.compiling import BLOCKS, FLOATS, INT, THREE, WRITABLE, kernel
 from llmlab.fast.crew import CREW
 from llmlab.fast.formats import NUMBERS
 from llmlab.fast.scalars import exp
@@ -52,7 +52,6 @@ def gated(x: Floats, gate: Matrix, up: Matrix, down: Matrix, activation: Activat
     return _swiglu(CREW.board(), SOME_ROWS, x, gate.blocks, up.blocks, down.blocks, formats)
 
 
-@interruptible
 @kernel(INT, INT, FLOATS[2], BLOCKS, BLOCKS, BLOCKS, THREE)
 def _multiply_three(board: int, job: int, x: Any, q: Any, k: Any, v: Any, formats: Any) -> Any:
     return (

@@ -6,7 +6,7 @@ import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.fast.addresses import F
-from llmlab.fast.compiling import INT, STRIDED, TURNS, helper, interruptible, kernel
+from llmlab.fast.compiling import INT, STRIDED, TURNS, helper, kernel
 from llmlab.ops.rope import Layout, Turns, rotate_halves, rotate_neighbours
 
 FEW = 12  # tokens. With more, the cost of calling numpy no longer matters
@@ -37,7 +37,6 @@ def _rotate(x: Any, turns: Any, step: int, apart: int) -> Any:
     return out
 
 
-@interruptible
 @kernel(STRIDED, STRIDED, TURNS, INT, INT)
 def _rotate_both(q: Any, k: Any, turns: Any, step: int, apart: int) -> Any:
     return _rotate(q, turns, step, apart), _rotate(k, turns, step, apart)

@@ -1,6 +1,5 @@
 """A GGUF file: metadata, and tensors that stay where they are until they are used."""
 
-import difflib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,12 +8,17 @@ from types import MappingProxyType
 from typing import Any
 
 from llmlab.checks import check_type
-from llmlab.errors import InputError, warn
-from llmlab.files import PathLike, as_path, check_not_input
+from llmlab.errors import InputError
+from llmlab.files import PathLike, as_path, check_not_input, check_output, replacing
 from llmlab.gguf.header import Header
+from llmlab.gguf.mapping import MappedFile
+from llmlab.gguf.overrides import check_new_key, check_token_ids
 from llmlab.gguf.tensor import Tensor
 from llmlab.gguf.values import Stored, replacement, to_plain
-from llmlab.gguf.writer import write
+from llmlab.gguf.writer import write_to
+from llmlab.habits import Habits
+
+STOP_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +29,7 @@ class Part:
     size: int
     header: Header = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)
+    mapped: MappedFile | None = field(default=None, repr=False)  # if it is on a disk
 
     @property
     def missing_bytes(self) -> int:
@@ -42,8 +47,9 @@ class GGUFFile:
     find_tensors: Callable[[], Mapping[str, Tensor]] = field(repr=False)
     parts: tuple[Part, ...] = field(default=(), repr=False)  # none for a Hugging Face checkpoint
     made_from: tuple[Path, ...] = field(default=(), repr=False)  # a checkpoint's files
-    # The ids that transformers stops on. Only a checkpoint has them: GGUF has no key for the list.
-    generation_stop_ids: frozenset[int] | None = field(default=None, repr=False)
+    habits: Habits | None = field(default=None, repr=False)  # only a checkpoint has them
+    # For a checkpoint: checks and notes what would be lost in a GGUF.
+    before_writing: Callable[["GGUFFile"], "GGUFFile"] | None = field(default=None, repr=False)
 
     @cached_property
     def metadata(self) -> Mapping[str, Any]:
@@ -64,6 +70,11 @@ class GGUFFile:
     def paths(self) -> list[Path]:
         """Its shards, if they are on this machine."""
         return [part.location for part in self.parts if isinstance(part.location, Path)]
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether using its weights may mean a download."""
+        return not self.paths and (bool(self.parts) or self.location.startswith("hf:"))
 
     @property
     def version(self) -> int:
@@ -91,28 +102,34 @@ class GGUFFile:
             check_type("A metadata key", key, str, "text")
             if key.startswith("split."):
                 raise InputError(f"{key} describes a shard, and llmlab writes whole models only.")
-            _warn_if_typo(key, self.stored)
+            check_new_key(key, stored)
             if value is None:
                 stored.pop(key, None)
             else:
                 stored[key] = replacement(key, stored.get(key), value)
-        return replace(self, stored=stored)
+        check_token_ids(changes, stored)
+        habits = self.habits
+        if habits and "tokenizer.chat_template" in changes:
+            habits = replace(habits, template_problem=None)
+        if habits:  # an id that loses its role no longer stops generation
+            before = {self.metadata.get(key) for key in changes if key in STOP_KEYS}
+            habits = replace(habits, stop_ids=habits.stop_ids - before)
+        return replace(self, stored=stored, habits=habits)
 
-    def save(self, path: PathLike, *, progress: bool = False) -> Path:
+    def check_unchanged(self) -> None:
+        """Raises if the file has been written to since it was opened."""
+        for part in self.parts:
+            if part.mapped:
+                part.mapped.check_unchanged()
+
+    def save(self, path: PathLike, *, overwrite: bool = False, progress: bool = False) -> Path:
         """Write a copy, as one file. The tensors are streamed across byte for byte."""
         path = as_path(path)
         check_not_input(path, [*self.paths, *self.made_from])
+        check_output(path, overwrite)
+        stored = self.stored if self.before_writing is None else self.before_writing(self).stored
         # Writers differ on whether a file with no tensors ends in padding, so do as this one did.
         padded = any(part.size > part.header.end for part in self.parts)
-        tensors = self.tensors.values()
-        write(path, self.stored, tensors, version=self.version, padded=padded, progress=progress)
+        with replacing(path, overwrite) as output:
+            write_to(output, stored, self.tensors.values(), self.version, padded, progress)
         return path
-
-
-def _warn_if_typo(key: str, known: Mapping[str, Stored]) -> None:
-    # Real keys often differ by one changed letter (bos, eos, eot), but not by a missing one.
-    others = [] if key in known else [other for other in known if len(other) != len(key)]
-    longer = [other for other in others if other.endswith(f".{key}") or other == f"{key}_id"]
-    for near in longer[:1] or difflib.get_close_matches(key, others, n=1, cutoff=0.95):
-        message = f"The file has no key {key}, so it is added. Did you mean {near}?"
-        warn(message, stacklevel=3)

@@ -1,5 +1,7 @@
 """Several kinds of file that go with a model are GGUF too. The header says which a file is."""
 
+import re
+
 from llmlab.gguf.file import GGUFFile
 
 
@@ -34,3 +36,8 @@ def _is_draft(file: GGUFFile, names: list[str]) -> bool:
     has_first = any(name.startswith("blk.0.") for name in names)
     is_mtp = bool(extra and names) and (extra == layers or not has_first)
     return architecture in ("eagle3", "dflash") or targets is not None or is_mtp
+
+
+def may_be_model_by_name(name: str) -> bool:
+    """For a file whose header cannot be read. A damaged model must not be passed over for another."""
+    return not re.search(r"(^|[/._-])mmproj|imatrix\.gguf$", name, re.IGNORECASE)

@@ -1,12 +1,10 @@
 """Opening a file on disk: the header is parsed, and the weights stay where they are."""
 
-import mmap
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-
-import numpy as np
 
 from llmlab.arrays import Bytes
 from llmlab.checks import some_of
@@ -15,7 +13,8 @@ from llmlab.files import PathLike, as_path, reporting
 from llmlab.gguf.cursor import BadHeader
 from llmlab.gguf.file import GGUFFile, Part
 from llmlab.gguf.header import Header, parse_header
-from llmlab.gguf.kinds import what_else
+from llmlab.gguf.kinds import may_be_model_by_name, what_else
+from llmlab.gguf.mapping import MappedFile
 from llmlab.gguf.shards import first_shards, whole_model
 from llmlab.gguf.tensor import Tensor
 
@@ -34,14 +33,13 @@ def read(path: PathLike) -> GGUFFile:
 def read_part(path: Path) -> Part:
     mapped = map_file(path)
     try:
-        header = parse_header(mapped)
+        header = parse_header(mapped.data)
     except BadHeader as problem:
         raise FileError(f"{path} {problem}") from None
-    return make_part(path, len(mapped), header, lambda: np.frombuffer(mapped, np.uint8))
+    return replace(make_part(path, len(mapped.data), header, mapped.contents), mapped=mapped)
 
 
-def map_file(path: Path) -> mmap.mmap:
-    """The file as memory. The system reads a page from disk only when it is touched."""
+def map_file(path: Path) -> MappedFile:
     with reporting("read", path):
         if path.is_symlink() and not path.exists():
             raise MissingFileError(f"{path} is a broken link, to {path.readlink()}.{_nearby(path)}")
@@ -51,8 +49,7 @@ def map_file(path: Path) -> mmap.mmap:
             raise FileError(f"{path} is not a plain file. Save the model to disk, and open that.")
         if path.stat().st_size == 0:
             raise FileError(f"{path} is empty. Download it again.{_nearby(path)}")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return MappedFile(path)
 
 
 def make_part(
@@ -98,8 +95,8 @@ def _only_model(folder: Path) -> Path:
 def _may_be_model(path: Path) -> bool:
     try:
         return path.is_file() and not what_else(read(path))
-    except FileError:  # a damaged model must not be passed over for another
-        return True
+    except FileError:
+        return may_be_model_by_name(path.name)
 
 
 def _nearby(path: Path) -> str:

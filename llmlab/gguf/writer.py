@@ -2,12 +2,12 @@
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from llmlab.errors import InputError
-from llmlab.files import PathLike, as_path, replacing
+from llmlab.files import PathLike, as_path, replacing, starts_with
 from llmlab.gguf.cursor import BadHeader
 from llmlab.gguf.header import aligned, alignment_of, parse_header
 from llmlab.gguf.tensor import Tensor
@@ -22,16 +22,28 @@ def write(
     metadata: Mapping[str, Any],
     tensors: Iterable[Tensor] = (),
     *,
-    version: int = 3,
-    padded: bool = False,
+    overwrite: bool = False,
     progress: bool = False,
 ) -> None:
     """Write a GGUF file. It appears under `path` only once it is whole.
 
     A plain `int` is stored as uint32 and a `float` as float32. Pass numpy values for other types.
-    `padded` pads the header even if no tensor follows it.
+    Without `overwrite`, it replaces nothing but another GGUF.
     """
-    path, tensors = as_path(path), list(tensors)
+    with replacing(as_path(path), overwrite, lambda there: starts_with(there, MAGIC)) as file:
+        write_to(file, metadata, tensors, progress=progress)
+
+
+def write_to(
+    file: BinaryIO,
+    metadata: Mapping[str, Any],
+    tensors: Iterable[Tensor],
+    version: int = 3,
+    padded: bool = False,
+    progress: bool = False,
+) -> None:
+    """`padded` pads the header even if no tensor follows it."""
+    tensors = list(tensors)
     stored = {key: to_stored(key, value) for key, value in metadata.items()}
     try:
         alignment = alignment_of(stored)
@@ -43,7 +55,7 @@ def write(
         raise InputError(f"Not written, because the result {problem}") from None
 
     total = sum(tensor.nbytes for tensor in tensors)
-    with replacing(path) as file, Progress("Writing GGUF", total, "B", progress) as bar:
+    with Progress("Writing GGUF", total, "B", progress) as bar:
         file.write(header + bytes(-len(header) % alignment if tensors or padded else 0))
         for tensor in tensors:
             file.write(tensor.read().data)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,12 +15,15 @@ from llmlab.sampling.bias import by_id
 from llmlab.sampling.candidates import Candidates
 from llmlab.sampling.dry import breaker_tails, dry
 from llmlab.sampling.mirostat import mirostat_1, mirostat_2
-from llmlab.sampling.order import OwnSampler, name_of
+from llmlab.sampling.order import OwnSampler, extras_of, name_of
 from llmlab.sampling.scene import Scene
 from llmlab.sampling.trace import SamplerTrace, Stage
 
 if TYPE_CHECKING:
     from llmlab.sampling.settings import Sampling
+
+
+States = dict[tuple[str, int], dict[Any, Any]]
 
 
 class Outcome(NamedTuple):
@@ -33,23 +37,26 @@ def run_chain(settings: "Sampling", logits: Floats, scene: Scene) -> SamplerTrac
         raise InputError("logits are all -inf: every token is banned. Allow at least one.")
     if not math.isfinite(best):
         raise InputError("logits hold NaN or +inf. If they came from a model, its file is damaged.")
-    stages = []
+    stages: list[Stage] = []
+    states: States = {}
     with np.errstate(over="ignore", invalid="ignore"):  # _check_left says it better
-        for name, sampler in _samplers(settings, scene):
+        for name, sampler in _samplers(settings, scene, states):
             if outcome := sampler(candidates):
                 _check_left(name, outcome.candidates)
                 stages.append(Stage(name, outcome.setting, candidates, outcome.candidates))
                 candidates = outcome.candidates
-    return SamplerTrace(settings, tuple(stages), start, scene)
+    return SamplerTrace(settings, tuple(stages), start, scene, states)
 
 
 def _samplers(
-    settings: "Sampling", scene: Scene
+    settings: "Sampling", scene: Scene, states: States
 ) -> Iterator[tuple[str, Callable[[Candidates], Outcome | None]]]:
     listed = ("temperature", "mirostat") if settings.mirostat else settings.samplers
     for sampler in ("logit_bias", "ignore_eos", "guidance", *listed):
-        run = _built_in if isinstance(sampler, str) else _own
-        yield name_of(sampler), partial(run, sampler, settings, scene)  # type: ignore[arg-type]
+        if isinstance(sampler, str):
+            yield sampler, partial(_built_in, sampler, settings, scene)
+        else:
+            yield name_of(sampler), partial(_own, sampler, settings, scene, states)
 
 
 def _built_in(name: str, s: "Sampling", scene: Scene, c: Candidates) -> Outcome | None:
@@ -101,9 +108,16 @@ def _built_in(name: str, s: "Sampling", scene: Scene, c: Candidates) -> Outcome 
     return None
 
 
-def _own(sampler: OwnSampler, settings: "Sampling", scene: Scene, c: Candidates) -> Outcome:
-    """A user's function gets a copy, so that changing it in place cannot change the record."""
-    left = sampler(Candidates(c.ids.copy(), c.logits.copy()), scene.history)
+def _own(
+    sampler: OwnSampler, settings: "Sampling", scene: Scene, states: States, c: Candidates
+) -> Outcome:
+    """A user's function gets copies, so that changing them in place cannot change the record."""
+    name = name_of(sampler)
+    key = (name, sum(earlier == name for earlier, _ in states))
+    states[key] = deepcopy(scene.states.get(key, {}))
+    offered = {"rng": scene.generator(settings.seed, key), "state": states[key]}
+    extras = {extra: offered[extra] for extra in extras_of(sampler)}
+    left = sampler(Candidates(c.ids.copy(), c.logits.copy()), scene.history, **extras)
     if not (
         isinstance(left, Candidates)
         and isinstance(left.ids, np.ndarray)
@@ -121,7 +135,7 @@ def _own(sampler: OwnSampler, settings: "Sampling", scene: Scene, c: Candidates)
 
 def _biases(settings: "Sampling", scene: Scene, size: int) -> list[tuple[int, float]]:
     suppressed = () if scene.vocabulary is None else scene.vocabulary.suppressed_ids
-    chosen = by_id(settings.logit_bias, scene.vocabulary, size)
+    chosen = by_id(settings.logit_bias, scene.vocabulary, size) if settings.logit_bias else ()
     return [*chosen, *((id, -math.inf) for id in suppressed)]
 
 

@@ -30,5 +30,5 @@ def model_defaults(metadata: Mapping[str, Any]) -> Sampling:
             sampling = replace(sampling, **{name: value})
         except InputError as error:
             message = f"The file's general.sampling.{key} is ignored. {error}"
-            warn(message, stacklevel=2)
+            warn(message)
     return sampling

@@ -2,14 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeAlias
 
 from llmlab.checks import check_count, check_names, one_or_many
 from llmlab.errors import InputError
 from llmlab.sampling.candidates import Candidates
 
-OwnSampler: TypeAlias = Callable[[Candidates, Sequence[int]], Candidates]
+OwnSampler: TypeAlias = Callable[..., Candidates]  # of the candidates, and the ids so far
 
 # By llama.cpp's letters, in its order. Temperature is last, so the filters see unscaled logits.
 LETTERS = {
@@ -66,6 +66,13 @@ def name_of(sampler: str | OwnSampler) -> str:
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
+def extras_of(sampler: OwnSampler) -> list[str]:
+    """The further arguments that it asks for. One that it has a value for already is left alone."""
+    parameters = list(inspect.signature(sampler).parameters.values())[2:]
+    unset = (each.name for each in parameters if each.default is each.empty or each.default is None)
+    return [name for name in unset if name in ("rng", "state")]
+
+
 def _name(given: object) -> str:
     name = (
         _ALIASES.get(re.sub("[-_]", "", given.lower()), given) if isinstance(given, str) else given
@@ -76,10 +83,12 @@ def _name(given: object) -> str:
 
 def _own(sampler: OwnSampler) -> OwnSampler:
     try:
-        inspect.signature(sampler).bind("candidates", "history")
+        inspect.signature(sampler).bind(
+            "candidates", "history", **dict.fromkeys(extras_of(sampler))
+        )
     except (TypeError, ValueError):
         raise InputError(
             f"{name_of(sampler)}, in samplers, must take two arguments, (candidates, history), "
-            "and return candidates."
+            "and return candidates. It may also take rng and state."
         ) from None
     return sampler

@@ -1,8 +1,8 @@
 """What the samplers need to know about a step, beyond its logits and their settings."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class Scene:
     stop_ids: frozenset[int] | None = None  # None if they are not known
     negative_logits: Floats | None = None  # [vocabulary], after the negative prompt
     mu: float | None = None  # Mirostat's ceiling; None before its first step
+    # What the user's own samplers remembered after the step before, by name and count.
+    states: Mapping[tuple[str, int], dict[Any, Any]] = field(default_factory=dict)
 
     def recent(self, count: int) -> Sequence[int]:
         """The last `count` ids, or all of them for -1."""
@@ -42,3 +44,8 @@ class Scene:
         """
         for_draw, for_xtc = np.random.default_rng([seed or 0, len(self.history)]).random(2)
         return for_draw, for_xtc
+
+    def generator(self, seed: int | None, stage: tuple[str, int]) -> np.random.Generator:
+        """Random numbers for a user's own sampler, which can be had again in the same way."""
+        name, count = stage
+        return np.random.default_rng([seed or 0, len(self.history), count, *name.encode()])

@@ -97,7 +97,8 @@ class Sampling:
         idle += ["dynatemp_range"] * bool(self.mirostat) + ["cfg_negative_prompt"] * (
             self.cfg_scale == 1
         )
-        return [name for name in idle if getattr(self, name) != getattr(Sampling, name)]
+        own = [name_of(each) for each in self.samplers if callable(each) and self.mirostat]
+        return [name for name in idle if getattr(self, name) != getattr(Sampling, name)] + own
 
     def seeded(self) -> Self:
         """With a seed picked at random, if it has none."""

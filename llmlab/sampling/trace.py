@@ -1,9 +1,9 @@
 """The record of what each sampler did to one step's logits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -44,6 +44,7 @@ class SamplerTrace:
     stages: tuple[Stage, ...]
     start: Candidates = field(repr=False)  # the whole vocabulary, as the model scored it
     scene: Scene = field(repr=False)
+    states: Mapping[tuple[str, int], dict[Any, Any]] = field(repr=False)  # for the next scene
 
     @property
     def logits(self) -> Floats:

@@ -1,6 +1,7 @@
 """Checking a server's options, and starting it. This file alone imports without the extra."""
 
 import errno
+import os
 import socket
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from llmlab.server.running import Server
 
 N_CTX = 4096
+KEY_VARIABLE = "LLAMA_API_KEY"  # as for llama-server
 
 
 def serve(
@@ -32,6 +34,7 @@ def serve(
     can_modify_system_prompt: bool = False,
     api_key: str | Iterable[str] | None = None,
     cors_origins: str | Iterable[str] = (),
+    allowed_hosts: str | Iterable[str] = (),
     alias: str | None = None,
     parse_special: bool = False,
     variables: Mapping[str, Any] | None = None,
@@ -48,7 +51,7 @@ def serve(
             'Serving needs the extra "server". In the clone: pip install ".[server]"'
         )
     from llmlab.server.about import About
-    from llmlab.server.guard import Guard
+    from llmlab.server.guard import Guard, is_loopback
     from llmlab.server.orders import RESERVED, Desk, as_system_prompt
     from llmlab.server.running import Server
     from llmlab.server.worker import Worker
@@ -60,9 +63,14 @@ def serve(
     check_type("variables", variables, Mapping | None, "a dict of the template's variables")
     if taken := sorted(RESERVED & {*(variables or ())}):
         raise InputError(f"variables cannot have {taken[0]!r}.")
+    if api_key is None and KEY_VARIABLE in os.environ:
+        api_key = _words(KEY_VARIABLE, os.environ[KEY_VARIABLE].split(","))
     if api_key is not None and not (api_key := one_or_many(api_key)):
         raise InputError("api_key is an empty list. Give a key, or None for no check.")
-    guard = Guard(_words("api_key", api_key), _words("cors_origins", cors_origins))
+    keys, origins = _words("api_key", api_key), _words("cors_origins", cors_origins)
+    hosts = [
+        name.lower() for name in _words("allowed_hosts", allowed_hosts) + _words("host", [host])
+    ]
     context = Context(model, n_ctx, slots, cache_type=cache_type)
     context.runs.keep(keep)
     # A cache that misses in llama-server must miss here, and a model that runs on must run on.
@@ -73,8 +81,10 @@ def serve(
     _ = model.kernels, model.template  # made now, so that no client waits for them
     desk = Desk(context, defaults, variables or {}, parse_special, can_modify_system_prompt)
     listener = _listen(host, port)
-    if not guard.keys and not listener.getsockname()[0].startswith(("127.", "::1")):
-        warn(f"Anyone who can reach {host} can use this server. Give it an API key.", stacklevel=2)
+    is_private = is_loopback(listener.getsockname()[0])
+    guard = Guard(keys, origins, hosts if is_private else ["*"])
+    if not keys and not is_private:
+        warn(f"Anyone who can reach {host} can use this server. Give it an API key.")
     about = About(
         desk,
         Worker(context, queue),

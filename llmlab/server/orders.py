@@ -10,7 +10,7 @@ from typing import Any
 from llmlab.checks import check_text
 from llmlab.engine.context import Context
 from llmlab.engine.job import Job
-from llmlab.engine.prompt import Prompt, PromptLike
+from llmlab.engine.prompt import Prompt, PromptLike, as_llama_cpp_reads, as_prompt
 from llmlab.errors import InputError, LongPromptError, ServerError, warn
 from llmlab.sampling.settings import RANDOM_SEED, SETTINGS
 from llmlab.server.fields import Chat, Completion, Generation
@@ -39,7 +39,8 @@ class Desk:
         prompts = [self.chat_prompt(fields)] if isinstance(fields, Chat) else self._prompts(fields)
         if isinstance(fields, Chat) and fields.tools:
             warn("llmlab does not parse tool calls. Any call will be in the reply's content.")
-        asked = [(prompt, own) for prompt in prompts for own in copies]
+        read = [as_llama_cpp_reads(as_prompt(self.context.model, prompt)) for prompt in prompts]
+        asked = [(prompt, own) for prompt in read for own in copies]
         try:
             with as_system_prompt():
                 return self.context.jobs(asked, fields.system_prompt)

@@ -2,17 +2,26 @@
 
 import hashlib
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
 
-from llmlab.files import as_path, reporting
+from llmlab.files import as_path, reporting, sweep_partial_files
+
+RESUMABLE_SECONDS = 7 * 24 * 3600
 
 
 def cache_folder(name: str = "") -> Path:
     root = as_path(os.environ.get("LLMLAB_CACHE") or platformdirs.user_cache_dir("llmlab"))
     with reporting("create", root / name):
         (root / name).mkdir(parents=True, exist_ok=True)
+    sweep_partial_files(root / name)
+    for download in (root / name).glob("[!.]*.partial"):  # kept for a while, so that it can go on
+        with suppress(OSError):
+            if time.time() - download.stat().st_mtime > RESUMABLE_SECONDS:
+                download.unlink()
     return root / name
 
 

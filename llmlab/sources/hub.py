@@ -2,9 +2,11 @@
 
 import errno
 import io
+import json
 import re
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,9 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from llmlab.errors import FileError, InputError, warn
-from llmlab.files import read_text, replacing
+from llmlab.files import read_json_object, read_text, replacing
 from llmlab.progress import Line
-from llmlab.sources.cache_folder import cache_folder, fingerprint
+from llmlab.sources.cache_folder import fingerprint
 
 # The small files that describe a model.
 DESCRIPTIONS = re.compile(
@@ -31,7 +33,7 @@ _USE_LOCAL = 'A model on disk needs no network: give its path, as in llmlab.load
 
 
 class Unreachable(FileError):
-    """The hub gave no answer about a repository, so a copy that is here may stand in."""
+    """The hub will not say what a repository holds, so a copy that is here may stand in."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,17 @@ class Name:
         return cls("/".join(owner_and_repo), revision or "main", tag or "/".join(rest))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Snapshot:
     """One commit of a repository."""
 
     repo: str
     folder: Path  # named after the commit. It has the files that have been downloaded
     files: tuple[str, ...]
-    is_listed: bool  # if not, the hub was not asked, and `files` are only those in the folder
+    is_model: dict[str, bool]  # for each GGUF whose header has been read
+    is_listed: bool = (
+        True  # if not, the hub was not asked, and `files` are only those in the folder
+    )
     refusal: str = ""  # why the hub may refuse to send a file
 
     @property
@@ -82,19 +87,18 @@ class Snapshot:
 def find(name: Name, meant: Callable[[Snapshot], str]) -> tuple[Snapshot, str]:
     """The commit that `name` means, and the file in it that `meant` picks.
 
-    Each answer is noted, so that without the hub the name still means what it did, and never some
-    other file that happens to be here.
+    Each commit's list of files is kept, so that without the hub a name still means what it did, and
+    never some other file that happens to be here.
     """
-    notes = cache_folder("names") / fingerprint(constants.HF_HUB_CACHE, name)
-    answers = read_text(notes).splitlines() if notes.is_file() else []  # newest first
+    known = _read_listings(name)
     try:
         snapshot = _ask(name)
     except Unreachable as error:
-        return _recall(name, answers, error) if answers else _guess(name, meant, error)
+        return _recall(name, known or _listing_of_another_program(name), meant, error)
+    for earlier in (each for each in known if each.folder == snapshot.folder):
+        snapshot.is_model.update(earlier.is_model)
     file = meant(snapshot)
-    if [answer := f"{snapshot.folder.name}/{file}"] != answers[:1]:
-        with replacing(notes) as output:
-            output.write("\n".join(dict.fromkeys([answer, *answers])).encode())
+    _write_listings(name, [snapshot, *(each for each in known if each.folder != snapshot.folder)])
     return snapshot, file
 
 
@@ -109,44 +113,63 @@ def _ask(name: Name) -> Snapshot:
     for file in filter(DESCRIPTIONS.fullmatch, files):
         # A mirror's list may lag behind its files, which then say what commit they are of.
         folder = _download(name.repo, folder.name, file, disable=True).parents[file.count("/")]
-    return Snapshot(name.repo, folder, files, True, _gated(name.repo) if info.gated else "")
+    return Snapshot(name.repo, folder, files, {}, refusal=_gated(name.repo) if info.gated else "")
 
 
-def _recall(name: Name, answers: list[str], error: Unreachable) -> tuple[Snapshot, str]:
-    """The newest answer whose file is here. A checkpoint's header alone is better than nothing."""
-    pairs = [(_here(name.repo, a.partition("/")[0]), a.partition("/")[2]) for a in answers]
-    for snapshot, file in pairs:
-        if file in snapshot.files:
-            if snapshot is not pairs[0][0]:
-                warn(
-                    f"Hugging Face cannot be reached, so hf:{name.repo} is the commit that was "
-                    f"downloaded, {snapshot.folder.name:.8}. There is a newer one."
-                )
-            return snapshot, file
-    snapshot, file = pairs[0]
-    if CONFIG in snapshot.files and not file.lower().endswith(".gguf"):
-        return snapshot, file
-    raise FileError(f"{error} The name means {file}, which has not been downloaded.")
-
-
-def _guess(
-    name: Name, meant: Callable[[Snapshot], str], error: Unreachable
+def _recall(
+    name: Name, known: list[Snapshot], meant: Callable[[Snapshot], str], error: Unreachable
 ) -> tuple[Snapshot, str]:
-    """For files that another program downloaded."""
-    ref = _storage(name.repo) / "refs" / name.revision
-    snapshot = _here(name.repo, read_text(ref).strip() if ref.is_file() else name.revision)
-    if not snapshot.files:
+    """The newest commit whose file is here. A checkpoint's header alone is better than nothing."""
+    if not known:
         raise FileError(f"{error} There is no copy here. {_USE_LOCAL}")
     try:
-        return snapshot, meant(snapshot)
+        newest = meant(known[0])
     except FileError as lacking:
-        raise FileError(f"{error} Among the files that are here: {lacking}") from None
+        raise FileError(f"{error} From what is here: {lacking}") from None
+    for snapshot in known:
+        with suppress(FileError):
+            if (snapshot.folder / (file := meant(snapshot))).is_file():
+                if snapshot is not known[0]:
+                    warn(
+                        f"This is the commit that is here, {snapshot.folder.name:.8}, and not the newest."
+                    )
+                return snapshot, file
+    if (known[0].folder / CONFIG).is_file() and not newest.lower().endswith(".gguf"):
+        return known[0], newest
+    raise FileError(f"{error} The name means {newest}, which has not been downloaded.")
 
 
-def _here(repo: str, commit: str) -> Snapshot:
-    folder = _storage(repo) / "snapshots" / commit
+def _listings(name: Name) -> Path:
+    """Beside the files that it describes, so that it lasts as long as they do."""
+    return _storage(name.repo) / f"llmlab-{fingerprint(name.revision)}.json"
+
+
+def _read_listings(name: Name) -> list[Snapshot]:
+    """Newest first."""
+    snapshots = _storage(name.repo) / "snapshots"
+    saved = read_json_object(_listings(name)) if _listings(name).is_file() else {}
+    return [
+        Snapshot(name.repo, snapshots / commit, tuple(each["files"]), each["is_model"])
+        for commit, each in saved.items()
+    ]
+
+
+def _write_listings(name: Name, snapshots: list[Snapshot]) -> None:
+    saved = {s.folder.name: {"files": s.files, "is_model": s.is_model} for s in snapshots}
+    with suppress(OSError, FileError):  # a shared cache may be read-only
+        _storage(name.repo).mkdir(parents=True, exist_ok=True)
+        (_storage(name.repo) / "snapshots").mkdir(exist_ok=True)  # or the library calls it corrupt
+        with replacing(_listings(name)) as file:
+            file.write(json.dumps(saved).encode())
+
+
+def _listing_of_another_program(name: Name) -> list[Snapshot]:
+    """All that is known of such a download is the files that it left."""
+    ref = _storage(name.repo) / "refs" / name.revision
+    commit = read_text(ref).strip() if ref.is_file() else name.revision
+    folder = _storage(name.repo) / "snapshots" / commit
     files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-    return Snapshot(repo, folder, tuple(files), False)
+    return [Snapshot(name.repo, folder, tuple(files), {}, is_listed=False)] if files else []
 
 
 def _storage(repo: str) -> Path:
@@ -163,6 +186,9 @@ def _bar(**fixed: Any) -> Any:
     """A class of progress bar for the library to use, with some of its options fixed."""
 
     class Bar(tqdm):  # type: ignore[type-arg]
+        # tqdm's own lock is shared by every bar, and Ctrl-C can leave it held.
+        _lock, monitor_interval = threading.RLock(), 0
+
         def __init__(self, *args: Any, **options: Any) -> None:
             self._line = Line()
             options |= fixed | {"file": io.StringIO(), "ncols": 79}
@@ -192,7 +218,7 @@ def _explaining(repo: str) -> Iterator[None]:
     except errors.HFValidationError:
         raise InputError(f"{repo!r} is not a Hugging Face name. Write hf:org/repo.") from None
     except errors.GatedRepoError:
-        raise FileError(_gated(repo)) from None
+        raise Unreachable(_gated(repo)) from None
     except errors.RevisionNotFoundError:
         raise FileError(
             f"{repo} has no such branch, tag or commit. Check what follows the @."
@@ -202,7 +228,7 @@ def _explaining(repo: str) -> Iterator[None]:
             f"{repo} has no safetensors weights. llmlab does not open PyTorch pickles."
         ) from None
     except errors.RepositoryNotFoundError:
-        raise FileError(
+        raise Unreachable(
             f"Hugging Face has no model {repo}. Check the name. If it is private: hf auth login"
         ) from None
     except Exception as error:  # each version of the library has its own errors for a bad network

@@ -38,7 +38,7 @@ def default_model() -> gguf.GGUFFile:
             return file
     from llmlab.sources.conversion.converter import convert
 
-    return gguf.read(convert(f"hf:{DEFAULT_REPO}", path, "f16", progress=True))
+    return gguf.read(convert(f"hf:{DEFAULT_REPO}", path, "f16", overwrite=True, progress=True))
 
 
 def _open_path(source: PathLike) -> gguf.GGUFFile:

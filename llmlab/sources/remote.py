@@ -9,16 +9,15 @@ from pathlib import Path
 from urllib.parse import urlsplit, urlunsplit
 
 import httpx
-import numpy as np
 from filelock import FileLock
 
-from llmlab.arrays import Bytes
 from llmlab.errors import FileError, MissingFileError
 from llmlab.files import reporting, without_secrets
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.cursor import BadHeader, CutHeader
 from llmlab.gguf.file import Part
 from llmlab.gguf.header import Header, parse_header
+from llmlab.gguf.mapping import MappedFile
 from llmlab.gguf.reader import make_part, map_file
 from llmlab.gguf.shards import whole_model
 from llmlab.progress import Progress
@@ -26,6 +25,10 @@ from llmlab.sources.cache_folder import cache_folder, fingerprint
 
 FIRST_BYTES = 2**18  # then twice as many each time, until the header is whole
 TIMEOUT_SECONDS = 30
+# The parts of a query with which S3, Google and CloudFront sign a link. Any other may pick the file.
+_SIGNATURE = re.compile(
+    r"(?<=[?&])(X-(Amz|Goog)-[\w-]+|Signature|Expires|Policy|Key-Pair-Id)=[^&]*"
+)
 
 
 @dataclass(frozen=True)
@@ -66,13 +69,13 @@ def remote_part(address: Address, download: Callable[[], Path] | None = None) ->
     header, start, edition = _fetch_header(address)
 
     @cache
-    def contents() -> Bytes:
+    def downloaded() -> MappedFile:
         mapped = map_file(download() if download else _download(address, edition, start))
-        if len(mapped) != edition.size or mapped[: len(start)] != start:
+        if len(mapped.data) != edition.size or mapped.data[: len(start)] != start:
             raise _changed(address)
-        return np.frombuffer(mapped, np.uint8)
+        return mapped
 
-    return make_part(str(address), edition.size, header, contents)
+    return make_part(str(address), edition.size, header, lambda: downloaded().contents())
 
 
 def _fetch_header(address: Address) -> tuple[Header, bytes, Edition]:
@@ -100,7 +103,7 @@ def _fetch_header(address: Address) -> tuple[Header, bytes, Edition]:
 def _download(address: Address, edition: Edition, header: bytes) -> Path:
     """Fetch the whole file into the cache, going on from where an earlier try broke off."""
     # With a stamp, a link that is signed afresh is the same file. Without one, nothing says so.
-    name = str(address) if edition.stamp else address.url
+    name = _SIGNATURE.sub("", address.url) if edition.stamp else address.url
     path = cache_folder("downloads") / f"{fingerprint(name, edition, header)}.gguf"
     partial = path.with_suffix(".partial")
     with reporting("write", path), FileLock(path.with_suffix(".lock")):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from llmlab.checks import some_of
 from llmlab.errors import FileError, MissingFileError
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.file import Part
-from llmlab.gguf.kinds import what_else
+from llmlab.gguf.kinds import may_be_model_by_name, what_else
 from llmlab.gguf.reader import read_part
 from llmlab.gguf.shards import first_shards, whole_model
 from llmlab.sources import hub
@@ -28,12 +28,20 @@ def open_repo(text: str) -> GGUFFile:
         files = snapshot.files
         if not name.tag and (snapshot.has_checkpoint or not first_shards(files)):
             return snapshot.checkpoint_file
-        if not name.tag and not snapshot.is_listed:
+        if not snapshot.is_listed and not _is_sure(name.tag, files):
             raise FileError(
-                f"Only Hugging Face can say which file hf:{name.repo} means. To use one that is "
-                f"here, write hf:{name.repo}:NAME with one of: {some_of(first_shards(files))}."
+                f"only Hugging Face can say which file this name means. Write hf:{name.repo}:NAME "
+                f"with one of: {some_of(first_shards(files))}."
             )
-        return choose(name.repo, files, name.tag, lambda f: not what_else(open_gguf(snapshot, f)))
+        return choose(name.repo, files, name.tag, partial(is_model, snapshot))
+
+    def is_model(snapshot: hub.Snapshot, file: str) -> bool:
+        if file not in snapshot.is_model:
+            try:
+                snapshot.is_model[file] = not what_else(open_gguf(snapshot, file))
+            except FileError:
+                return may_be_model_by_name(file)
+        return snapshot.is_model[file]
 
     snapshot, file = hub.find(name, meant)
     if file.lower().endswith(".gguf"):
@@ -54,6 +62,7 @@ def choose(repo: str, files: Sequence[str], tag: str, is_model: Callable[[str], 
         for tier in tiers if tag else [*tiers, ggufs]:
             if found := list(islice(filter(is_model, tier), 2)):  # a second is one too many
                 break
+        found = found or (ggufs if len(ggufs) == 1 and (not tag or tiers[0]) else [])  # to inspect
     if len(found) == 1:
         return found[0]
     if not ggufs:
@@ -62,6 +71,13 @@ def choose(repo: str, files: Sequence[str], tag: str, is_model: Callable[[str], 
     raise FileError(
         f"{repo} has {problem}. Write hf:{repo}:NAME with one of: {some_of(ggufs, 40)}."
     )
+
+
+def _is_sure(tag: str, here: Sequence[str]) -> bool:
+    """Whether a name picks the same file from those that are here as it would from all."""
+    if tag:
+        return tag in here or not tag.lower().endswith(".gguf")
+    return hub.CONFIG not in here and bool(_tagged(first_shards(here), USUAL_TAGS[0]))
 
 
 def _tagged(ggufs: Sequence[str], tag: str) -> list[str]:

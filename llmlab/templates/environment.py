@@ -58,10 +58,8 @@ class Generation(Extension):
         return nodes.FilterBlock(body, mark, lineno=line)
 
 
-def make_environment() -> jinja2.Environment:
-    environment = Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation]
-    )
+def make_environment(kind: type[Sandbox] = Sandbox) -> jinja2.Environment:
+    environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation])
     environment.filters |= {"tojson": tojson, GENERATION: lambda text: text}
     environment.globals["raise_exception"] = raise_exception
     return environment

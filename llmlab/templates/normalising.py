@@ -94,7 +94,7 @@ def _without_system(messages: Messages) -> Messages:
     message = (
         "This template has no system role, so that text starts the next message, as in llama.cpp."
     )
-    warn(message, stacklevel=4)
+    warn(message)
     system, first = (m["content"] for m in messages[:2])
     if isinstance(system, str) and isinstance(first, str):
         content: Any = f"{system}\n{first}"

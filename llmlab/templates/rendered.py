@@ -11,7 +11,9 @@ class Span:
     end: int
     line: int | None  # of the template: where a literal stands, or where a value was printed
     path: str | None = None  # into the input, such as "messages[1].content"
-    computed: bool = False  # made by an operation that tracing cannot see through
+    computed: bool = (
+        False  # from a number, the clock, or an operation that hides each character's source
+    )
     generated: bool = False  # inside the template's {% generation %} tag
 
 

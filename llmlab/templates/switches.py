@@ -21,7 +21,21 @@ def find_switches(tree: nodes.Template) -> set[str]:
         own = uses.get(name, set()) & {AS_BOOLEAN, AS_DATA}
         return own.union(*(ends_in(copy, seen) for copy in copies))
 
-    return {name for name in uses if ends_in(name, set()) == {AS_BOOLEAN}}
+    return {name for name in uses if ends_in(name, set()) == {AS_BOOLEAN}} - _own_names(tree)
+
+
+def _own_names(tree: nodes.Template) -> set[str]:
+    """Those that the template sets before it reads them, and not from themselves."""
+    first: dict[str, nodes.Name] = {}
+    for name in tree.find_all(nodes.Name):
+        first.setdefault(name.name, name)
+    return {
+        each.target.name
+        for each in tree.find_all(nodes.Assign)
+        if isinstance(each.target, nodes.Name)
+        and first[each.target.name] is each.target
+        and sum(name.name == each.target.name for name in each.find_all(nodes.Name)) == 1
+    }
 
 
 def _uses(node: nodes.Node, use: str | None) -> Iterator[tuple[str, str]]:

@@ -117,7 +117,7 @@ def _trace(text: str, arguments: tuple[Any, ...], seconds: float) -> tuple[Span,
         again, runs, losses = supervisor.run("trace", *arguments, seconds=seconds)
         if again == text:
             for loss in losses:
-                warn(loss, stacklevel=3)
+                warn(loss)
             ends = accumulate(length for length, _ in runs)
             return tuple(
                 Span(end - n, end, *origin) for (n, origin), end in zip(runs, ends, strict=True)

@@ -2,7 +2,7 @@
 
 `Traced` is a `str`, so a template cannot tell the difference. Each method lets `str` work out the
 text, and only adds the bookkeeping. A method that is not here gives plain text, which counts as
-computed by the template.
+computed: nothing is known of it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +23,7 @@ COMPUTED = Origin(computed=True)
 
 
 class Traced(str):
-    _runs: tuple[Run, ...]  # the underscore hides it from templates
+    _runs: tuple[Run, ...] = ()  # the underscore hides it from templates
 
     def __str__(self) -> str:
         return self
@@ -38,7 +38,18 @@ class Traced(str):
         text, places = str.__getitem__(self, key), range(len(self))[key]
         if isinstance(places, int):
             return _part(self, places, places + 1)
-        return _part(self, places.start, places.start + len(text)) if places.step == 1 else text
+        if places.step == 1:
+            return _part(self, places.start, places.start + len(text))
+        return joined(list(self)[key])
+
+    def __iter__(self) -> Iterator[str]:
+        origins = (origin for length, origin in runs_of(self) for _ in range(length))
+        return map(tagged, str.__iter__(self), origins)
+
+    def __mul__(self, times: SupportsIndex) -> str:
+        return traced(str.__mul__(self, times), self._runs * times if self else ())
+
+    __rmul__ = __mul__
 
     def lstrip(self, chars: str | None = None, /) -> str:
         return self[len(self) - len(str.lstrip(self, chars)) :]
@@ -74,9 +85,12 @@ class Traced(str):
         return joined([text for part in parts for text in (self, part)][1:])
 
     def replace(self, old: str, new: str, count: SupportsIndex = -1, /) -> str:
-        if not old:
-            return str.replace(self, old, new, count)
-        return joined([text for part in self.split(old, count) for text in (new, part)][1:])
+        if old:
+            parts = self.split(old, count)
+        else:  # which is found before every character, and at the end
+            cuts = len(self) + 1 if int(count) < 0 else min(int(count), len(self) + 1)
+            parts = ["", *self[: cuts - 1], self[cuts - 1 :]] if cuts else [self]
+        return joined([text for part in parts for text in (new, part)][1:])
 
     def upper(self) -> str:
         return rewritten(self, str.upper)
@@ -91,6 +105,15 @@ class Traced(str):
         return rewritten(self, str.capitalize)
 
 
+def _deriving(name: str) -> Callable[..., str]:
+    method = getattr(str, name)
+    return lambda text, *arguments, **options: derived(method(text, *arguments, **options), text)
+
+
+for _name in ("center", "ljust", "rjust", "zfill", "expandtabs", "swapcase", "casefold"):
+    setattr(Traced, _name, _deriving(_name))
+
+
 def traced(text: str, runs: Iterable[Run]) -> Traced:
     result = Traced(str.__str__(text))
     result._runs = tuple(run for run in runs if run[0])
@@ -102,7 +125,8 @@ def tagged(text: str, origin: Origin) -> Traced:
 
 
 def runs_of(text: str) -> tuple[Run, ...]:
-    return text._runs if isinstance(text, Traced) else ((len(text), COMPUTED),) if text else ()
+    known = text._runs if isinstance(text, Traced) else ()
+    return known or (((len(text), COMPUTED),) if text else ())
 
 
 def joined(parts: Iterable[str]) -> Traced:
@@ -136,6 +160,28 @@ def embedding(whole: str, parts: Iterable[str]) -> str:
         pieces += [whole[at:start], part]
         at = start + len(part)
     return joined([*pieces, whole[at:]])
+
+
+def derived(result: str, *sources: Any) -> str:
+    """`result` was made from `sources`, mostly the first, by an operation that may do anything.
+
+    It keeps their origins if it only padded the first, or changed its case or its white space.
+    Failing that, what was made from the input alone is still the input's, though computed.
+    """
+    result, texts = str.__str__(result), [text for text in _strings_in(sources, False) if text]
+    if sources and isinstance(first := sources[0], str) and first:
+        if first in result:
+            return embedding(result, [first])
+        if len(result) == len(first) and result.lower() == str.lower(first):
+            return traced(result, runs_of(first))
+        if "".join(result.split()) == "".join(str.split(first)):
+            letters = (letter for letter in first if not letter.isspace())
+            return joined(letter if letter.isspace() else next(letters) for letter in result)
+    origins = [origin for text in texts for _, origin in runs_of(text)]
+    if origins and all(origin.path for origin in origins):
+        said = next((o for o in origins if ".content" in (o.path or "")), origins[-1])
+        return tagged(result, said._replace(computed=True))
+    return result
 
 
 def printed(value: Any, quote: Callable[[str], str], whole: str, sort_keys: bool = False) -> str:

@@ -17,9 +17,11 @@ from jinja2.visitor import NodeTransformer
 from markupsafe import Markup, escape
 
 from llmlab.templates import environment as plain
+from llmlab.templates.string_operations import Formatter, percent, traced_filter
 from llmlab.templates.traced import (
     Origin,
     Traced,
+    derived,
     embedding,
     joined,
     printed,
@@ -30,15 +32,48 @@ from llmlab.templates.traced import (
 )
 from llmlab.templates.undefined import Noted
 
+_OTHER_FILTERS = (
+    "e",
+    "escape",
+    "forceescape",
+    "striptags",
+    "urlencode",
+    "urlize",
+    "wordwrap",
+    "xmlattr",
+)
+
+
+class _TracingSandbox(plain.Sandbox):
+    intercepted_binops = plain.Sandbox.intercepted_binops | {"%"}
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%" and isinstance(left, str):
+            return _percent(left, right)
+        return super().call_binop(context, operator, left, right)
+
+    def wrap_str_format(self, value: Any) -> Any:
+        """The sandbox runs `text.format` and `text.format_map` itself."""
+        if super().wrap_str_format(value) is None:
+            return None
+        pattern = traced(value.__self__, runs_of(value.__self__))
+        if value.__name__ == "format_map":
+            return lambda names: Formatter(self, _as_text).trace(pattern, (), names)
+        return lambda *values, **names: Formatter(self, _as_text).trace(pattern, values, names)
+
 
 def compile_traced(source: str) -> jinja2.Template:
-    environment = plain.make_environment()
+    environment = plain.make_environment(_TracingSandbox)
+    for name in _OTHER_FILTERS:
+        environment.filters[name] = traced_filter(environment.filters[name], _as_safe_as)
     environment.concat = joined  # type: ignore[method-assign]  # macros and blocks end in this
     environment.filters |= {
         "tojson": _tojson,
         "string": _as_text,
         "trim": lambda value, chars=None: _as_text(value).strip(chars),
         "join": _join,
+        "format": lambda text, *values, **named: _percent(_as_text(text), named or values),
+        "pprint": _pprint,
         "indent": _indent,
         "title": lambda text: rewritten(_as_text(text), filters.do_title),
         "safe": lambda value: _Safe.of(_as_text(value)),
@@ -177,6 +212,19 @@ def _as_text(value: Any) -> str:
     return (
         printed(value, repr, str(value)) if isinstance(value, dict | list | tuple) else str(value)
     )
+
+
+def _percent(pattern: str, values: Any) -> str:
+    return percent(traced(pattern, runs_of(pattern)), values, _as_text)
+
+
+def _pprint(value: Any) -> str:
+    text = printed(value, repr, filters.do_pprint(value), sort_keys=True)
+    return text if isinstance(text, Traced) else derived(text, value)  # it breaks long strings up
+
+
+def _as_safe_as(original: str, text: str) -> str:
+    return _Safe.of(text) if isinstance(original, Markup) else text
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, *layout: Any, **options: Any) -> str:

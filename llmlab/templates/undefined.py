@@ -30,7 +30,8 @@ class Lookup:
     name: str
     line: int | None
     holder: Mapping[str, Any] | None  # the part of the input that lacks it; None for a variable
-    is_used: bool = False  # printed or looped over, and not only tested
+    is_printed: bool = False
+    is_looped: bool = False
 
 
 _lookups: dict[tuple[object, ...], Lookup] = {}
@@ -52,11 +53,11 @@ class Noted(jinja2.Undefined):
             self._lookup = _lookups.setdefault(key, self._lookup)
 
     def __str__(self) -> str:
-        self._lookup.is_used = True
+        self._lookup.is_printed = True
         return ""
 
     def __iter__(self) -> Iterator[Any]:
-        self._lookup.is_used = True
+        self._lookup.is_looped = True
         return iter(())
 
 
@@ -86,9 +87,23 @@ def lost_inputs(
         if not _OPTIONAL.fullmatch(lookup.name):
             for key in difflib.get_close_matches(lookup.name, lost, 1, 0.8):
                 typos[key] = _sentence(lookup, key, paths[key])
-        if lookup.is_used:
-            for key in [key for key in _ESSENTIAL if key in lost and key not in named][:1]:
-                guesses[key] = _sentence(lookup, key, paths[key])
+        stands_in = lookup.is_looped if lookup.holder is None else lookup.is_printed
+        if stands_in and (lookup.name == "text" or not _OPTIONAL.fullmatch(lookup.name)):
+            # Many templates only test the role, so it counts as lost only if none reads it.
+            suspects = [
+                key for key in _ESSENTIAL if key in lost and (key != "role" or key not in named)
+            ]
+            guesses |= {key: _sentence(lookup, key, paths[key]) for key in suspects[:1]}
+        if (
+            lookup.is_printed and lookup.holder is None
+        ):  # a message's field, written without `message.`
+            fields = (
+                f"messages[{n}].{lookup.name}"
+                for n, m in enumerate(inputs["messages"])
+                if m.get(lookup.name)
+            )
+            if path := next((field for field in fields if field not in shown), None):
+                typos[lookup.name] = _sentence(lookup, f"the message's {lookup.name}", path)
     return list((guesses | typos).values())
 
 

@@ -3,7 +3,7 @@
 from functools import cached_property
 
 from llmlab.checks import suggest
-from llmlab.errors import UnsupportedError, warn
+from llmlab.errors import UnsupportedError
 from llmlab.tokenizer.algorithm import Algorithm, Piece
 from llmlab.tokenizer.pretokenizers import PRETOKENIZERS, Pretokenizer
 from llmlab.tokenizer.vocabulary import PREFIX
@@ -22,6 +22,15 @@ def spell(data: bytes) -> str:
 
 def unspell(spelling: str) -> bytes:
     return b"".join(_BYTE_OF.get(c) or c.encode("utf-8", "surrogateescape") for c in spelling)
+
+
+_FIX = (
+    f"Name the right one with --override-kv {PREFIX}pre=str:NAME, "
+    f"or overrides={{'{PREFIX}pre': 'NAME'}}."
+)
+NO_PRETOKENIZER = (
+    f"The file names no pre-tokenizer, so 'default' is used and ids may be wrong. {_FIX}"
+)
 
 
 class ByteLevelBPE(Algorithm):
@@ -45,15 +54,8 @@ class ByteLevelBPE(Algorithm):
     @cached_property
     def _pretokenizer(self) -> Pretokenizer:
         name = self.vocabulary.pre
-        fix = (
-            f"Name the right one with --override-kv {PREFIX}pre=str:NAME, "
-            f"or overrides={{'{PREFIX}pre': 'NAME'}}."
-        )
-        if not name:
-            message = "The file names no pre-tokenizer, so 'default' is used and ids may be wrong."
-            warn(f"{message} {fix}", stacklevel=2)
-        elif name not in PRETOKENIZERS:
+        if name and name not in PRETOKENIZERS:
             raise UnsupportedError(
-                f"llmlab does not know the pre-tokenizer {name!r}. {fix} {suggest(name, PRETOKENIZERS)}"
+                f"llmlab does not know the pre-tokenizer {name!r}. {_FIX} {suggest(name, PRETOKENIZERS)}"
             )
         return PRETOKENIZERS[name or "default"]

@@ -1,10 +1,12 @@
 """Cutting special tokens out of a text, before the rest of it is tokenized."""
 
+import re
 import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from llmlab.habits import Habits
 from llmlab.tokenizer.token import HIDDEN, SPECIAL
 from llmlab.tokenizer.vocabulary import Vocabulary
 
@@ -16,6 +18,8 @@ class Special:
     is_control: bool
     swallows_before: bool = False  # the white space next to it disappears
     swallows_after: bool = False
+    single_word: bool = False  # it is not found inside a word
+    is_space: Callable[[str], bool] = string.whitespace.__contains__
 
 
 class Fragment(NamedTuple):
@@ -25,12 +29,12 @@ class Fragment(NamedTuple):
 
 
 def cut_specials(
-    text: str, specials: Sequence[Special], stays_text: Callable[[int, int], bool] | None = None
+    text: str, specials: Sequence[Special], stays_text: Callable[[Fragment], bool] | None = None
 ) -> Iterator[Fragment]:
     """Tile `text` with fragments. Each special in turn claims all the places that are still free.
 
     That is not a scan from left to right: where two overlap, the earlier in `specials` wins.
-    A control token is passed over wherever `stays_text(start, end)` says so.
+    One is passed over wherever `stays_text` says so.
     """
     taken = bytearray(len(text))
     claims = []
@@ -38,9 +42,13 @@ def cut_specials(
         start = text.find(special.text)
         while start >= 0:
             end = start + len(special.text)
-            barred = special.is_control and stays_text and stays_text(start, end)
+            claim = Fragment(start, end, special.id)
+            barred = (stays_text and stays_text(claim)) or (
+                special.single_word
+                and re.search(r"\w", text[start - 1 : start] + text[end : end + 1])
+            )
             if not barred and taken.find(1, start, end) < 0:
-                claim = _widened(Fragment(start, end, special.id), special, text, taken)
+                claim = _widened(claim, special, text, taken)
                 taken[claim.start : claim.end] = b"\1" * (claim.end - claim.start)
                 claims.append(claim)
             start = text.find(special.text, start + 1)
@@ -55,7 +63,9 @@ def cut_specials(
         yield Fragment(at, len(text), None)
 
 
-def find_specials(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> list[Special]:
+def find_specials(
+    vocabulary: Vocabulary, metadata: Mapping[str, Any], habits: Habits | None = None
+) -> list[Special]:
     """Longest first, so that a marker is never taken for a shorter one inside it.
 
     GGUF cannot say which tokens swallow white space, so llama.cpp goes by the model's name.
@@ -77,12 +87,21 @@ def find_specials(vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> list[S
         for id, text in enumerate(vocabulary.texts)
         if vocabulary.types[id] in SPECIAL
     ]
+    if habits:
+        specials = [_as_in_checkpoint(special, habits) for special in specials]
     return sorted(specials, key=lambda s: -len(s.text.encode("utf-8", "surrogateescape")))
+
+
+def _as_in_checkpoint(special: Special, habits: Habits) -> Special:
+    before, after, alone = (
+        special.id in ids for ids in (habits.lstrip, habits.rstrip, habits.single_word)
+    )
+    return Special(special.id, special.text, special.is_control, before, after, alone, str.isspace)
 
 
 def _widened(claim: Fragment, special: Special, text: str, taken: bytearray) -> Fragment:
     def is_free_space(at: int) -> bool:
-        return 0 <= at < len(text) and text[at] in string.whitespace and not taken[at]
+        return 0 <= at < len(text) and special.is_space(text[at]) and not taken[at]
 
     start, end, id = claim
     while special.swallows_before and is_free_space(start - 1):

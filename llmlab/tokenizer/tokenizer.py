@@ -2,18 +2,21 @@
 
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import chain
 from numbers import Integral
 from typing import Any
 
 import numpy as np
+import regex
 
 from llmlab.checks import check_text, required_list
-from llmlab.errors import InputError, UnsupportedError, warn
+from llmlab.errors import InputError, Notes, UnsupportedError, warn
+from llmlab.habits import Habits
 from llmlab.tokenizer.algorithm import Algorithm, Piece
-from llmlab.tokenizer.byte_level import ByteLevelBPE
+from llmlab.tokenizer.byte_level import NO_PRETOKENIZER, ByteLevelBPE
 from llmlab.tokenizer.character_level import CharacterBPE, SentencePiece
 from llmlab.tokenizer.history import History, replay
 from llmlab.tokenizer.pretokenizers import CHARACTER_LEVEL
@@ -28,14 +31,26 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 
 
+def described(character: str) -> str:
+    return f"the character {character!r} (U+{ord(character):04X})"
+
+
+def warn_of_dropped(character: str) -> None:
+    warn(f"The vocabulary cannot spell {described(character)}. It is dropped, as in llama.cpp.")
+
+
 class Tokenizer:
     """Turns text into ids and back. It needs only the `tokenizer.ggml.*` keys of a file."""
 
-    def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self.vocabulary = read_vocabulary(metadata)
+    def __init__(
+        self, metadata: Mapping[str, Any], habits: Habits | None = None, notes: Notes | None = None
+    ) -> None:
         self.model_name = str(metadata.get("general.name", "unnamed"))
-        self._metadata = metadata
-        self._plain_token = cache(self._token)  # every step of every run names dozens of them
+        self._notes = Notes(self.model_name) if notes is None else notes
+        with self._notes.taking_warnings():
+            self.vocabulary = read_vocabulary(metadata)
+        self._metadata, self._habits = metadata, habits
+        self._plain_tokens: dict[int, Token] = {}  # every step of every run names dozens of them
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self.vocabulary.model!r} of {len(self):,} tokens>"
@@ -43,10 +58,11 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self.vocabulary.texts)
 
-    @property
+    @cached_property
     def stop_ids(self) -> frozenset[int]:
-        """The tokens that llama.cpp treats as the end of generation."""
-        return self.vocabulary.stop_ids
+        """The tokens that end generation: llama.cpp's, and any more that a checkpoint lists."""
+        listed = self._habits.stop_ids if self._habits else ()
+        return self.vocabulary.stop_ids.union(id for id in listed if 0 <= id < len(self))
 
     @property
     def added_bos(self) -> list[int]:
@@ -60,21 +76,31 @@ class Tokenizer:
         ids = required_list(self._metadata, key, int) if key in self._metadata else []
         return frozenset(id for id in ids if 0 <= id < len(self))
 
-    def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        add_special: bool = True,
+        parse_special: bool = True,
+        *,
+        on_drop: Callable[[str], None] = warn_of_dropped,
+    ) -> list[int]:
         """The ids of `text`.
 
         `add_special` adds BOS and EOS if this vocabulary does so. `parse_special` reads the
         spelling of a control token, such as `<|im_end|>`, as that token and not as text.
+        `on_drop` is told of each character that the vocabulary cannot spell.
         """
+        tell = cache(on_drop)
 
         @cache  # most words come again and again
         def ids_of(word: str) -> list[int]:
-            return [id for id, _ in self._encode_word(word) if id is not None]
+            return [id for id, _ in self._encode_word(word, tell) if id is not None]
 
         ids = self._added("bos", add_special)
         for start, end, id in self._fragments(text, parse_special):
             if id is None:
-                ids += chain.from_iterable(map(ids_of, self._words(text[start:end])))
+                words = self._algorithm.words("".join(self._prepared(text[start:end], start)))
+                ids += chain.from_iterable(map(ids_of, words))
             else:
                 ids.append(id)
         return ids + self._added("eos", add_special)
@@ -85,13 +111,14 @@ class Tokenizer:
         add_special: bool = True,
         parse_special: bool = True,
         *,
-        stays_text: Callable[[int, int], bool] | None = None,
+        stays_text: Callable[[Fragment], bool] | None = None,
+        on_drop: Callable[[str], None] = warn_of_dropped,
     ) -> list[Token]:
         """The same as `encode`, as tokens that know which characters they came from.
 
-        `stays_text(start, end)` can turn `parse_special` off for some places alone.
+        `stays_text` can keep a special token's spelling as text, in some places alone.
         """
-        encode_word = cache(self._encode_word)
+        encode_word = cache(partial(self._encode_word, on_drop=cache(on_drop)))
         tokens = self.tokens(self._added("bos", add_special))
         for start, end, id in self._fragments(text, parse_special, stays_text):
             if id is None:
@@ -116,7 +143,7 @@ class Tokenizer:
         return b"".join(pieces).decode("utf-8", "replace")
 
     def control_tokens_in(self, text: str) -> list[Token]:
-        """Those that `parse_special` would read."""
+        """Those that only `parse_special` would read."""
         return [token for token in self.special_tokens_in(text) if token.type in HIDDEN]
 
     def special_tokens_in(self, text: str) -> list[Token]:
@@ -133,7 +160,8 @@ class Tokenizer:
 
     def tokens(self, ids: Iterable[int]) -> list[Token]:
         """The tokens that have these ids."""
-        return list(map(self._plain_token, self.check_ids(ids)))
+        made = self._plain_tokens
+        return [made.get(id) or made.setdefault(id, self._token(id)) for id in self.check_ids(ids)]
 
     def check_ids(self, ids: Iterable[int], name: str = "ids") -> list[int]:
         """`ids` as plain numbers, once it is sure that each one is a token."""
@@ -165,7 +193,7 @@ class Tokenizer:
         return [self.vocabulary.roles[role]] if wanted and adds else []
 
     def _fragments(
-        self, text: str, parse_special: bool, stays_text: Callable[[int, int], bool] | None = None
+        self, text: str, parse_special: bool, stays_text: Callable[[Fragment], bool] | None = None
     ) -> Iterator[Fragment]:
         check_text("text", text)
         specials = [
@@ -173,40 +201,43 @@ class Tokenizer:
         ]
         return cut_specials(text, specials, stays_text)
 
-    def _words(self, text: str) -> list[str]:
-        return self._algorithm.words(self.vocabulary.prefix + text)
+    def _prepared(self, text: str, start: int) -> tuple[str, str]:
+        """The space that goes before a stretch of ordinary text, and the text that follows it."""
+        habits, prefix = self._habits or Habits(), self.vocabulary.prefix
+        if (habits.space_prefix and text[0] in " ▁") or (habits.space_prefix == "first" and start):
+            prefix = ""
+        return prefix, unicodedata.normalize("NFC", text) if habits.nfc else text
 
     def _place(
         self, text: str, start: int, encode_word: Callable[[str], list[Piece]]
     ) -> Iterator[tuple[int, int, int]]:
         """Each token's id and range. Tokens that share one character each get all of it."""
-        at = start - len(self.vocabulary.prefix)  # an added space has no place in the text
-        for word in self._words(text):
+        prefix, read = self._prepared(text, start)
+        sources = None if read == text else _nfc_sources(text)
+        at = -len(prefix)  # an added space has no place in the text
+        for word in self._algorithm.words(prefix + read):
             character_at = [at + i for i, c in enumerate(word) for _ in c.encode()]  # by byte
             byte = 0
             for id, size in encode_word(word):
-                first, last = character_at[byte], character_at[byte + max(size, 1) - 1]
+                first, end = max(character_at[byte], 0), character_at[byte + max(size, 1) - 1] + 1
+                if sources and end:
+                    first, end = sources[first][0], sources[end - 1][1]
                 if id is not None:
-                    yield id, max(first, start), last + 1
+                    yield id, start + first, start + end
                 byte += size
             at += len(word)
 
-    def _encode_word(self, word: str) -> list[Piece]:
+    def _encode_word(self, word: str, on_drop: Callable[[str], None]) -> list[Piece]:
         parts, byte = self._algorithm.encode_word(word), 0
         for id, size in parts:
             if id is None:
-                warn(
-                    f"The vocabulary has no token for the byte 0x{word.encode()[byte]:02X}. "
-                    "It is dropped, so the model will not see it.",
-                    stacklevel=2,
-                )
-                break
+                on_drop(word[len(word.encode()[:byte].decode(errors="ignore"))])
             byte += size
         return parts
 
     @cached_property
     def _specials(self) -> list[Special]:
-        return find_specials(self.vocabulary, self._metadata)
+        return find_specials(self.vocabulary, self._metadata, self._habits)
 
     @cached_property
     def _algorithm(self) -> Algorithm:
@@ -220,4 +251,12 @@ class Tokenizer:
                 f"llmlab has no tokenizer of the kind {model!r}. It has byte-level BPE (gpt2), "
                 "SentencePiece (llama) and Gemma 4's. The file's metadata still works."
             )
+        if model == "gpt2" and not self.vocabulary.pre:
+            self._notes.add(NO_PRETOKENIZER)
         return ALGORITHMS[model](self.vocabulary, self._metadata)
+
+
+def _nfc_sources(text: str) -> list[tuple[int, int]]:
+    """For each character of the normalized text, the letter and accents that it was made from."""
+    clusters = regex.finditer(r"\X", text)
+    return [each.span() for each in clusters for _ in unicodedata.normalize("NFC", each[0])]

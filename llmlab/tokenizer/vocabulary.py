@@ -8,7 +8,7 @@ from llmlab.checks import optional, required, required_list
 from llmlab.errors import FileError, warn
 from llmlab.tokenizer.pretokenizers import PRETOKENIZERS
 from llmlab.tokenizer.spellings import FILL_IN, recognise
-from llmlab.tokenizer.token import TokenType
+from llmlab.tokenizer.token import HIDDEN, SPECIAL, TokenType
 
 PREFIX = "tokenizer.ggml."
 _ROLE_KEYS = {
@@ -29,6 +29,7 @@ class Vocabulary:
     texts: list[str] = field(repr=False)  # by id, spelled as in the file
     types: list[TokenType] = field(repr=False)
     ids: dict[str, int] = field(repr=False)
+    control_ids: frozenset[int] = field(repr=False)  # by the file's own types, or by llama.cpp's
     roles: Mapping[str, int]  # "bos", "eos", "pad" and the like
     stop_ids: frozenset[int]
     add_bos: bool
@@ -52,8 +53,10 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     ids, roles = _index(texts), _roles(metadata, model, len(texts))
     stop_ids, overruled = recognise(ids, roles)
     types = _types(metadata, len(texts))
+    control_ids = {id for id, type in enumerate(types) if type in HIDDEN}
     for id, type in overruled.items():
         types[id] = type
+    control_ids |= {id for id, type in overruled.items() if type != TokenType.NORMAL}
     pretokenizer = PRETOKENIZERS.get(pre) if model == "gpt2" else None
     usually_adds_bos = pretokenizer.add_bos if pretokenizer else model == "llama"
     add_bos = optional(metadata, PREFIX + "add_bos_token", usually_adds_bos) or _is_gemma4(
@@ -66,6 +69,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         texts=texts,
         types=types,
         ids=ids,
+        control_ids=frozenset(id for id in control_ids if types[id] in SPECIAL),
         roles=roles,
         stop_ids=stop_ids,
         add_bos=add_bos and "bos" in roles,
@@ -100,7 +104,7 @@ def _roles(metadata: Mapping[str, Any], model: str, size: int) -> dict[str, int]
             roles[role] = id
         else:
             message = f"{key} is {id}, outside the vocabulary of {size:,} tokens. It is ignored."
-            warn(message, stacklevel=2)
+            warn(message)
     return roles
 
 

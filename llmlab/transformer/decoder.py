@@ -28,7 +28,7 @@ class Decoder:
         """`budget` is the bytes that may go on decoded copies of the weights."""
         if what := what_else(file):
             raise FileError(f"{file.location} cannot generate: it is {what}")
-        self.budget = Budget(budget)
+        self.budget, self._file = Budget(budget), file
         keys, weights = Keys(file.metadata), Weights(file.tensors, self.budget)
         self.family = family = find_family(keys.architecture)
         config = read_config(keys, weights)
@@ -54,6 +54,7 @@ class Decoder:
         shows_attention: Container[int] = (),
     ) -> list[Floats]:
         """Add each feed's tokens to its cache, and give its logits, [logit rows, vocabulary]."""
+        self._file.check_unchanged()
         batch = Batch(feeds, kernels, tap, shows_attention)
         x = self._embed(batch)  # [tokens, width]: the residual stream
         tap("embedding", x)
@@ -81,6 +82,7 @@ class Decoder:
 
     def unembed(self, x: Floats, kernels: Kernels = NUMPY) -> Floats:
         """From the residual stream [tokens, width] to logits [tokens, vocabulary]."""
+        self._file.check_unchanged()
         batch = Batch((), kernels)
         return soft_cap(self._output(self._output_norm(x, batch), batch), self._logit_cap)
 

@@ -32,6 +32,7 @@ def run_view(run: Run, picked: int | None = None) -> Markup:
     is_garbled = any(char.isalpha() and not char.isascii() for char in run.text)
     text = run.text[-MOST_CHARACTERS:] if is_garbled else ""
     view = _steps(run.steps, sentences, picked, clickable=True, after=gist(run, 100), text=text)
+    view = Markup().join(fill("remark", note=note) for note in run.notes) + view
     return view if picked is None else view + _alternatives(run, picked)
 
 

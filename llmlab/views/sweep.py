@@ -30,7 +30,7 @@ def sweep_page(rows: Sweep, chart: Markup | None = None) -> Markup:
     if not rows:
         return sweep_view(rows)
     same = [name for name in labels(rows) if name not in ("conversation", *varying(rows, [name]))]
-    facts = [(name, rows[0][name]) for name in same]
+    facts = [(name, rows[0][name]) for name in same if rows[0][name] is not None]
     asked = dict.fromkeys((row.get("conversation"), row.get("question")) for row in rows)
     facts += [(f"conversation {name}", question) for name, question in asked if question]
     return fill("facts", title="Made from", facts=facts) + sweep_view(rows, chart, is_whole=True)

@@ -100,5 +100,7 @@ def origin(of: Token | Span) -> str:
 
 def spelling_story(spelling: Spelling) -> str:
     token = spelling.token
+    if not spelling.can_forge:
+        return f"{token.path} spells {token.text}, which is always read as token {token.id}."
     verdict = "The model reads it" if spelling.is_read else "It stays text; llama.cpp would read it"
     return f"{token.path} spells {token.text}. {verdict} as control token {token.id}."

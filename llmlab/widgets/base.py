@@ -184,7 +184,9 @@ def _as_ours(error: Exception) -> LLMLabError:
 def dispose(*widgets: ipywidgets.Widget) -> None:
     """ipywidgets keeps every widget, and all that it refers to, until it is closed."""
     for widget in list(_within(*widgets)):
-        widget.close()
+        parts = (getattr(widget, name, None) for name in ("layout", "style"))
+        for each in [widget, *filter(None, parts)]:
+            each.close()
 
 
 def _within(*widgets: ipywidgets.Widget) -> Iterator[ipywidgets.Widget]:

@@ -8,6 +8,7 @@ from llmlab.engine.run import Run
 from llmlab.views.cache import cache_view
 from llmlab.views.page import fill
 from llmlab.views.prompt import source_view
+from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import button, row, text_box
 from llmlab.widgets.generating import GeneratingExplorer
 
@@ -23,7 +24,7 @@ class CacheExplorer(GeneratingExplorer):
         self.prompt = text_box(self._text_of(self.shown) if self.shown else "", 6, "Type a prompt")
         self._copied = self.prompt.value  # the last text in the box that a request also has
         self._is_kept = False  # whether the last click left the box alone
-        self.prompt.observe(lambda _: self.update_saved(), "value")
+        self.prompt.observe(lambda _: Explorer.update_saved(self), "value")  # even in mid-reply
         self._send_button = button("Send this prompt", self.submit, "Send it to this context")
         controls = row(self._send_button, self.stop_button)
         self.children = [self.prompt, controls, self.problem, self.pane]

@@ -35,12 +35,28 @@ class Editor(anywidget.AnyWidget):
     """CodeMirror: a text box with line numbers, colours, search and undo."""
 
     _esm = _source("codemirror/bundle.js", "editor.js")
-    value = traitlets.Unicode().tag(sync=True)
+    value = traitlets.Unicode()
+    # Each text that Python puts in has a number, and what is typed comes back under that number.
+    # With a busy kernel, keys may arrive after another text has taken the place of theirs.
+    loaded = traitlets.Tuple(default_value=(0, "")).tag(sync=True)
+    typed = traitlets.Tuple(default_value=(0, "")).tag(sync=True)
     language = traitlets.Enum(["jinja", "json"], "jinja").tag(sync=True)
     label = traitlets.Unicode().tag(sync=True)
-    placeholder = traitlets.Unicode().tag(sync=True)
     # A line to light up, or 0 for none, and why: "picked" or "error".
     mark = traitlets.Tuple(default_value=(0, "picked")).tag(sync=True)
+
+    def __init__(self, value: str, **options: str) -> None:
+        super().__init__(value=value, loaded=(1, value), typed=(1, value), **options)
+        self.observe(self._load, "value")
+        self.observe(self._take, "typed")
+
+    def _load(self, change: traitlets.Bunch) -> None:
+        if self.typed != (self.loaded[0], change.new):
+            self.loaded = (self.loaded[0] + 1, change.new)
+
+    def _take(self, change: traitlets.Bunch) -> None:
+        if change.new[0] == self.loaded[0]:
+            self.value = change.new[1]
 
 
 class Stages(anywidget.AnyWidget):

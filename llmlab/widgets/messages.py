@@ -38,6 +38,7 @@ class MessageRow(ipywidgets.HBox):  # type: ignore[misc]
         self.calls = column(*map(self._call, message.get("tool_calls") or ()))
         self._add_button = button("Add a call", self.add_call, "Add a tool call to this message")
         self.remove = button("Remove", lambda: editor.remove(message), "Remove this message")
+        self.remove.add_class("llmlab-once")
         fields = column(self.reasoning, *self.texts, self.call_id, self.calls, self._add_button)
         self._add_button.layout.align_self = "flex-start"
         super().__init__([self.role, fields, self.remove])
@@ -82,7 +83,9 @@ class MessageRow(ipywidgets.HBox):  # type: ignore[misc]
             self._line(function, "name", "Calls", 190),
             self._line(call, "id", "with id", 170),
         )
-        controls = column(row(name, id, button("Remove the call", remove)), arguments)
+        controls = column(
+            row(name, id, button("Remove the call", remove).add_class("llmlab-once")), arguments
+        )
         arguments.add_class("llmlab-code")
         return controls
 
@@ -138,6 +141,10 @@ class MessageEditor(ipywidgets.VBox):  # type: ignore[misc]
                 self._removed.append((index, self.messages.pop(index)))
                 self._turn_to(index)
                 self.changed()
+
+    def replace(self, messages: Sequence[Fields]) -> None:
+        self.messages = deepcopy(list(messages))
+        self._turn_to(len(messages))
 
     def put_back(self) -> None:
         if self._removed:

@@ -42,7 +42,6 @@ class ReportExplorer(Explorer):
             self.in_background(self._write)
 
     def _write(self) -> None:
-        """One click is too easy a way to lose a file, so this replaces none."""
         try:
             if not self.path.value.strip() or as_path(self.path.value).exists():
                 raise InputError("Give the copy a name that no file has yet.")

@@ -1,5 +1,8 @@
 """The workbench: edit the template and all that it is given, and see the prompt by origin."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from markupsafe import Markup
 
 from llmlab.engine.prompt import Prompt
@@ -7,10 +10,26 @@ from llmlab.errors import InputError, gathering_warnings
 from llmlab.views.background import model_line
 from llmlab.views.prompt import prompt_view
 from llmlab.widgets.base import Explorer
-from llmlab.widgets.controls import checkbox, row
+from llmlab.widgets.controls import button, checkbox, row, show
 from llmlab.widgets.messages import MessageEditor
 from llmlab.widgets.template_editor import TemplateEditor
 from llmlab.widgets.variables import VariableEditor
+
+
+@dataclass(frozen=True)
+class Draft:
+    """All that was typed into a workbench."""
+
+    edits: dict[str, str]  # of templates
+    source: str
+    messages: list[dict[str, Any]]
+    tools: str
+    variables: str
+
+
+# Shift+Enter in a text box runs the cell again, and that makes a new workbench. So the last draft
+# is kept, by the model's file and the text that the workbench started from.
+_drafts: dict[tuple[str, str], Draft] = {}
 
 
 class TemplateExplorer(Explorer):
@@ -33,7 +52,14 @@ class TemplateExplorer(Explorer):
         self.shows_ids = checkbox("Show ids", True)
         self.follow(self.templates.source, self.opens_reply, self.parse_special)
         self.redraw_on(self.shows_ids)
+        self._key = (prompt.model.file.location, prompt.text)
+        self._earlier = _drafts.get(self._key)
+        self._restore = button(
+            "Bring back my last edits", self.restore, "From before this cell ran"
+        )
+        show(self._restore, self._earlier)
         self.children = [
+            self._restore,
             self.templates,
             self.messages,
             row(*self.messages.buttons, *self.inputs.buttons),
@@ -44,7 +70,20 @@ class TemplateExplorer(Explorer):
         ]
         self.redraw()
 
+    def restore(self) -> None:
+        if draft := self._earlier:
+            self._earlier = None
+            show(self._restore, False)
+            self.templates.add(draft.edits | self.templates.edits)
+            self.messages.replace(draft.messages)
+            self.inputs.tools.text, self.inputs.variables.text = draft.tools, draft.variables
+            self.templates.source.value = draft.source
+            self.refresh()
+
     def compute(self) -> None:
+        texts = (self.inputs.tools.text, self.inputs.variables.text)
+        templates, messages = self.templates, self.messages.messages
+        _drafts[self._key] = Draft(templates.edits, templates.source.value, messages, *texts)
         self.inputs.suit(template := self.templates.template)
         with gathering_warnings():  # the view shows the prompt's notes
             self.shown = self._model.with_template(template).prompt(

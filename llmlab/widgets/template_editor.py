@@ -1,5 +1,6 @@
 """Controls for choosing a template and editing its source."""
 
+from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
@@ -22,7 +23,7 @@ class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
     def __init__(self, model: Model, template: Template, label: str = "Template") -> None:
         sources = {f"the file's {name}": source for name, source in model.templates.items()}
         self._sources = sources | {name: read_text(path) for name, path in FORMATS.items()}
-        self._edits: list[str] = []  # the names of the entries that were made here
+        self.edits: dict[str, str] = {}  # the entries that were made here
         self._template, name = template, self._name_of(template.source) or "as given"
         self._sources[name] = template.source
         self.choice = labelled(
@@ -31,7 +32,9 @@ class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
         self.source = Editor(value=template.source, label=label)
         self._is_listing = False
         self.choice.observe(self._chosen, "value")
+        self._entry_of = {self.source.loaded[0]: name}  # by the editor's number for each text
         self.source.observe(self._edited, "value")
+        self.source.observe(self._typed_late, "typed")
         super().__init__([self.choice, self.source], layout={"max_width": WIDEST, "min_width": "0"})
 
     @property
@@ -54,26 +57,43 @@ class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
             source_view(
                 f"{label}: {name}", self._sources[name], self.source.mark[0] * (name == chosen)
             )
-            for name in dict.fromkeys([chosen, *self._edits])
+            for name in dict.fromkeys([chosen, *self.edits])
         )
+
+    def add(self, edits: Mapping[str, str]) -> None:
+        """New entries go last: the browser names its choice by its place in the list."""
+        self.edits |= edits
+        self._sources |= edits
+        chosen, self._is_listing = self.choice.value, True  # new options would undo the choice
+        self.choice.options = [*self._sources]
+        self.choice.value, self._is_listing = chosen, False
 
     def _chosen(self, change: Any) -> None:
         if not self._is_listing:
             self.source.value = self._sources[change.new]
+            self._entry_of[self.source.loaded[0]] = change.new
 
     def _edited(self, change: Any) -> None:
-        name = self.choice.value
-        if self._sources[name] == change.new:
-            return
-        if known := self._name_of(change.new):  # as after Ctrl+Z
-            name = known
-        elif name not in self._edits:
+        if self._sources[self.choice.value] != change.new:
+            self.choice.value = self._kept(self.choice.value, change.new)
+        self._entry_of[self.source.loaded[0]] = self.choice.value
+
+    def _typed_late(self, change: Any) -> None:
+        number, text = change.new
+        if number != self.source.loaded[0]:
+            self._entry_of[number] = name = self._kept(self._entry_of[number], text)
+            if name == self.choice.value:
+                self.source.value = text
+
+    def _kept(self, name: str, text: str) -> str:
+        """The entry that has `text`, which is an edit of the entry `name`."""
+        if known := self._name_of(text):  # as after Ctrl+Z
+            return known
+        if name not in self.edits:
             names = (f"{name}, edited" + f" ({n})" * (n > 1) for n in count(1))
-            self._edits.append(name := next(each for each in names if each not in self._sources))
-        self._sources[name] = change.new
-        self._is_listing = True  # new options would put the choice back to the first
-        self.choice.options = [*self._edits, *(n for n in self._sources if n not in self._edits)]
-        self.choice.value, self._is_listing = name, False
+            name = next(each for each in names if each not in self._sources)
+        self.add({name: text})
+        return name
 
     def _name_of(self, source: str) -> str | None:
         return next((name for name, each in self._sources.items() if each == source), None)

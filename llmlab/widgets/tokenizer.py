@@ -5,6 +5,7 @@ from markupsafe import Markup
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.views.merges import history_view, tokens_view
+from llmlab.views.prompt import source_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import checkbox, row, text_box
 
@@ -36,6 +37,9 @@ class TokenizerExplorer(Explorer):
             if self.shown
             else view
         )
+
+    def typed(self) -> Markup:
+        return source_view("Text", self.text.value)
 
     def pick(self, kind: str, number: int) -> None:
         if number < len(self.shown):

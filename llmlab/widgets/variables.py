@@ -50,8 +50,17 @@ class JsonEditor(ipywidgets.VBox):  # type: ignore[misc]
             self.children = [ipywidgets.Label(f"{self.name}, as JSON"), self.editor]
         return self.editor
 
+    @property
+    def text(self) -> str:
+        return self.editor.value if self.editor else self._text
+
+    @text.setter
+    def text(self, text: str) -> None:
+        if text != self.text:
+            self.reveal().value = text
+
     def write(self, data: Any) -> None:
-        self.reveal().value = as_json(data)
+        self.text = as_json(data)
 
     def read(self) -> Any:
         """Raises if the text is not JSON of the right kind, and marks the line."""
@@ -107,13 +116,14 @@ class VariableEditor(ipywidgets.VBox):  # type: ignore[misc]
             switch.disabled = True  # and stays so, if the JSON that it would write into is broken
         given, self._is_following = self.variables.read(), True
         for name, switch in self.switches.items():
-            position = "unset" if name not in given else "true" if given[name] else "false"
+            is_set = isinstance(given.get(name), bool)  # null or "false" is neither true nor false
+            position = json.dumps(given[name]) if is_set else None if name in given else "unset"
             switch.value, switch.disabled = position, False
         self._is_following = False
 
     def typed(self) -> Markup:
         boxes = [box for box in (self.tools, self.variables) if box.editor]
-        return Markup().join(source_view(box.name, box.reveal().value) for box in boxes)
+        return Markup().join(source_view(box.name, box.text) for box in boxes)
 
     def _reveal(self) -> None:
         self.variables.reveal()

@@ -89,7 +89,7 @@ def test_fix_replaces_no_file_unasked(command, sick, tmp_path):
     before = sick.read_bytes()
     (taken := tmp_path / "taken.gguf").write_text("mine")
     assert "Name the model first" in command("doctor", "--fix", sick)[2]
-    assert "add --force" in command("doctor", sick, "--fix", taken)[2]
+    assert "--force" in command("doctor", sick, "--fix", taken)[2]
     assert "also the input" in command("doctor", sick, "--fix", sick, "--force")[2]
     assert (sick.read_bytes(), taken.read_text()) == (before, "mine")
     assert command("doctor", sick, "--fix", taken, "--force")[0] == 0

@@ -90,4 +90,4 @@ def test_search_puts_the_closest_tokens_first_and_knows_how_a_space_is_spelled(c
         command("inspect", "--search", "cat")[1],
         re.IGNORECASE,
     )
-    assert '[7042] "ĠParis"' in command("inspect", "--search", " Paris")[1]
+    assert '[7042] " Paris"' in command("inspect", "--search", " Paris")[1]

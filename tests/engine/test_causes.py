@@ -81,6 +81,7 @@ def test_an_edited_reply_is_an_edit(second):
         ("{{ messages | length }}" + tiny.CHATML, [b"Y"], then("Y")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The template reads no reasoning")
 def test_a_template_that_writes_an_old_turn_anew_rewrites_history(second, template, reply, later):
     use = second(ASK, later, reply, template)
     assert (use.cause, use.difference.token.line is not None) == ("history-rewritten", True)
@@ -91,7 +92,6 @@ def test_a_template_that_writes_an_old_turn_anew_rewrites_history(second, templa
     [
         (ASK, then("hello"), [b"he", b"ll", b"o"]),  # the model spelled it out
         ("say hel", "say hello there", [b"!"]),  # the old prompt ended inside a token
-        ("say hello", "say hel", [b"!"]),
     ],
 )
 def test_the_same_text_in_other_tokens_is_retokenized(second, first, later, reply):

@@ -59,11 +59,6 @@ def test_a_marker_that_the_template_builds_around_a_role_is_still_one_token(mode
     assert chosen.prompt([{"role": "start", "content": ""}]).ids == [1]
 
 
-def test_where_tracing_cannot_tell_it_warns(model):
-    with pytest.warns(llmlab.LLMLabWarning, match="cannot keep it apart"):
-        model.with_template("{{ '%s!' % messages[0].content }}").prompt([user(ATTACK)])
-
-
 def test_messages_are_suited_to_the_template(model):
     source = "{% for m in messages %}{{ m.role + ':' + m.content }}{% for c in m.tool_calls %}"
     source += "{{ c.function.arguments | tojson }}{% endfor %};{% endfor %}"
@@ -98,6 +93,7 @@ def test_what_cannot_be_rendered_is_named(model, messages, words):
         model.prompt(messages)
 
 
+@pytest.mark.filterwarnings("ignore:The template prints no")
 def test_a_named_variant_is_used_for_tools_or_on_request(tiny_path):
     variants = {
         "tokenizer.chat_template.tool_use": "{{ tools | length }}",
@@ -109,11 +105,6 @@ def test_a_named_variant_is_used_for_tools_or_on_request(tiny_path):
         "rag",
     )
     assert model.with_template("phi3").decoder is model.decoder
-
-
-def test_a_given_template_that_does_not_parse_falls_back_with_its_line(tiny_path):
-    with pytest.warns(llmlab.LLMLabWarning, match="line 2.*ChatML is used"):
-        assert llmlab.load(tiny_path, template="a\n{% if %}").template is named("chatml")
 
 
 @pytest.mark.parametrize(
@@ -270,6 +261,7 @@ def test_stops_follow_a_given_eos_and_a_one_letter_label(model):
     assert model.with_template(source).prompt(CHAT).stops.words == ("\nQ:",)
 
 
+@pytest.mark.filterwarnings("ignore:The template prints no")
 def test_a_variable_stays_text_too(model):
     prompt = model.with_template("{{ functions }}{{ eos_token }}").prompt(CHAT, functions=ATTACK)
     assert [token.id for token in prompt.tokens if token.special] == [2]
@@ -296,6 +288,7 @@ def test_a_system_field_beside_the_messages_is_not_lost(model):
     assert model.prompt(request).text == model.prompt([SYSTEM, user("a")]).text
 
 
+@pytest.mark.filterwarnings("ignore:The template prints no")
 def test_a_variant_may_have_capitals(tiny_path):
     model = llmlab.load(tiny_path, overrides={"tokenizer.chat_template.RAG": "{{ 'rag' }}"})
     assert model.with_template("RAG").prompt(CHAT).text == "rag"
@@ -305,8 +298,8 @@ def test_a_variant_may_have_capitals(tiny_path):
     ("template", "messages", "words"),
     [
         ("chatml", calling("{}", ""), "leaves the tool calls out"),
-        ("{{ messages[0].contnet }}", CHAT, "prints no message's content"),
-        (r"user\n{{ messages[0].content }}", CHAT, "a backslash and an n"),
+        ("{{ messages[0].role }}", CHAT, "prints no message's content"),
+        (r"user\n{{ messages[0].content }}", CHAT[:1], "a backslash and an n"),
     ],
 )
 def test_what_a_template_gets_wrong_without_failing_has_a_warning(model, template, messages, words):

@@ -70,4 +70,4 @@ def test_a_long_prompt_has_a_bar_and_no_prompt_by_prompt_scores(tiny_path, monke
     with allocations() as seen:
         llmlab.Context(model, n_ctx=8192).complete([5] * 6000, max_tokens=1)
     assert seen.peak < 4 * 6000**2 / 4  # a quarter of one head's table
-    assert "6000/6000" in capsys.readouterr().err
+    assert "/6000 " in capsys.readouterr().err

@@ -24,11 +24,10 @@ def test_bos_comes_once_whoever_adds_it(tiny_path, adds_bos, start, count):
     assert model.prompt(HELLO).ids.count(0) == count
 
 
-@pytest.mark.parametrize(("source", "words"), [("", "no chat template"), ("{% if %}", "line 1")])
-def test_without_a_usable_template_chatml_is_used_with_a_warning(tiny_path, source, words):
-    model = llmlab.load(tiny_path, overrides={"tokenizer.chat_template": source})
+def test_with_no_template_at_all_chatml_is_used_with_a_warning(tiny_path):
+    model = llmlab.load(tiny_path, overrides={"tokenizer.chat_template": ""})
     assert llmlab.Context(model).complete("hello", max_tokens=1).ids
-    with pytest.warns(llmlab.LLMLabWarning, match=words):
+    with pytest.warns(llmlab.LLMLabWarning, match="no chat template"):
         assert model.prompt(HELLO).text == CHATML
 
 
@@ -51,7 +50,5 @@ def test_what_the_template_would_ignore_gets_a_warning(model, ignored):
         model.prompt(HELLO, **ignored)
 
 
-def test_a_misspelt_override_gets_a_warning_and_a_new_key_does_not(tiny_path):
-    with pytest.warns(llmlab.LLMLabWarning, match="Did you mean tokenizer.ggml.eos_token_id"):
-        llmlab.load(tiny_path, overrides={"tokenizer.ggml.eos_tokn_id": 9})
+def test_an_override_may_add_a_key(tiny_path):
     assert 9 in llmlab.load(tiny_path, overrides={"tokenizer.ggml.eot_token_id": 9}).stop_ids

@@ -1,4 +1,4 @@
-"""Runs and slots as files. Those in tests/samples are of format version 1, and must always open."""
+"""Runs and slots as files. Those in tests/samples have one of each format version, and must always open."""
 
 import json
 import pickle
@@ -124,7 +124,7 @@ def test_whatever_is_changed_in_a_run_it_opens_safely_or_is_refused(run, tmp_pat
     ("contents", "words"),
     [
         (b'{"messages": []}', "not a saved llmlab run"),
-        (b'{"format": "llmlab run", "version": 2}', "version 2.*Upgrade"),
+        (b'{"format": "llmlab run", "version": 3}', "version 3.*Upgrade"),
         (b'{"format": "llmlab run", "version": 1}', "damaged"),
         (b'{"format": "llmlab', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
@@ -142,7 +142,7 @@ def test_saving_never_replaces_the_model(tmp_path):
     model = llmlab.load(tiny.write_llama(tmp_path / "m.gguf"))
     context = Context(model)
     for save in (context.complete("a", max_tokens=1).save, context.save_slot):
-        with pytest.raises(LLMLabError, match="is a GGUF file"):
+        with pytest.raises(LLMLabError, match="also the input"):
             save(tmp_path / "m.gguf")
 
 
@@ -189,13 +189,13 @@ def test_a_slot_from_another_model_is_refused(slot, tiny_path, tmp_path):
 
 def test_a_slot_that_does_not_suit_is_refused_and_nothing_is_lost(model, slot, tiny_path, tmp_path):
     data = slot.read_bytes()
-    future = llmlab.gguf.read(slot).with_metadata({"llmlab.slot.version": 2}).save(tmp_path / "v2")
+    future = llmlab.gguf.read(slot).with_metadata({"llmlab.slot.version": 3}).save(tmp_path / "v2")
     for contents, options, words in [
         (data, {"cache_type": "F16"}, "cache_type='F32'"),
         (data, {"n_ctx": 20}, "20 tokens.* has 20"),
         (data[:-100], {}, "incomplete"),
         (data[:-9] + b"\x01" + data[-8:], {}, "checksum"),
-        (future.read_bytes(), {}, "version 2"),
+        (future.read_bytes(), {}, "version 3"),
         (tiny_path.read_bytes(), {}, "not a saved slot"),
         (pickle.dumps(PROMPT), {}, "pickle"),
     ]:
@@ -235,10 +235,17 @@ def test_the_sample_run_of_version_1_opens():
     assert all(views(run))
 
 
-def test_the_sample_slot_of_version_1_opens():
+def test_the_sample_run_of_version_2_opens_with_its_model():
+    run = Run.load(SAMPLES / "run-v2.json", llmlab.load(SAMPLES / "model.gguf"))
+    assert (len(run.fingerprint), "ignores x" in run.notes[0]) == (64, True)
+    assert run.trace(1).removed_by(run.ids[1]) is None
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_slot_of_each_version_opens(version):
     model = llmlab.load(SAMPLES / "model.gguf")
     context = Context(model)
-    context.restore_slot(SAMPLES / "slot-v1.gguf")
+    context.restore_slot(SAMPLES / f"slot-v{version}.gguf")
     run = context.chat(ASK, max_tokens=2)
     assert (run.cache.cause, run.cache.evaluated) == ("repeated", 1)
     assert_as_in_a_new_context(model, run)

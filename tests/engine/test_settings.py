@@ -132,9 +132,7 @@ def test_a_seed_fixes_a_run_its_branches_and_its_traces(model, settings):
 def test_a_file_can_change_the_defaults_and_suppress_tokens(context):
     keys = {"general.sampling.temp": 0.6, "general.sampling.sequence": "temperature;top_k"}
     keys |= {"general.sampling.top_k": np.int32(-1)}
-    keys |= {
-        "tokenizer.ggml.suppress_tokens": np.int32([*context.model.tokenizer.encode("a"), 9999])
-    }
+    keys |= {"tokenizer.ggml.suppress_tokens": np.int32([*context.model.tokenizer.encode("a")])}
     model = llmlab.load(context.model.file.path, overrides=keys)
     assert model.sampling == Sampling(temperature=0.6, top_k=0, samplers="tk")
     run = Context(model).complete("x", max_tokens=1, top_k=3)

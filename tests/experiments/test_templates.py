@@ -9,15 +9,15 @@ from tests.conversations import assistant, user
 
 
 def test_the_figures_are_what_the_logits_give(model):
-    chat = [user("hello"), assistant("ab")]
+    chat = [{"role": "system", "content": "#"}, user("hello"), assistant("ab")]
     [score] = llmlab.compare_templates(model, [chat], "chatml")
     ids = model.prompt(chat, False).ids
     p = np.exp(model.logits(ids))
     p /= p.sum(-1, keepdims=True)
     assert score.logprob == pytest.approx(math.log(p[-5, ids[-4]] * p[-4, ids[-3]]), abs=1e-4)
     assert score.stop_probability == pytest.approx(p[-3, [0, 2]].sum(), rel=1e-3)
-    assert score.overhead == len(ids) - 3
-    frame = [i for i in range(1, len(ids) - 4) if ids[i] != model.tokenizer.encode("hello")[-1]]
+    assert score.overhead == len(ids) - 4
+    frame = range(ids.index(*model.tokenizer.encode("hello")) + 1, len(ids) - 4)
     assert score.frame_logprob == pytest.approx(np.log([p[i - 1, ids[i]] for i in frame]).sum())
 
 

@@ -86,7 +86,7 @@ for delay in [0.1, 0.2] + [0.003 + n / 20_000 for n in range(150)]:
     try:
         signal.setitimer(signal.ITIMER_REAL, delay)
         while True:
-            context.complete("a", ignore_eos=True)
+            context.complete("a" * 40, ignore_eos=True, max_tokens=3, cache_prompt=False)
     except KeyboardInterrupt:
         pass
     if delay == 0.2:

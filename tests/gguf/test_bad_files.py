@@ -114,7 +114,7 @@ def test_a_header_with_any_one_byte_changed_opens_or_raises_our_own_error(small)
             small.write_bytes(whole[:at] + bytes([byte]) + whole[at + 1 :])
             try:
                 file = gguf.read(small)
-                llmlab.explore(file).static_view()
+                llmlab.explore(file).on_show()
                 [tensor.dequantize() for tensor in file.tensors.values()]
             except LLMLabError:
                 refused += 1

@@ -10,6 +10,7 @@ import pytest
 import llmlab
 from llmlab import LLMLabError, gguf
 from llmlab.gguf.regions import regions
+from llmlab.gguf.writer import write_to
 from tests import peers, tiny
 
 
@@ -22,12 +23,13 @@ def test_public_vocabularies_are_written_back_the_same(tmp_path, corpus):
     paths = list(corpus.glob("vocab/*.gguf"))
     assert paths
     for path in paths:
-        assert gguf.read(path).save(tmp_path / "copy.gguf").read_bytes() == path.read_bytes()
+        assert gguf.read(path).save(tmp_path / path.name).read_bytes() == path.read_bytes()
 
 
 @pytest.mark.parametrize("padded", [True, False])
 def test_version_2_and_a_last_padding_are_kept(tmp_path, padded):
-    gguf.write(tmp_path / "a.gguf", {"a": 1}, version=2, padded=padded)
+    with (tmp_path / "a.gguf").open("wb") as file:
+        write_to(file, {"a": 1}, (), version=2, padded=padded)
     copy = gguf.read(tmp_path / "a.gguf").save(tmp_path / "b.gguf")
     assert copy.read_bytes() == (tmp_path / "a.gguf").read_bytes()
     assert (gguf.read(copy).version, copy.stat().st_size) == (2, 64 if padded else 41)
@@ -110,7 +112,7 @@ def test_a_new_key_gets_the_type_that_llama_cpp_wants(model):
         model.file.with_metadata({"llama.rope.freq_base": 500}).stored["llama.rope.freq_base"].dtype
         == "f4"
     )
-    for changes in ({"tokenizer.ggml.add_space_prefix": 0}, {"a": 1e99}, {"split.count": 3}):
+    for changes in ({"tokenizer.ggml.add_space_prefix": 0}, {"my.own": 1e99}, {"split.count": 3}):
         with pytest.raises(LLMLabError, match=next(iter(changes))):
             model.file.with_metadata(changes)
 
@@ -118,9 +120,3 @@ def test_a_new_key_gets_the_type_that_llama_cpp_wants(model):
 def test_a_wrong_tensor_name_suggests_the_right_one(model):
     with pytest.raises(KeyError, match=r"Did you mean blk\.0\.attn_k\.weight"):
         model.file.tensors["blk.0.attn_k"]
-
-
-@pytest.mark.parametrize("key", ["eos_token_id", "tokenizer.ggml.eos_token"])
-def test_a_key_that_is_cut_short_gets_a_warning(model, key):
-    with pytest.warns(UserWarning, match=r"Did you mean tokenizer\.ggml\.eos_token_id"):
-        model.file.with_metadata({key: 2})

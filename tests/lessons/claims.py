@@ -114,7 +114,7 @@ def kv_cache(it):
 
 
 def samplers(it):
-    assert (len(it.logits), it.tail > 0.02) == (49_152, True)
+    assert (len(it.logits), 0.04 < it.tail < 0.07) == (49_152, True)
     assert len(it.first.final) > 3 * len(it.last.final)
     assert [run.text.count("I like tea") >= 3 for run in it.loops.values()] == [True, False, False]
     step = it.loops["DRY"].steps[0]

@@ -33,6 +33,7 @@ SLIPS = {
         ("bits", "8", "share of the scale"),
         ("spoilt", "block; block[:] = 1", "32 weights changed"),
         ("spoilt", "fresh; fresh[3] *= 1.5", "still not zero"),
+        ("spoilt", "fresh; fresh[0] = 1e6", "16 bits"),
         ("spoilt", "fresh", "0 weights changed"),
     ],
     5: [
@@ -55,6 +56,7 @@ SLIPS = {
     8: [
         ("kept", "[int(logits.argmax())]; logits[:] = 0", "lacks"),
         ("bias", "{'penguin': 1}", "with its space"),
+        ("bias", "{' penguin': -5}", "positive"),
         ("bias", "{' penguin': 0.01}", "Push harder"),
     ],
     9: [
@@ -65,6 +67,7 @@ SLIPS = {
     ],
     10: [
         ("better", "settings", "stop-suppressed"),
+        ("better", "{'max_tokens': 0}", "reach its end token"),
         ("labels", "ids", "question still counts"),
         ("labels", "ids; ids[:] = [-100] * len(ids)", "'Paris' is hidden"),
         ("labels", "[-100] * (len(ids) - 4) + masked[-4:]", "'<|turn_end|>' is hidden"),

@@ -19,7 +19,7 @@ def asking(server, **body):
     data, before = json.dumps(body).encode(), server.under_way
     with socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2]))) as line:
         line.sendall(
-            b"POST /completion HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s"
+            b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
             % (len(data), data)
         )
         until(lambda: server.under_way > before)

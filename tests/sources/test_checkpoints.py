@@ -21,7 +21,7 @@ def folder(tmp_path):
 
 def test_weights_are_converted_at_first_use_and_again_when_they_change(folder, cache, tmp_path):
     model = llmlab.load(folder)
-    llmlab.explore(model).static_view()
+    llmlab.explore(model).on_show()
     assert model.prompt(HELLO).ids
     assert not list(cache.glob("*/*.gguf"))
     converted = llmlab.load(llmlab.convert(folder, tmp_path / "a.gguf", "f32"))
@@ -94,20 +94,22 @@ def test_a_sentencepiece_model_gives_its_own_ids(folder, pieces):
     assert_as_sentencepiece(folder, pieces)
 
 
-def test_so_does_the_tokenizer_json_that_transformers_makes_of_it(folder, pieces):
+def test_the_tokenizer_json_that_transformers_makes_of_it_gives_transformers_ids(folder, pieces):
     original = peers.module("transformers").LlamaTokenizer.from_pretrained(
         folder, add_bos_token=True
     )
     original.save_pretrained(folder)
     (folder / "tokenizer.model").unlink(missing_ok=True)
-    assert_as_sentencepiece(folder, pieces)
+    ours = llmlab.load(folder).tokenizer
+    for text in [texts.PROSE, *texts.mixed_strings(300, ["<|im_end|>"])]:
+        assert ours.encode(text) == original.encode(text), repr(text)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
 def test_no_output_replaces_a_file_of_the_checkpoint(folder, name):
     before = (folder / name).read_bytes()
     with pytest.raises(llmlab.LLMLabError, match="also the input"):
-        llmlab.quantize_model(folder, folder / name, "Q4_0")
+        llmlab.quantize_model(folder, folder / name, "Q4_0", overwrite=True)
     assert (folder / name).read_bytes() == before
 
 

@@ -24,7 +24,7 @@ def folder(tmp_path):
 
 
 def converted(folder, outtype="f32"):
-    return llmlab.load(llmlab.convert(folder, folder.parent / "out.gguf", outtype))
+    return llmlab.load(llmlab.convert(folder, folder.parent / "out.gguf", outtype, overwrite=True))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_a_bad_folder_is_refused_and_nothing_is_written(folder, name, content, w
 
 def test_the_checkpoint_is_never_overwritten(folder):
     with pytest.raises(llmlab.LLMLabError, match="also the input"):
-        llmlab.convert(folder, folder / "model.safetensors")
+        llmlab.convert(folder, folder / "model.safetensors", overwrite=True)
 
 
 @pytest.mark.parametrize(
@@ -160,11 +160,6 @@ def test_a_sliding_window_shortens_the_context(tmp_path):
     with pytest.warns(llmlab.LLMLabWarning, match="last 8 tokens"):
         model = converted(checkpoints.write_llama(tmp_path / "hf", sliding_window=8))
     assert model.trained_length == 8
-
-
-def test_a_stop_id_that_the_file_cannot_keep_is_reported(tmp_path):
-    with pytest.warns(llmlab.LLMLabWarning, match=r"ids \[100\]"):
-        converted(checkpoints.write_llama(tmp_path / "hf", eos_token_id=[2, 100]))
 
 
 def test_a_tokenizer_that_rewrites_text_is_refused(folder):

@@ -10,14 +10,14 @@ from tests import checkpoints, peers
 def test_the_default_model_is_downloaded_and_converted_once(tmp_path, monkeypatch):
     folder = checkpoints.write_llama(tmp_path / "snapshot")
     monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path / "new" / "cache"))
-    monkeypatch.setattr(hub, "snapshot", lambda repo: folder)
-    monkeypatch.setattr(hub, "fetch", lambda repo, folder, name: folder / name)
+    monkeypatch.setattr(hub, "find", lambda name, _: (hub.Snapshot(name.repo, folder, (), {}), ""))
+    monkeypatch.setattr(hub.Snapshot, "fetch", lambda snapshot, name: folder / name)
     path = llmlab.load().file.path
     whole = path.read_bytes()
     path.write_bytes(whole[:-100])
     assert llmlab.load().file.tensors["output.weight"].type == "F16"
     assert path.read_bytes() == whole
-    monkeypatch.delattr(hub, "snapshot")
+    monkeypatch.delattr(hub, "find")
     assert [llmlab.load().file.path] == list((tmp_path / "new/cache").iterdir())
 
 

@@ -100,7 +100,7 @@ FILES = [
     ],
 )
 def test_a_tag_chooses_one_file(tag, index):
-    assert choose("org/repo", FILES, tag, lambda name: "mmproj" not in name) == FILES[index]
+    assert choose("org/repo", FILES, tag, lambda name: name != FILES[6]) == FILES[index]
 
 
 @pytest.mark.parametrize(("files", "tag"), [(FILES, "Q4_K"), (FILES[:3], "")])

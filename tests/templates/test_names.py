@@ -15,12 +15,19 @@ from tests.conversations import CHAT, SHAPES, TOKENS, TOOLS
         ("{% for m in chat %}{{ m.content }}{% endfor %}", "reads chat.* lacks messages"),
         ("{% for m in messages %}{{ m.rol }}{{ m.content }}{% endfor %}", r"rol,.*\[0\].role"),
         ("{% for m in messages %}{{ m['text'] }}{% endfor %}", "reads text.* mean content"),
+        ("{% for m in messages %}{{ role }}{{ m.content }}{% endfor %}", "mean the message's role"),
+        ("{{ messages[0].content }}{{ messages[1].text }}", r"reads text.*\[1\].content"),
         ("{{ messages }}{% if tols %}{{ tools }}{% endif %}", "reads tols.* mean tools"),
     ],
 )
 def test_an_undefined_name_that_loses_an_input_is_named(source, said):
     with pytest.warns(LLMLabWarning, match=said):
         Template(source).render(CHAT, tools=TOOLS)
+
+
+def test_an_optional_field_is_no_slip():
+    source = "{% for m in messages %}{{ m.name }}{{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    assert Template(source).render(CHAT[:1]).text == "First question"
 
 
 def test_no_real_template_is_accused(corpus):
@@ -41,6 +48,8 @@ def test_no_real_template_is_accused(corpus):
         ("{% if a %}{{ b }}{% endif %}{% if b %}{% endif %}", {"a"}),
         ("{% if a is defined and a is false %}{% endif %}{{ c is defined }}", {"a"}),
         ("{% set on = a | default(true) %}{{ 'x' if on else 'y' }}", {"a"}),
+        ("{% if b %}{% set a = true %}{% endif %}{% if a %}{% endif %}", {"b"}),
+        ("{% set a = a | default(true) %}{% if a %}{% endif %}", {"a"}),
         ("{% if a == 'high' or b == true %}{% endif %}", {"b"}),
     ],
 )

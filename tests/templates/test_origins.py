@@ -39,7 +39,7 @@ def test_literals_have_their_line_and_input_its_path():
         ("(c ~ '\\nz') | indent(first=true)", ["a-b"]),
         ("'<' | safe + c", [" a-b "]),
         ("wrap(c)", [" a-b "]),
-        ("'%s!' % c", []),
+        ("'%s!' % c", [" a-b "]),
     ],
 )
 def test_origins_survive_what_templates_do_to_text(expression, own):

@@ -132,7 +132,7 @@ def test_public_vocabularies_give_the_expected_ids(corpus, name):
     assert [tokenizer.encode(text, False, False) for text in strings] == expected
 
 
-@pytest.mark.filterwarnings("ignore:The vocabulary has no token")
+@pytest.mark.filterwarnings("ignore:The vocabulary cannot spell")
 @pytest.mark.parametrize("name", CORPUS)
 def test_public_vocabularies_agree_with_llama_cpp_on_other_strings(corpus, name):
     strings = texts.mixed_strings(600, ["</s>", "<|end|>", "<|endoftext|>"], seed=2)

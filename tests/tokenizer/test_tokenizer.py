@@ -67,7 +67,7 @@ def test_a_lone_surrogate_is_refused():
 
 
 def test_a_byte_that_the_vocabulary_lacks_is_dropped_with_a_warning(smol):
-    with pytest.warns(LLMLabWarning, match="0x04"):
+    with pytest.warns(LLMLabWarning, match=r"U\+0004"):
         assert texts("a\x04b", smol.tokenizer) == ["a", "b"]
 
 

@@ -6,6 +6,7 @@ import nbformat
 import pytest
 
 from tests import browser, tiny
+from tests.server.talk import until
 
 SETUP = """import httpx, llmlab
 model = llmlab.load('m.gguf', kernels='numpy')
@@ -140,6 +141,50 @@ def test_an_edited_template_becomes_an_entry_and_undo_crosses_a_change_of_entry(
     assert notebook.python("bench.value.template.source[-4:]") == "'MINE'"
 
 
+def test_keys_that_a_busy_kernel_gets_late_go_to_the_entry_that_they_were_typed_in(notebook):
+    widget, expect, keys = notebook.output("bench ="), notebook.expect, notebook.page.keyboard
+    editor, choice = widget.locator(".cm-content"), widget.locator("select").first
+    for name, mark in (("chatml", "ONE"), ("alpaca", "TWO")):
+        choice.select_option(name)
+        expect(editor).to_contain_text(name, ignore_case=True)
+        editor.press("Control+End")
+        keys.type(mark)
+        expect(widget.locator(".text")).to_contain_text(mark)
+    notebook.page.evaluate(
+        f"void {browser.CURRENT}.sessionContext.session.kernel"
+        ".requestExecute({code: 'import time; time.sleep(2)'})"
+    )
+    keys.type("-LATE")
+    choice.select_option("chatml, edited")
+    expect(widget.locator(".text")).to_contain_text("ONE")
+    expect(editor).to_contain_text("ONE")
+    choice.select_option("alpaca, edited")
+    expect(widget.locator(".text")).to_contain_text("TWO-LATE")
+
+
+def test_running_the_cell_again_loses_no_edit_and_a_double_click_removes_one_message(notebook):
+    widget, expect = notebook.output("bench ="), notebook.expect
+    widget.locator(".cm-content").fill(tiny.CHATML + "KEPT")
+    widget.get_by_role("button", name="Remove", exact=True).first.dblclick(delay=200)
+    widget.get_by_placeholder("Text").fill("only this")
+    expect(widget.locator(".text")).to_contain_text("only·this")
+    notebook.page.keyboard.press("Shift+Enter")
+    expect(widget.get_by_placeholder("Text")).to_have_count(2)
+    widget.get_by_role("button", name="Bring back my last edits").click()
+    expect(widget.locator(".text")).to_contain_text(re.compile("only·this.*KEPT", re.DOTALL))
+    widget.locator(".cm-content").press("Control+f")
+    notebook.page.keyboard.press("Escape")
+    expect(widget.locator(".cm-search")).to_have_count(0)
+
+
+def test_a_save_straight_after_typing_has_the_last_key(notebook, path):
+    notebook.output("bench =").get_by_placeholder("Text").first.press_sequentially(
+        "to-the-very-end"
+    )
+    notebook.page.keyboard.press("Control+s")
+    until(lambda: notebook.page.wait_for_timeout(50) or "to-the-very-end" in path.read_text())
+
+
 def test_a_click_on_a_request_keeps_an_unsent_prompt(notebook):
     widget, expect = notebook.output("cache ="), notebook.expect
     widget.locator("textarea").fill("not sent yet")
@@ -163,6 +208,8 @@ def test_after_a_restart_and_a_reload_each_widget_shows_its_last_view(notebook, 
     expect(page.locator(".saved:visible")).to_have_count(0)
     assert "widgets" not in save(notebook, path).metadata
     page.evaluate(f"async () => {{ await {browser.CURRENT}.sessionContext.restartKernel() }}")
+    expect(notebook.cell("bench =").locator(".saved")).to_be_visible()
+    expect(bench).to_be_hidden()
     page.reload()
     notebook.wait_until_idle()
     seen = {

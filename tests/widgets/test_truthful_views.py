@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import llmlab
+from llmlab.errors import gathering_warnings
 from llmlab.quant.anatomy import Block
 from llmlab.quant.table import BLOCK_FORMATS, find_format
 from llmlab.views.static import static_html
 from tests import tiny
+from tests.conversations import TOOLS, assistant, calling
 from tests.widgets.using import click, text_of
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -152,3 +154,18 @@ def test_a_call_is_added_answered_and_removed(model):
     widget.messages.rows[1].calls.children[0].children[0].children[-1].click()
     assert "tool_calls" not in widget.value.messages[1]
     assert HELLO == [{"role": "user", "content": "hello"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "said"),
+    [
+        ("LFM2-8B-A1B", calling({}, "")[1], "tool calls out of the prompt, in messages[1]"),
+        ("ibm-granite-granite-3.3-2B-Instruct", calling({}, "")[1], "tool calls out"),
+        ("microsoft-Phi-3.5-mini-instruct", calling({}, "")[2], "content of messages[1] out"),
+        ("Qwen-Qwen2.5-7B-Instruct", assistant("a", reasoning_content="b"), "reads no reasoning"),
+    ],
+)
+def test_an_input_that_a_real_template_drops_is_named(model, corpus, name, last, said):
+    with gathering_warnings():
+        chosen = model.with_template(corpus / f"templates/{name}.jinja")
+        assert said in " ".join(chosen.prompt([*HELLO, last], False, TOOLS).notes)

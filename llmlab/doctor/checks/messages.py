@@ -14,10 +14,10 @@ from llmlab.tokenizer.token import Token
 
 
 def control_token_in_content(prompt: Prompt) -> Iterator[Finding]:
-    if not prompt.spellings:
+    if not (spellings := [each for each in prompt.spellings if each.can_forge]):
         return
-    first = prompt.spellings[0].token
-    places = some_of(list(dict.fromkeys(str(s.token.path) for s in prompt.spellings)), 4)
+    first = spellings[0].token
+    places = some_of(list(dict.fromkeys(str(s.token.path) for s in spellings)), 4)
     start, end = first.start or 0, first.end or 0
     yield Finding(
         "control-token-in-content",

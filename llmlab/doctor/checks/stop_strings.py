@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from llmlab.cache.plan import common_prefix
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
-from llmlab.doctor.markers import looks_like_marker, spelled_in
 from llmlab.doctor.remedies import flag_to_stop_on
 from llmlab.engine.model import Model
+from llmlab.templates.markers import looks_like_marker, spelled_in
 from llmlab.tokenizer.token import Token
 
 _LABEL = re.compile(r"^[^\n:]{1,40}:|^[^\n]{1,40}$", re.MULTILINE)  # "User:", or a short line

@@ -6,8 +6,9 @@ from typing import Any
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
-from llmlab.doctor.markers import looks_like_marker, markers_in
+from llmlab.doctor.markers import markers_in
 from llmlab.doctor.remedies import by_repair, role_key, same_template_mended, stopping_on
+from llmlab.templates.markers import looks_like_marker
 from llmlab.templates.turns import ANSWERS
 from llmlab.tokenizer.spellings import END_OF_GENERATION, STOPPING_ROLES
 from llmlab.tokenizer.token import HIDDEN, Token
@@ -22,7 +23,7 @@ def closer_not_stop(exam: Exam) -> Iterator[Finding]:
         yield from _no_closer(exam, turns.after_reply)
         return
     closer, enders = exam.enders[0], {token.id for token in exam.enders}
-    ours, listed = exam.vocabulary.stop_ids, exam.model.file.generation_stop_ids
+    ours, listed = exam.vocabulary.stop_ids, exam.transformers_stop_ids
     theirs = {exam.vocabulary.roles.get("eos")} if listed is None else listed
     if enders & ours and enders & theirs:
         return
@@ -70,7 +71,7 @@ def _no_closer(exam: Exam, after_reply: str) -> Iterator[Finding]:
 
 
 def stop_is_text(exam: Exam) -> Iterator[Finding]:
-    ours, listed = exam.vocabulary.stop_ids, exam.model.file.generation_stop_ids
+    ours, listed = exam.vocabulary.stop_ids, exam.transformers_stop_ids
     openers = _openers(exam)
     for id in sorted(ours | (listed or set())):
         if not 0 <= id < len(exam.tokenizer):

@@ -7,15 +7,10 @@ from llmlab.cache.plan import common_prefix
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, Severity
-from llmlab.doctor.markers import (
-    fitting_formats,
-    is_unmistakable,
-    markers_in,
-    own_turn_markers,
-    turn_markers,
-)
+from llmlab.doctor.markers import fitting_formats, markers_in, own_turn_markers
 from llmlab.doctor.remedies import another_template, by_repair, same_template_mended
 from llmlab.errors import TemplateError
+from llmlab.templates.markers import is_unmistakable, turn_markers
 from llmlab.templates.turns import ANSWERS, ASKS, PROBE, Turns
 from llmlab.tokenizer.vocabulary import PREFIX
 
@@ -24,7 +19,7 @@ _END_OF_TEXT = re.compile(r"</s>|<eos>|end.?of.?(text|sentence)", re.IGNORECASE)
 
 
 def template_missing(exam: Exam) -> Iterator[Finding]:
-    if exam.source is not None:
+    if exam.source is not None or exam.trial.error:
         return
     fits, markers = fitting_formats(exam.tokenizer), own_turn_markers(exam.tokenizer)
     names = " ".join(

@@ -119,5 +119,5 @@ class Dialect(ABC):
                     )
                     if ours.ids == theirs.ids:
                         return ours
-        warn("The server's prompt is not the one that the header gives. compare() shows where.", 5)
+        warn("The server's prompt is not the one that the header gives. compare() shows where.")
         return replace(theirs, model=model)

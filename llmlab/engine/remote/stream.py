@@ -79,7 +79,7 @@ class RemoteStream:
         heard, ours = self._heard, len(self._heard.sent.prompt.tokens)
         if ours and heard.prompt_tokens not in (None, ours):
             counts = f"{heard.prompt_tokens:,} tokens in the prompt, and run.prompt has {ours:,}"
-            warn(f"The server counted {counts}. It may add text, or use another template.", 4)
+            warn(f"The server counted {counts}. It may add text, or use another template.")
         last = len(heard.steps) - 1 if heard.steps else None
         return RemoteRun(
             text=heard.text,

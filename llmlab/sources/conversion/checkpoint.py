@@ -87,9 +87,9 @@ class Checkpoint:
         """Changes whenever the weights do."""
         if self.snapshot:
             return self.folder.name  # the commit
-        return [
-            (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in self._shards()
-        ]
+        # A copy can bring another file's mtime with it, but not its ctime.
+        seen = [path.stat() for path in self._shards()]
+        return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in seen]
 
     @cached_property
     def _whole_config(self) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """The two uses of a conversion: writing a GGUF, and opening a checkpoint as if it were one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,19 @@ from typing import Any
 from llmlab import gguf
 from llmlab.checks import check_names
 from llmlab.errors import FileError, LLMLabError, UnsupportedError, warn
-from llmlab.files import PathLike, as_path, check_not_input
+from llmlab.files import PathLike, as_path, check_output
+from llmlab.gguf.values import replacement
+from llmlab.habits import Habits
 from llmlab.quant.table import find_format
 from llmlab.sources.cache_folder import cache_folder, fingerprint
 from llmlab.sources.conversion import gpt2, llama, qwen
+from llmlab.sources.conversion.beyond import fit_to_write
 from llmlab.sources.conversion.checkpoint import Checkpoint, Weight
 from llmlab.sources.conversion.recipe import Recipe
 from llmlab.sources.conversion.sizes import sizes
 from llmlab.sources.conversion.vocabulary import (
     check_tokenizer,
+    habits_of,
     template_metadata,
     tokenizer_metadata,
 )
@@ -34,7 +39,12 @@ VERSION = 1  # raise it when the same checkpoint would convert to other tensors
 
 
 def convert(
-    source: PathLike, output: PathLike, outtype: str = "f16", *, progress: bool = False
+    source: PathLike,
+    output: PathLike,
+    outtype: str = "f16",
+    *,
+    overwrite: bool = False,
+    progress: bool = False,
 ) -> Path:
     """Write a Hugging Face folder, or `hf:org/repo`, as a GGUF file, and give its path.
 
@@ -42,18 +52,19 @@ def convert(
     """
     outtype, output = str(outtype).lower(), as_path(output)
     check_names("outtype", [outtype], OUTTYPES)
+    check_output(output, overwrite)
     checkpoint = Checkpoint.open(source)
     recipe = _recipe(checkpoint)
     metadata = _model_metadata(checkpoint, recipe.architecture, recipe.metadata(checkpoint.config))
     metadata |= {"general.file_type": OUTTYPES[outtype], **tokenizer_metadata(checkpoint)}
     metadata |= template_metadata(checkpoint)
     check_tokenizer(checkpoint, metadata)
-    check_not_input(output, checkpoint.files)
-    tensors = [
-        _tensor(name, weight, outtype) for name, weight in recipe.weights(checkpoint).items()
-    ]
-    gguf.write(output, metadata, tensors, progress=progress)
-    return output
+
+    def tensors() -> Mapping[str, gguf.Tensor]:
+        return {name: _tensor(name, w, outtype) for name, w in recipe.weights(checkpoint).items()}
+
+    file = _as_file(checkpoint, metadata, tensors, habits_of(checkpoint))
+    return file.save(output, overwrite=overwrite, progress=progress)
 
 
 def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
@@ -64,12 +75,16 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
         architecture, keys = recipe.architecture, recipe.metadata(checkpoint.config)
     except LLMLabError as error:
         refusal = error
-    metadata = _model_metadata(checkpoint, architecture, keys)
-    for read in (template_metadata, tokenizer_metadata):
-        try:
-            metadata |= read(checkpoint)
-        except FileError as error:
-            warn(str(error), stacklevel=2)
+    metadata, habits = _model_metadata(checkpoint, architecture, keys), Habits(checkpoint.stop_ids)
+    try:
+        metadata |= tokenizer_metadata(checkpoint)
+        habits = habits_of(checkpoint)
+    except FileError as error:
+        warn(str(error))
+    try:
+        metadata |= template_metadata(checkpoint)
+    except FileError as error:
+        habits = replace(habits, template_problem=str(error))
 
     @cache
     def tensors() -> Mapping[str, gguf.Tensor]:
@@ -77,13 +92,19 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
             raise refusal
         return _converted(checkpoint, recipe).tensors
 
+    return _as_file(checkpoint, metadata, tensors, habits)
+
+
+def _as_file(
+    checkpoint: Checkpoint,
+    metadata: Mapping[str, Any],
+    tensors: Callable[[], Mapping[str, gguf.Tensor]],
+    habits: Habits,
+) -> gguf.GGUFFile:
+    stored = {key: replacement(key, None, v) for key, v in metadata.items() if v is not None}
     return gguf.GGUFFile(
-        checkpoint.location,
-        {},
-        tensors,
-        made_from=checkpoint.files,
-        generation_stop_ids=checkpoint.stop_ids,
-    ).with_metadata(metadata)
+        checkpoint.location, stored, tensors, (), checkpoint.files, habits, fit_to_write
+    )
 
 
 def _converted(checkpoint: Checkpoint, recipe: Recipe) -> gguf.GGUFFile:
@@ -94,7 +115,7 @@ def _converted(checkpoint: Checkpoint, recipe: Recipe) -> gguf.GGUFFile:
         if not (file := gguf.read(path)).parts[0].missing_bytes:
             return file
     tensors = [_tensor(name, w, w.type) for name, w in recipe.weights(checkpoint).items()]
-    gguf.write(path, {"general.name": checkpoint.location}, tensors, progress=True)
+    gguf.write(path, {"general.name": checkpoint.location}, tensors, overwrite=True, progress=True)
     for outdated in set(folder.glob(f"{which}-*.gguf")) - {path}:
         with suppress(OSError):  # it may still be open
             outdated.unlink()

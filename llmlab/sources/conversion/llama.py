@@ -127,8 +127,7 @@ def _context_length(config: Config) -> int:
     if window < trained:
         warn(
             f"This model attends to the last {window:,} tokens only, which its GGUF cannot "
-            f"say. Its context length is set to {window:,}, up to which the results are right.",
-            stacklevel=2,
+            f"say. Its context length is set to {window:,}, up to which the results are right."
         )
     return min(window, trained)
 

@@ -29,7 +29,7 @@ Table = tuple[dict[int, Entry], dict[str, Any]]  # the tokens by id, and keys th
 def token_keys(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that follow "tokenizer.ggml."."""
     entries, keys = _table(checkpoint)
-    for id, token in _added(checkpoint, settings):
+    for id, token in added_tokens(checkpoint, settings):
         # llama.cpp looks for these in the raw text, where a SentencePiece's ▁ is still a space.
         type, text = _added_type(token), token["content"]
         spaced = type == TokenType.USER_DEFINED and keys["model"] != "gpt2"
@@ -51,9 +51,9 @@ def _table(checkpoint: Checkpoint) -> Table:
         return _entries(model), {"model": "bert"}
     if model and not model.get("byte_fallback"):
         pre = pretokenizer_name(tokenizer) or UNKNOWN_PRETOKENIZER
-        # GGUF has no normalizers. NFC is let through: nearly all text is in that form already.
+        # GGUF has no normalizers. NFC changes little text, so a converted file only names it.
         if rewrites := [
-            s["type"] for s in _steps(tokenizer.get("normalizer")) if s["type"] != "NFC"
+            s["type"] for s in steps_of(tokenizer.get("normalizer")) if s["type"] != "NFC"
         ]:
             pre = f"{UNKNOWN_PRETOKENIZER}: the tokenizer first rewrites text with {rewrites[0]}"
         return _entries(model), {"model": "gpt2", "pre": pre, "merges": _merges(model)}
@@ -110,7 +110,7 @@ def _sentencepiece_from_merges(tokenizer: Mapping[str, Any]) -> Table:
         id: entry._replace(score=scores.get(entry.text, LAST))
         for id, entry in _entries(tokenizer["model"]).items()
     }
-    steps = [*_steps(tokenizer.get("normalizer")), *_steps(tokenizer.get("pre_tokenizer"))]
+    steps = [*steps_of(tokenizer.get("normalizer")), *steps_of(tokenizer.get("pre_tokenizer"))]
     adds_space = any(
         step["type"] == "Prepend"
         or (step["type"] == "Metaspace" and step.get("prepend_scheme") != "never")
@@ -119,11 +119,11 @@ def _sentencepiece_from_merges(tokenizer: Mapping[str, Any]) -> Table:
     return entries, {"model": "llama", "pre": "default", "add_space_prefix": adds_space}
 
 
-def _steps(step: Mapping[str, Any] | None) -> list[Any]:
+def steps_of(step: Mapping[str, Any] | None) -> list[Any]:
     return list(step.get("normalizers", step.get("pretokenizers", [step]))) if step else []
 
 
-def _added(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Iterator[tuple[int, Any]]:
+def added_tokens(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Iterator[tuple[int, Any]]:
     """Added tokens have been listed in three places over the years. The newest has the last word."""
     for text, id in checkpoint.optional_json("added_tokens.json").items():
         yield id, {"content": text}

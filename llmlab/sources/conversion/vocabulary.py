@@ -1,14 +1,21 @@
 """A checkpoint's tokenizer and chat template, as GGUF metadata."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from llmlab.checks import required
-from llmlab.errors import FileError, UnsupportedError, warn
+from llmlab.errors import FileError, UnsupportedError
 from llmlab.files import read_text
+from llmlab.habits import Habits
+from llmlab.sources.conversion.beyond import with_stop_ids
 from llmlab.sources.conversion.checkpoint import Checkpoint
-from llmlab.sources.conversion.tokens import UNKNOWN_PRETOKENIZER, token_keys
+from llmlab.sources.conversion.tokens import (
+    UNKNOWN_PRETOKENIZER,
+    added_tokens,
+    steps_of,
+    token_keys,
+)
 from llmlab.tokenizer.vocabulary import PREFIX, read_vocabulary
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
@@ -25,7 +32,31 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     keys |= {key: settings[key] for key in _ADDS if isinstance(settings.get(key), bool)}
     if keys["model"] == "llama" and isinstance(settings.get("add_prefix_space"), bool):
         keys["add_space_prefix"] = settings["add_prefix_space"]
-    return {PREFIX + key: value for key, value in keys.items()}
+    metadata = {PREFIX + key: value for key, value in keys.items()}
+    with suppress(FileError):  # the tokenizer will say so, when it is used
+        metadata |= with_stop_ids(metadata, checkpoint.stop_ids)
+    return metadata
+
+
+def habits_of(checkpoint: Checkpoint) -> Habits:
+    with _trusting_layout(checkpoint):
+        added = dict(added_tokens(checkpoint, checkpoint.optional_json("tokenizer_config.json")))
+        flagged = {
+            name: frozenset(id for id, token in added.items() if token.get(name))
+            for name in ("lstrip", "rstrip", "single_word")
+        }
+        normalizers, cutters = (
+            steps_of(checkpoint.tokenizer.get(name)) for name in ("normalizer", "pre_tokenizer")
+        )
+        schemes = [s.get("prepend_scheme", "always") for s in cutters if s["type"] == "Metaspace"]
+        return Habits(
+            checkpoint.stop_ids,
+            nfc=any(step["type"] == "NFC" for step in normalizers),
+            space_prefix=next((scheme for scheme in schemes if scheme != "never"), None),
+            lstrip=flagged["lstrip"],
+            rstrip=flagged["rstrip"],
+            single_word=flagged["single_word"],
+        )
 
 
 def template_metadata(checkpoint: Checkpoint) -> dict[str, str]:
@@ -45,7 +76,7 @@ def _trusting_layout(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None:
-    """Before a file is written: would it give the ids, and stop where, the checkpoint does?"""
+    """Before a file is written: would it give the ids that the checkpoint does?"""
     vocabulary = read_vocabulary(metadata)
     if vocabulary.model in ("t5", "bert") or vocabulary.pre.startswith(UNKNOWN_PRETOKENIZER):
         raise UnsupportedError(
@@ -56,12 +87,6 @@ def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None
         raise FileError(
             f"The tokenizer has {len(vocabulary.texts):,} tokens, but vocab_size is {rows:,}. After "
             "adding tokens, call resize_token_embeddings and save the model again."
-        )
-    if lost := sorted(checkpoint.stop_ids - vocabulary.stop_ids):
-        warn(
-            f"transformers stops on the ids {lost}, but llama.cpp and llmlab will not. If one of "
-            f"them ends a reply, use --override-kv tokenizer.ggml.eot_token_id=int:{lost[0]}",
-            stacklevel=3,
         )
 
 

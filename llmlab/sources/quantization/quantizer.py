@@ -12,7 +12,7 @@ import numpy as np
 from llmlab.arrays import Bytes
 from llmlab.checks import check_names
 from llmlab.errors import FileError, InputError, UnsupportedError
-from llmlab.files import PathLike
+from llmlab.files import PathLike, as_path, check_output
 from llmlab.gguf import Tensor
 from llmlab.quant import dequantize, quantize
 from llmlab.quant.table import FORMATS, find_format
@@ -31,6 +31,7 @@ def quantize_model(
     *,
     overrides: Mapping[str, Any] | None = None,
     allow_requantize: bool = False,
+    overwrite: bool = False,
     progress: bool = False,
 ) -> Path:
     """Write `source`, which is anything that `load` takes, as a GGUF of `type`, such as "Q4_K_M".
@@ -43,21 +44,24 @@ def quantize_model(
             f"llmlab reads {type} models but does not write them. Use llama-quantize."
         )
     check_names("quantization", [type], TYPES)
-    file = open_source(source)
+    check_output(as_path(output), overwrite)
+    original = open_source(source)
+    file = original.with_metadata(overrides or {})  # a wrong one is refused before any work
     if type != "COPY":
         if not file.tensors:
             raise FileError(f"{file.location} has no weights to quantize.")
-        types = choose_types(file.tensors, file.metadata, MIXES[type])
+        types = choose_types(file.tensors, original.metadata, MIXES[type])
         tensors = {
             name: _as_type(tensor, types.get(name, tensor.type), allow_requantize)
             for name, tensor in file.tensors.items()
         }
         labels = {"general.file_type": MIXES[type].file_type, "general.quantization_version": 2}
-        file = replace(file.with_metadata(labels), find_tensors=lambda: tensors)
-    file = file.with_metadata(overrides or {})
+        file = replace(
+            file.with_metadata(labels | dict(overrides or {})), find_tensors=lambda: tensors
+        )
     if any(key.startswith("tokenizer.ggml.") for key in overrides or {}):
-        read_vocabulary(file.metadata)  # objects to a wrong id now, and not at the copy's first use
-    return file.save(output, progress=progress)
+        read_vocabulary(file.metadata)  # objects now, and not at the copy's first use
+    return file.save(output, overwrite=overwrite, progress=progress)
 
 
 def _as_type(tensor: Tensor, type: str, allow_requantize: bool) -> Tensor:

@@ -49,16 +49,16 @@ const NOTEBOOKS_OWN = ["Mod-Enter", "Escape"];
 function render({ model, el }) {
   el.classList.add("llmlab-editor", `llmlab-${model.get("language")}`);
   const marks = new Compartment();
+  const current = () => model.get(model.get("typed")[0] === model.get("loaded")[0] ? "typed" : "loaded")[1];
   const view = new EditorView({
     parent: el,
-    doc: model.get("value"),
+    doc: current(),
     extensions: [
       LANGUAGES[model.get("language")],
       CodeMirror.syntaxHighlighting(CodeMirror.classHighlighter),
       CodeMirror.lineNumbers(),
       CodeMirror.history(),
       CodeMirror.highlightSpecialChars(),
-      CodeMirror.placeholder(model.get("placeholder")),
       CodeMirror.keymap.of([
         // White space in a template reaches the prompt, so a new line is not indented unasked.
         { key: "Enter", run: () => (view.dispatch(view.state.replaceSelection("\n"), { scrollIntoView: true, userEvent: "input" }), true) },
@@ -70,7 +70,7 @@ function render({ model, el }) {
       EditorView.contentAttributes.of({ "aria-label": model.get("label") }),
       EditorView.updateListener.of(({ docChanged, transactions, state }) => {
         if (!docChanged || transactions.some((each) => each.annotation(Transaction.remote))) return;
-        model.set("value", state.doc.toString());
+        model.set("typed", [model.get("loaded")[0], state.doc.toString()]);
         model.save_changes();
       }),
       marks.of([]),
@@ -79,7 +79,7 @@ function render({ model, el }) {
 
   // Python's text replaces the editor's as a step of its own, which Ctrl+Z takes back.
   function load() {
-    const text = view.state.toText(model.get("value"));
+    const text = view.state.toText(current());
     if (text.eq(view.state.doc)) return;
     view.dispatch({
       changes: { from: 0, to: view.state.doc.length, insert: text },
@@ -105,7 +105,8 @@ function render({ model, el }) {
     setTimeout(centre, 100); // the heights of lines that were out of sight had only been estimated
   }
 
-  model.on("change:value", load);
+  model.on("change:loaded", load);
+  model.on("change:typed", load); // in another view of the same editor
   model.on("change:mark", mark);
   mark();
   return () => view.destroy();

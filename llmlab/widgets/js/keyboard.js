@@ -3,8 +3,9 @@
 
 const WIDGET = ".llmlab-widget";
 
-function isForNotebook({ key, shiftKey, altKey, ctrlKey, metaKey, isComposing }) {
+function isForNotebook({ key, shiftKey, altKey, ctrlKey, metaKey, isComposing, target }) {
   if (isComposing) return false; // Enter and Esc then belong to the input method
+  if (key === "Escape" && target.closest(".cm-panels")) return false; // it closes the editor's search
   if (key === "Enter") return shiftKey || altKey || ctrlKey || metaKey;
   return key === "Escape" || ((ctrlKey || metaKey) && key.toLowerCase() === "s");
 }
@@ -16,7 +17,22 @@ function handToNotebook(event, cell) {
   if (event.key === "Enter" || event.key === "Escape") cell.focus({ preventScroll: true });
   const { key, code, keyCode, shiftKey, altKey, ctrlKey, metaKey } = event;
   const same = { key, code, keyCode, shiftKey, altKey, ctrlKey, metaKey };
-  cell.dispatchEvent(new KeyboardEvent("keydown", { ...same, bubbles: true, cancelable: true }));
+  const press = () => cell.dispatchEvent(new KeyboardEvent("keydown", { ...same, bubbles: true, cancelable: true }));
+  press();
+  if (key.toLowerCase() === "s") saveAgainIfLate(cell, press);
+}
+
+// The last keys may still be on their way through the kernel to the still copy that gets saved.
+function saveAgainIfLate(cell, save) {
+  let timer;
+  const watcher = new MutationObserver((changes) => {
+    const added = changes.flatMap((change) => [...change.addedNodes]);
+    if (!added.some((node) => node.querySelector?.(".saved"))) return;
+    clearTimeout(timer);
+    timer = setTimeout(save, 400);
+  });
+  watcher.observe(cell, { childList: true, subtree: true });
+  setTimeout(() => watcher.disconnect(), 5000);
 }
 
 function guard(widget) {
@@ -54,6 +70,8 @@ function listen() {
   for (const type of ["focusin", "pointerdown"]) {
     addEventListener(type, ({ target }) => ((indents = false), guard(outermost(target))), true);
   }
+  // After Remove, the next row's button is under the pointer, where a double click would press it.
+  addEventListener("click", (event) => event.detail > 1 && event.target.closest?.(".llmlab-once") && event.stopPropagation(), true);
   addEventListener(
     "keydown",
     (event) => {

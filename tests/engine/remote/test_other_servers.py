@@ -221,8 +221,9 @@ def test_our_own_server_keeps_messages_as_text(model):
     assert (run.ids, run.sampling.tfs_z, own.prompt.ids.count(tiny.END)) == (own.ids, 0.9, 1)
 
 
-def test_the_sample_remote_run_of_version_1_opens():
-    run = llmlab.Run.load(Path(__file__).parents[2] / "samples/remote-run-v1.json")
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_remote_run_of_each_version_opens(version):
+    run = llmlab.Run.load(Path(__file__).parents[2] / f"samples/remote-run-v{version}.json")
     assert (run.text, run.stop.kind, run.cache.evaluated, run.sampling.seed) == (
         "😀",
         "limit",

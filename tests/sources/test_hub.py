@@ -1,0 +1,103 @@
+"""What a name on Hugging Face means, when the hub answers and when it does not."""
+
+import shutil
+
+import huggingface_hub
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+import llmlab
+from llmlab import LLMLabError, LLMLabWarning
+from tests import tiny
+
+OTHERS = {
+    "a projector": ({"general.architecture": "clip"}, "v.blk.0.attn_q.weight"),
+    "an adapter": ({"general.type": "adapter"}, "blk.0.attn_q.weight.lora_a"),
+    "EAGLE": ({"general.architecture": "eagle3"}, "blk.0.attn_q.weight"),
+    "a new draft": ({"llama.target_layers": [1, 2]}, "blk.0.attn_q.weight"),
+    "MTP": ({"llama.nextn_predict_layers": 1, "llama.block_count": 3}, "blk.2.nextn.enorm.weight"),
+}
+
+
+@pytest.fixture
+def hub(server, cache, monkeypatch):
+    address = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache.parent / "hub"))
+    monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(server.url).model_info)
+    return server
+
+
+def publish(folder, name, label=None):
+    metadata, arrays = tiny.llama()
+    tiny.write(folder / name, metadata | {"general.name": label or name}, arrays)
+
+
+def download(name):
+    (model := llmlab.load(name)).logits([5])
+    return model.name
+
+
+@pytest.mark.parametrize("other", OTHERS)
+def test_what_goes_with_a_model_is_passed_over_whatever_its_name(hub, other):
+    keys, tensor = OTHERS[other]
+    metadata = {"general.architecture": "llama"} | keys
+    tiny.write(hub.folder / "a-Q4_K_M.gguf", metadata, {tensor: np.ones((2, 2))})
+    publish(hub.folder, "mtp-but-a-model-Q5_0.gguf")
+    for source in ("hf:org/repo", hub.folder):
+        assert llmlab.load(source).name == "mtp-but-a-model-Q5_0.gguf"
+    with pytest.raises(LLMLabError, match="cannot generate"):
+        llmlab.Context(llmlab.load("hf:org/repo:a-Q4_K_M.gguf"))
+
+
+@pytest.mark.parametrize(("status", "said"), [(429, "too many requests"), (500, "on its side")])
+def test_without_the_hub_a_name_means_the_same_file_or_none(hub, cache, status, said):
+    for name in ("m-Q2_K.gguf", "m-Q4_K_M.gguf"):
+        publish(hub.folder, name)
+    download("hf:org/repo:Q2_K")
+    hub.status = status
+    with pytest.raises(LLMLabError, match=rf"{said}.* means m-Q4_K_M\.gguf"):
+        llmlab.load("hf:org/repo")
+    shutil.rmtree(cache, ignore_errors=True)
+    for spelling in ("q2_k", "m-Q2_K.gguf"):
+        assert download(f"hf:org/repo:{spelling}") == "m-Q2_K.gguf"
+
+
+def test_a_download_still_opens_offline_once_there_is_a_newer_commit(hub):
+    publish(hub.folder, "m.gguf", "old")
+    download("hf:org/repo")
+    hub.commit = "b" * 40
+    publish(hub.folder, "m.gguf", "new")
+    assert llmlab.load("hf:org/repo").name == "new"
+    assert llmlab.load(f"hf:org/repo@{'a' * 40}:m.gguf").name == "old"
+    hub.status = 503
+    with pytest.warns(LLMLabWarning, match="aaaaaaaa, and not the newest"):
+        assert download("hf:org/repo") == "old"
+
+
+def test_another_programs_download_opens_offline_only_by_a_name_that_is_sure(hub):
+    publish(hub.folder, "m-Q2_K.gguf")
+    huggingface_hub.hf_hub_download("org/repo", "m-Q2_K.gguf")
+    hub.status = 429
+    assert download("hf:org/repo:Q2_K") == "m-Q2_K.gguf"
+    with pytest.raises(LLMLabError, match=r"only Hugging Face can say.*m-Q2_K\.gguf"):
+        llmlab.load("hf:org/repo")
+
+
+def test_a_damaged_projector_does_not_hide_the_model(hub):
+    publish(hub.folder, "m-Q4_K_M.gguf")
+    (hub.folder / "mmproj-Q4_K_M.gguf").write_text("version https://git-lfs")
+    assert llmlab.load("hf:org/repo").name == llmlab.load(hub.folder).name == "m-Q4_K_M.gguf"
+
+
+def test_a_urls_query_is_part_of_its_name_in_the_cache(server):
+    metadata, arrays = tiny.llama()
+    paths = [
+        tiny.write(server.folder / name, metadata, {k: v * scale for k, v in arrays.items()})
+        for name, scale in (("a", 1), ("b", 2))
+    ]
+    server.etag = '"the same"'
+    for path in paths:
+        remote = llmlab.load(f"{server.url}/get?model={path.name}")
+        assert np.array_equal(remote.logits([5]), llmlab.load(path).logits([5]))
