@@ -43,13 +43,13 @@ def serving(command, ready_url, **options):
     """Run a server until the block ends."""
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, **options) as process:
         try:
-            for _ in range(600):
+            for _ in range(3000):
                 assert process.poll() is None, f"{command[0]} exited with {process.returncode}"
                 try:
                     urllib.request.urlopen(ready_url, timeout=5).close()
                     break
                 except OSError:
-                    time.sleep(0.1)
+                    time.sleep(0.02)
             yield
         finally:
             process.terminate()

@@ -4,14 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from llmlab.checks import check_names
+from llmlab.engine import llama_cpp_chat as llama_cpp
 from llmlab.engine.origins import check_not_forged, spellings, tokens_with_origins, typed_by_user
-from llmlab.engine.oversights import RENDER_OPTIONS, oversights
+from llmlab.engine.oversights import oversights
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.engine.template_stops import forging_markers, template_stops
 from llmlab.errors import InputError, gathering_warnings, warn
-from llmlab.templates.merged import unmerged
-from llmlab.templates.normalising import Messages, normalised, suited_content
+from llmlab.templates.messages import text_of
+from llmlab.templates.normalising import Messages, normalised
 from llmlab.templates.rendered import Rendered
+from llmlab.templates.template import LLAMA_CPP, TRANSFORMERS, Template
 from llmlab.tokenizer.tokenizer import described
 
 if TYPE_CHECKING:
@@ -27,25 +30,23 @@ def make_prompt(model: "Model", chat: Chat) -> Prompt:
 
 
 def _prompt(model: "Model", chat: Chat) -> Prompt:
-    tokenizer, template = model.tokenizer, chat.template
-    messages = normalised([dict(message) for message in chat.messages], template)
-    rendered = _render(model, chat, messages)
-    if len(messages) < len(chat.messages):
-        system = suited_content(chat.messages[0].get("content", ""), "messages[0]", template)
-        rendered = unmerged(rendered, system, messages[0]["content"])
+    tokenizer, template = model.tokenizer, _template(chat)
+    rendered = _render(model, chat)
     for oversight in oversights(chat, rendered):
         warn(oversight)
-    variables = {name: v for name, v in chat.variables.items() if name not in RENDER_OPTIONS}
+    variables = {n: v for n, v in chat.variables.items() if n != "continue_final_message"}
     markers, dropped = forging_markers(template, tokenizer), list[str]()
     guarded = frozenset() if chat.parse_special else markers
-    tokens = tokens_with_origins(rendered, tokenizer, guarded, dropped.append)
+    tokens = tokens_with_origins(
+        rendered, tokenizer, guarded, dropped.append, chat.engine != TRANSFORMERS
+    )
     for character in dropped:
         warn(f"The vocabulary cannot spell {described(character)}, so these tokens lack it.")
 
     def render_with(change: Callable[[Any], Any]) -> Rendered:
         inputs = {n: v if n.endswith("_token") else change(v) for n, v in chat.variables.items()}
         with gathering_warnings():
-            return _render(model, replace(chat, variables=inputs), change(messages))
+            return _render(model, replace(chat, variables=inputs), change)
 
     check_not_forged(tokens, rendered, guarded, tokenizer, render_with)
     return Prompt(
@@ -63,18 +64,36 @@ def _prompt(model: "Model", chat: Chat) -> Prompt:
 def render_chat(model: "Model", chat: Chat) -> Rendered:
     """The prompt's text alone, with no warnings."""
     with gathering_warnings():
-        return _render(model, chat, normalised([dict(m) for m in chat.messages], chat.template))
+        return _render(model, chat)
 
 
-def _render(model: "Model", chat: Chat, messages: Messages) -> Rendered:
-    vocabulary = model.tokenizer.vocabulary
+def _template(chat: Chat) -> Template:
+    return llama_cpp.template_for(chat.template) if chat.engine == LLAMA_CPP else chat.template
+
+
+def _render(
+    model: "Model", chat: Chat, change: Callable[[Any], Any] = lambda same: same
+) -> Rendered:
+    """`change` is applied to the messages, just before the template gets them."""
+    vocabulary, template = model.tokenizer.vocabulary, _template(chat)
     bos, eos = vocabulary.role_text("bos"), vocabulary.role_text("eos")
-    variables = {"bos_token": bos, "eos_token": eos, **chat.variables}
-    if "continue_final_message" not in variables:
-        variables["continue_final_message"] = chat.add_generation_prompt and _ends_in_reply(
-            messages
-        )
-    rendered = chat.template.render(messages, chat.add_generation_prompt, now=chat.now, **variables)
+    messages = [dict(message) for message in chat.messages]
+    variables: dict[str, Any] = {
+        "bos_token": bos,
+        "eos_token": eos,
+        **chat.variables,
+        "now": chat.now,
+    }
+    opens = chat.add_generation_prompt
+    if chat.engine == TRANSFORMERS:  # which changes nothing, and adds no BOS afterwards
+        others = {f"{r}_token": text for r in ("pad", "unk") if (text := vocabulary.role_text(r))}
+        return template.render(change(messages), opens, **others | variables)
+    if chat.engine == LLAMA_CPP:
+        rendered = _as_llama_server(messages, opens, variables, template, change)
+    else:
+        messages = normalised(messages, template)
+        variables.setdefault("continue_final_message", opens and _ends_in_reply(messages))
+        rendered = template.render(change(messages), opens, **variables)
     # Where the tokenizer adds these itself, the template's would be a second one.
     text = rendered.text
     start = len(bos) if vocabulary.add_bos and text.startswith(bos) else 0
@@ -85,9 +104,36 @@ def _render(model: "Model", chat: Chat, messages: Messages) -> Rendered:
     return rendered if (start, end) == (0, len(text)) else rendered.part(start, end)
 
 
+def _as_llama_server(
+    messages: Messages,
+    opens: bool,
+    given: dict[str, Any],
+    template: Template,
+    change: Callable[[Any], Any],
+) -> Rendered:
+    """It takes a last reply as the start of its own, even if told not to open a turn."""
+    part = given.pop("continue_final_message", False) or _ends_in_reply(messages)
+    variables = llama_cpp.variables_for(given, template, given["now"])
+    if not part or not messages:
+        return template.render(
+            change(llama_cpp.messages_for(messages, template)), opens, **variables
+        )
+    *earlier, last = messages
+    reply = change(last | {"content": text_of(last)})
+    if part is True:
+        part = (
+            "content"
+            if reply["content"] or not reply.get("reasoning_content")
+            else "reasoning_content"
+        )
+    check_names("field for continue_final_message", [part], ("content", "reasoning_content"))
+    opened = template.render(change(llama_cpp.messages_for(earlier, template)), True, **variables)
+    return llama_cpp.prefilled(opened, reply, f"messages[{len(earlier)}]", part, template)
+
+
 def _ends_in_reply(messages: Messages) -> bool:
     """Asked to answer its own message, the model goes on with it, as in llama-server."""
-    replies = [m["role"] == "assistant" and not m.get("tool_calls") for m in messages[-2:]]
+    replies = [m["role"].lower() == "assistant" and not m.get("tool_calls") for m in messages[-2:]]
     if replies == [True, True]:
         raise InputError(
             "The last two messages are both the assistant's. Only one can be continued."

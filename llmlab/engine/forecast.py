@@ -48,8 +48,7 @@ def forecast(
 def prompt_of(model: "Model", asked: Any, now: datetime | None = None) -> Prompt:
     is_list = isinstance(asked, list | tuple) and asked and isinstance(asked[0], Mapping)
     if isinstance(asked, Mapping):  # a request, as an application sends it
-        request: Any = asked
-        return model.prompt(request, tools=asked.get("tools"), now=now)
+        return model.request(asked, now=now)
     return as_prompt(model, model.prompt(asked, now=now) if is_list else asked)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from llmlab.arrays import Floats
 from llmlab.checks import check_count, check_memory, check_type
 from llmlab.engine.activations import Activations, record
 from llmlab.engine.addition import Addition, addition
+from llmlab.engine.bodies import read_body
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.chat_prompt import make_prompt
 from llmlab.engine.forecast import Asked, forecast
@@ -30,7 +32,7 @@ from llmlab.sampling.settings import Sampling
 from llmlab.templates.messages import Message, as_messages, plain_data
 from llmlab.templates.named import TemplateLike, find_template, named
 from llmlab.templates.normalising import stands_alone
-from llmlab.templates.template import Template
+from llmlab.templates.template import RESERVED, Template
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.transformer.decoder import Decoder
 from llmlab.transformer.keys import Keys
@@ -196,15 +198,47 @@ class Model:
         """
         check_type("variables", variables, Mapping | None, "a dict of the template's variables")
         variables = {**(variables or {}), **more}
-        if taken := variables.keys() & {"self", "messages", "add_generation_prompt"}:
+        if taken := variables.keys() & RESERVED:
             raise InputError(f"variables cannot have {min(taken)!r}.")
-        template = self._tool_template if tools and not self.chosen_template else self.template
-        now = variables.pop("now", None) or datetime.now()
-        inputs = variables | ({"tools": tools} if tools else {})
-        given = {name: plain_data(value, name) for name, value in inputs.items()}
-        listed = as_messages(messages)
-        return make_prompt(
-            self, Chat(listed, add_generation_prompt, given, template, parse_special, now)
+        now = variables.pop("now", None)
+        variables |= {"tools": tools} if tools else {}
+        chat = self._chat(messages, add_generation_prompt, variables, parse_special, now)
+        return make_prompt(self, chat)
+
+    def request(
+        self,
+        body: Mapping[str, Any],
+        engine: str = "llama.cpp",
+        *,
+        parse_special: bool = False,
+        now: datetime | None = None,
+    ) -> Prompt:
+        """The prompt that `engine`, "llama.cpp" or "transformers", makes of an OpenAI chat request.
+
+        Its `notes` name each field that changes nothing. `now` fixes the clock.
+        """
+        opens, variables = read_body(body, engine)
+        chat = self._chat(body, opens, variables, parse_special, now)
+        made_of = ("messages", "tools", "chat_template_kwargs", "system", "conversations")
+        fields = {
+            n: plain_data(v, str(n)) for n, v in body.items() if n not in made_of and v is not None
+        }
+        return make_prompt(self, replace(chat, engine=engine, fields=fields))
+
+    def _chat(
+        self,
+        messages: Any,
+        opens: bool,
+        variables: dict[str, Any],
+        parse_special: bool,
+        now: datetime | None,
+    ) -> Chat:
+        check_type("now", now, datetime | None, "a datetime")
+        has_tools = variables.get("tools") and not self.chosen_template
+        template = self._tool_template if has_tools else self.template
+        given = {name: plain_data(value, name) for name, value in variables.items()}
+        return Chat(
+            as_messages(messages), opens, given, template, parse_special, now or datetime.now()
         )
 
     def forecast(

@@ -17,13 +17,14 @@ def tokens_with_origins(
     tokenizer: Tokenizer,
     guarded: Collection[int],
     on_drop: Callable[[str], None],
+    add_special: bool,
 ) -> tuple[Token, ...]:
     """A token in `guarded` is read only where the template wrote it."""
 
     def stays_text(found: Fragment) -> bool:
         return found.id in guarded and typed_by_user(rendered, found.start, found.end) is not None
 
-    tokens = tokenizer.tokenize(rendered.text, stays_text=stays_text, on_drop=on_drop)
+    tokens = tokenizer.tokenize(rendered.text, add_special, stays_text=stays_text, on_drop=on_drop)
     return tuple(_with_origin(token, rendered) for token in tokens)
 
 

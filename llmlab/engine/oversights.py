@@ -4,20 +4,23 @@ import re
 from collections.abc import Iterator, Sequence
 
 from llmlab.checks import some_of
+from llmlab.engine.bodies import ignored_settings
 from llmlab.engine.prompt import Chat
 from llmlab.templates.environment import REASONING
 from llmlab.templates.messages import Message
 from llmlab.templates.rendered import Rendered
+from llmlab.templates.template import LLAMA_CPP
 
-RENDER_OPTIONS = {"continue_final_message"}
 _READS_REASONING = re.compile(r"""[.'"](reasoning(_content)?|thinking)\b""")
 
 
 def oversights(chat: Chat, rendered: Rendered) -> Iterator[str]:
     template = chat.template
-    if ignored := sorted(chat.variables.keys() - template.variables - RENDER_OPTIONS):
-        read = ", ".join(sorted(template.variables))
-        yield f"The template ignores {', '.join(ignored)}. It reads: {read}."
+    yield from (f"{each.why} {each.fix}" for each in ignored_settings(chat))
+    if chat.engine == LLAMA_CPP and any(
+        m["role"] != m["role"].strip().lower() for m in chat.messages
+    ):
+        yield "A role was put in lower case here. llama-server would print it as it was sent."
     yield from _left_out(chat.messages, rendered, template.source)
     own = (rendered.text[s.start : s.end] for s in rendered.spans if not (s.path or s.computed))
     if "\n" not in template.source.strip() and any("\\n" in text for text in own):

@@ -29,6 +29,8 @@ class Chat:
     template: Template
     parse_special: bool
     now: datetime = field(compare=False)  # what the template's clock showed
+    engine: str | None = None  # whose habits to follow, if it was a request
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the request's others
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The Jinja dialect that chat templates are written in, which is that of transformers."""
+"""The Jinja dialect that chat templates are written in, which is that of transformers.
+
+`llama_cpp_jinja.py` bends it into llama.cpp's.
+"""
 
 import json
 from typing import Any, ClassVar, NoReturn
@@ -11,6 +14,9 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from llmlab.templates import llama_cpp_jinja
+
+DIALECTS = LLAMA_CPP, TRANSFORMERS = "llama.cpp", "transformers"
 MAX_TEXT = 32 * 2**20
 GENERATION = "_generation"
 REASONING = ("reasoning_content", "thinking", "reasoning")  # a message's names for its thought
@@ -58,11 +64,26 @@ class Generation(Extension):
         return nodes.FilterBlock(body, mark, lineno=line)
 
 
-def make_environment(kind: type[Sandbox] = Sandbox) -> jinja2.Environment:
+def make_environment(
+    kind: type[Sandbox] = Sandbox, dialect: str = TRANSFORMERS
+) -> jinja2.Environment:
+    if dialect == LLAMA_CPP:
+        kind = type(kind.__name__, (llama_cpp_jinja.Dialect, kind), {})
     environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, Generation])
     environment.filters |= {"tojson": tojson, GENERATION: lambda text: text}
     environment.globals["raise_exception"] = raise_exception
     return environment
+
+
+def in_dialect(
+    tree: nodes.Template, environment: jinja2.Environment, source: str
+) -> nodes.Template:
+    """The syntax tree as the environment's dialect runs it."""
+    if isinstance(environment, llama_cpp_jinja.Dialect):
+        llama_cpp_jinja.check_syntax(environment, source)
+        llama_cpp_jinja.bend(environment)
+        llama_cpp_jinja.Rewriter().visit(tree)
+    return tree.set_environment(environment)  # type: ignore[return-value]
 
 
 def tojson(

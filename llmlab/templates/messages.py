@@ -11,6 +11,7 @@ import numpy as np
 from llmlab.checks import check_text
 from llmlab.errors import FileError, InputError
 from llmlab.files import read_text
+from llmlab.templates.traced import Traced
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -66,7 +67,7 @@ def plain_data(value: Any, path: str, depth: int = 0) -> Any:
         raise InputError(f"{path[:60]} is nested more than {MAX_NESTING} deep.")
     if isinstance(value, str):
         check_text(path, value)
-        return str.__str__(value)
+        return value if isinstance(value, Traced) else str.__str__(value)
     if isinstance(value, Mapping):
         return {
             plain_data(k, path): plain_data(v, f"{path[-200:]}.{k!s:.40}", depth + 1)

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmlab.errors import InputError, UnsupportedError, warn
 from llmlab.templates.template import Template
+from llmlab.templates.traced import Origin, joined, tag_input, tagged
 
 Messages = list[dict[str, Any]]
 MARK = "zq7probe"  # text that no template has of its own
@@ -45,7 +46,7 @@ def _message(message: dict[str, Any], path: str, template: Template) -> dict[str
 
 def suited_content(content: Any, path: str, template: Template) -> Any:
     if isinstance(content, str):
-        needs_parts = not _takes_text(template) and _takes_parts(template)
+        needs_parts = not takes_text(template) and _takes_parts(template)
         return [{"type": "text", "text": content}] if needs_parts else content
     if not isinstance(content, list | tuple):
         raise InputError(
@@ -95,9 +96,10 @@ def _without_system(messages: Messages) -> Messages:
         "This template has no system role, so that text starts the next message, as in llama.cpp."
     )
     warn(message)
+    messages = tag_input(messages, "messages")  # so that each text keeps its place in the input
     system, first = (m["content"] for m in messages[:2])
     if isinstance(system, str) and isinstance(first, str):
-        content: Any = f"{system}\n{first}"
+        content: Any = joined([system, tagged("\n", Origin(path="messages[0].content")), first])
     else:
         content = [
             p
@@ -114,7 +116,7 @@ def _shows_mark(template: Template, messages: Messages) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _takes_text(template: Template) -> bool:
+def takes_text(template: Template) -> bool:
     return _shows_mark(template, [{"role": "user", "content": MARK}])
 
 
@@ -125,7 +127,7 @@ def _takes_parts(template: Template) -> bool:
 
 @lru_cache(maxsize=64)
 def _takes_system(template: Template) -> bool:
-    if not (_takes_text(template) or _takes_parts(template)):
+    if not (takes_text(template) or _takes_parts(template)):
         return True  # it fails even without a system message, and is left to give its own error
     chat = [{"role": "system", "content": MARK}, _USER]
     return _shows_mark(template, [_message(m, "", template) for m in chat])

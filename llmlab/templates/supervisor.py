@@ -13,7 +13,6 @@ import queue
 import subprocess
 import sys
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,7 @@ class Worker:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(folders)},
             start_new_session=True,
         )
-        self._parent = os.getpid()
+        self._parent, self._watched = os.getpid(), psutil.Process(self._process.pid)
         self._answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         atexit.register(self.stop)
         threading.Thread(target=self._listen, daemon=True).start()
@@ -51,10 +50,11 @@ class Worker:
         assert self._process.stdin is not None
         request = pickle.dumps((task, arguments, seconds))
         try:
+            started = self._seconds_used()
             with suppress(BrokenPipeError):  # then the listener reports that it has gone
                 self._process.stdin.write(request)
                 self._process.stdin.flush()
-            return self._wait(time.monotonic() + seconds)
+            return self._wait(started + seconds)
         except BaseException:  # Ctrl-C too: its late answer must not be taken for the next one's
             self.stop()
             raise
@@ -64,19 +64,26 @@ class Worker:
             self._process.kill()
             self._process.wait()
 
+    def _seconds_used(self) -> float:
+        """Of processor time, so that a busy machine does not make a template seem to loop."""
+        with suppress(psutil.Error):
+            return float(sum(self._watched.cpu_times()[:2]))
+        return 0.0
+
     def _wait(self, deadline: float) -> dict[str, Any]:
-        while time.monotonic() < deadline:
+        while True:
             with suppress(queue.Empty):
                 if not (line := self._answers.get(timeout=0.02)).endswith(b"\n"):
                     raise TemplateError("The process that runs the template ended unexpectedly.")
                 return json.loads(line)
             with suppress(psutil.Error):
-                if psutil.Process(self._process.pid).memory_info().rss > MAX_MEMORY:
+                if self._watched.memory_info().rss > MAX_MEMORY:
                     raise _out_of_memory(None)
-        raise TemplateError(
-            f"The template was still running at the limit of {MAX_SECONDS:g} s. "
-            "It may loop without end: use another template."
-        )
+            if self._seconds_used() > deadline:
+                raise TemplateError(
+                    f"The template was still running at the limit of {MAX_SECONDS:g} s. "
+                    "It may loop without end: use another template."
+                )
 
     def _listen(self) -> None:
         with suppress(OSError), self._process as process:  # closes the pipes at the end

@@ -1,15 +1,15 @@
 """Rendering messages through a template, as transformers does."""
 
 import re
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from datetime import datetime
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
-from llmlab.checks import check_text, check_type
+from llmlab.checks import check_names, check_text, check_type
 from llmlab.errors import InputError, NotJinjaError, TemplateError, warn
 from llmlab.templates import supervisor
 from llmlab.templates.continuing import cut_at_marker, with_marker
@@ -17,6 +17,9 @@ from llmlab.templates.messages import Message, as_messages, plain_data
 from llmlab.templates.rendered import Rendered, Span
 
 MAX_SOURCE_BYTES = 2**20
+DIALECTS = LLAMA_CPP, TRANSFORMERS = "llama.cpp", "transformers"
+# Names that no variable may have, since they are arguments of `render` or of `Model.prompt`.
+RESERVED = frozenset({"self", "messages", "add_generation_prompt", "parse_special"})
 _GO_TEMPLATE = re.compile(r"\{\{-?\s*(\.[A-Z]|end\s*-?\}\}|(if|range|with) [^}]*[.$])")
 
 
@@ -29,7 +32,7 @@ class Template:
             raise TemplateError(
                 f"The template is {size:,} bytes, and the limit is {MAX_SOURCE_BYTES:,}."
             )
-        self.source = source
+        self.source, self.dialect = source, TRANSFORMERS
         try:
             names, switches = supervisor.run("check", source)
         except TemplateError:
@@ -46,10 +49,20 @@ class Template:
         return f"<Template of {len(self.source):,} characters>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Template) and other.source == self.source
+        return isinstance(other, Template) and (other.source, other.dialect) == (
+            self.source,
+            self.dialect,
+        )
 
     def __hash__(self) -> int:
         return hash(self.source)
+
+    def in_dialect(self, dialect: str) -> "Template":
+        """The same source, as the Jinja of "transformers" or of "llama.cpp" runs it."""
+        check_names("engine", [dialect], DIALECTS)
+        other = copy(self)
+        other.dialect = dialect
+        return other
 
     @cached_property
     def family(self) -> str | None:
@@ -78,43 +91,53 @@ class Template:
         if continue_final_message:
             listed, open_text = with_marker(listed, continue_final_message)
             add_generation_prompt = False
-        inputs = _inputs(listed, add_generation_prompt, tools, variables)
-        arguments, started = (self.source, inputs, now or datetime.now()), time.monotonic()
+        inputs = self._inputs(listed, add_generation_prompt, tools, variables)
+        arguments = (self.source, self.dialect, inputs, now or datetime.now())
         text = supervisor.run("render", *arguments)
-        spans = _trace(text, arguments, supervisor.MAX_SECONDS - (time.monotonic() - started))
-        rendered = Rendered(text, spans)
+        rendered = Rendered(text, _trace(text, arguments))
         return cut_at_marker(rendered, open_text) if continue_final_message else rendered
 
     def probe(
         self, messages: Sequence[Message], add_generation_prompt: bool = False, **variables: Any
     ) -> str | None:
         """The text alone, or None if the template refuses. For finding out what a template does."""
-        inputs = _inputs(
+        inputs = self._inputs(
             as_messages(messages), add_generation_prompt, variables.pop("tools", None), variables
         )
         with suppress(TemplateError):
             return str(
-                supervisor.run("render", self.source, inputs, datetime(2000, 1, 1), seconds=2)
+                supervisor.run(
+                    "render", self.source, self.dialect, inputs, datetime(2000, 1, 1), seconds=2
+                )
             )
         return None
 
+    def _inputs(
+        self,
+        messages: list[dict[str, Any]],
+        opens_reply: bool,
+        tools: Any,
+        variables: Mapping[str, Any],
+    ) -> dict[str, Any]:
+        if tools is not None and not (
+            isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)
+        ):
+            raise InputError("tools must be a list of JSON schemas, as in OpenAI's API.")
+        usual = {
+            "tools": tools and list(tools),
+            "documents": None,
+            "add_generation_prompt": opens_reply,
+        }
+        if self.dialect == LLAMA_CPP:  # which leaves undefined what it has no use for
+            usual = {name: value for name, value in usual.items() if value}
+        inputs = {name: plain_data(value, name) for name, value in {**usual, **variables}.items()}
+        return inputs | {"messages": messages}
 
-def _inputs(
-    messages: list[dict[str, Any]], opens_reply: bool, tools: Any, variables: Mapping[str, Any]
-) -> dict[str, Any]:
-    if tools is not None and not (
-        isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)
-    ):
-        raise InputError("tools must be a list of JSON schemas, as in OpenAI's API.")
-    given = {"tools": tools and list(tools), "documents": None, **variables}
-    inputs = {name: plain_data(value, name) for name, value in given.items()}
-    return inputs | {"messages": messages, "add_generation_prompt": opens_reply}
 
-
-def _trace(text: str, arguments: tuple[Any, ...], seconds: float) -> tuple[Span, ...]:
+def _trace(text: str, arguments: tuple[Any, ...]) -> tuple[Span, ...]:
     """The plain render is the truth. If tracing gives other text, nothing is known of its origins."""
     with suppress(TemplateError):
-        again, runs, losses = supervisor.run("trace", *arguments, seconds=seconds)
+        again, runs, losses = supervisor.run("trace", *arguments)
         if again == text:
             for loss in losses:
                 warn(loss)

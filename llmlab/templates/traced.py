@@ -124,6 +124,18 @@ def tagged(text: str, origin: Origin) -> Traced:
     return traced(text, [(len(text), origin)])
 
 
+def tag_input(value: Any, path: str | None) -> Any:
+    """A copy of the template's input in which each string knows its path, unless it did."""
+    if isinstance(value, str):
+        return value if isinstance(value, Traced) else tagged(value, Origin(path=path))
+    if isinstance(value, list | tuple):
+        return type(value)(tag_input(item, path and f"{path}[{i}]") for i, item in enumerate(value))
+    if isinstance(value, dict):
+        inner = {key: path and f"{path}.{key}" for key in value}
+        return {tag_input(k, inner[k]): tag_input(item, inner[k]) for k, item in value.items()}
+    return value
+
+
 def runs_of(text: str) -> tuple[Run, ...]:
     known = text._runs if isinstance(text, Traced) else ()
     return known or (((len(text), COMPUTED),) if text else ())

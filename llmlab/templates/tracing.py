@@ -27,7 +27,6 @@ from llmlab.templates.traced import (
     printed,
     rewritten,
     runs_of,
-    tagged,
     traced,
 )
 from llmlab.templates.undefined import Noted
@@ -62,8 +61,8 @@ class _TracingSandbox(plain.Sandbox):
         return lambda *values, **names: Formatter(self, _as_text).trace(pattern, values, names)
 
 
-def compile_traced(source: str) -> jinja2.Template:
-    environment = plain.make_environment(_TracingSandbox)
+def compile_traced(source: str, dialect: str) -> jinja2.Template:
+    environment = plain.make_environment(_TracingSandbox, dialect)
     for name in _OTHER_FILTERS:
         environment.filters[name] = traced_filter(environment.filters[name], _as_safe_as)
     environment.concat = joined  # type: ignore[method-assign]  # macros and blocks end in this
@@ -83,20 +82,10 @@ def compile_traced(source: str) -> jinja2.Template:
         # Asking for the context keeps Jinja from working these out in advance, as plain constants.
         environment.filters[function.__name__] = jinja2.pass_context(function)
     environment.undefined = Noted
-    tree = _Tagger().visit(_LineParser(environment, source).parse())
+    tree = _Tagger().visit(
+        plain.in_dialect(_LineParser(environment, source).parse(), environment, source)
+    )
     return environment.from_string(tree.set_environment(environment))
-
-
-def tag_input(value: Any, path: str | None) -> Any:
-    """A copy of the template's input in which each string knows its path."""
-    if isinstance(value, str):
-        return tagged(value, Origin(path=path))
-    if isinstance(value, list | tuple):
-        return type(value)(tag_input(item, path and f"{path}[{i}]") for i, item in enumerate(value))
-    if isinstance(value, dict):
-        inner = {key: path and f"{path}.{key}" for key in value}
-        return {tag_input(k, inner[k]): tag_input(item, inner[k]) for k, item in value.items()}
-    return value
 
 
 class _LineParser(Parser):

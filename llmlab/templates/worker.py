@@ -18,34 +18,43 @@ from typing import Any
 import jinja2
 from jinja2 import meta
 
-from llmlab.templates.environment import MAX_TEXT, REASONING, TooLarge, make_environment
+from llmlab.templates.environment import (
+    MAX_TEXT,
+    REASONING,
+    TRANSFORMERS,
+    TooLarge,
+    in_dialect,
+    make_environment,
+)
 from llmlab.templates.switches import find_switches
-from llmlab.templates.traced import joined, runs_of
-from llmlab.templates.tracing import compile_traced, tag_input
+from llmlab.templates.traced import joined, runs_of, tag_input
+from llmlab.templates.tracing import compile_traced
 from llmlab.templates.undefined import lost_inputs, noting_undefined
 
 
 def check(source: str) -> tuple[list[str], list[str]]:
     """Compile it. Gives the names that it reads, and those of them that are switches."""
-    _compiled(source, traced=False)
+    _compiled(source, TRANSFORMERS, False)
     tree = make_environment().parse(source)
     switches = find_switches(tree)  # first, since Jinja's own search changes the tree
     names = meta.find_undeclared_variables(tree)
     return sorted(names), sorted(names & switches)
 
 
-def render(source: str, inputs: dict[str, Any], now: datetime) -> str:
-    return "".join(_chunks(_compiled(source, traced=False), inputs, now))
+def render(source: str, dialect: str, inputs: dict[str, Any], now: datetime) -> str:
+    return "".join(_chunks(_compiled(source, dialect, False), dialect, _untagged(inputs), now))
 
 
-def trace(source: str, inputs: dict[str, Any], now: datetime) -> tuple[str, list[Any], list[str]]:
+def trace(
+    source: str, dialect: str, inputs: dict[str, Any], now: datetime
+) -> tuple[str, list[Any], list[str]]:
     """The text again, runs of (length, origin), and a sentence on each input lost to a wrong name."""
     # bos_token and its kin are the template's own markers. All else is somebody's text.
     inputs = {
         k: tag_input(value, None if k.endswith("_token") else k) for k, value in inputs.items()
     }
     with noting_undefined() as lookups:
-        text = joined(_chunks(_compiled(source, traced=True), inputs, now))
+        text = joined(_chunks(_compiled(source, dialect, True), dialect, inputs, now))
     groups = groupby(runs_of(text), key=lambda run: run[1])
     runs = [(sum(length for length, _ in same), origin) for origin, same in groups]
     printed = {origin.path for _, origin in runs if origin.path}
@@ -53,12 +62,27 @@ def trace(source: str, inputs: dict[str, Any], now: datetime) -> tuple[str, list
 
 
 @lru_cache(maxsize=128)
-def _compiled(source: str, traced: bool) -> jinja2.Template:
-    return compile_traced(source) if traced else make_environment().from_string(source)
+def _compiled(source: str, dialect: str, traced: bool) -> jinja2.Template:
+    if traced:
+        return compile_traced(source, dialect)
+    environment = make_environment(dialect=dialect)
+    return environment.from_string(in_dialect(environment.parse(source), environment, source))
 
 
-def _chunks(template: jinja2.Template, inputs: dict[str, Any], now: datetime) -> list[str]:
-    messages = list(map(_with_both_names_for_reasoning, inputs["messages"]))
+def _untagged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_untagged(key): _untagged(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_untagged, value))
+    return str.__str__(value) if isinstance(value, str) else value
+
+
+def _chunks(
+    template: jinja2.Template, dialect: str, inputs: dict[str, Any], now: datetime
+) -> list[str]:
+    messages = inputs["messages"]
+    if dialect == TRANSFORMERS:
+        messages = list(map(_with_both_names_for_reasoning, messages))
     chunks, size = [], 0
     for chunk in template.generate(
         inputs, messages=messages, strftime_now=lambda f: now.strftime(f)
@@ -95,7 +119,9 @@ def main(max_memory: int) -> None:
     with suppress(EOFError):
         while True:
             name, arguments, seconds = pickle.load(sys.stdin.buffer)
-            faulthandler.dump_traceback_later(seconds + 5, exit=True)  # in case the supervisor died
+            faulthandler.dump_traceback_later(
+                30 * seconds + 5, exit=True
+            )  # in case the supervisor died
             try:
                 answer = json.dumps({"value": tasks[name](*arguments)})
             except Exception as error:  # a template is a program, and can fail in any way
