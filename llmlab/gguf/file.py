@@ -50,6 +50,8 @@ class GGUFFile:
     habits: Habits | None = field(default=None, repr=False)  # only a checkpoint has them
     # For a checkpoint: checks and notes what would be lost in a GGUF.
     before_writing: Callable[["GGUFFile"], "GGUFFile"] | None = field(default=None, repr=False)
+    # What came with the model and is not applied, such as "Ollama's template for this model".
+    unread: tuple[str, ...] = field(default=(), repr=False)
 
     @cached_property
     def metadata(self) -> Mapping[str, Any]:
