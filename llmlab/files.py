@@ -1,5 +1,6 @@
 """Reading and writing the user's files without ever harming one."""
 
+import codecs
 import json
 import os
 import re
@@ -8,7 +9,6 @@ import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
 
@@ -35,14 +35,24 @@ def reporting(action: str, path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path, lines: int | None = None) -> str:
-    """A UTF-8 file's text, or its first `lines`, without a byte-order mark and with plain newlines."""
+    """A UTF-8 file's text, without a byte-order mark and with plain newlines.
+
+    With `lines`, it ends after that many lines that are not blank, and the rest is never read.
+    """
+    data, filled = bytearray(), 0
+    with reporting("read", path), path.open("rb") as file:
+        for line in file:
+            data += line
+            filled += bool(line.replace(codecs.BOM_UTF8, b"").strip())
+            if filled == lines:
+                break
     try:
-        with reporting("read", path), path.open(encoding="utf-8-sig") as file:
-            return "".join(islice(file, lines))
+        text = data.decode()  # in one piece, so that an error's offset counts from the file's start
     except UnicodeDecodeError as error:
         raise FileError(
             f"{path} is not UTF-8 (see byte {error.start}). Save it as UTF-8."
         ) from None
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llmlab.checks import one_or_many, some_of
-from llmlab.errors import InputError
+from llmlab.errors import FileError, InputError
 from llmlab.files import read_text
 from llmlab.templates.messages import Message, as_messages, json_values
 from llmlab.tokenizer.token import Token
@@ -27,15 +27,24 @@ class Example:
 
 def read_examples(path: Path) -> list[Any]:
     """From a JSON list, or from JSON Lines, of which only as many are read as will be checked."""
-    values = json_values(
-        read_text(path, MOST_EXAMPLES + 1 if path.suffix == ".jsonl" else None), path
-    )
+    lines = MOST_EXAMPLES + 1 if _has_a_value_a_line(path) else None
+    values = json_values(read_text(path, lines), path)
     items = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     # A list of messages or of ids is itself one example.
     is_part = [
         isinstance(i, int) or (isinstance(i, dict) and i.keys() & {"role", "from"}) for i in items
     ]
     return [items] if items and all(is_part) else items
+
+
+def _has_a_value_a_line(path: Path) -> bool:
+    """Indented JSON is often named .jsonl too, and must not be cut in the middle of a value."""
+    if path.suffix.lower() not in (".jsonl", ".ndjson") or not path.is_file():
+        return False  # a pipe can be read only once
+    try:
+        return bool(json_values(read_text(path, lines=1), path))
+    except FileError:
+        return False
 
 
 def read_example(tokenizer: Tokenizer, given: Any, path: str) -> Example:

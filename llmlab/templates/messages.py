@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,6 +20,8 @@ MAX_MESSAGES = 10_000
 MAX_NESTING = 100
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
 _WRAPPERS = ("messages", "conversations")
+# Files that were joined with `cat` may each have brought a byte-order mark.
+_VALUE_START = re.compile(r"[^ \t\n\r\ufeff]")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
@@ -50,15 +53,16 @@ def transcript(messages: Sequence[Message]) -> str:
     return "\n".join(f"{message['role']}: {text_of(message)}" for message in messages)
 
 
-def read_conversation(path: Path) -> tuple[list[dict[str, Any]], Any]:
-    """The messages in a JSON or JSON Lines file, and its tools if it is a request that has some."""
+def read_conversation(path: Path) -> list[dict[str, Any]] | dict[str, Any]:
+    """The messages in a JSON or JSON Lines file, or the whole request if it holds one."""
     values = json_values(read_text(path), path)
     value = values[0] if len(values) == 1 and not _is_message(values[0]) else values
     if isinstance(value, list) and value and all(map(_is_conversation, value)):
         if len(value) > 1:
             raise FileError(f"{path} holds {len(value):,} conversations. Give a file with one.")
         [value] = value
-    return as_messages(value), value.get("tools") if isinstance(value, dict) else None
+    messages = as_messages(value)
+    return value if isinstance(value, dict) else messages
 
 
 def plain_data(value: Any, path: str, depth: int = 0) -> Any:
@@ -114,8 +118,8 @@ def json_values(text: str, path: Path) -> list[Any]:
     """One JSON value, or several with white space between them."""
     values, at, decoder = [], 0, json.JSONDecoder()
     try:
-        while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
-            value, at = decoder.raw_decode(text, at)
+        while start := _VALUE_START.search(text, at):
+            value, at = decoder.raw_decode(text, start.start())
             values.append(value)
     except (ValueError, RecursionError) as error:
         raise FileError(f"{path} is not valid JSON: {error}.") from None
