@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from llmlab.checks import check_names
 from llmlab.engine import llama_cpp_chat as llama_cpp
+from llmlab.engine.forging import forging_markers
 from llmlab.engine.origins import check_not_forged, spellings, tokens_with_origins, typed_by_user
 from llmlab.engine.oversights import oversights
 from llmlab.engine.prompt import Chat, Prompt
-from llmlab.engine.template_stops import forging_markers, template_stops
+from llmlab.engine.template_stops import template_stops
 from llmlab.errors import InputError, gathering_warnings, warn
 from llmlab.templates.messages import text_of
 from llmlab.templates.normalising import Messages, normalised
@@ -35,7 +36,7 @@ def _prompt(model: "Model", chat: Chat) -> Prompt:
     for oversight in oversights(chat, rendered):
         warn(oversight)
     variables = {n: v for n, v in chat.variables.items() if n != "continue_final_message"}
-    markers, dropped = forging_markers(template, tokenizer), list[str]()
+    markers, dropped = forging_markers(template, tokenizer, variables), list[str]()
     guarded = frozenset() if chat.parse_special else markers
     tokens = tokens_with_origins(
         rendered, tokenizer, guarded, dropped.append, chat.engine != TRANSFORMERS

@@ -1,10 +1,11 @@
 """Tokenizing a rendered prompt so that tokens keep their origins, and user text stays text."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from llmlab.engine.forging import BRACKETED
 from llmlab.errors import TemplateError
 from llmlab.templates.rendered import Rendered, Span, overlapping
 from llmlab.tokenizer.specials import Fragment
@@ -54,7 +55,7 @@ def spellings(
     for token in tokenizer.special_tokens_in(rendered.text):
         can_forge = token.id in markers
         span = typed_by_user(rendered, *_core(token, rendered))
-        if span and (can_forge or re.fullmatch(r"\W.*\w.*\W", token.text)):
+        if span and (can_forge or BRACKETED.fullmatch(token.text)):
             found = replace(token, line=span.line, path=span.path)
             yield Spelling(found, parse_special or not can_forge, can_forge)
 
@@ -77,8 +78,7 @@ def check_not_forged(
     if not forged and any(s.computed for at in places for s in overlapping(rendered.spans, *at)):
         spelled = [token.text for token in tokenizer.tokens(markers)]
         own = tokenizer.special_tokens_in(render_with(_defuser(spelled)).text)
-        left = (token.id for token in own)  # each marker must be found in what is left of these
-        forged = [token for token in read if token.id not in left][:1]
+        forged = _unmatched(read, own)
     if forged:
         raise TemplateError(
             f"The input may spell {forged[0].text}, and with this template llmlab cannot keep that "
@@ -86,6 +86,15 @@ def check_not_forged(
             "it be read as in llama.cpp with parse_special=True.",
             forged[0].line,
         )
+
+
+def _unmatched(read: Sequence[Token], own: Sequence[Token]) -> list[Token]:
+    """Match `read` with `own` in order. Gives what is left of `read` when `own` runs out."""
+    matched = 0
+    for token in own:
+        if matched < len(read) and token.id == read[matched].id:
+            matched += 1
+    return list(read[matched:])
 
 
 def _defuser(spelled: list[str]) -> Callable[[Any], Any]:
