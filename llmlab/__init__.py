@@ -9,8 +9,8 @@ from llmlab.errors import LLMLabError, LLMLabWarning
 if TYPE_CHECKING:
     from llmlab import gguf, quant
     from llmlab.doctor.diagnosis import diagnose
+    from llmlab.engine.comparing import diff
     from llmlab.engine.context import Context
-    from llmlab.engine.diff import diff
     from llmlab.engine.loading import load
     from llmlab.engine.model import Model
     from llmlab.engine.prompt import Prompt
@@ -67,7 +67,7 @@ _HOMES = {
     "compare": "experiments.comparison",
     "compare_templates": "experiments.templates",
     "diagnose": "doctor.diagnosis",
-    "diff": "engine.diff",
+    "diff": "engine.comparing",
     "convert": "sources.conversion.converter",
     "explore": "widgets",
     "connect": "engine.remote.client",

@@ -21,6 +21,10 @@ class MissingFileError(FileError):
     """There is nothing under that name."""
 
 
+class DamagedFileError(FileError):
+    """A model is cut short, lacks a shard or contradicts itself, so llama.cpp refuses it too."""
+
+
 class UnsupportedError(LLMLabError):
     """The input may be sound, but llmlab has no code for it."""
 

@@ -1,6 +1,11 @@
-"""Numbers, as sentences have them."""
+"""Numbers and other people's text, as our sentences have them."""
 
 import math
+
+import regex
+
+# Controls can move a terminal's cursor, and direction overrides can reorder what is around them.
+_UNSAFE = regex.compile(r"[[\p{Cc}\p{Cs}\u202a-\u202e\u2066-\u2069]--[\n\t]]", regex.V1)
 
 
 def count(number: int, noun: str) -> str:
@@ -19,3 +24,16 @@ def percent(share: float) -> str:
 def chance(share: float) -> str:
     """Like `percent`, where it matters how small a small one is."""
     return f"{share:.1e}" if 0 < share < 0.001 else percent(share)
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters written as escapes. Newlines and tabs stay."""
+    return _UNSAFE.sub(lambda match: escaped(match[0]), text)
+
+
+def escaped(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":  # Python's stand-in for a byte that is not UTF-8
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    if "\x80" <= character <= "\xff":  # a whole character, which Python would write like a byte
+        return f"\\u{ord(character):04x}"
+    return character.encode("unicode_escape").decode()

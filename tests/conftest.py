@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import llmlab
+from llmlab.cli import main
 from tests import peers, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -34,9 +35,12 @@ def smol():
 @pytest.fixture(scope="session")
 def corpus():
     """llama.cpp's public vocabularies and templates."""
-    if "LLMLAB_CORPUS" not in os.environ:
+    if not (named := os.environ.get("LLMLAB_CORPUS")):
         pytest.skip("LLMLAB_CORPUS does not name a folder of public test files")
-    return Path(os.environ["LLMLAB_CORPUS"])
+    for pattern in ("vocab/*.gguf", "templates/*.jinja"):  # or a loop over them would pass unseen
+        if not any(Path(named).glob(pattern)):
+            pytest.fail(f"LLMLAB_CORPUS names {named}, which has no {pattern}")
+    return Path(named)
 
 
 @pytest.fixture
@@ -58,3 +62,12 @@ def passes(monkeypatch):
 def record_property(record_property):
     """As text, since a numpy value cannot pass from one of pytest's processes to another."""
     return lambda name, value: record_property(name, str(value))
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Run `llmlab` with these arguments, and give its exit code, stdout and stderr."""
+    # A first run says that it is compiling, and does so as soon as this imports the module.
+    monkeypatch.setattr("llmlab.fast.compiling._announce", lambda: None)
+    capsys.readouterr()
+    return lambda *arguments: (main([str(each) for each in arguments]), *capsys.readouterr())

@@ -9,6 +9,7 @@ from types import FunctionType
 import pytest
 
 import llmlab
+from llmlab.doctor.checklist import CODES
 from llmlab.doctor.report import Report
 from llmlab.engine.remote.client import Remote
 from llmlab.engine.step import Step
@@ -84,13 +85,9 @@ def test_notebooks_are_saved_with_static_outputs_only(path):
 
 def test_the_docs_list_every_code_that_the_doctor_has():
     source = "".join(path.read_text() for path in (ROOT / "llmlab/doctor/checks").glob("*.py"))
-    codes = set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
-    assert codes == set(
-        re.findall(
-            r"^\| `([a-z]+-[a-z-]+)` \|", (ROOT / "docs/doctor.md").read_text(), re.MULTILINE
-        )
-    )
-    assert len(codes) == 26
+    raised = set(re.findall(r'(?:Finding|_warning)\(\s*"([a-z-]+)"', source))
+    page = (ROOT / "docs/doctor.md").read_text()
+    assert raised == set(CODES) == set(re.findall(r"^\| `([a-z]+-[a-z-]+)` \|", page, re.MULTILINE))
 
 
 def public_members():

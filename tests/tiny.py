@@ -72,7 +72,7 @@ def random_arrays(shapes):
 
 def write(path, metadata, arrays, type="F32"):
     tensors = [Tensor.from_array(n, a, type if a.ndim > 1 else "F32") for n, a in arrays.items()]
-    llmlab.gguf.write(path, metadata, tensors)
+    llmlab.gguf.write(path, metadata, tensors, overwrite=True)
     return path
 
 

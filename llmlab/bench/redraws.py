@@ -10,7 +10,7 @@ from llmlab.bench.measure import REPEATS, Result
 from llmlab.bench.reading import ordinary_text
 from llmlab.doctor.diagnosis import diagnose
 from llmlab.engine.context import Context
-from llmlab.engine.diff import diff
+from llmlab.engine.diff import diff_prompts
 from llmlab.engine.model import Model
 from llmlab.experiments.comparison import compare
 from llmlab.experiments.sweep import sweep
@@ -47,7 +47,7 @@ def _actions(model: Model) -> Iterator[tuple[str, Callable[[], object]]]:
     )
     yield (
         "edit a template",
-        _setting(diff(short, short), lambda w: w.left.choice, "llama3", "alpaca"),
+        _setting(diff_prompts(short, short), lambda w: w.left.choice, "llama3", "alpaca"),
     )
     yield f"click one of {LONG:,} tokens", _picking(whole, "token", 5, LONG // 2)
     yield (

@@ -1,6 +1,7 @@
 """The `llmlab` command. Results go to stdout, and everything else to stderr."""
 
 import argparse
+import errno
 import importlib
 import os
 import signal
@@ -23,6 +24,7 @@ COMMANDS = {
     "chat": "talk to a model in the terminal",
     "run": "continue a prompt, streaming the text to the terminal",
     "doctor": "say why a model will not stop, and mend it",
+    "diff": "compare two templates or two models, with an exit code",
     "convert": "write a Hugging Face model as a GGUF file",
     "quantize": "write a model with its weights in a smaller format",
     "perplexity": "measure how well a model predicts a text, or compare two models on it",
@@ -43,9 +45,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         tell("\nInterrupted.")
         return 130
-    except BrokenPipeError:  # the reader left, as `| head` does; Python must not flush again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader left, as `| head` does
+        _drop_output()
         return 141
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        _drop_output()
+        tell(f"error: Cannot write the output: {error.strerror}.")
+        return 1
+
+
+def _drop_output() -> None:
+    """Or Python would try again to flush it, on the way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

@@ -1,23 +1,29 @@
 """`llmlab doctor`"""
 
 import argparse
+from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.doctor.diagnosis import diagnose
+from llmlab.doctor.diagnosis import diagnose, unreadable
 from llmlab.doctor.examples import read_examples
 from llmlab.doctor.report import Report
+from llmlab.doctor.wording import asked_from
+from llmlab.engine.model import Model
 from llmlab.engine.run import Run
-from llmlab.errors import InputError
-from llmlab.files import as_path, check_not_input, check_output, read_text
-from llmlab.stopping.strings import stop_strings
-from llmlab.templates.messages import json_values, read_conversation
+from llmlab.engine.stand_in import stand_in
+from llmlab.errors import DamagedFileError, InputError
+from llmlab.files import as_path, check_not_input, check_output
+from llmlab.templates.environment import LLAMA_CPP
+from llmlab.templates.messages import read_conversation
+from llmlab.templates.named import read_source
 from llmlab.views.report import report_json
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, runs=True)
     options.add_template(parser)
+    options.add_engine(parser)
     sent = parser.add_mutually_exclusive_group().add_argument
     sent(
         "--messages", metavar="FILE", type=as_path, help="a conversation or a request that you send"
@@ -44,16 +50,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--fix", metavar="OUT", type=as_path, help="write a repaired copy")
     options.add_force(parser, "--fix")
     add("--strict", action="store_true", help="exit with 1 on a warning too")
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="CODES",
+        help="leave out these findings; commas part them",
+    )
     options.add_json(parser)
 
 
+@asked_from("flags")
 def main(args: argparse.Namespace) -> int:
     """With --fix, the exit code is about the copy."""
     if args.fix:
         _check_output(args)
     if not (args.source or args.model or args.saved_run):
         tell("No model was named, so this is about the default one.")
-    report = _diagnose(args)
+    try:
+        report = _diagnose(args)
+    except DamagedFileError as error:
+        if args.fix:
+            raise
+        report = unreadable(args.source or args.model or "The model", error)
     if not args.json:
         show(str(report))
     repair = (
@@ -66,8 +85,6 @@ def main(args: argparse.Namespace) -> int:
     elif repair:
         show(f"\n{repair}")
     last = repair.report if repair else report
-    if not (last.codes or last.runs or args.json):
-        tell("Only the header was read. If it still runs on, --run also tries a few replies.")
     return int(bool(last.codes) if args.strict else last.has_errors)
 
 
@@ -82,27 +99,48 @@ def _check_output(args: argparse.Namespace) -> None:
 
 
 def _diagnose(args: argparse.Namespace) -> Report:
-    stop = [options.typed(word, args) for word in args.stop]
+    common: dict[str, Any] = {
+        "stop": [options.typed(word, args) for word in args.stop],
+        "engine": args.engine or LLAMA_CPP,
+        "ignore": [code for codes in args.ignore for code in codes.replace(",", " ").split()],
+    }
     if args.saved_run:
-        if args.run or args.examples or args.ctx_size:
+        others = (
+            args.run,
+            args.examples,
+            args.ctx_size,
+            args.system_prompt,
+            args.chat_template_kwargs,
+        )
+        if any(others):
             raise InputError(
-                "--saved-run has its own settings. Leave out --run, --examples and -c."
+                "--saved-run has its own settings. Leave out --run, --examples, -c, -sys and "
+                "--chat-template-kwargs."
             )
         model = options.load_model(args) if args.source or args.model else None
-        return diagnose(Run.load(args.saved_run, model), stop=stop)
-    messages, tools = read_conversation(args.messages) if args.messages else ([], None)
-    request = json_values(read_text(args.messages), args.messages)[0] if args.messages else None
-    stop += stop_strings(request.get("stop")) if isinstance(request, dict) else ()
-    variables = options.prompt_settings(args)
-    del variables["parse_special"]  # the doctor always asks what llama.cpp would read
+        return diagnose(Run.load(args.saved_run, model), **common)
+    given = read_conversation(args.messages) if args.messages else []
+    if isinstance(given, dict):
+        common["request"] = options.request_body(args, given)
+    else:
+        common["messages"] = [*options.system_message(args), *given] or None
+        common["variables"] = options.prompt_settings(args)
+        del common["variables"]["parse_special"]  # the doctor always asks what llama.cpp would read
     return diagnose(
-        options.load_model(args),
-        [*options.system_message(args), *messages] or None,
-        stop,
+        _patient(args),
         prompt=None if args.prompt is None else options.typed(args.prompt, args),
-        tools=tools,
-        variables=variables,
         examples=read_examples(args.examples) if args.examples else (),
         n_ctx=args.ctx_size or None,
         generate=args.run,
+        **common,
     )
+
+
+def _patient(args: argparse.Namespace) -> Model:
+    if not options.is_template_file(name := args.source or args.model):
+        return options.load_model(args)
+    if args.template or args.override_kv or args.fix:
+        raise InputError(
+            f"{name} is a template. --chat-template, --override-kv and --fix need a model."
+        )
+    return stand_in(read_source(as_path(name)), name=name)  # which need not even parse

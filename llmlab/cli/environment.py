@@ -5,6 +5,7 @@ from typing import Any
 
 from llmlab.errors import InputError, warn
 from llmlab.files import as_path
+from llmlab.server.launch import KEY_VARIABLE
 
 PREFIX = "LLAMA_ARG_"
 # By what follows the prefix: the flag's name in argparse, which converts the text as for the flag.
@@ -22,6 +23,7 @@ ALREADY = {"ENDPOINT_METRICS": TRUE, "ENDPOINT_SLOTS": TRUE, "JINJA": TRUE, "CAC
 
 
 def defaults() -> dict[str, Any]:
+    _check_key()
     given = _given()
     found: dict[str, Any] = {VALUES[name]: given[name] for name in VALUES if name in given}
     if "CHAT_TEMPLATE_FILE" in given:
@@ -39,6 +41,16 @@ def warn_of_others() -> None:
     for name, value in _given().items():
         if name not in read and value not in ALREADY.get(name, ()):
             warn(f"{PREFIX}{name} is set, and has no effect here.")
+
+
+def _check_key() -> None:
+    """llama-server would serve everybody, though an empty key is most often a script's slip."""
+    keys = os.environ.get(KEY_VARIABLE)
+    if keys is not None and not all(key.strip() and key.isascii() for key in keys.split(",")):
+        raise InputError(
+            f"{KEY_VARIABLE} is set, but a key in it is empty or not ASCII. Give it a key, or "
+            "unset it."
+        )
 
 
 def _given() -> dict[str, str]:

@@ -12,8 +12,10 @@ from llmlab.engine.loading import load
 from llmlab.engine.model import Model
 from llmlab.errors import InputError
 from llmlab.files import as_path, read_text
-from llmlab.templates.messages import Message
+from llmlab.templates.environment import DIALECTS
+from llmlab.templates.messages import Message, as_messages
 from llmlab.templates.named import FORMATS
+from llmlab.templates.template import RESERVED
 
 SOURCES = "a GGUF file, a Hugging Face folder, hf:org/repo[:Q4_K_M], a URL or ollama:name:tag"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
@@ -55,6 +57,18 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="KEY=TYPE:VALUE",
         help="replace a metadata value; TYPE is int, float, bool or str; may be repeated",
+    )
+
+
+def is_template_file(name: str | None) -> bool:
+    is_local = bool(name) and as_path(name or "").is_file()
+    return is_local and as_path(name or "").suffix.lower() in (
+        ".jinja",
+        ".jinja2",
+        ".j2",
+        ".json",
+        ".txt",
+        ".tmpl",
     )
 
 
@@ -106,15 +120,26 @@ def system_message(args: argparse.Namespace) -> list[Message]:
 def prompt_settings(args: argparse.Namespace) -> dict[str, Any]:
     with suppress(ValueError):
         variables = json.loads(args.chat_template_kwargs or "{}")
-        if isinstance(variables, dict) and not variables.keys() & {
-            "self",
-            "messages",
-            "add_generation_prompt",
-        }:
+        if isinstance(variables, dict) and not variables.keys() & RESERVED:
             return {**variables, "parse_special": args.parse_special}
     raise InputError(
         '--chat-template-kwargs must be a JSON object of extra variables, as in {"enable_thinking": false}.'
     )
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    help = "the engine whose habits a request is rendered with (default: llama.cpp)"
+    parser.add_argument("--engine", choices=DIALECTS, help=help)
+
+
+def request_body(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
+    """A request, with the system message and the variables that the flags add to it."""
+    variables = {n: v for n, v in prompt_settings(args).items() if n != "parse_special"}
+    body = {name: value for name, value in given.items() if name not in ("system", "conversations")}
+    body["messages"] = [*system_message(args), *as_messages(given)]
+    body |= {"tools": variables.pop("tools")} if "tools" in variables else {}
+    own = given.get("chat_template_kwargs") or {}
+    return body | {"chat_template_kwargs": own | variables if isinstance(own, dict) else own}
 
 
 def overrides(args: argparse.Namespace) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
 from llmlab.engine.prompt import Prompt
 from llmlab.files import as_path
+from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.messages import read_conversation
 from llmlab.views import listing, words
 from llmlab.views.visible import visible_text
@@ -16,9 +17,10 @@ from llmlab.views.visible import visible_text
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_template(parser)
+    options.add_engine(parser)
     source = parser.add_mutually_exclusive_group(required=True).add_argument
     source("-p", "--prompt", metavar="TEXT", help="one message from the user")
-    source("--messages", metavar="FILE", help="JSON, JSON Lines, ShareGPT, or a request with tools")
+    source("--messages", metavar="FILE", help="JSON, JSON Lines, ShareGPT, or a whole request")
     parser.add_argument(
         "--no-generation-prompt", action="store_true", help="do not open the assistant's turn"
     )
@@ -29,15 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
-    if args.messages is None:
-        messages, tools = [{"role": "user", "content": options.typed(args.prompt, args)}], None
-    else:
-        messages, tools = read_conversation(as_path(args.messages))
-    prompt = options.load_model(args).prompt(
-        [*options.system_message(args), *messages],
-        not args.no_generation_prompt,
-        **{"tools": tools, **options.prompt_settings(args)},
-    )
+    prompt = _prompt(args)
     if args.json:
         show_json(_report(prompt))
     elif args.ids:
@@ -50,6 +44,21 @@ def main(args: argparse.Namespace) -> None:
         tell(words.spelling_story(spelling))
 
 
+def _prompt(args: argparse.Namespace) -> Prompt:
+    given: Any = (
+        [{"role": "user", "content": options.typed(args.prompt, args)}]
+        if args.messages is None
+        else read_conversation(as_path(args.messages))
+    )
+    model, opens = options.load_model(args), not args.no_generation_prompt
+    if isinstance(given, list) and not args.engine:
+        messages = [*options.system_message(args), *given]
+        return model.prompt(messages, opens, **options.prompt_settings(args))
+    body = options.request_body(args, given if isinstance(given, dict) else {"messages": given})
+    body |= {} if opens else {"add_generation_prompt": False}
+    return model.request(body, args.engine or LLAMA_CPP, parse_special=args.parse_special)
+
+
 def _report(prompt: Prompt) -> dict[str, Any]:
     return {
         "text": prompt.text,
@@ -58,4 +67,5 @@ def _report(prompt: Prompt) -> dict[str, Any]:
         "family": prompt.chat and prompt.chat.template.family,
         "stop_ids": sorted(prompt.stops.ids),
         "stop_strings": prompt.stops.words,
+        "notes": prompt.notes,
     }

@@ -29,9 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
     if args.save_run:
-        check_not_input(
-            args.save_run, [*model.file.paths, *[as_path(args.file or "")] * bool(args.file)]
-        )
+        prompt_files = [as_path(args.file)] if args.file else []
+        check_not_input(args.save_run, [*model.file.paths, *prompt_files])
         check_output(args.save_run, args.force, is_run)
         if args.prompt_cache and args.prompt_cache.resolve() == args.save_run.resolve():
             raise InputError("--save-run and --prompt-cache need a file each.")

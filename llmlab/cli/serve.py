@@ -12,7 +12,7 @@ from llmlab.checks import check_count
 from llmlab.cli import environment, generation, options
 from llmlab.cli.terminal import tell
 from llmlab.engine.traffic import Traffic
-from llmlab.errors import InputError, LLMLabError
+from llmlab.errors import InputError, LLMLabError, warn
 from llmlab.files import as_path, read_text, reporting
 from llmlab.server.launch import KEY_VARIABLE, N_CTX, serve
 from llmlab.views.traffic import summary
@@ -57,6 +57,10 @@ def main(args: argparse.Namespace) -> None:
     if (args.threads or 0) > 0:
         os.environ["NUMBA_NUM_THREADS"] = str(args.threads)
     model, variables = options.load_model(args), options.prompt_settings(args)
+    if args.n_gpu_layers not in (None, "0"):
+        warn("-ngl has no effect: llmlab has no GPU code.")
+    if (args.threads or 0) > 0 and model.kernels.name == "numpy":
+        warn("-t has no effect on the numpy kernels. Set OMP_NUM_THREADS for those.")
     if args.save_runs:
         with reporting("make", args.save_runs):
             args.save_runs.mkdir(0o700, parents=True, exist_ok=True)
@@ -79,8 +83,9 @@ def main(args: argparse.Namespace) -> None:
     ) as server:
         diary = _Diary(server, args.save_runs)
         server.requests.follow(diary.note)
-        tell(f"Serving {model.name} at {server.url}, in {slots} × {server.context.n_ctx:,} tokens.")
-        _wait_to_be_stopped()
+        _announce_and_wait(
+            f"Serving {model.name} at {server.url}, in {slots} × {server.context.n_ctx:,} tokens."
+        )
 
 
 def _a_slot(args: argparse.Namespace) -> int:
@@ -100,10 +105,12 @@ def _keys(args: argparse.Namespace) -> list[str]:
     return keys
 
 
-def _wait_to_be_stopped() -> None:
+def _announce_and_wait(line: str) -> None:
+    """Whoever reads the line may stop the server at once, so the handler comes first."""
     asked = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: asked.set())
     with suppress(KeyboardInterrupt):
+        tell(line)
         while not asked.wait(0.5):
             pass
 

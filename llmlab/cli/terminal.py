@@ -4,7 +4,7 @@ import json
 import sys
 from typing import TextIO
 
-from llmlab.views.visible import printable
+from llmlab.phrases import printable
 
 
 def show(text: str, end: str = "\n") -> None:

@@ -6,18 +6,26 @@ from llmlab.doctor.checks import (
     bos,
     caching,
     content,
+    file,
     messages,
+    request,
     runs,
     stop_tokens,
+    structure,
     template,
     vocabulary,
 )
 from llmlab.doctor.checks.training import training_mismatch
 from llmlab.doctor.exam import Exam
-from llmlab.doctor.finding import Finding, Severity
+from llmlab.doctor.finding import Finding
 from llmlab.errors import TemplateError, UnsupportedError
 
-UNCHECKED = "Some checks could not be made."
+CODES = """clock-in-template closer-ignored closer-not-stop content-dropped content-mangled
+context-overflow control-token-in-content double-bos engines-differ file-damaged
+generation-prompt history-rewritten marker-split missing-bos near-tie pad-is-eos
+pretokenizer-missing prompt-ends-mid-token repetition-loop role-overrun setting-ignored
+stop-is-text stop-string-hidden stop-string-near-miss stop-suppressed stop-unlikely
+stopped-early template-error template-mismatch template-missing training-mismatch""".split()  # noqa: SIM905
 
 # Within one severity, findings keep this order: causes before their symptoms.
 OF_ANY_PROMPT = (
@@ -27,22 +35,43 @@ OF_ANY_PROMPT = (
     bos.missing_bos,
 )
 OF_A_MODEL = (
+    file.file_damaged,
     template.template_missing,
     template.template_error,
     template.template_mismatch,
     stop_tokens.closer_not_stop,
+    stop_tokens.no_closer,
     vocabulary.marker_split,
     template.generation_prompt,
     content.content_dropped,
     content.content_mangled,
+    structure.structure,
     *OF_ANY_PROMPT,
+    request.empty_last_reply,
+    request.setting_ignored,
+    request.engines_differ,
     messages.context_overflow,
     training_mismatch,
     stop_tokens.pad_is_eos,
     caching.history_rewritten,
     caching.clock_in_template,
 )
+# These need no true vocabulary.
+OF_A_TEMPLATE = (
+    template.template_error,
+    stop_tokens.no_closer,
+    template.generation_prompt,
+    content.content_dropped,
+    content.content_mangled,
+    structure.structure,
+    request.empty_last_reply,
+    request.setting_ignored,
+    request.engines_differ,
+    caching.history_rewritten,
+    caching.clock_in_template,
+)
 OF_A_RUN = (
+    runs.stopped_early,
     runs.closer_ignored,
     runs.stop_suppressed,
     runs.role_overrun,
@@ -59,10 +88,5 @@ def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]
         try:
             findings += check(exam)
         except (UnsupportedError, TemplateError) as error:
-            if (note := f"{UNCHECKED} {error}") not in exam.notes:
-                exam.notes.append(note)
+            exam.gaps.append(f"some of the rules ({str(error).rstrip('.')})")
     return findings
-
-
-def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    return tuple(sorted(findings, key=lambda finding: list(Severity).index(finding.severity)))

@@ -6,25 +6,41 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from llmlab.checks import check_count, check_type, one_or_many, some_of
-from llmlab.doctor.checklist import OF_A_MODEL, OF_A_RUN, OF_ANY_PROMPT, ranked, run_checks
+from llmlab.checks import check_count, check_names, check_type, one_or_many, some_of
+from llmlab.doctor.checklist import (
+    CODES,
+    OF_A_MODEL,
+    OF_A_RUN,
+    OF_A_TEMPLATE,
+    OF_ANY_PROMPT,
+    run_checks,
+)
+from llmlab.doctor.checks.file import damaged, weights_damaged
 from llmlab.doctor.checks.messages import control_token_in_content
+from llmlab.doctor.checks.request import prompt_ends_mid_token
 from llmlab.doctor.checks.stop_strings import stop_string_hidden, stop_string_near_miss
+from llmlab.doctor.checks.structure import call_closer
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.examples import MOST_EXAMPLES
-from llmlab.doctor.finding import INFO, Finding, named
+from llmlab.doctor.finding import INFO, Finding, named, ranked
 from llmlab.doctor.markers import fitting_formats, markers_in
 from llmlab.doctor.remedies import role_key
 from llmlab.doctor.report import Report
+from llmlab.doctor.unchecked import gaps, limits
+from llmlab.doctor.wording import asked_from
+from llmlab.engine.bodies import read_body
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
-from llmlab.engine.remote.record import RemoteRun
 from llmlab.engine.run import Run
-from llmlab.errors import InputError, gathering_warnings
+from llmlab.engine.stand_in import StandIn, stand_in
+from llmlab.errors import FileError, InputError, gathering_warnings
+from llmlab.gguf.kinds import what_else
 from llmlab.sources.conversion.beyond import NOT_CARRIED
 from llmlab.stopping.strings import stop_strings
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP
 from llmlab.templates.messages import Message, as_messages
+from llmlab.templates.template import RESERVED, Template
 from llmlab.templates.turns import PROBE
 from llmlab.tokenizer.spellings import STOPPING_ROLES
 from llmlab.tokenizer.token import HIDDEN
@@ -35,43 +51,42 @@ QUESTIONS = (
     "Is ice cold? Say yes or no.",
 )
 TRIAL_TOKENS = 128
-_RESERVED = {
-    "self",
-    "template",
-    "messages",
-    "add_generation_prompt",
-    "opens_reply",
-    "parse_special",
-}
 
 
 def diagnose(
-    model_or_run: Model | Run,
+    model_or_run: Model | Template | Run,
     messages: Sequence[Message] | None = None,
     stop: str | Iterable[str] | None = None,
     *,
     prompt: PromptLike | None = None,
+    request: Mapping[str, Any] | None = None,
+    engine: str = LLAMA_CPP,
     tools: Sequence[Mapping[str, Any]] | None = None,
     variables: Mapping[str, Any] | None = None,
     examples: Iterable[Any] = (),
     n_ctx: int | None = None,
     generate: bool = False,
+    ignore: str | Iterable[str] = (),
 ) -> Report:
-    """Find what is wrong with a model, from its header alone, or why a run ended as it did.
+    """Find what is wrong with a model, from its header alone, or a template, or why a run ended so.
 
-    With a model, it also checks what you will send: `messages` (with `tools` and the template's
-    `variables`) or a `prompt`, `stop` strings, a context of `n_ctx`, and training `examples`.
-    `generate` also runs a few short replies, as llama.cpp would, and diagnoses those.
+    It also checks what you will send to `engine`: a whole `request`, or `messages` (with `tools`
+    and the template's `variables`), or a `prompt`; `stop` strings, a context of `n_ctx`, and
+    training `examples`. `generate` also reads the weights, and runs a few short replies as llama.cpp
+    would. Findings with a code in `ignore` are left out.
     """
-    check_type("model_or_run", model_or_run, Model | Run, "what llmlab.load() gives, or a run")
-    words = stop_strings(stop)
-    if isinstance(model_or_run, Run):
-        if messages or prompt or tools or variables or examples or n_ctx or generate:
+    subject = model_or_run
+    check_type("model_or_run", subject, Model | Template | Run, "a model, a Template or a run")
+    check_names("engine", [engine], DIALECTS)
+    check_names("code to ignore", codes := list(one_or_many(ignore)), CODES)
+    given = Given(stop=stop_strings(stop), engine=engine, ignore=frozenset(codes))
+    if isinstance(subject, Run):
+        if messages or prompt or request or tools or variables or examples or n_ctx or generate:
             raise InputError("A run has its own prompt and settings. Give those with a model.")
         with gathering_warnings():
-            return _of_run(model_or_run, words)
-    if messages is not None and prompt is not None:
-        raise InputError("Give messages or a prompt, and not both.")
+            return _of_run(subject, given)
+    if sum(each is not None for each in (messages, prompt, request)) > 1:
+        raise InputError("Give messages or a prompt or a request, and not both.")
     if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
         raise InputError("examples must be a list of training examples.")
     if n_ctx is not None:
@@ -79,22 +94,52 @@ def diagnose(
     check_type("variables", variables, Mapping | None, "a dict of the template's variables")
     if isinstance(messages, Prompt):
         messages, prompt = None, messages
-    if isinstance(messages, Mapping):  # a whole request
-        tools, words = tools or messages.get("tools"), (*words, *stop_strings(messages.get("stop")))
+    if isinstance(messages, Mapping):
+        messages, request = None, messages
+    variables = {**_checked(variables or {}), **({"tools": tools} if tools else {})}
+    given = replace(
+        given, variables=variables, examples=list(islice(examples, MOST_EXAMPLES + 1)), n_ctx=n_ctx
+    )
+    subject = stand_in(subject.source) if isinstance(subject, Template) else subject
+    if isinstance(subject, StandIn) and (prompt is not None or given.examples or n_ctx or generate):
+        raise InputError("A prompt, examples, a context size and generating all need a model.")
     # What loading and rendering would warn of, the findings say better.
     with gathering_warnings():
-        given = Given(
-            messages=None if messages is None else _with_plain_roles(messages),
-            variables={**_checked(variables or {}), **({"tools": tools} if tools else {})},
-            stop=words,
-            examples=list(islice(examples, MOST_EXAMPLES + 1)),
-            n_ctx=n_ctx,
-        )
+        try:
+            subject.tokenizer  # noqa: B018 (every other check needs it)
+        except FileError as error:
+            if "tokenizer.ggml.tokens" not in subject.file.metadata and what_else(subject.file):
+                raise
+            return unreadable(subject.name, error)
+        if request is not None:
+            with asked_from("request"):
+                return _of_model(Exam(subject, _with_request(given, request)), generate)
         if prompt is not None:
-            return _of_model(
-                _exam_of(model_or_run, as_prompt(model_or_run, prompt), given), generate
-            )
-        return _of_model(Exam(model_or_run, given), generate)
+            return _of_model(_exam_of(subject, as_prompt(subject, prompt), given), generate)
+        chat = None if messages is None else _with_plain_roles(messages)
+        return _of_model(Exam(subject, replace(given, messages=chat)), generate)
+
+
+def unreadable(name: str, error: FileError) -> Report:
+    """The report on a model that is too damaged to be examined."""
+    finding = damaged(f"llama.cpp will refuse it. {error}")
+    unchecked = ("anything else, since the file does not open",)
+    return Report(
+        name, (finding,), (), unchecked, True, (), None, partial(_of_model, generate=False)
+    )
+
+
+def _with_request(given: Given, request: Mapping[str, Any]) -> Given:
+    read_body(request, given.engine)  # which refuses a body of the wrong shape
+    variables = {**given.variables, **_checked(request.get("chat_template_kwargs") or {})}
+    variables |= {"tools": request["tools"]} if request.get("tools") else {}
+    stop = (
+        *given.stop,
+        *stop_strings([word for word in one_or_many(request.get("stop") or ()) if word]),
+    )
+    return replace(
+        given, request=request, messages=_with_plain_roles(request), variables=variables, stop=stop
+    )
 
 
 def _with_plain_roles(given: object) -> list[Message]:
@@ -104,7 +149,7 @@ def _with_plain_roles(given: object) -> list[Message]:
 def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:
     """The clock is left out, since the checks set it themselves."""
     for name in variables:
-        if not isinstance(name, str) or name in _RESERVED:
+        if not isinstance(name, str) or name in RESERVED:
             raise InputError(
                 f"variables cannot have {name!r}. Give only the template's extra inputs."
             )
@@ -112,8 +157,12 @@ def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_model(exam: Exam, generate: bool) -> Report:
-    findings = [*run_checks(exam, OF_A_MODEL), *run_checks(exam, [_of_the_request])]
-    trials = _try_it(exam) if generate else []
+    checks = OF_A_MODEL if exam.has_model else OF_A_TEMPLATE
+    findings = run_checks(exam, [*checks, _of_the_request])
+    if generate and "file-damaged" not in (finding.code for finding in findings):
+        findings[:0] = weights_damaged(exam)
+    is_sound = "file-damaged" not in (finding.code for finding in findings)
+    trials = _try_it(exam) if generate and is_sound else []
     for finding in (finding for run in trials for check in OF_A_RUN for finding in check(run)):
         # A model that ends some replies by itself was only being long-winded in the others.
         is_excused = finding.code == "stop-unlikely" and any(
@@ -121,22 +170,20 @@ def _of_model(exam: Exam, generate: bool) -> Report:
         )
         if not is_excused and finding.code not in [earlier.code for earlier in findings]:
             findings.append(finding)
-    again = partial(_of_model, generate=generate)
-    notes = [*_facts(exam), *exam.notes]
-    return Report(exam.model.name, ranked(findings), tuple(notes), tuple(trials), exam, again)
+    facts = list(_facts(exam)) if exam.has_model else []
+    return _report(exam.model.name, findings, facts, trials, exam, exam.given, generate)
 
 
-def _of_run(run: Run, more_words: tuple[str, ...]) -> Report:
-    words = tuple(dict.fromkeys([*run.request.rules.words, *more_words]))
+def _of_run(run: Run, given: Given) -> Report:
+    words = tuple(dict.fromkeys([*run.request.rules.words, *given.stop]))
     words = tuple(word for word in words if word not in run.prompt.stops.words)
     if model := run.prompt.model:
-        exam = _exam_of(model, run.prompt, Given(stop=words))
+        exam = _exam_of(model, run.prompt, replace(given, stop=words))
         checks = OF_A_MODEL if run.prompt.chat else OF_ANY_PROMPT
         causes = [finding for finding in run_checks(exam, checks) if finding.severity != INFO]
         causes += run_checks(exam, [partial(_of_the_request, run=run)])
-        notes = exam.notes
     else:
-        exam, notes = None, ["The run has no model with it, so the file itself was not examined."]
+        exam = None
         tokens = (*run.prompt.tokens, *(step.token for step in run.steps))
         controls = [token for token in tokens if token.type in HIDDEN]
         texts = {"the reply": run.text, "the prompt": run.prompt.text}
@@ -145,23 +192,27 @@ def _of_run(run: Run, more_words: tuple[str, ...]) -> Report:
             *stop_string_near_miss(words, texts),
             *control_token_in_content(run.prompt),
         ]
-    if isinstance(run, RemoteRun):
-        notes = [*notes, *_unreported(run)]
     symptoms = [finding for check in OF_A_RUN for finding in check(run)]
     # What was seen to keep it going comes before what is only suspected of it.
     seen = [f for f in symptoms if f.code in ("closer-ignored", "stop-suppressed")]
-    findings = ranked([*seen, *causes, *(f for f in symptoms if f not in seen)])
-    return Report(
-        run.model_name, findings, tuple(notes), (run,), exam, partial(_of_model, generate=False)
-    )
+    findings = [*seen, *causes, *(f for f in symptoms if f not in seen)]
+    return _report(run.model_name, findings, [], [run], exam, given, generate=False)
 
 
-def _unreported(run: RemoteRun) -> Iterator[str]:
-    yield "A server does not report what its samplers did, so that was not examined."
-    if not any(step.alternatives for step in run.steps):
-        yield "It gave no probabilities, so control tokens in the reply could not be seen."
-    if run.request.is_prompt_assumed:
-        yield "It does not show its prompt, so the one that the header gives was examined."
+def _report(
+    name: str,
+    findings: list[Finding],
+    facts: list[str],
+    runs: list[Run],
+    exam: Exam | None,
+    given: Given,
+    generate: bool,
+) -> Report:
+    kept = ranked(finding for finding in findings if finding.code not in given.ignore)
+    missed = list(dict.fromkeys(gaps(exam, runs)))
+    unchecked = (*missed, *limits(exam, runs, given, generate))
+    again = partial(_of_model, generate=generate)
+    return Report(name, kept, tuple(facts), unchecked, bool(missed), tuple(runs), exam, again)
 
 
 def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:
@@ -169,6 +220,7 @@ def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:
     if chat := prompt.chat:
         variables = {k: v for k, v in chat.variables.items() if k != "continue_final_message"}
         given = replace(given, messages=chat.messages, variables=variables)
+        given = replace(given, engine=chat.engine) if chat.engine else given
         is_the_files = not model.chosen_template and chat.template.source == model.templates.get(
             "default"
         )
@@ -188,6 +240,8 @@ def _of_the_request(exam: Exam, run: Run | None = None) -> Iterator[Finding]:
     yield from stop_string_near_miss(plain, {where: text for where, text in texts.items() if text})
     if prompt:
         yield from control_token_in_content(prompt)
+    if prompt and exam.has_model:
+        yield from prompt_ends_mid_token(prompt, tokenizer)
 
 
 def _try_it(exam: Exam) -> list[Run]:
@@ -196,7 +250,7 @@ def _try_it(exam: Exam) -> list[Run]:
     if exam.template and (not exam.prompt or exam.prompt.chat):
         prompts += [exam.served([{"role": "user", "content": text}]) for text in QUESTIONS]
     if not prompts:
-        exam.notes.append("Nothing was generated: there is no template that works, and no prompt.")
+        exam.gaps.append("replies, since there is no template that works, and no prompt")
         return []
     n_ctx = max(len(prompt.tokens) for prompt in prompts) + TRIAL_TOKENS + 1
     context = Context(exam.model, min(n_ctx, exam.given.n_ctx or n_ctx), slots=len(prompts))
@@ -212,15 +266,15 @@ def _facts(exam: Exam) -> Iterator[str]:
         id = exam.model.file.metadata.get(role_key(role))
         if isinstance(id, int) and not 0 <= id < len(exam.tokenizer):
             yield f"It ignores {role_key(role)}, since {id} is outside the vocabulary."
-    if missing := sum(part.missing_bytes for part in exam.model.file.parts):
-        yield f"The file is cut short by {missing:,} bytes, so it cannot be run. Download it again."
     if (listed := exam.transformers_stop_ids) is not None:
         yield f"transformers stops on the ids {sorted(listed)}."
     yield from one_or_many(exam.model.file.metadata.get(NOT_CARRIED, ()))
     if exam.dropped:
         yield f"llama.cpp drops {exam.dropped!r} from the prompt: the vocabulary cannot spell it."
     if exam.enders:
-        yield f"The template ends a reply with {named(exam.enders[0])}."
+        closer, call = exam.enders[0], call_closer(exam)
+        also = f", and a tool call with {named(call)}" if call and call.id != closer.id else ""
+        yield f"The template ends a reply with {named(closer)}{also}."
     elif exam.turns and (after := exam.turns.after_reply.rstrip(" ")).strip():
         yield f"No token ends a reply in this format, so a request needs a stop string: {after!r:.80}."
     is_plain = exam.turns and not markers_in(exam.turns.before_reply, exam.tokenizer)

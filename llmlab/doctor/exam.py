@@ -11,15 +11,28 @@ from typing import Any
 from llmlab.cache.plan import common_prefix
 from llmlab.doctor.finding import Evidence
 from llmlab.doctor.markers import markers_in
+from llmlab.doctor.wording import is_python
+from llmlab.engine.llama_cpp_chat import template_for, variables_for
 from llmlab.engine.model import TEMPLATE_KEY, Model
 from llmlab.engine.prompt import Prompt
-from llmlab.errors import LLMLabError, TemplateError, UnsupportedError
+from llmlab.engine.stand_in import StandIn
+from llmlab.errors import InputError, LLMLabError, TemplateError, UnsupportedError
 from llmlab.gguf.values import Stored
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
 from llmlab.templates.markers import belongs_within_a_reply
 from llmlab.templates.messages import Message
 from llmlab.templates.rendered import Rendered, overlapping
 from llmlab.templates.template import Template
-from llmlab.templates.turns import ANSWERS, ASKS, ASKS_AGAIN, PROBE, Turns, find_turns, suited
+from llmlab.templates.turns import (
+    ANSWERS,
+    ASKS,
+    ASKS_AGAIN,
+    PROBE,
+    Turns,
+    after_thought,
+    find_turns,
+    suited,
+)
 from llmlab.tokenizer.token import Token
 
 SYSTEM = "zq7system"
@@ -51,11 +64,14 @@ class Given:
     stop: tuple[str, ...] = ()
     examples: Sequence[Any] = ()
     n_ctx: int | None = None
+    request: Mapping[str, Any] | None = None  # the whole body, if the messages came in one
+    engine: str = LLAMA_CPP
+    ignore: frozenset[str] = frozenset()  # codes
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What came of rendering a plain chat."""
+    """What came of rendering a plain chat in one engine's Jinja."""
 
     error: TemplateError | None = None  # on the first try
     supplied: Mapping[str, Any] = field(default_factory=dict)  # what it took to get past that
@@ -66,7 +82,8 @@ class Exam:
     def __init__(self, model: Model, given: Given) -> None:
         self.model, self.given = model, given
         self.tokenizer, self.vocabulary = model.tokenizer, model.tokenizer.vocabulary
-        self.notes: list[str] = []
+        self.has_model = not isinstance(model, StandIn)  # or else a template alone
+        self.gaps: list[str] = []  # what should have been checked, and could not be
         self.dropped = ""  # the characters of the user's messages that the vocabulary lacks
         habits = model.file.habits
         self.transformers_stop_ids = habits.stop_ids if habits else None  # a GGUF has no such list
@@ -99,19 +116,30 @@ class Exam:
         return source.removeprefix("\ufeff") if source and isinstance(source, str) else None
 
     @cached_property
-    def trial(self) -> Trial:
-        """Some templates are only for tools, or need a variable. Supply those, one at a time."""
+    def trials(self) -> dict[str, Trial]:
+        """By engine, since each has a Jinja of its own."""
         if self.source is None:
             problem = self.model.template_problem
-            return Trial(TemplateError(problem) if problem else None)
+            return dict.fromkeys(DIALECTS, Trial(TemplateError(problem) if problem else None))
         try:
             template = Template(self.source)
         except TemplateError as error:
-            return Trial(error)
+            return dict.fromkeys(DIALECTS, Trial(error))
+        return {LLAMA_CPP: self._tried(template_for(template)), TRANSFORMERS: self._tried(template)}
+
+    @property
+    def trial(self) -> Trial:
+        """The one that the other checks go on from: transformers', unless only llama.cpp's renders."""
+        ours, theirs = self.trials[LLAMA_CPP], self.trials[TRANSFORMERS]
+        return ours if ours.template and not theirs.template else theirs
+
+    def _tried(self, template: Template) -> Trial:
+        """Some templates are only for tools, or need a variable. Supply those, one at a time."""
         first, supplied = None, dict[str, Any]()
+        own = variables_for({}, template, SOME_DAY) if template.dialect == LLAMA_CPP else {}
         while True:
             try:
-                variables = self._roles | dict(self.given.variables) | supplied
+                variables = own | self._roles | dict(self.given.variables) | supplied
                 template.render(suited(PROBE, template), True, now=SOME_DAY, **variables)
                 return Trial(first, supplied, template)
             except TemplateError as error:
@@ -140,21 +168,44 @@ class Exam:
         return self.probe(suited(messages, self.template), opens_reply) if self.template else None
 
     def served(self, messages: Sequence[Message], opens_reply: bool = True, **more: Any) -> Prompt:
-        """As llama.cpp renders and tokenizes them."""
+        """Adapted to the template, and tokenized as llama.cpp does."""
         variables = {**self.given.variables, **self.trial.supplied, "now": SOME_DAY, **more}
-        prompt = self.model.prompt(messages, opens_reply, parse_special=True, **variables)
-        self.dropped = prompt.dropped if messages is self.given.messages else self.dropped
-        return replace(prompt, dropped="")
+        needs_its_jinja = self.template and self.template.dialect == LLAMA_CPP
+        model = (
+            self.model.with_template(self.template)
+            if self.template and needs_its_jinja
+            else self.model
+        )
+        return replace(
+            model.prompt(messages, opens_reply, parse_special=True, **variables), dropped=""
+        )
+
+    def requested(self, body: Mapping[str, Any], engine: str) -> Prompt:
+        """What that engine makes of a request, with any variables that the template cannot do without."""
+        variables = {**self.trials[engine].supplied, **self.given.variables}
+        tools = variables.pop("tools", None)
+        variables |= body.get("chat_template_kwargs") or {}
+        whole = {"tools": tools, **body, "chat_template_kwargs": variables}
+        return self.model.request(whole, engine, parse_special=True, now=SOME_DAY)
+
+    def sent(self, engine: str, messages: Sequence[Message] | None = None) -> Prompt | LLMLabError:
+        """The prompt of the user's request, perhaps with other messages, or else why it is refused."""
+        fields = {n: v for n, v in (self.given.request or {}).items() if n != "system"}
+        try:
+            return self.requested(fields | {"messages": messages or self.given.messages}, engine)
+        except (TemplateError, InputError) as error:
+            return error
 
     @cached_property
     def prompt(self) -> Prompt | None:
         """The user's, if they gave one or gave messages that render."""
-        if self.given.prompt or not self.given.messages or (self.trial.error and not self.template):
+        if self.given.prompt or not self.given.messages:
             return self.given.prompt
-        try:
-            return self.served(self.given.messages)
-        except TemplateError:
+        prompt = self.sent(self.given.engine)
+        if not isinstance(prompt, Prompt):
             return None  # template-error reports it
+        self.dropped = prompt.dropped
+        return replace(prompt, dropped="")
 
     @cached_property
     def turns(self) -> Turns | None:
@@ -172,6 +223,9 @@ class Exam:
         # Of several in a row, the one that also closes the user's turn is the turn's own.
         own = [token for token in last if before and token.id == before[0].id]
         later = [token for token in later if token.id not in self.reply_openers]
+        if last and self.template:  # gpt-oss's <|end|> also ends a thought, so it ends no reply
+            within = after_thought(self.template, **self.variables)
+            later = [token for token in later if token.text not in within]
         markers = {token.id: token for token in (*own, *last, *later)}
         return sorted(markers.values(), key=lambda token: belongs_within_a_reply(token.text))
 
@@ -237,7 +291,9 @@ class Exam:
             and not self.model.chosen_template
         ):
             return f"llmlab doctor {shlex.quote(file.location)} {flags}"
-        return f"repair it as it is loaded now, with {flags} or report.repair(path)"
+        return (
+            f"repair it as it is loaded now, with {flags}" + " or report.repair(path)" * is_python()
+        )
 
     @property
     def as_stored(self) -> Mapping[str, Stored]:
@@ -262,6 +318,6 @@ class Exam:
 def _wanted(template: Template, error: TemplateError, has: Mapping[str, Any]) -> dict[str, Any]:
     undefined = re.search(r"'(\w+)' is undefined", str(error))
     if undefined and undefined[1] in template.variables - has.keys() - {"self", "messages", "now"}:
-        return {undefined[1]: "unknown"}
+        return {undefined[1]: TOOLS if undefined[1] == "tools" else "unknown"}
     can_help = error.line and "tools" in template.variables - has.keys()
     return {"tools": TOOLS} if can_help else {}

@@ -1,15 +1,16 @@
 """What the doctor says about one fault."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from llmlab.phrases import printable
 from llmlab.tokenizer.token import Token
 
 
 class Severity(StrEnum):
-    ERROR = "error"  # it breaks output in llama.cpp, as the file stands
+    ERROR = "error"  # it breaks output in the chosen engine, as the file stands
     WARNING = "warning"  # it does so in another engine, or on the input given
     INFO = "info"
 
@@ -57,7 +58,11 @@ class Finding:
         engines = {"llama.cpp": self.llama_cpp, "transformers": self.transformers}
         verdicts = "    ".join(f"{name}: {does}" for name, does in engines.items() if does)
         lines = (f"{self.severity}  {self.code}", self.message, str(self.evidence), verdicts)
-        return "\n".join([*filter(None, lines), f"Fix: {self.fix}"])
+        return printable("\n".join([*filter(None, lines), f"Fix: {self.fix}"]))
+
+
+def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: list(Severity).index(finding.severity)))
 
 
 def named(token: Token) -> str:

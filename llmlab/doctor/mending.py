@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-from llmlab.doctor.checklist import OF_A_MODEL, ranked, run_checks
+from llmlab.doctor.checklist import OF_A_MODEL, run_checks
 from llmlab.doctor.exam import Exam, Given
-from llmlab.doctor.finding import ERROR
+from llmlab.doctor.finding import ERROR, ranked
 from llmlab.engine.model import TEMPLATE_KEY
 from llmlab.errors import InputError
 from llmlab.gguf.values import to_plain

@@ -5,6 +5,7 @@ from typing import Any
 
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.markers import fitting_formats
+from llmlab.doctor.wording import is_python
 from llmlab.engine.model import TEMPLATE_KEY, Model
 from llmlab.templates.markers import turn_markers
 from llmlab.templates.named import named
@@ -14,7 +15,7 @@ from llmlab.tokenizer.vocabulary import PREFIX
 
 
 def role_key(role: str) -> str:
-    return f"{PREFIX}{role}_token_id"
+    return f"{PREFIX}{'padding' if role == 'pad' else role}_token_id"
 
 
 def stopping_on(exam: Exam, id: int) -> dict[str, Any]:
@@ -31,6 +32,8 @@ def stopping_on(exam: Exam, id: int) -> dict[str, Any]:
 
 def another_template(exam: Exam, otherwise: str) -> tuple[dict[str, Any], str]:
     """The changes and the fix for a template that is no good. `otherwise` is the fix by hand."""
+    if not exam.has_model:
+        return {}, otherwise
     fits = fitting_formats(exam.tokenizer)
     if exam.model.chosen_template and exam.as_stored.get(TEMPLATE_KEY) not in (None, exam.source):
         otherwise = f"This template is not the file's own, so try without it. {otherwise}"
@@ -54,11 +57,12 @@ def same_template_mended(exam: Exam, by_hand: str) -> tuple[dict[str, Any], str]
     return another_template(exam, by_hand)
 
 
-def flag_to_stop_on(model: Model | None, id: int) -> str:
+def stopping_on_id(model: Model | None, id: int) -> str:
     """With a role that is still free, so that no other stop token is lost."""
     taken = model.tokenizer.vocabulary.roles if model else {}
     role = next((role for role in ("eot", "eom", "fim_sep") if role not in taken), "eom")
-    return f"--override-kv {role_key(role)}=int:{id}"
+    flag = f"--override-kv {role_key(role)}=int:{id}"
+    return f"extra_stop_ids=[{id}], or in llama.cpp {flag}" if is_python() else flag
 
 
 def by_repair(exam: Exam, changes: Mapping[str, Any]) -> str:

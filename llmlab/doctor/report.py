@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from llmlab import gguf
-from llmlab.doctor.checklist import UNCHECKED
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, Finding, Severity
 from llmlab.doctor.mending import mended
@@ -13,7 +12,7 @@ from llmlab.engine.model import Model
 from llmlab.engine.run import Run
 from llmlab.errors import InputError, gathering_warnings
 from llmlab.files import PathLike, as_path, check_not_input, check_output
-from llmlab.phrases import count
+from llmlab.phrases import count, printable
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +21,11 @@ class Report:
 
     model_name: str
     findings: tuple[Finding, ...]
-    notes: tuple[str, ...] = field(repr=False)  # facts that are no fault, and checks not made
+    facts: tuple[str, ...] = field(repr=False)  # that are no fault
+    unchecked: tuple[str, ...] = field(repr=False)
+    is_partial: bool = field(
+        repr=False
+    )  # whether some of that was given to it, or is usually checked
     runs: tuple[Run, ...] = field(repr=False)  # those that were diagnosed
     _exam: Exam | None = field(repr=False)
     _diagnose: Callable[[Exam], "Report"] = field(repr=False)
@@ -33,8 +36,13 @@ class Report:
         return [finding.code for finding in self.findings if finding.severity != INFO]
 
     @property
+    def notes(self) -> tuple[str, ...]:
+        """The facts, and last of all, what was not checked."""
+        return (*self.facts, f"Not checked: {'; '.join(self.unchecked)}.")
+
+    @property
     def has_errors(self) -> bool:
-        """Whether some finding breaks llama.cpp as the file stands."""
+        """Whether some finding breaks output in the chosen engine, as the file stands."""
         return any(finding.severity == ERROR for finding in self.findings)
 
     @property
@@ -47,13 +55,15 @@ class Report:
         """The counts of errors and warnings, in a sentence."""
         errors, warned, infos = (sum(f.severity == s for f in self.findings) for s in Severity)
         found = [count(n, kind) for n, kind in ((errors, "error"), (warned, "warning")) if n]
-        partly = ", but not all could be checked" * any(n.startswith(UNCHECKED) for n in self.notes)
+        partly = ", but not all could be checked" if self.is_partial else ""
+        nothing = "no fault was found" if self.is_partial else "no errors or warnings"
         more = f", and {count(infos, 'remark')}" if infos else ""
-        return f"{self.model_name}: {', '.join(found) or 'no errors or warnings'}{more}{partly}."
+        return f"{self.model_name}: {', '.join(found) or nothing}{more}{partly}."
 
     def __str__(self) -> str:
-        facts = [*(run.why_stopped for run in self.runs), *self.notes]
-        return "\n\n".join(["\n".join([self.summary, *facts]), *map(str, self.findings)])
+        facts = [*(run.why_stopped for run in self.runs), *self.facts]
+        parts = ["\n".join([self.summary, *facts]), *map(str, self.findings), self.notes[-1]]
+        return printable("\n\n".join(parts))
 
     def repair(
         self, path: PathLike, *, overwrite: bool = False, progress: bool = False
@@ -78,8 +88,12 @@ class Report:
         return self._outcome(*self._mended(), path=None)
 
     def _mended(self) -> tuple[Model, tuple[str, ...]]:
+        if self._exam is None and not self.runs:
+            raise InputError("The file is too damaged to repair. Download or convert it again.")
         if self._exam is None:
             raise InputError("Repairing needs the model. Use llmlab.Run.load(path, model).")
+        if not self._exam.has_model:
+            raise InputError("Repairing needs a model. For a template, make each fix by hand.")
         with gathering_warnings():
             exam, changes = mended(self._exam)
         return exam.model, changes
@@ -119,4 +133,6 @@ class Repair:
         lines += [f"  {change}" for change in self.changes]
         faults = [finding for finding in self.report.findings if finding.severity != INFO]
         after = "The original is as it was. In the copy of " + self.report.summary
-        return "\n\n".join(["\n".join(lines), after, *map(str, faults)])
+        return printable(
+            "\n\n".join(["\n".join(lines), after, *map(str, faults), self.report.notes[-1]])
+        )

@@ -10,8 +10,8 @@ from llmlab.engine.llama_cpp_chat import MESSAGE_FIELDS, PRESERVING
 from llmlab.engine.prompt import Chat
 from llmlab.errors import InputError
 from llmlab.sampling.settings import SETTINGS
-from llmlab.templates.environment import REASONING
-from llmlab.templates.template import DIALECTS, LLAMA_CPP, RESERVED, Template
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP, REASONING
+from llmlab.templates.template import RESERVED, Template
 
 ENGINES = DIALECTS
 _OF_THE_PROMPT = """messages tools chat_template_kwargs add_generation_prompt continue_final_message

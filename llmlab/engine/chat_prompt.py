@@ -12,10 +12,11 @@ from llmlab.engine.oversights import oversights
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.engine.template_stops import template_stops
 from llmlab.errors import InputError, gathering_warnings, warn
+from llmlab.templates.environment import LLAMA_CPP, TRANSFORMERS
 from llmlab.templates.messages import text_of
 from llmlab.templates.normalising import Messages, normalised
 from llmlab.templates.rendered import Rendered
-from llmlab.templates.template import LLAMA_CPP, TRANSFORMERS, Template
+from llmlab.templates.template import Template
 from llmlab.tokenizer.tokenizer import described
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ def make_prompt(model: "Model", chat: Chat) -> Prompt:
         prompt = _prompt(model, chat)
     for note in notes:
         warn(note)
+    if chat.engine == LLAMA_CPP:  # these are no fault of the request's, so they are not warnings
+        notes += (f"Not checked: {doubt}." for doubt in llama_cpp.doubts(chat.messages))
     return replace(prompt, notes=tuple(notes))
 
 
@@ -88,7 +91,8 @@ def _render(
     opens = chat.add_generation_prompt
     if chat.engine == TRANSFORMERS:  # which changes nothing, and adds no BOS afterwards
         others = {f"{r}_token": text for r in ("pad", "unk") if (text := vocabulary.role_text(r))}
-        return template.render(change(messages), opens, **others | variables)
+        variables = others | variables
+        return template.render(change(messages), opens, **variables)
     if chat.engine == LLAMA_CPP:
         rendered = _as_llama_server(messages, opens, variables, template, change)
     else:

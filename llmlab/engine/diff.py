@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 
 from llmlab.cache.plan import common_prefix
-from llmlab.checks import check_type
 from llmlab.engine.prompt import Prompt
 from llmlab.tokenizer.token import Token
 
@@ -36,10 +35,8 @@ class Diff:
         return (left, right) if left or right else None
 
 
-def diff(left: Prompt, right: Prompt) -> Diff:
-    """Where two prompts differ, such as one conversation under two templates."""
-    for name, prompt in (("left", left), ("right", right)):
-        check_type(name, prompt, Prompt, "what model.prompt() gives")
+def diff_prompts(left: Prompt, right: Prompt) -> Diff:
+    """By each token's piece and not its id, so that the two may be of different vocabularies."""
     return line_up(left, right, lambda token: (token.piece, token.special), ("Left", "Right"))
 
 

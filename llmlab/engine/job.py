@@ -7,16 +7,20 @@ from llmlab.engine.cache_use import CacheUse, Cause
 from llmlab.engine.kernels import name_in_use
 from llmlab.engine.lane import Lane
 from llmlab.engine.pool import Pool
-from llmlab.engine.prompt import Prompt
+from llmlab.engine.prompt import Prompt, check_whole
 from llmlab.engine.reply import Reply
+from llmlab.engine.request import Request
 from llmlab.engine.run import Run
 from llmlab.engine.shared_prefix import SharedPrefix
 from llmlab.engine.slot import Slot
+from llmlab.sampling.bias import dropped
 from llmlab.stopping.rules import StopKind
+from llmlab.tokenizer.tokenizer import warn_of_dropped
 
 
 class Job:
     def __init__(self, reply: Reply, pool: Pool, prefix: SharedPrefix | None) -> None:
+        _check_biases(reply.request, pool)
         self.reply, self.request = reply, reply.request
         self.slot: Slot | None = None
         self.use: CacheUse | None = None  # set when it first gets a slot
@@ -117,3 +121,12 @@ class Job:
             notes=tuple(dict.fromkeys([*pool.model.notes, *self.request.prompt.notes])),
             is_made_here=True,
         )
+
+
+def _check_biases(request: Request, pool: Pool) -> None:
+    """Without its minus, a bias on "-5" would fall on "5". Only the server goes on, as llama.cpp does."""
+    characters = dropped(request.sampling.logit_bias, pool.model.tokenizer)
+    if not pool.as_llama_server:
+        check_whole("logit_bias", characters)
+    for character in characters:
+        warn_of_dropped(character)

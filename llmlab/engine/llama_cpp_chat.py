@@ -6,16 +6,18 @@ tools, adds variables, and has a few special cases, which it tells by words in t
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
 from llmlab.errors import InputError
+from llmlab.templates.environment import LLAMA_CPP
+from llmlab.templates.messages import Message
 from llmlab.templates.normalising import TOKENS, Messages, normalised, takes_text
 from llmlab.templates.rendered import Rendered, Span
-from llmlab.templates.template import LLAMA_CPP, Template
+from llmlab.templates.template import Template
 from llmlab.templates.traced import runs_of, tag_input
 
 MESSAGE_FIELDS = ("role", "content", "reasoning_content", "name", "tool_call_id", "tool_calls")
@@ -31,6 +33,15 @@ _CUT = re.compile(
     r'\{%- if "<\|channel\|>analysis<\|message\|>" in message\.content or [^%]*%\}'
     r"|\{%- if \(message\['content'\] is none or [^%]*\|length == 0\) %\}"
 )
+# For some formats, which it tells by these words, it has a thought's tags written out.
+_THINK = ("<think>", "</think>")
+_OWN_TAGS = (
+    (["'<|tool_call>call:'"], ("<|channel>thought\n", "<channel|>")),  # Gemma 4
+    (["<|tool_calls_section_begin|>", "<|tool_call_begin|>"], _THINK),  # Kimi K2
+    (["List of tools: "], _THINK),  # LFM2
+    (["Write your thoughts between <think></think>"], _THINK),  # Granite 3.3
+    (["<|START_THINKING|>", "<|START_ACTION|>"], ("<|START_THINKING|>", "<|END_THINKING|>")),
+)
 
 
 def template_for(template: Template) -> Template:
@@ -45,13 +56,25 @@ def _parsed(source: str) -> Template:
 
 def variables_for(given: Mapping[str, Any], template: Template, now: datetime) -> dict[str, Any]:
     """`given` has the request's tools and its chat_template_kwargs."""
-    own = {"datetime": f"{now:%b %d %Y}", "date_string": f"{now:%d %b %Y}", "enable_thinking": _thought_tags(template) is not None}
+    own = {
+        "datetime": f"{now:%b %d %Y}",
+        "date_string": f"{now:%d %b %Y}",
+        "enable_thinking": bool(_thought_tags(template)),
+    }
     if isinstance(given.get("enable_thinking"), str):
         raise InputError("llama-server refuses enable_thinking as text. Send true or false.")
     if isinstance(preserve := given.get("preserve_reasoning"), bool):
         own |= {name: preserve == sense for name, sense in PRESERVING.items()}
     tools = [_tool(tool, f"tools[{n}]") for n, tool in enumerate(given.get("tools") or ())]
     return own | dict(given) | ({"tools": tools} if tools else {})
+
+
+def doubts(messages: Sequence[Message]) -> Iterator[str]:
+    """What llama-server settles by probes of its own, which ours do not match on every template."""
+    if any(isinstance(message.get("content"), list) for message in messages):
+        yield "whether llama-server joins a message's parts, which it does for most templates"
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+        yield "the tags that llama-server puts before a prefill, which differ for a few templates"
 
 
 def _tool(tool: Any, path: str) -> dict[str, Any]:
@@ -77,7 +100,8 @@ def messages_for(given: Messages, template: Template) -> Messages:
 
 
 def _known_fields(message: dict[str, Any], template: Template) -> dict[str, Any]:
-    kept = {"role": "", "content": ""} | {n: message[n] for n in MESSAGE_FIELDS if message.get(n)}
+    kept: dict[str, Any] = {"role": "", "content": ""}
+    kept |= {name: message[name] for name in MESSAGE_FIELDS if message.get(name)}
     parts = kept["content"]
     is_text = isinstance(parts, list) and all(isinstance(p, dict) and "text" in p for p in parts)
     if is_text and takes_text(template):  # even if the template could take the parts
@@ -174,8 +198,9 @@ def _extended(rendered: Rendered, pieces: list[tuple[Any, Any]]) -> Rendered:
 @lru_cache(maxsize=32)
 def _thought_tags(template: Template) -> tuple[str, str] | None:
     """What stands before a thought, and between it and the answer."""
-    if "'<|tool_call>call:'" in template.source:  # llama.cpp has Gemma 4's written out
-        return "<|channel>thought\n", "<channel|>"
+    for words, tags in _OWN_TAGS:
+        if all(word in template.source for word in words):
+            return tags
     asks = {"role": "user", "content": "zq7asks"}
     answers = {"role": "assistant", "content": "zq7answer", "reasoning_content": "zq7thought"}
 

@@ -6,10 +6,11 @@ from typing import Any
 from llmlab.checks import as_bytes, check_type
 from llmlab.engine.kernels import check_kernels
 from llmlab.engine.model import Model
-from llmlab.errors import InputError, gathering_warnings
+from llmlab.errors import InputError, gathering_warnings, warn
 from llmlab.files import PathLike
 from llmlab.sources.locate import open_source
 from llmlab.templates.named import TemplateLike
+from llmlab.transformer import ollama_gemma
 
 
 def load(
@@ -37,7 +38,12 @@ def load(
             f'memory_budget is {budget:g} bytes. Give a unit, as in "4 GiB", or 0 for none.'
         )
     with gathering_warnings() as warned:
-        model = Model(open_source(source).with_metadata(overrides or {}), kernels, budget)
+        file = open_source(source)
+        if ollama_gemma.is_ollama_gemma(file):
+            file = ollama_gemma.text_only(file)
+        if file.unread:
+            warn(f"Not applied: {'; '.join(file.unread)}.")
+        model = Model(file.with_metadata(overrides or {}), kernels, budget)
     model.notes.add(*warned)
     where = model.file.path.resolve() if model.file.path else source
     model.loaded_with = {"source": where, "overrides": dict(overrides or {})}

@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from llmlab.arrays import Floats
-from llmlab.checks import check_count, check_memory, check_type
+from llmlab.checks import check_count, check_memory, check_type, some_of
 from llmlab.engine.activations import Activations, record
 from llmlab.engine.addition import Addition, addition
 from llmlab.engine.bodies import read_body
@@ -146,6 +146,10 @@ class Model:
             raise TemplateError(f"The template cannot be read. {self.template_problem} {_CHOOSE}")
         if source := self.templates.get("default") or self.templates.get("tool_use"):
             return self._parsed(source)
+        if self.templates:
+            raise TemplateError(
+                f"The file's only templates are {some_of(list(self.templates))}. {_CHOOSE}"
+            )
         self.notes.add(f"The file has no chat template, so ChatML is used. {_CHOOSE}")
         return named("chatml")
 

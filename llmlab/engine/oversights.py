@@ -6,12 +6,9 @@ from collections.abc import Iterator, Sequence
 from llmlab.checks import some_of
 from llmlab.engine.bodies import ignored_settings
 from llmlab.engine.prompt import Chat
-from llmlab.templates.environment import REASONING
+from llmlab.templates.environment import LLAMA_CPP, READS_REASONING, REASONING
 from llmlab.templates.messages import Message
 from llmlab.templates.rendered import Rendered
-from llmlab.templates.template import LLAMA_CPP
-
-_READS_REASONING = re.compile(r"""[.'"](reasoning(_content)?|thinking)\b""")
 
 
 def oversights(chat: Chat, rendered: Rendered) -> Iterator[str]:
@@ -52,7 +49,7 @@ def _left_out(messages: Sequence[Message], rendered: Rendered, source: str) -> I
     elif lost:
         yield f"The template leaves the content of {some_of(lost, 4)} out of the prompt."
     # One that does read reasoning may drop that of old turns, as its model was trained to.
-    if (lost := lacking(*REASONING)) and not _READS_REASONING.search(source):
+    if (lost := lacking(*REASONING)) and not READS_REASONING.search(source):
         yield f"The template reads no reasoning, so that of {some_of(lost, 4)} is left out."
 
 

@@ -12,7 +12,7 @@ from llmlab.cache.window import Shift
 from llmlab.checks import check_count
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.ending import why_stopped
-from llmlab.engine.identity import fingerprint
+from llmlab.engine.identity import run_fingerprint
 from llmlab.engine.prompt import Prompt, as_prompt
 from llmlab.engine.replaying import replay
 from llmlab.engine.request import Request
@@ -45,7 +45,7 @@ class Run:
     request: Request = field(repr=False)
     steps: tuple[Step, ...] = field(repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False, compare=False)  # its warnings
-    # Of the model's weights. It is slow to work out, so a run gets it only on being saved.
+    # Of the model's weights and settings. It is slow, so a run gets it only on being saved.
     fingerprint: str | None = field(default=None, repr=False, compare=False)
     is_made_here: bool = field(default=False, repr=False, compare=False, metadata={"saved": False})
 
@@ -92,7 +92,7 @@ class Run:
     def trace(self, step: int = 0) -> SamplerTrace:
         """What the samplers did at `step`, on the whole vocabulary. This runs the model again.
 
-        It raises rather than show a step that differs from the one on record.
+        It raises rather than show a step that contradicts the one on record.
         """
         if not self.steps:
             raise InputError("This run has no steps, so no sampler ran.")
@@ -112,7 +112,7 @@ class Run:
         return model
 
     def _check_same(self, model: "Model") -> None:
-        if self.fingerprint not in (None, self.fingerprint and fingerprint(model.file)):
+        if self.fingerprint is not None and self.fingerprint != run_fingerprint(model.file):
             raise InputError(
                 f"This run was made with another model: {self.model_name!r:.80}, whose weights or "
                 "overrides differ from this one's. Load that file, or open the run without a model."
@@ -128,7 +128,7 @@ class Run:
         check_output(path, overwrite, is_run)
         if model and self.fingerprint is None and self.is_made_here:
             with suppress(FileError):  # the record is worth saving even if its model has gone
-                saved = replace(self, fingerprint=fingerprint(model.file))
+                saved = replace(self, fingerprint=run_fingerprint(model.file))
         write_run(path, saved, overwrite)
         return path
 

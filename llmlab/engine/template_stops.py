@@ -7,11 +7,12 @@ from functools import lru_cache
 from typing import Any
 
 from llmlab.templates.template import Template
-from llmlab.templates.turns import Turns, find_turns
+from llmlab.templates.turns import Turns, after_thought, call_closer, find_turns
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[/?\w+\]|[^\n]+")  # <|like_this|>, [THIS], or else a whole line
+Ends = tuple[Turns, str, str | None]  # with what follows a thought, and the closer of a call
 
 
 @dataclass(frozen=True)
@@ -36,26 +37,34 @@ def template_stops(
         for role in ("bos", "eos")
     )
     # Some templates render nothing without their tools or other variables.
-    turns = _plain_turns(template, bos, eos) or find_turns(
+    found = _plain_ends(template, bos, eos) or _ends(
         template, **{"bos_token": bos, "eos_token": eos, **variables}
     )
-    if turns is None:
+    if found is None:
         return TemplateStops()
+    turns, within_a_reply, after_call = found
     closer = _first_marker(turns.after_last_reply, tokenizer)
     spelled = closer.text if isinstance(closer, Token) else closer or ""
     rest = turns.after_reply.lstrip().removeprefix(spelled) if closer else turns.after_reply
     opener = _first_marker(rest, tokenizer)
-    if closer and isinstance(opener, Token):
-        opener = None  # it opens other things too, as <|start|> does within one gpt-oss reply
+    if closer and opener and (isinstance(opener, Token) or opener in within_a_reply):
+        opener = None  # it may come within a reply too, as <|end|> does after gpt-oss's thought
+    markers = (closer, opener, _first_marker(after_call or "", tokenizer))
     return TemplateStops(
-        tokens=tuple(tokenizer.tokens(m.id for m in (closer, opener) if isinstance(m, Token))),
-        words=tuple(marker for marker in (closer, opener) if isinstance(marker, str)),
+        tokens=tuple(tokenizer.tokens(m.id for m in markers if isinstance(m, Token))),
+        words=tuple(marker for marker in markers if isinstance(marker, str)),
     )
 
 
+def _ends(template: Template, **variables: Any) -> Ends | None:
+    if not (turns := find_turns(template, **variables)):
+        return None
+    return turns, after_thought(template, **variables), call_closer(template, turns, **variables)
+
+
 @lru_cache(maxsize=32)
-def _plain_turns(template: Template, bos: str, eos: str) -> Turns | None:
-    return find_turns(template, bos_token=bos, eos_token=eos)
+def _plain_ends(template: Template, bos: str, eos: str) -> Ends | None:
+    return _ends(template, bos_token=bos, eos_token=eos)
 
 
 def _first_marker(text: str, tokenizer: Tokenizer) -> Token | str | None:

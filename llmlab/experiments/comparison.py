@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from llmlab.checks import check_count, check_type
 from llmlab.engine.lens import Guess
 from llmlab.engine.model import Model
 from llmlab.engine.passes import in_batches
+from llmlab.engine.prompt import check_whole
 from llmlab.errors import InputError
 from llmlab.experiments.perplexity import from_surprises
 from llmlab.ops.activations import log_softmax
@@ -73,7 +75,8 @@ def compare(
         )
     check_count("n_ctx", n_ctx, low=4)
     lossy = None if plain_type(cache_type) == "F32" else plain_type(cache_type)
-    tokens = reference.tokenizer.tokenize(text, parse_special=False)
+    refuse = partial(check_whole, "The text")
+    tokens = reference.tokenizer.tokenize(text, parse_special=False, on_drop=refuse)
     if len(tokens) < 2:
         raise InputError("text must have at least two tokens: one to read, and one to predict.")
     n_ctx = min(n_ctx, reference.trained_length, other.trained_length)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from llmlab.arrays import Floats
 from llmlab.checks import check_count, check_type
 from llmlab.engine.model import Model
 from llmlab.engine.passes import in_batches
+from llmlab.engine.prompt import check_whole
 from llmlab.errors import InputError
 from llmlab.ops.activations import log_softmax
 from llmlab.progress import Progress
@@ -42,7 +44,9 @@ def perplexity(
     """
     check_type("model", model, Model, "what llmlab.load() gives")
     check_count("n_ctx", n_ctx, low=8, high=model.trained_length)
-    ids = model.tokenizer.encode(text, parse_special=False)
+    ids = model.tokenizer.encode(
+        text, parse_special=False, on_drop=partial(check_whole, "The text")
+    )
     if len(ids) < n_ctx:
         raise InputError(
             f"The text has {len(ids):,} tokens, and one chunk takes {n_ctx:,}. "

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +12,14 @@ from llmlab.arrays import Floats
 from llmlab.checks import check_type, one_or_many
 from llmlab.engine.model import Model
 from llmlab.engine.passes import in_batches
-from llmlab.engine.prompt import Prompt
+from llmlab.engine.prompt import Prompt, check_whole
 from llmlab.errors import InputError, NotJinjaError, TemplateError
 from llmlab.ops.activations import log_softmax
 from llmlab.progress import Progress
 from llmlab.stopping.rules import StopRules, Watcher
-from llmlab.templates.messages import Message, as_messages
+from llmlab.templates.messages import Message, as_messages, text_of
 from llmlab.templates.named import FORMATS, TemplateLike
+from llmlab.tokenizer.tokenizer import described
 
 # Some formats supply a system text of their own, which would be a head start. So a conversation
 # that has none gets this one.
@@ -75,6 +77,8 @@ def compare_templates(
     ):
         raise InputError("Give conversations that each end in the assistant's reference reply.")
     chats = [c if c[0]["role"].lower() in ("system", "developer") else [_SYSTEM, *c] for c in chats]
+    for message in (message for chat in chats for message in chat):
+        model.tokenizer.encode(text_of(message), on_drop=partial(check_whole, "A conversation"))
     given = [*model.templates, *FORMATS] if templates is None else templates
     chosen = (
         list(given.items())
@@ -114,6 +118,8 @@ def _score(
 
 
 def _measure(prompt: Prompt, model: Model) -> tuple[float, float, int, float]:
+    if prompt.dropped:  # the template's own text, since the messages have been checked
+        raise TemplateError(f"This vocabulary cannot spell {described(prompt.dropped[0])}.")
     ids, paths = prompt.ids, [token.path or "" for token in prompt.tokens]
     own = [i for i, path in enumerate(paths) if path.startswith("messages") and "].content" in path]
     last = max((int(paths[i][9:].partition("]")[0]) for i in own), default=-1)

@@ -100,11 +100,12 @@ class GGUFFile:
         """
         check_type("The changes to the metadata", changes, Mapping, "a dict of keys and values")
         stored = dict(self.stored)
+        architecture = {**stored, **changes}.get("general.architecture") or "ARCH"
         for key, value in changes.items():
             check_type("A metadata key", key, str, "text")
             if key.startswith("split."):
                 raise InputError(f"{key} describes a shard, and llmlab writes whole models only.")
-            check_new_key(key, stored)
+            check_new_key(key, stored, str(architecture))
             if value is None:
                 stored.pop(key, None)
             else:

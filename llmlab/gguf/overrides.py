@@ -1,27 +1,39 @@
 """Checking changes to metadata. A mistyped key or a wrong id would otherwise do nothing, or worse.
 
-`keys.txt` has the keys that GGUF defines, by namespace. ARCH stands for the file's architecture.
+`keys.txt` has the keys that GGUF defines, by namespace. ARCH stands for the file's architecture,
+and N for a number. `architectures.txt` has the architectures that llama.cpp knows.
 """
 
-import difflib
+import re
 from collections.abc import Collection, Mapping
+from difflib import SequenceMatcher
 from functools import cache
 from pathlib import Path
 
-from llmlab.errors import InputError, warn
+from llmlab.errors import InputError
 from llmlab.gguf.values import Stored, to_plain
 
+INNER_NAMESPACES = ("sampling", "ggml", "rope", "attention")  # never at the start of a key
+# What Hugging Face's config.json and llama.cpp's code call some of the keys.
+OTHER_NAMES = {
+    "rope_theta": "rope.freq_base",
+    "stop_token_id": "eos_token_id",
+    "n_ctx": "context_length",
+    "max_position_embeddings": "context_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+}
 
-def check_new_key(key: str, stored: Mapping[str, Stored]) -> None:
-    """Refuse a key that looks like a slip. One that is like no other may be the user's own."""
-    architecture = str(stored.get("general.architecture", "ARCH"))
+
+def check_new_key(key: str, stored: Mapping[str, Stored], architecture: str) -> None:
+    """Refuse a key that nothing would read, unless it is in a namespace of the user's own."""
     known = [*stored, *(name.replace("ARCH", architecture) for name in _defined())]
-    if key in known or key.startswith("tokenizer.chat_template."):
+    if key in known or re.sub(r"\.\d+\.", ".N.", key) in known:
         return
-    if meant := _nearest(key, known):
-        raise InputError(f"There is no metadata key {key!r}. Did you mean {meant}?")
-    if key.partition(".")[0] in ("tokenizer", architecture) or "." not in key:
-        warn(f"{key} is not a key that llmlab knows, so setting it changes nothing here.")
+    if key.startswith(("tokenizer.chat_template.", "clip.")) or _is_foreign(key, architecture):
+        return
+    meant = _nearest(key, known)
+    advice = f"Did you mean {meant}?" if meant else "Give a key of your own a prefix, as in my.key."
+    raise InputError(f"There is no metadata key {key!r}. {advice}")
 
 
 def check_token_ids(changed: Collection[str], stored: Mapping[str, Stored]) -> None:
@@ -37,17 +49,52 @@ def check_token_ids(changed: Collection[str], stored: Mapping[str, Stored]) -> N
                 )
 
 
+def _is_foreign(key: str, architecture: str) -> bool:
+    namespace, _, name = key.strip().lower().partition(".")
+    if not name or namespace in (*INNER_NAMESPACES, *_read("architectures.txt").split()):
+        return False
+    return not any(_is_like(namespace, ours) for ours in ("general", "tokenizer", architecture))
+
+
 def _nearest(key: str, known: list[str]) -> str | None:
-    """One that it is the end of, one that has its ending, or one that is spelled nearly the same."""
+    """The one that has most of its words, in any order. Of several, the one spelled most like it."""
     plain = key.strip().lower()
-    ending = plain.partition(".")[2]
-    same_end = [name for name in known if f".{name}".endswith((f".{plain}", f".{plain}_id"))]
-    same_end += [name for name in known if "_" in ending and name.endswith(f".{ending}")]
-    return next(iter(same_end or difflib.get_close_matches(plain, known, 1, 0.85)), None)
+    for theirs, ours in OTHER_NAMES.items():
+        plain = re.sub(rf"\b{theirs}$", ours, plain)
+
+    def shared(text: str, name: str) -> int:
+        others = _words(name)
+        return sum(any(_is_same_word(word, other) for other in others) for word in _words(text))
+
+    last_part = plain.rpartition(".")[2]
+    related = [name for name in known if shared(last_part, name)]
+    return max(related, key=lambda n: (shared(plain, n), _likeness(plain, n)), default=None)
+
+
+def _words(key: str) -> list[str]:
+    return re.findall(r"[^._\s]+", key)
+
+
+def _is_same_word(a: str, b: str) -> bool:
+    """Misspelt, or cut short as "temp" is."""
+    short, long = sorted((a, b), key=len)
+    return _is_like(a, b) or (len(short) >= 3 and long.startswith(short))
+
+
+def _is_like(a: str, b: str) -> bool:
+    return _likeness(a, b) >= 0.8
+
+
+def _likeness(a: str, b: str) -> float:
+    return SequenceMatcher(None, a, b).ratio()
 
 
 @cache
 def _defined() -> list[str]:
-    text = Path(__file__).with_name("keys.txt").read_text(encoding="utf-8")
-    groups = (paragraph.split(":") for paragraph in text.split("\n\n"))
+    groups = (paragraph.split(":") for paragraph in _read("keys.txt").split("\n\n"))
     return [f"{namespace}.{name}" for namespace, names in groups for name in names.split()]
+
+
+@cache
+def _read(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")

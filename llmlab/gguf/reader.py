@@ -8,9 +8,9 @@ from pathlib import Path
 
 from llmlab.arrays import Bytes
 from llmlab.checks import some_of
-from llmlab.errors import FileError, MissingFileError
+from llmlab.errors import DamagedFileError, FileError, MissingFileError
 from llmlab.files import PathLike, as_path, reporting
-from llmlab.gguf.cursor import BadHeader
+from llmlab.gguf.cursor import BadHeader, CutHeader
 from llmlab.gguf.file import GGUFFile, Part
 from llmlab.gguf.header import Header, parse_header
 from llmlab.gguf.kinds import may_be_model_by_name, what_else
@@ -35,7 +35,9 @@ def read_part(path: Path) -> Part:
     try:
         header = parse_header(mapped.data)
     except BadHeader as problem:
-        raise FileError(f"{path} {problem}") from None
+        kind = DamagedFileError if isinstance(problem, CutHeader) else FileError
+        raise kind(f"{path} {problem}") from None
+    mapped.watch(header.data_start + entry.offset for entry in header.entries)
     return replace(make_part(path, len(mapped.data), header, mapped.contents), mapped=mapped)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from llmlab.checks import Named, optional
-from llmlab.errors import FileError, MissingFileError
+from llmlab.errors import DamagedFileError, FileError, MissingFileError
 from llmlab.gguf.file import GGUFFile, Part
 from llmlab.gguf.tensor import Tensor
 from llmlab.gguf.values import to_plain
@@ -26,7 +26,9 @@ def whole_model(name: str, open_part: Callable[[str], Part]) -> GGUFFile:
     numbers = [(_split_key(part, "no"), _split_key(part, "count")) for part in parts]
     in_order = numbers == [(number, count) for number in range(count)]
     if not in_order or any(_split_key(part, "tensors.count") != len(tensors()) for part in parts):
-        raise FileError(f"The shards of {given.location} are not of one set. Download them again.")
+        raise DamagedFileError(
+            f"The shards of {given.location} are not of one set. Download them again."
+        )
     # Joined, it is no longer split, and a copy of it must not say that it is.
     stored = {k: v for k, v in parts[0].header.stored.items() if not k.startswith("split.")}
     return GGUFFile(str(parts[0].location), stored, tensors, tuple(parts))
@@ -59,7 +61,7 @@ def _open_all(names: list[str], open_part: Callable[[str], Part]) -> list[Part]:
         except MissingFileError:
             missing.append(name)
     if missing:
-        raise FileError(
+        raise DamagedFileError(
             f"This model is split into {len(names)} files, and these are missing: "
             f"{', '.join(missing)}. Put all of them in one folder."
         )

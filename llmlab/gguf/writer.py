@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from llmlab.errors import InputError
-from llmlab.files import PathLike, as_path, replacing, starts_with
+from llmlab.files import PathLike, as_path, replacing
 from llmlab.gguf.cursor import BadHeader
 from llmlab.gguf.header import aligned, alignment_of, parse_header
 from llmlab.gguf.tensor import Tensor
@@ -28,9 +28,9 @@ def write(
     """Write a GGUF file. It appears under `path` only once it is whole.
 
     A plain `int` is stored as uint32 and a `float` as float32. Pass numpy values for other types.
-    Without `overwrite`, it replaces nothing but another GGUF.
+    Without `overwrite`, it replaces nothing.
     """
-    with replacing(as_path(path), overwrite, lambda there: starts_with(there, MAGIC)) as file:
+    with replacing(as_path(path), overwrite) as file:
         write_to(file, metadata, tensors, progress=progress)
 
 

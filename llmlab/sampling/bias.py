@@ -42,9 +42,18 @@ def by_id(
         elif vocabulary is None:
             raise InputError(f"logit_bias has the text {key!r:.40}. Pass tokenizer=, or use ids.")
         else:
-            for id in vocabulary.encode(key, False, True):
+            for id in vocabulary.encode(key, False, True, on_drop=lambda _: None):  # see `dropped`
                 totals[id] += amount
     return tuple(totals.items())
+
+
+def dropped(biases: Biases | Mapping[Any, float], vocabulary: Vocabulary) -> list[str]:
+    """The characters of its text that the vocabulary cannot spell, and that `by_id` leaves out."""
+    characters: list[str] = []
+    for key in dict(biases):
+        if isinstance(key, str):
+            vocabulary.encode(key, False, True, on_drop=characters.append)
+    return characters
 
 
 def _key(key: Any) -> int | str:

@@ -1,6 +1,6 @@
 """What the samplers need to know about a step, beyond its logits and their settings."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -19,7 +19,14 @@ class Vocabulary(Protocol):
     def suppressed_ids(self) -> frozenset[int]: ...
     def __len__(self) -> int: ...
     def __hash__(self) -> int: ...
-    def encode(self, text: str, add_special: bool, parse_special: bool) -> list[int]: ...
+    def encode(
+        self,
+        text: str,
+        add_special: bool,
+        parse_special: bool,
+        *,
+        on_drop: Callable[[str], None] = ...,
+    ) -> list[int]: ...
     def decode(self, ids: Iterable[int], special: bool) -> str: ...
 
 

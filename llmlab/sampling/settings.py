@@ -19,7 +19,7 @@ from llmlab.checks import (
     one_or_many,
 )
 from llmlab.errors import InputError
-from llmlab.sampling.bias import Biases, read_biases
+from llmlab.sampling.bias import Biases, dropped, read_biases
 from llmlab.sampling.chain import run_chain
 from llmlab.sampling.order import ORDER, SWITCHES, OwnSampler, name_of, read_order
 from llmlab.sampling.scene import Scene, Vocabulary
@@ -131,6 +131,8 @@ class Sampling:
             raise InputError("negative_logits must all be finite.")
         if mu is not None:
             check_number("mu", mu, low=-math.inf)
+        if tokenizer is not None and (lost := dropped(self.logit_bias, tokenizer)):
+            raise InputError(f"logit_bias has {lost[0]!r}, which this vocabulary cannot spell.")
         stop_ids = None if tokenizer is None else tokenizer.stop_ids
         scene = Scene(_ids("history", history, len(scores)), tokenizer, stop_ids, negative, mu)
         return run_chain(self.seeded() if self.xtc_probability else self, scores, scene)

@@ -10,10 +10,11 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
+from llmlab.checks import some_of
 from llmlab.engine.run import Run
 from llmlab.engine.step import Step
 from llmlab.engine.traffic import MOST_CHARACTERS, Exchange, Traffic
-from llmlab.errors import ServerError, gathering_warnings
+from llmlab.errors import ServerError, gathering_warnings, warn
 from llmlab.server import wire
 from llmlab.server.compatible import TextCompletion
 from llmlab.server.fields import Chat, Completion, read
@@ -62,6 +63,8 @@ class Call:
             assert isinstance(fields, Chat | Completion)
             with self._worker.places(count_replies(fields)) as fill:
                 jobs = self._desk.jobs(fields)
+                if unused := [*fields.unused(), *kind.unused(fields)]:
+                    warn(f"These fields have no effect here: {some_of(unused)}.")
                 self._tickets = [Ticket(job, index, self._tell) for index, job in enumerate(jobs)]
                 fill(self._tickets)
         self._traffic.record()

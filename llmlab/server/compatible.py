@@ -11,6 +11,7 @@ from llmlab.engine.run import Run
 from llmlab.engine.step import Step
 from llmlab.server import parts
 from llmlab.server.fields import Chat, Completion, Generation
+from llmlab.server.native import Native
 from llmlab.server.wire import Json
 from llmlab.server.worker import Ticket
 from llmlab.stopping.rules import StopKind
@@ -26,15 +27,21 @@ class TextCompletion:
     name: str
     id: str = field(default_factory=lambda: f"chatcmpl-{secrets.token_hex(16)}")
 
+    @staticmethod
+    def unused(fields: Generation) -> Iterator[str]:
+        """The fields that only llama-server's own shape has a place for."""
+        for name in ("return_tokens", "response_fields"):
+            if getattr(fields, name, None) and not fields.verbose:
+                yield f"{name} (without verbose)"
+
     def whole(self, tickets: Sequence[Ticket]) -> Any:
         choices = [
             self._choice(ticket, run.text, parts.steps_of_text(run), _reason(run))
             for ticket, run in zip(tickets, map(_run, tickets), strict=True)
         ]
-        # As in llama-server, these two are about the first reply alone.
-        return self._reply(
-            choices, usage=self._usage(tickets[0]), timings=parts.timings(tickets[0])
-        )
+        first = tickets[0]  # as in llama-server, the rest is about the first reply alone
+        reply = self._reply(choices, usage=self._usage(first), timings=parts.timings(first))
+        return reply | self._verbose(first)
 
     def chunks(self, ticket: Ticket, step: Step, count: int) -> Iterator[Json]:
         timed = {"timings": parts.timings(ticket)} if self.fields.timings_per_token else {}
@@ -42,7 +49,13 @@ class TextCompletion:
 
     def endings(self, ticket: Ticket) -> Iterator[Json]:
         choice = self._choice(ticket, "", [], _reason(_run(ticket)))
-        yield self._reply([choice], usage=self._usage(ticket), timings=parts.timings(ticket))
+        last = self._reply([choice], usage=self._usage(ticket), timings=parts.timings(ticket))
+        yield last | self._verbose(ticket)
+
+    def _verbose(self, ticket: Ticket) -> Json:
+        """The same reply in llama-server's own shape, which says more."""
+        native = Native(self.fields, self.name)
+        return {"__verbose": native.final(ticket)} if self.fields.verbose else {}
 
     def _kind(self) -> str:
         return "text_completion"
@@ -87,6 +100,7 @@ class ChatCompletion(TextCompletion):
         if not _run(ticket).steps:
             yield self._opening(ticket)
         last = self._reply([self._choice(ticket, "", [], _reason(_run(ticket)))])
+        last |= self._verbose(ticket)
         if self.fields.stream_options.include_usage:
             yield last
             last = self._reply([], usage=self._usage(ticket))

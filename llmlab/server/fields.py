@@ -1,7 +1,7 @@
 """The fields of each route, and what happens to those that llmlab does not act on."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
@@ -55,6 +55,7 @@ class Generation(Fields):
     n_keep: Limit | None = None
     n_discard: Annotated[int, Field(ge=0)] | None = None
     system_prompt: str | None = None
+    verbose: bool = False
 
     @property
     def limit(self) -> int:
@@ -70,6 +71,19 @@ class Generation(Fields):
         """How many to give for each token. With 0, there are no probabilities at all."""
         return self.n_probs
 
+    def unused(self) -> Iterator[str]:
+        """The fields that another field overrules, or that need one that is not there."""
+        for synonyms in SYNONYMS:
+            given = [name for name in synonyms if name in self.model_fields_set]
+            for name in given[1:]:
+                if getattr(self, name) != getattr(self, given[0]):
+                    yield f"{name} (beside {given[0]})"
+        if self.post_sampling_probs and not self.alternatives:
+            yield "post_sampling_probs (without n_probs)"
+        if self.timings_per_token and not self.stream:
+            yield "timings_per_token (without stream)"
+        yield from (f"stream_options.{name:.40}" for name in self.stream_options.model_extra or ())
+
 
 class Completion(Generation):
     prompt: Any
@@ -80,13 +94,18 @@ class Completion(Generation):
     def alternatives(self) -> int:
         return self.n_probs or self.logprobs or 0
 
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        if self.logprobs not in (None, self.alternatives):
+            yield "logprobs (beside n_probs)"
+
 
 class Chat(Generation):
     messages: Annotated[list[Any], Field(min_length=1)]
     tools: list[dict[str, Any]] = []
     tool_choice: Literal["auto", "none"] = "auto"
-    add_generation_prompt: bool = True
-    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     logprobs: bool = False
@@ -98,7 +117,17 @@ class Chat(Generation):
             return TOP if self.top_logprobs is None else self.top_logprobs
         return self.n_probs
 
+    def unused(self) -> Iterator[str]:
+        yield from super().unused()
+        if self.top_logprobs not in (None, self.alternatives):
+            yield "top_logprobs (beside n_probs)"
 
+
+# Of a chat's fields, those that `Model.request` reads.
+OF_THE_PROMPT = {"messages", "tools", "chat_template_kwargs", "reasoning_effort"}
+OF_THE_PROMPT |= {"add_generation_prompt", "continue_final_message"}
+# Names for one setting. The first that is given wins.
+SYNONYMS = (("n_predict", "max_completion_tokens", "max_tokens"), ("n_cmpl", "n"))
 # A field that would change the reply: the feature that it needs, and the values that leave it off.
 LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "grammar": ("grammars", ("",)),
@@ -110,6 +139,7 @@ LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "multimodal_data": ("images", ([],)),
     "audio": ("audio", ()),
     "modalities": ("audio", (["text"],)),
+    "preserved_tokens": ("printing control tokens in a reply", ([],)),
     "lora": ("LoRA adapters", ([],)),
     "echo": ("the prompt's own text and probabilities", (False,)),
     "suffix": ("filling in the middle", ("",)),
@@ -121,7 +151,9 @@ LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "thinking_budget_tokens": ("a budget for reasoning", (-1,)),
 }
 # These ask for nothing that a server with one model could do.
-HARMLESS = {"model", "user", "store", "metadata", "service_tier", "parallel_tool_calls"}
+LABELS = {"model", "user", "metadata", "service_tier"}
+# With these values, a field asks for what is so anyway.
+ALREADY = {"store": False, "parallel_tool_calls": True}
 
 F = TypeVar("F", bound=Fields)
 
@@ -136,8 +168,9 @@ def read(kind: type[F], given: Mapping[str, Any]) -> F:
         first = error.errors()[0]
         raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
     known = [*kind.model_fields, *(SETTINGS if issubclass(kind, Generation) else ())]
+    taken = {*known, *LACKING, *LABELS, *(n for n, v in ALREADY.items() if given.get(n) is v)}
     # An application that works with llama-server must work here, and that takes any field.
-    if unknown := [name[:40] for name in given if name not in {*known, *LACKING, *HARMLESS}]:
+    if unknown := [name[:40] for name in given if name not in taken]:
         near = difflib.get_close_matches(unknown[0], known, 1, cutoff=0.85)
         hint = f" Did you mean {near[0]}?" if near and len(unknown) == 1 else ""
         warn(f"These fields have no effect here: {some_of(unknown)}.{hint}")

@@ -12,6 +12,7 @@ from llmlab.checks import check_count, check_text, check_type, one_or_many
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
 from llmlab.errors import InputError, ServerError, UnsupportedError, warn
+from llmlab.templates.template import RESERVED
 
 if TYPE_CHECKING:
     from llmlab.server.running import Server
@@ -52,7 +53,7 @@ def serve(
         )
     from llmlab.server.about import About
     from llmlab.server.guard import Guard, is_loopback
-    from llmlab.server.orders import RESERVED, Desk, as_system_prompt
+    from llmlab.server.orders import Desk, as_system_prompt
     from llmlab.server.running import Server
     from llmlab.server.worker import Worker
 
@@ -60,8 +61,9 @@ def serve(
     check_count("keep", keep, low=1)
     check_type("system_prompt", system_prompt, str | None, "text")
     check_type("can_modify_system_prompt", can_modify_system_prompt, bool, "True or False")
+    check_type("parse_special", parse_special, bool, "True or False")
     check_type("variables", variables, Mapping | None, "a dict of the template's variables")
-    if taken := sorted(RESERVED & {*(variables or ())}):
+    if taken := sorted({*RESERVED, "tools", "now"} & {*(variables or ())}):
         raise InputError(f"variables cannot have {taken[0]!r}.")
     if api_key is None and KEY_VARIABLE in os.environ:
         api_key = _words(KEY_VARIABLE, os.environ[KEY_VARIABLE].split(","))
@@ -83,6 +85,10 @@ def serve(
     listener = _listen(host, port)
     is_private = is_loopback(listener.getsockname()[0])
     guard = Guard(keys, origins, hosts if is_private else ["*"])
+    if allowed_hosts and not is_private:
+        warn(
+            f"allowed_hosts has no effect on {host}. Only a loopback server checks a request's Host."
+        )
     if not keys and not is_private:
         warn(f"Anyone who can reach {host} can use this server. Give it an API key.")
     about = About(

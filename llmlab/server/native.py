@@ -24,8 +24,14 @@ class Native:
     fields: Generation
     name: str
 
+    @staticmethod
+    def unused(fields: Generation) -> Iterator[str]:
+        """The fields that only another shape has a place for."""
+        if fields.verbose:
+            yield "verbose"
+
     def whole(self, tickets: Sequence[Ticket]) -> Any:
-        replies = list(map(self._final, tickets))
+        replies = list(map(self.final, tickets))
         return replies if len(replies) > 1 else replies[0]
 
     def chunks(self, ticket: Ticket, step: Step, count: int) -> Iterator[Json]:
@@ -36,7 +42,7 @@ class Native:
         yield chunk | self._probabilities([step])
 
     def endings(self, ticket: Ticket) -> Iterator[Json]:
-        yield self._final(ticket)
+        yield self.final(ticket)
 
     def _start(self, ticket: Ticket, text: str, ids: list[int], count: int) -> Json:
         return {
@@ -48,7 +54,7 @@ class Native:
             "tokens_evaluated": len(ticket.job.request.prompt.tokens),
         }
 
-    def _final(self, ticket: Ticket) -> Json:
+    def final(self, ticket: Ticket) -> Json:
         run, fields = ticket.job.run, self.fields
         assert run is not None
         assert run.cache.slot is not None
@@ -69,8 +75,8 @@ class Native:
             "timings": parts.timings(ticket),
             **(self._probabilities(parts.steps_of_text(run)) if whole else {}),
         }
-        assert isinstance(fields, Completion)
-        return _only(reply, fields.response_fields) if fields.response_fields else reply
+        paths = fields.response_fields if isinstance(fields, Completion) else []
+        return _only(reply, paths) if paths else reply
 
     def _probabilities(self, steps: Sequence[Step]) -> Json:
         if not self.fields.alternatives or not steps:

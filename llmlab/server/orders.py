@@ -13,10 +13,10 @@ from llmlab.engine.job import Job
 from llmlab.engine.prompt import Prompt, PromptLike, as_llama_cpp_reads, as_prompt
 from llmlab.errors import InputError, LongPromptError, ServerError, warn
 from llmlab.sampling.settings import RANDOM_SEED, SETTINGS
-from llmlab.server.fields import Chat, Completion, Generation
+from llmlab.server.fields import OF_THE_PROMPT, Chat, Completion, Generation
+from llmlab.stopping.strings import stop_strings
 from llmlab.tokenizer.tokenizer import Tokenizer
 
-RESERVED = {"self", "messages", "tools", "add_generation_prompt", "parse_special", "now"}
 SURELY_QUICK = 2**20  # characters
 
 
@@ -37,7 +37,7 @@ class Desk:
         settings = self._settings(fields)
         copies = [_copy(settings, number) for number in range(fields.copies)]
         prompts = [self.chat_prompt(fields)] if isinstance(fields, Chat) else self._prompts(fields)
-        if isinstance(fields, Chat) and fields.tools:
+        if isinstance(fields, Chat) and fields.tools and fields.tool_choice != "none":
             warn("llmlab does not parse tool calls. Any call will be in the reply's content.")
         read = [as_llama_cpp_reads(as_prompt(self.context.model, prompt)) for prompt in prompts]
         asked = [(prompt, own) for prompt in read for own in copies]
@@ -51,18 +51,10 @@ class Desk:
     def chat_prompt(self, fields: Chat) -> Prompt:
         if fields.top_logprobs and not fields.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
-        if taken := sorted(RESERVED & fields.chat_template_kwargs.keys()):
-            raise InputError(f"chat_template_kwargs cannot have {taken[0]!r}.")
         self._check_length("messages", [fields.messages, fields.tools])
-        own = fields.model_dump(include={"reasoning_effort", "continue_final_message"})
-        variables = {name: value for name, value in own.items() if value is not None}
-        return self.context.model.prompt(
-            fields.messages,
-            fields.add_generation_prompt,
-            fields.tools or None,
-            parse_special=self.parse_special,
-            **{**self.variables, **variables, **fields.chat_template_kwargs},
-        )
+        body = {name: getattr(fields, name) for name in OF_THE_PROMPT}
+        body["chat_template_kwargs"] = {**self.variables, **fields.chat_template_kwargs}
+        return self.context.model.request(body, "llama.cpp", parse_special=self.parse_special)
 
     def _prompts(self, fields: Completion) -> list[PromptLike]:
         prompts: list[PromptLike] = []
@@ -82,13 +74,15 @@ class Desk:
         if not isinstance(fields.stop, str | list | None):
             raise InputError("stop must be text, or a list of texts.")
         given = {
-            "stop": fields.stop or None,
+            "stop": stop_strings(fields.stop) or None,  # with none of its own, it has the server's
             "max_tokens": None if fields.limit < 0 else fields.limit,
             "cache_prompt": fields.cache_prompt,
             "id_slot": None if fields.id_slot < 0 else fields.id_slot % len(self.context.slots),
         }
         if self.defaults.get("context_shift"):
             given |= {"n_keep": fields.n_keep, "n_discard": fields.n_discard}
+        elif fields.n_keep or fields.n_discard:
+            warn("n_keep and n_discard have no effect, since the server has no --context-shift.")
         return {**self.defaults, **own, **{name: v for name, v in given.items() if v is not None}}
 
     def _check_unchanged(self, system_prompt: str) -> None:

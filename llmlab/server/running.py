@@ -1,5 +1,6 @@
 """A server that runs on a thread of its own, until it is stopped."""
 
+import asyncio
 import atexit
 import socket
 import threading
@@ -13,6 +14,20 @@ from llmlab.server.app import Routes
 from llmlab.server.guard import Guard
 
 GRACE = 2  # seconds, for clients to hear that the server is stopping
+
+
+class _Http(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Hang up on clients that have stopped sending or reading, so that their requests end.
+
+        uvicorn's own time limit would cancel those requests, and log a traceback for each.
+        """
+        asyncio.get_running_loop().call_later(GRACE, self._hang_up)
+        await super().shutdown(sockets)
+
+    def _hang_up(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 class Server(Traffic):
@@ -31,9 +46,8 @@ class Server(Traffic):
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=GRACE,
         )
-        self._http = uvicorn.Server(config)
+        self._http = _Http(config)
         self._thread = threading.Thread(target=self._http.run, args=[[listener]], daemon=True)
         self._thread.start()
         atexit.register(self.stop)

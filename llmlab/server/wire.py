@@ -21,7 +21,7 @@ async def read_body(request: Request) -> bytes:
             body += chunk
             _check_size(len(body))
     except ClientDisconnect:
-        raise InputError("The client left before it had sent the whole body.") from None
+        raise InputError("The connection closed before the whole body had come.") from None
     return bytes(body)
 
 

@@ -11,6 +11,7 @@ import platformdirs
 from llmlab.files import as_path, reporting, sweep_partial_files
 
 RESUMABLE_SECONDS = 7 * 24 * 3600
+FINGERPRINT_DIGITS = 16
 
 
 def cache_folder(name: str = "") -> Path:
@@ -18,13 +19,19 @@ def cache_folder(name: str = "") -> Path:
     with reporting("create", root / name):
         (root / name).mkdir(parents=True, exist_ok=True)
     sweep_partial_files(root / name)
-    for download in (root / name).glob("[!.]*.partial"):  # kept for a while, so that it can go on
+    if name == "downloads":
+        _sweep_old_downloads(root / name)
+    return root / name
+
+
+def _sweep_old_downloads(folder: Path) -> None:
+    """One that broke off is kept for a while, so that it can go on. Its name is a fingerprint."""
+    for download in folder.glob("[0-9a-f]" * FINGERPRINT_DIGITS + ".partial"):
         with suppress(OSError):
             if time.time() - download.stat().st_mtime > RESUMABLE_SECONDS:
                 download.unlink()
-    return root / name
 
 
 def fingerprint(*facts: object) -> str:
     """A short name that changes whenever one of the facts does."""
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:FINGERPRINT_DIGITS]

@@ -36,6 +36,14 @@ class Unreachable(FileError):
     """The hub will not say what a repository holds, so a copy that is here may stand in."""
 
 
+class UnreadHeader(FileError):
+    """A header could not be fetched, so nothing says whether its file is a model."""
+
+    def __init__(self, why: str, file: str) -> None:
+        super().__init__(why)
+        self.file = file
+
+
 @dataclass(frozen=True)
 class Name:
     repo: str
@@ -97,8 +105,14 @@ def find(name: Name, meant: Callable[[Snapshot], str]) -> tuple[Snapshot, str]:
         return _recall(name, known or _listing_of_another_program(name), meant, error)
     for earlier in (each for each in known if each.folder == snapshot.folder):
         snapshot.is_model.update(earlier.is_model)
-    file = meant(snapshot)
-    _write_listings(name, [snapshot, *(each for each in known if each.folder != snapshot.folder)])
+    known = [snapshot, *(each for each in known if each.folder != snapshot.folder)]
+    try:
+        file = meant(snapshot)
+    except UnreadHeader:  # the hub lists files, but will not send them
+        if found := _downloaded(known[1:], meant, newest=snapshot):
+            return found
+        raise
+    _write_listings(name, known)
     return snapshot, file
 
 
@@ -122,21 +136,33 @@ def _recall(
     """The newest commit whose file is here. A checkpoint's header alone is better than nothing."""
     if not known:
         raise FileError(f"{error} There is no copy here. {_USE_LOCAL}")
+    if found := _downloaded(known, meant, newest=known[0]):
+        return found
     try:
         newest = meant(known[0])
+    except UnreadHeader as unread:
+        raise FileError(
+            f"{error} Only a header that has not been read can say whether this name means {unread.file}."
+        ) from None
     except FileError as lacking:
         raise FileError(f"{error} From what is here: {lacking}") from None
+    if (known[0].folder / CONFIG).is_file() and not newest.lower().endswith(".gguf"):
+        return known[0], newest
+    raise FileError(f"{error} The name means {newest}, which has not been downloaded.")
+
+
+def _downloaded(
+    known: list[Snapshot], meant: Callable[[Snapshot], str], newest: Snapshot
+) -> tuple[Snapshot, str] | None:
     for snapshot in known:
         with suppress(FileError):
             if (snapshot.folder / (file := meant(snapshot))).is_file():
-                if snapshot is not known[0]:
+                if snapshot is not newest:
                     warn(
                         f"This is the commit that is here, {snapshot.folder.name:.8}, and not the newest."
                     )
                 return snapshot, file
-    if (known[0].folder / CONFIG).is_file() and not newest.lower().endswith(".gguf"):
-        return known[0], newest
-    raise FileError(f"{error} The name means {newest}, which has not been downloaded.")
+    return None
 
 
 def _listings(name: Name) -> Path:
@@ -207,7 +233,7 @@ def _bar(**fixed: Any) -> Any:
 
 
 def _gated(repo: str) -> str:
-    return f"{repo} is gated. Accept its terms at huggingface.co/{repo}, then run: hf auth login"
+    return f"{repo} is gated. Accept its terms at huggingface.co/{repo}, then run `hf auth login`."
 
 
 @contextmanager
@@ -229,7 +255,7 @@ def _explaining(repo: str) -> Iterator[None]:
         ) from None
     except errors.RepositoryNotFoundError:
         raise Unreachable(
-            f"Hugging Face has no model {repo}. Check the name. If it is private: hf auth login"
+            f"Hugging Face has no model {repo}. Check the name. If it is private, run `hf auth login`."
         ) from None
     except Exception as error:  # each version of the library has its own errors for a bad network
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
@@ -241,7 +267,7 @@ def _why_not(error: BaseException) -> str:
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     if (status := getattr(response, "status_code", None)) == 429:
         return (
-            "Hugging Face has had too many requests from here (429). Wait, or run: hf auth login."
+            "Hugging Face has had too many requests from here (429). Wait, or run `hf auth login`."
         )
     if status:
         whose = (

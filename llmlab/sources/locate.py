@@ -26,7 +26,7 @@ def open_source(source: PathLike | None) -> gguf.GGUFFile:
 
             return open_url(str(source).strip())
         case "ollama:":
-            return gguf.read(ollama.find(name))
+            return ollama.open_model(name)
     return _open_path(source)
 
 

@@ -1,35 +1,95 @@
-"""Models that Ollama has pulled. Its store keeps each GGUF under a checksum, with no extension."""
+"""Models that Ollama has pulled or made.
+
+Its store has a manifest for each name. That lists the model's layers: its GGUF, its template and
+so on. Each layer is a blob, which is a file named after its checksum.
+"""
 
 import os
 import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from llmlab.checks import required_list, some_of
-from llmlab.errors import FileError, MissingFileError
-from llmlab.files import as_path, read_json_object, reporting
+from llmlab import gguf
+from llmlab.checks import some_of
+from llmlab.errors import FileError, InputError, MissingFileError, UnsupportedError
+from llmlab.files import as_path, read_json_object, reporting, without_secrets
 
 # The second is where Ollama's Linux service keeps them.
 STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
+HOST, NAMESPACE, TAG = "registry.ollama.ai", "library", "latest"  # for a name that leaves them out
+_NAME = re.compile(
+    r"(?:(?:(?:\w+://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII
+)
+_LAYERS = {  # by the end of their media type
+    "template": "template",
+    "prompt": "template",
+    "system": "system message",
+    "params": "parameters",
+    "messages": "opening messages",
+    "adapter": "LoRA adapter",
+    "projector": "image encoder",
+    "draft": "draft model",
+}
 
 
-def find(name: str) -> Path:
-    """The GGUF of `name`, as `ollama list` writes it. The tag defaults to "latest"."""
-    wanted = (name if ":" in name else f"{name}:latest").lower()
-    stores = [as_path(s) for s in filter(None, [os.environ.get("OLLAMA_MODELS")])] or list(
-        map(as_path, STORES)
-    )
-    known = []
+class Name(NamedTuple):
+    """[[host/]namespace/]model[:tag]. These are also the four parts of a manifest's path."""
+
+    host: str
+    namespace: str
+    model: str
+    tag: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Name":
+        if not (parts := _NAME.fullmatch(text.strip())):
+            raise InputError(
+                f"{without_secrets(text)!r:.120} is not an Ollama name. Write it as `ollama list` "
+                "does, such as ollama:gemma3:4b."
+            )
+        return cls(parts[1] or HOST, parts[2] or NAMESPACE, parts[3], parts[4] or TAG)
+
+    def __str__(self) -> str:
+        """As `ollama list` writes it."""
+        if self.host.lower() != HOST:
+            return f"{self.host}/{self.namespace}/{self.model}:{self.tag}"
+        owner = "" if self.namespace.lower() == NAMESPACE else f"{self.namespace}/"
+        return f"{owner}{self.model}:{self.tag}"
+
+
+def open_model(text: str) -> gguf.GGUFFile:
+    """The model's GGUF, with whatever else Ollama would apply named in its `unread`."""
+    name = Name.parse(text)
+    store, path = _find(name)
+    manifest = read_json_object(path)
+    layers = manifest.get("layers") or []  # a cloud model has none
+    if not isinstance(layers, list) or not all(isinstance(layer, dict) for layer in layers):
+        raise FileError(f"{path} is not a manifest of Ollama's. Run: ollama pull {name}")
+    kinds = [str(layer.get("mediaType")).rpartition(".")[2] for layer in layers]
+    config = _blob(store, manifest.get("config"))
+    settings = read_json_object(config) if config else {}
+    if "model" not in kinds:
+        raise _no_gguf(name, kinds, settings)
+    weights = dict(zip(kinds, layers, strict=True))["model"]  # of several, Ollama runs the last
+    if not (blob := _blob(store, weights)):
+        raise FileError(f"Ollama lists {name}, but its file is gone. Run: ollama pull {name}")
+    unread = (f"Ollama's {what} for this model" for what in _besides_weights(kinds, settings))
+    return replace(gguf.read(blob), unread=tuple(dict.fromkeys(unread)))
+
+
+def _find(name: Name) -> tuple[Path, Path]:
+    """The store that has `name`, and its manifest. Ollama takes no notice of case."""
+    chosen = os.environ.get("OLLAMA_MODELS")
+    stores, known = [as_path(store) for store in ([chosen] if chosen else STORES)], []
     for store in stores:
         with reporting("read", store):
-            manifests = sorted(store.glob("manifests/*/*/*/*"))
+            manifests = sorted(store.glob("manifests/*/*/*/[!.]*"))
         for manifest in manifests:
-            known.append(_names(manifest)[0])
-            if wanted in map(str.lower, _names(manifest)):
-                if not (blob := store / "blobs" / _blob(manifest)).exists():
-                    raise FileError(
-                        f"Ollama lists {name}, but its file is gone. Run: ollama pull {name}"
-                    )
-                return blob
+            known.append(str(Name(*manifest.parts[-4:])))
+            if known[-1].lower() == str(name).lower():
+                return store, manifest
     if known:
         raise MissingFileError(f"Ollama has no model {name}. It has: {some_of(known)}.")
     raise MissingFileError(
@@ -38,17 +98,31 @@ def find(name: str) -> Path:
     )
 
 
-def _names(manifest: Path) -> list[str]:
-    """The names that it goes by, shortest first."""
-    host, owner, model, tag = manifest.parts[-4:]
-    short = [f"{model}:{tag}"] if owner == "library" else []
-    return [*short, f"{owner}/{model}:{tag}", f"{host}/{owner}/{model}:{tag}"]
+def _blob(store: Path, layer: object) -> Path | None:
+    """The layer's file, if it is there."""
+    digest = str(layer.get("digest")) if isinstance(layer, dict) else ""
+    path = store / "blobs" / digest.replace(":", "-")
+    with reporting("read", path):
+        return path if re.fullmatch(r"sha256[:-][0-9a-fA-F]+", digest) and path.is_file() else None
 
 
-def _blob(manifest: Path) -> str:
-    for layer in required_list(read_json_object(manifest), "layers", dict):
-        digest = str(layer.get("digest"))
-        is_model = layer.get("mediaType") == "application/vnd.ollama.image.model"
-        if is_model and re.fullmatch(r"sha256:[0-9a-f]+", digest):
-            return digest.replace(":", "-")
-    raise FileError(f"Ollama's {_names(manifest)[0]} has no GGUF here. It may be a cloud model.")
+def _besides_weights(kinds: list[str], settings: Mapping[str, Any]) -> Iterator[str]:
+    for kind in kinds:
+        if kind not in ("model", "license"):
+            yield _LAYERS.get(kind, f"{kind!r:.40} layer")
+    if kinds.count("model") > 1:
+        yield "other GGUF files"
+    for role in ("renderer", "parser"):  # code in Ollama that writes the prompt, or reads the reply
+        if settings.get(role):
+            yield f"built-in {role} {settings[role]!r:.40}"
+
+
+def _no_gguf(name: Name, kinds: list[str], settings: Mapping[str, Any]) -> Exception:
+    if "tensor" in kinds:
+        return UnsupportedError(
+            f"Ollama keeps {name} as separate tensors, and not as a GGUF, so llmlab cannot open it. "
+            "Pull a GGUF tag of the model, or open its checkpoint with hf:org/repo."
+        )
+    if settings.get("remote_host") or name.tag.lower().endswith("cloud"):
+        return FileError(f"Ollama's {name} is a cloud model: its weights are not on this machine.")
+    return FileError(f"Ollama's manifest for {name} lists no weights. Run: ollama pull {name}")

@@ -25,10 +25,15 @@ from llmlab.sources.cache_folder import cache_folder, fingerprint
 
 FIRST_BYTES = 2**18  # then twice as many each time, until the header is whole
 TIMEOUT_SECONDS = 30
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)", re.IGNORECASE)
 # The parts of a query with which S3, Google and CloudFront sign a link. Any other may pick the file.
 _SIGNATURE = re.compile(
     r"(?<=[?&])(X-(Amz|Goog)-[\w-]+|Signature|Expires|Policy|Key-Pair-Id)=[^&]*"
 )
+
+
+class FetchError(FileError):
+    """The server did not send the bytes, which says nothing about the file."""
 
 
 @dataclass(frozen=True)
@@ -79,25 +84,37 @@ def remote_part(address: Address, download: Callable[[], Path] | None = None) ->
 
 
 def _fetch_header(address: Address) -> tuple[Header, bytes, Edition]:
-    data, known = bytearray(), None
+    data, edition = bytearray(), None
     while True:
-        wanted = max(FIRST_BYTES, 2 * len(data))
-        with _get(address, len(data), wanted, known) as (edition, start, chunks):
+        edition = _fetch_more(address, data, edition)
+        try:
+            header = parse_header(bytes(data))
+        except BadHeader as problem:
+            if isinstance(problem, CutHeader) and not edition.size and data:
+                raise _no_length(address) from None
+            if isinstance(problem, CutHeader) and len(data) < edition.size:
+                continue
+            raise FileError(f"{address} {problem}") from None
+        if not edition.size:
+            raise _no_length(address)
+        return header, bytes(data[: header.end]), edition
+
+
+def _fetch_more(address: Address, data: bytearray, known: Edition | None) -> Edition:
+    """At least double `data`, or reach the end. A server may send less than it is asked for."""
+    enough, wanted = max(1024, 2 * len(data)), max(FIRST_BYTES, 2 * len(data))
+    while True:
+        had = len(data)
+        with _get(address, had, wanted, known) as (known, start, chunks):
             del data[start:]
             for chunk in chunks:
                 data += chunk
                 if len(data) >= wanted:  # a server that ignores ranges would go on to the end
                     break
-        try:
-            header = parse_header(bytes(data))
-        except BadHeader as problem:
-            if not isinstance(problem, CutHeader) or not wanted <= len(data) != edition.size:
-                raise FileError(f"{address} {problem}") from None
-            known = edition
-            continue
-        if not edition.size:
-            raise FileError(f"{address} is sent with no length. Download it, and open the file.")
-        return header, bytes(data[: header.end]), edition
+        if len(data) >= min(enough, known.size):
+            return known
+        if len(data) <= had:
+            raise FetchError(f"The server stopped sending {address} at byte {had}. Try again.")
 
 
 def _download(address: Address, edition: Edition, header: bytes) -> Path:
@@ -113,15 +130,21 @@ def _download(address: Address, edition: Edition, header: bytes) -> Path:
             return path
         have = min(partial.stat().st_size if partial.exists() else 0, edition.size - 1)
         with (
-            _get(address, have, edition.size, edition) as (_, start, chunks),
             partial.open("ab") as file,
-            Progress("Downloading", edition.size, "B", shown=True, done=start) as bar,
+            Progress("Downloading", edition.size, "B", shown=True, done=have) as bar,
         ):
-            file.truncate(start)
-            for chunk in chunks:
-                bar.advance(file.write(chunk))
-        if partial.stat().st_size != edition.size:
-            raise FileError(f"The download of {address} broke off. Try again, and it will go on.")
+            while have < edition.size:  # a server may send less than it is asked for
+                had = have
+                with _get(address, had, edition.size, edition) as (_, have, chunks):
+                    file.truncate(have)
+                    bar.advance(have - had)  # back to the start, if it ignores ranges
+                    for chunk in chunks:
+                        have += file.write(chunk)
+                        bar.advance(len(chunk))
+                if not had < have <= edition.size:
+                    raise FetchError(
+                        f"The download of {address} broke off. Try again, and it will go on."
+                    )
         return partial.replace(path)
 
 
@@ -130,34 +153,52 @@ def _get(
     address: Address, start: int, end: int, known: Edition | None
 ) -> Iterator[tuple[Edition, int, Iterator[bytes]]]:
     """Ask for a range. Gives the edition, where the answer really starts, and its bytes."""
-    headers = {
-        **address.headers,
-        "Range": f"bytes={start}-{end - 1}",
-        "Accept-Encoding": "identity",
-    }
+    with _request(address, {"Range": f"bytes={start}-{end - 1}"}) as response:
+        edition, first = _described(address, response, known)
+        if known not in (None, edition):
+            raise _changed(address)
+        if first > start:
+            raise _bad_range(address)
+        yield edition, first, response.iter_bytes()
+
+
+@contextmanager
+def _request(address: Address, headers: Mapping[str, str]) -> Iterator[httpx.Response]:
+    headers = {**address.headers, **headers, "Accept-Encoding": "identity"}
     try:
         with httpx.stream(
             "GET", address.url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS
         ) as response:
             _check_status(address, response)
-            edition, first = _described(response)
-            if first > start or known not in (None, edition):
-                raise _changed(address)
-            yield edition, first, response.iter_bytes()
+            yield response
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise FileError(
+        raise FetchError(
             f"Could not fetch {address} ({error or type(error).__name__}). "
             "Check the address and the network, and try again."
         ) from None
 
 
-def _described(response: httpx.Response) -> tuple[Edition, int]:
+def _described(
+    address: Address, response: httpx.Response, known: Edition | None
+) -> tuple[Edition, int]:
     headers = response.headers
     stamp = headers.get("ETag") or headers.get("Last-Modified", "")
-    if ranged := re.fullmatch(r"bytes (\d+)-\d+/(\d+)", headers.get("Content-Range", "")):
+    if ranged := _CONTENT_RANGE.fullmatch(headers.get("Content-Range", "")):
+        if ranged[2] == "*":  # the total is left unsaid
+            return Edition(known.size if known else _whole_length(address), stamp), int(ranged[1])
         return Edition(int(ranged[2]), stamp), int(ranged[1])
+    if response.status_code == 206:
+        raise _bad_range(address)
     # A page that is made on request has no length, and will be named for what it is.
     return Edition(int(headers.get("Content-Length", 0)), stamp), 0
+
+
+def _whole_length(address: Address) -> int:
+    """Ask for the whole file, and hang up after the headers. A signed link may refuse HEAD."""
+    with _request(address, {}) as response:
+        if response.status_code == 206 or "Content-Length" not in response.headers:
+            raise _no_length(address)
+        return int(response.headers["Content-Length"])
 
 
 def _check_status(address: Address, response: httpx.Response) -> None:
@@ -166,11 +207,22 @@ def _check_status(address: Address, response: httpx.Response) -> None:
         raise MissingFileError(f"{said} Check the address.")
     if response.status_code in (401, 403):
         login = f"{said} On Hugging Face, run `hf auth login` and use hf:org/repo."
-        raise FileError(address.refusal or login)
+        raise FetchError(address.refusal or login)
     if response.status_code == 416:
         raise FileError(f"{address} is empty.")
     if not response.is_success:
-        raise FileError(f"{said} Try again later.")
+        raise FetchError(f"{said} Try again later.")
+
+
+def _no_length(address: Address) -> FetchError:
+    return FetchError(f"{address} is sent with no length. Download it, and open the file.")
+
+
+def _bad_range(address: Address) -> FetchError:
+    return FetchError(
+        f"The server does not send the part of {address} that it is asked for. "
+        "Download it, and open the file."
+    )
 
 
 def _changed(address: Address) -> FileError:

@@ -16,7 +16,7 @@ from llmlab.gguf.shards import first_shards, whole_model
 from llmlab.sources import hub
 from llmlab.sources.conversion.checkpoint import Checkpoint
 from llmlab.sources.conversion.converter import open_checkpoint
-from llmlab.sources.remote import Address, remote_part
+from llmlab.sources.remote import Address, FetchError, remote_part
 
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # tried in turn when none is given
 
@@ -39,7 +39,9 @@ def open_repo(text: str) -> GGUFFile:
         if file not in snapshot.is_model:
             try:
                 snapshot.is_model[file] = not what_else(open_gguf(snapshot, file))
-            except FileError:
+            except FileError as error:
+                if isinstance(error, FetchError) and may_be_model_by_name(file):
+                    raise hub.UnreadHeader(str(error), file) from None
                 return may_be_model_by_name(file)
         return snapshot.is_model[file]
 

@@ -4,6 +4,7 @@
 """
 
 import json
+import re
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -20,6 +21,9 @@ DIALECTS = LLAMA_CPP, TRANSFORMERS = "llama.cpp", "transformers"
 MAX_TEXT = 32 * 2**20
 GENERATION = "_generation"
 REASONING = ("reasoning_content", "thinking", "reasoning")  # a message's names for its thought
+READS_REASONING = re.compile(
+    r"""[.'"](reasoning(_content)?|thinking)\b"""
+)  # in a template's source
 
 
 class TooLarge(Exception):

@@ -34,7 +34,11 @@ LACKING_OPERATORS = ["**", "//"]
 
 
 def lacks(feature: str) -> NoReturn:
-    raise jinja2.TemplateError(f"llama.cpp's Jinja ({VERSION}) lacks {feature}")
+    raise jinja2.TemplateError(_lacking(feature))
+
+
+def _lacking(feature: str) -> str:
+    return f"llama.cpp's Jinja ({VERSION}) lacks {feature}"
 
 
 def check_syntax(environment: jinja2.Environment, source: str) -> None:
@@ -44,7 +48,7 @@ def check_syntax(environment: jinja2.Environment, source: str) -> None:
         is_odd = (kind == "operator" and text in LACKING_OPERATORS) or text.endswith("{%+")
         if tag in LACKING_TAGS or (is_odd and kind != "data"):
             feature = f"{{% {tag} %}}" if tag in LACKING_TAGS else text.strip()
-            raise jinja2.TemplateSyntaxError(f"llama.cpp's Jinja ({VERSION}) lacks {feature}", line)
+            raise jinja2.TemplateSyntaxError(_lacking(feature), line)
         before = before if kind == "whitespace" else kind
 
 
@@ -92,7 +96,7 @@ class Dialect:
 
 
 class _Lacking(jinja2.Undefined):
-    def __call__(self, *arguments: Any, **options: Any) -> NoReturn:  # type: ignore[override]
+    def __call__(self, *arguments: Any, **options: Any) -> NoReturn:
         lacks(str(self._undefined_hint))
 
 
@@ -117,7 +121,10 @@ def bend(environment: jinja2.Environment) -> None:
     filters["safe"] = lambda text: text  # nothing is ever escaped
     for name in ("map", "select", "reject", "selectattr", "rejectattr", "items", "reverse"):
         filters[name] = _listing(filters[name])
-    for helper in (printable, _looped_over, _set_field):
+    for name in ("select", "reject", "default"):
+        filters[name] = _only_if(bool, filters[name], f"{name} with no argument")
+    filters["map"] = _only_if(lambda given: not given, filters["map"], "map with a filter's name")
+    for helper in (printable, lacks, _looped_over, _set_field):
         filters[helper.__name__] = _unfolded(helper)
 
 
@@ -132,8 +139,16 @@ class Rewriter(NodeTransformer):
         return node
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
+        if node.recursive:
+            raise jinja2.TemplateSyntaxError(_lacking("a recursive loop"), node.lineno)
         self.generic_visit(node)
         node.iter = _through(_looped_over, node.iter)
+        return node
+
+    def visit_Compare(self, node: nodes.Compare) -> nodes.Node:
+        self.generic_visit(node)
+        if len(node.ops) > 1 and any(each.op in ("lt", "lteq", "gt", "gteq") for each in node.ops):
+            return _through(lacks, nodes.Const("a chain of comparisons", lineno=node.lineno))
         return node
 
     def visit_Assign(self, node: nodes.Assign) -> nodes.Node:
@@ -173,6 +188,17 @@ def _listing(function: Callable[..., Any]) -> Any:
     def call(*arguments: Any, **options: Any) -> Any:
         result = function(*arguments, **options)
         return result if isinstance(result, str) else list(result)
+
+    return call
+
+
+def _only_if(allowed: Callable[[Any], bool], function: Callable[..., Any], feature: str) -> Any:
+    """`allowed` is asked about a filter's own positional arguments."""
+    first = 2 if hasattr(function, "jinja_pass_arg") else 1  # after any context, and the value
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return function(*arguments, **options) if allowed(arguments[first:]) else lacks(feature)
 
     return call
 

@@ -43,10 +43,10 @@ def find_template(given: TemplateLike, variants: Mapping[str, str] | None = None
                 f"The template {given!r:.80} is not Jinja, nor a file, nor the name of a format. "
                 + suggest(given, [*variants, *FORMATS])
             )
-    return read_template(as_path(given))
+    return Template(read_source(as_path(given)))
 
 
-def read_template(path: Path) -> Template:
+def read_source(path: Path) -> str:
     """A Jinja file, or a tokenizer_config.json or chat_template.json that has one inside it."""
     with reporting("read", path):
         if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
@@ -64,7 +64,7 @@ def read_template(path: Path) -> Template:
         raise NotJinjaError(
             f"{path} is not Jinja: it has no {{{{ }}}} or {{% %}} to put messages in."
         )
-    return Template(source)
+    return source
 
 
 def _from_config(entry: Any, path: Path) -> str:

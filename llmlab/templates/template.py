@@ -13,11 +13,11 @@ from llmlab.checks import check_names, check_text, check_type
 from llmlab.errors import InputError, NotJinjaError, TemplateError, warn
 from llmlab.templates import supervisor
 from llmlab.templates.continuing import cut_at_marker, with_marker
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
 from llmlab.templates.messages import Message, as_messages, plain_data
 from llmlab.templates.rendered import Rendered, Span
 
 MAX_SOURCE_BYTES = 2**20
-DIALECTS = LLAMA_CPP, TRANSFORMERS = "llama.cpp", "transformers"
 # Names that no variable may have, since they are arguments of `render` or of `Model.prompt`.
 RESERVED = frozenset({"self", "messages", "add_generation_prompt", "parse_special"})
 _GO_TEMPLATE = re.compile(r"\{\{-?\s*(\.[A-Z]|end\s*-?\}\}|(if|range|with) [^}]*[.$])")

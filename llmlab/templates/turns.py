@@ -1,14 +1,16 @@
 """What a template writes around a reply, found by rendering a conversation of marks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
+from llmlab.templates.environment import REASONING
+from llmlab.templates.markers import turn_markers
 from llmlab.templates.messages import Message
 from llmlab.templates.normalising import suited_content
 from llmlab.templates.template import Template
 
-ASKS, ANSWERS, ASKS_AGAIN = "zq7first", "zq7reply", "zq7second"
+ASKS, ANSWERS, ASKS_AGAIN, THINKS = "zq7first", "zq7reply", "zq7second", "zq7thought"
 PROBE = [
     {"role": "user", "content": ASKS},
     {"role": "assistant", "content": ANSWERS},
@@ -36,3 +38,22 @@ def find_turns(template: Template, **variables: Any) -> Turns | None:
         return None
     before, _, after = whole.rpartition(ASKS)[2].partition(ANSWERS)
     return Turns(before, after.partition(ASKS_AGAIN)[0], finished.rpartition(ANSWERS)[2])
+
+
+def after_thought(template: Template, **variables: Any) -> str:
+    """What stands between a thought and its answer, and so cannot be the end of a reply."""
+    chat = suited([PROBE[0], {**PROBE[1], **dict.fromkeys(REASONING, THINKS)}], template)
+    text = template.probe(chat, False, **variables) or ""
+    return text.partition(THINKS)[2].partition(ANSWERS)[0] if ANSWERS in text else ""
+
+
+def call_closer(template: Template, turns: Turns, **variables: Any) -> str | None:
+    """The marker that ends a turn of tool calls, if that has one of its own, as in gpt-oss."""
+    if "tool_calls" not in template.source:
+        return None
+    function = {"name": "f", "arguments": {"a": ANSWERS}}
+    calls = [{"id": "call00001", "type": "function", "function": function}]
+    chat = suited([PROBE[0], {**PROBE[1], "content": "", "tool_calls": calls}], template)
+    tail = (template.probe(chat, False, **variables) or "").partition(ANSWERS)[2].rstrip()
+    last = next((marker for marker in turn_markers(tail) if tail.endswith(marker)), None)
+    return None if last is None or last in "".join(astuple(turns)) else last

@@ -13,6 +13,7 @@ from llmlab.gguf.kinds import what_else
 from llmlab.ops.activations import soft_cap
 from llmlab.ops.kernels import NUMPY, Kernels
 from llmlab.ops.matrix import Budget
+from llmlab.transformer import ollama_gemma
 from llmlab.transformer.batch import Batch, Feed, Part, Tap, no_tap
 from llmlab.transformer.config import Config, read_config
 from llmlab.transformer.families import find_family
@@ -30,6 +31,10 @@ class Decoder:
             raise FileError(f"{file.location} cannot generate: it is {what}")
         self.budget, self._file = Budget(budget), file
         keys, weights = Keys(file.metadata), Weights(file.tensors, self.budget)
+        if ollama_gemma.is_ollama_gemma(file):
+            keys = Keys({**ollama_gemma.implied_metadata(file), **file.metadata})
+            for prefix in ollama_gemma.IMAGE_TENSORS:
+                weights.within(prefix).skip()
         self.family = family = find_family(keys.architecture)
         config = read_config(keys, weights)
         self.layers = [family.adjust(replace(config, layer=n)) for n in range(config.layers)]

@@ -13,8 +13,8 @@ from matplotlib.image import imsave
 from matplotlib.ticker import NullFormatter, PercentFormatter
 
 from llmlab.arrays import Floats
+from llmlab.phrases import printable
 from llmlab.quant.comparison import Cost, FormatCosts
-from llmlab.views.visible import printable
 
 # A kind of format, the test for its name, its colour (as in the style sheet) and its marker.
 _KINDS = (

@@ -8,9 +8,9 @@ from typing import Any
 from llmlab.engine.overview import Overview
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.gguf.values import type_name
+from llmlab.phrases import printable
 from llmlab.views import words
 from llmlab.views.search import as_text, item_texts, matches
-from llmlab.views.visible import printable
 
 Facts = list[tuple[str, object]]
 BRIEF = 70  # characters of a value

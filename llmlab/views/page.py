@@ -8,8 +8,9 @@ import jinja2
 from markupsafe import Markup
 
 from llmlab import phrases
+from llmlab.phrases import printable
 from llmlab.views import paging, words
-from llmlab.views.visible import printable, visible
+from llmlab.views.visible import visible
 
 _FOLDER = Path(__file__).with_name("html")
 STYLE = (_FOLDER / "style.css").read_text(encoding="utf-8")

@@ -7,6 +7,7 @@ from markupsafe import Markup
 
 from llmlab.engine.addition import Addition
 from llmlab.engine.diff import Diff
+from llmlab.engine.differences import Differences
 from llmlab.engine.prompt import Prompt
 from llmlab.experiments.templates import TemplateScores
 from llmlab.templates.rendered import Span, overlapping
@@ -47,6 +48,10 @@ def diff_view(diff: Diff) -> Markup:
     right = [(t, s.same) for s in diff.stretches for t in s.right]
     sides = zip(diff.names, (left, right), (diff.left.notes, diff.right.notes), strict=True)
     return fill("diff", diff=diff, sides=sides, origin=words.origin)
+
+
+def differences_view(found: Differences) -> Markup:
+    return fill("differences", found=found)
 
 
 def scores_view(scores: TemplateScores, picked: int | None = None) -> Markup:

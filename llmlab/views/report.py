@@ -35,6 +35,7 @@ def report_json(report: Report) -> dict[str, Any]:
         "model": report.model_name,
         "findings": list(map(_finding_json, report.findings)),
         "notes": report.notes,
+        "unchecked": report.unchecked,
         "runs": [{"text": run.text, "stop": run.stop.kind} for run in report.runs],
     }
 

@@ -15,7 +15,8 @@ from llmlab.views.sweep import sweep_page
 def save_html(thing: object, path: PathLike, *, overwrite: bool = False) -> Path:
     """Write a record's static view, or what a widget shows, as one self-contained HTML file.
 
-    Without `overwrite`, it replaces nothing but another such page.
+    Without `overwrite`, it replaces nothing but another such page. A page may hold a conversation,
+    so a new one is for its owner alone.
     """
     if (path := as_path(path)).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"Give a name that ends in .html, and not {path.name!r}.")
@@ -25,7 +26,7 @@ def save_html(thing: object, path: PathLike, *, overwrite: bool = False) -> Path
         view = sweep_page(rows)
     else:
         view = static_view(thing) + background(thing)
-    with replacing(path, overwrite, _is_our_page) as file:
+    with replacing(path, overwrite, _is_our_page, private=True) as file:
         file.write(document(path.stem, view).encode())
     return path
 

@@ -12,6 +12,7 @@ from llmlab.engine.addition import Addition
 from llmlab.engine.cache_use import CacheUse
 from llmlab.engine.context import Context
 from llmlab.engine.diff import Diff
+from llmlab.engine.differences import Differences
 from llmlab.engine.geometry import Geometry
 from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
@@ -38,7 +39,7 @@ from llmlab.views.lens import lens_view
 from llmlab.views.listing import tensor_facts
 from llmlab.views.merges import history_view
 from llmlab.views.page import fill, standalone
-from llmlab.views.prompt import addition_view, diff_view, prompt_view, scores_view
+from llmlab.views.prompt import addition_view, diff_view, differences_view, prompt_view, scores_view
 from llmlab.views.quantization import costs_view
 from llmlab.views.reply import run_view
 from llmlab.views.report import finding_view, repair_view, report_view
@@ -52,6 +53,7 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     Activations: activations_view,
     Addition: addition_view,
     Diff: diff_view,
+    Differences: differences_view,
     TemplateScores: scores_view,
     Comparison: comparison_view,
     Geometry: geometry_view,

@@ -7,6 +7,7 @@ from llmlab.doctor.report import Report
 from llmlab.engine.activations import Activations
 from llmlab.engine.context import Context
 from llmlab.engine.diff import Diff
+from llmlab.engine.differences import Differences
 from llmlab.engine.geometry import Geometry
 from llmlab.engine.lens import LogitLens
 from llmlab.engine.model import Model
@@ -20,8 +21,9 @@ from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.tokenizer import Tokenizer
+from llmlab.views.prompt import differences_view
 from llmlab.widgets.attention import AttentionExplorer
-from llmlab.widgets.base import Explorer
+from llmlab.widgets.base import Explorer, Still
 from llmlab.widgets.block import BlockExplorer
 from llmlab.widgets.cache import CacheExplorer
 from llmlab.widgets.comparison import ComparisonExplorer
@@ -44,6 +46,7 @@ __all__ = ["explore"]
 _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Activations: AttentionExplorer,
     Diff: explore_diff,
+    Differences: lambda found: Still(found, differences_view),
     TemplateScores: ScoresExplorer,
     Comparison: ComparisonExplorer,
     Geometry: GeometryExplorer,

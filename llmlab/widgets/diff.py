@@ -6,7 +6,7 @@ import ipywidgets
 from markupsafe import Markup
 
 from llmlab.engine.chat_prompt import make_prompt
-from llmlab.engine.diff import Diff, diff
+from llmlab.engine.diff import Diff, diff_prompts
 from llmlab.engine.prompt import Prompt
 from llmlab.errors import InputError, LLMLabError, gathering_warnings
 from llmlab.views.prompt import diff_view
@@ -57,7 +57,7 @@ class DiffExplorer(Explorer):
     def compute(self) -> None:
         if failed := [f"{s.choice.description}: {s.error}" for s in self._sides if s.error]:
             raise InputError("\n".join(failed))
-        self.shown = diff(self.left.prompt, self.right.prompt)
+        self.shown = diff_prompts(self.left.prompt, self.right.prompt)
 
     def view(self) -> Markup:
         first = (not self.error and self.shown.first) or (None, None)

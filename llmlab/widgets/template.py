@@ -5,6 +5,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt
 from llmlab.errors import InputError, gathering_warnings
 from llmlab.views.background import model_line
@@ -40,7 +41,7 @@ class TemplateExplorer(Explorer):
             raise InputError("This prompt has no messages to edit. Explore model.prompt(messages).")
         super().__init__()
         self.shown = prompt
-        self._model, self._now, self._index = prompt.model, chat.now, 0
+        self._model, self._chat, self._index = prompt.model, chat, 0
         self.templates = TemplateEditor(prompt.model, chat.template)
         self.messages = MessageEditor(chat.messages, self.refresh)
         self.inputs = VariableEditor(chat.variables, self.refresh)
@@ -86,12 +87,27 @@ class TemplateExplorer(Explorer):
         _drafts[self._key] = Draft(templates.edits, templates.source.value, messages, *texts)
         self.inputs.suit(template := self.templates.template)
         with gathering_warnings():  # the view shows the prompt's notes
-            self.shown = self._model.with_template(template).prompt(
-                self.messages.messages,
-                self.opens_reply.value,
-                parse_special=self.parse_special.value,
-                variables={"now": self._now} | self.inputs.read(),
-            )
+            self.shown = self._rendered(self._model.with_template(template), self.inputs.read())
+
+    def _rendered(self, model: Model, variables: dict[str, Any]) -> Prompt:
+        messages, opens, parse_special = (
+            self.messages.messages,
+            self.opens_reply.value,
+            self.parse_special.value,
+        )
+        if not self._chat.engine:
+            variables = {"now": self._chat.now} | variables
+            return model.prompt(messages, opens, parse_special=parse_special, variables=variables)
+        # The editors hold all that these fields had set.
+        body = {
+            n: v for n, v in self._chat.fields.items() if (n, v) != ("reasoning_effort", "none")
+        }
+        body |= {name: variables.pop(name, None) for name in ("tools", "continue_final_message")}
+        body |= {"messages": messages, "chat_template_kwargs": variables}
+        body["add_generation_prompt"] = opens and not body["continue_final_message"]
+        return model.request(
+            body, self._chat.engine, parse_special=parse_special, now=self._chat.now
+        )
 
     def view(self) -> Markup:
         tokens = self.shown.tokens

@@ -2,6 +2,9 @@
 
 import codecs
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -71,3 +74,15 @@ def test_the_offset_of_a_byte_that_is_not_utf8_counts_from_the_start(tmp_path, s
     (path := tmp_path / "a.txt").write_bytes(data)
     with pytest.raises(LLMLabError, match=rf"see byte {data.index(0xE9)}\)"):
         read_text(path)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no full disk to write to")
+@pytest.mark.parametrize(
+    "words", [["inspect"], ["run", "-p", "a", "-n", "9", "--kernels", "numpy"]]
+)
+def test_output_to_a_full_disk_is_one_sentence(tiny_path, words):
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "llmlab", *words, "-m", tiny_path]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "error: Cannot write the output: No space left on device.\n"

@@ -1,4 +1,5 @@
 import signal
+import socket
 import subprocess
 import sys
 
@@ -33,6 +34,24 @@ def test_flags_reach_the_server_and_each_request_leaves_a_line_and_a_run(tmp_pat
     [run] = map(llmlab.Run.load, (tmp_path / "runs").iterdir())
     assert (run.prompt.ids[0], run.prompt.text[:3], run.stop.word) == (0, "Hi\n", "###")
     assert "### Instruction:" in run.prompt.text
+
+
+def test_sigterm_in_the_middle_of_a_body_ends_it_with_no_traceback(tiny_path):
+    command = [sys.executable, "-m", "llmlab", "serve", "-m", tiny_path, "--port", "0"]
+    with subprocess.Popen([*command, "--kernels", "numpy"], stderr=subprocess.PIPE, text=True) as p:
+        try:
+            url = p.stderr.readline().partition(" at ")[2].split(", ")[0]
+            with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as link:
+                link.sendall(
+                    b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n"
+                    b"Expect: 100-continue\r\n\r\n"
+                )
+                assert b"100 Continue" in link.recv(99)  # so the server is now reading the body
+                p.terminate()
+                said = p.communicate(timeout=60)[1]
+        finally:
+            p.kill()
+    assert (p.returncode, "Traceback" in said) == (0, False)
 
 
 @pytest.mark.parametrize("flags", [["--api-key", ""], ["-np", "0"], ["-c", "-5"], ["--top-p", "7"]])

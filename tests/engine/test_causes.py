@@ -28,7 +28,7 @@ def second(tmp_path):
 
     def ask(first, later, pieces=(b"Yes",), template="chatml", now=MONDAY, **settings):
         model = tiny.scripted(tmp_path / "m.gguf", pieces).with_template(template)
-        llmlab.gguf.write(tmp_path / "header.gguf", model.file.stored)
+        llmlab.gguf.write(tmp_path / "header.gguf", model.file.stored, overwrite=True)
         header, context = llmlab.load(tmp_path / "header.gguf"), Context(model)
         if isinstance(first, list):
             first, later = model.prompt(first, now=MONDAY), model.prompt(later, now=now)

@@ -26,13 +26,13 @@ def ids(smol):
 def test_logits_match_transformers(smol, ids, record_property):
     kl = peers.mean_kl(peers.transformers_logits(DEFAULT_REPO, ids), smol.logits(ids))
     record_property("mean KL", kl)
-    assert kl < 1e-4
+    assert kl < 1e-10
 
 
 def test_logits_match_llama_cpp(smol, ids, record_property):
     kl = peers.mean_kl(peers.llama_logits(smol.file.path, ids), smol.logits(ids))
     record_property("mean KL", kl)
-    assert kl < 1e-4
+    assert kl < 1e-10
 
 
 def test_the_prompt_matches_transformers(smol):

@@ -174,3 +174,8 @@ def test_a_data_frame_with_gaps_plots_as_its_rows_do(model):
     assert llmlab.plot(rows[:2]).axes[0].get_xlabel() == "seed"
     assert llmlab.plot([{"a": [1], "tokens": 2}], x="a").axes[0].lines[0].get_ydata() == [2]
     assert "none" in static_html(rows[:0])
+
+
+def test_a_billion_seeds_are_refused_before_they_are_listed(model):
+    with pytest.raises(llmlab.LLMLabError, match="100,000"):
+        llmlab.sweep(model, ["Hi"], seeds=range(10**9))

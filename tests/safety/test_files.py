@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -16,7 +17,7 @@ import llmlab
 from llmlab import LLMLabError
 from llmlab.cli import main
 from llmlab.files import replacing
-from llmlab.sources.cache_folder import cache_folder
+from llmlab.sources.cache_folder import cache_folder, fingerprint
 from tests import tiny
 
 
@@ -28,6 +29,7 @@ def writers(model):
         "quantize": lambda path, **o: llmlab.quantize_model(model.file.path, path, "Q8_0", **o),
         "repair": llmlab.diagnose(model).repair,
         "copy": model.file.save,
+        "write": lambda path, **o: llmlab.gguf.write(path, {"my.key": 1}, **o),
         "run": run.save,
         "slot": context.save_slot,
         "page": lambda path, **o: llmlab.save_html(run, path, **o),
@@ -74,8 +76,8 @@ def test_a_file_that_comes_during_the_work_is_not_replaced(tmp_path):
 
 
 def test_a_conversation_is_saved_for_its_owner_alone_and_a_mode_is_kept(writers, tmp_path):
-    for name in ("run", "slot"):
-        assert mode(writers[name](tmp_path / name)) == 0o600
+    for name in ("run", "slot", "page"):
+        assert mode(writers[name](tmp_path / f"{name}.html")) == 0o600
     page = writers["page"](tmp_path / "a.html")
     for wanted in (0o600, 0o640):
         page.chmod(wanted)
@@ -97,6 +99,37 @@ def test_a_model_that_is_written_over_while_loaded_is_refused(tmp_path, change):
     assert llmlab.Run.load(run.save(tmp_path / "run.json")) == run
 
 
+def test_one_tensor_of_a_large_file_that_is_copied_over_with_its_time_and_mode_is_noticed(tmp_path):
+    arrays = {"a": np.ones(2**21), "small": np.ones(8), "b": np.ones(3**13)}
+    path = tiny.write(tmp_path / "m.gguf", {}, arrays)
+    other = tiny.write(tmp_path / "other.gguf", {}, arrays | {"small": np.zeros(8)})
+    other.chmod(0o600)
+    os.utime(other, ns=(path.stat().st_atime_ns, path.stat().st_mtime_ns))
+    file = llmlab.gguf.read(path)
+    until_ctime_moves(path, lambda: shutil.copy2(other, path))
+    with pytest.raises(LLMLabError, match="changed on disk"):
+        file.tensors["small"].dequantize()
+
+
+def until_ctime_moves(path, action):
+    """A file system's clock is coarse."""
+    before = path.stat().st_ctime_ns
+    while path.stat().st_ctime_ns == before:
+        action()
+
+
+def test_what_leaves_no_trace_but_a_new_ctime_is_no_change(tmp_path):
+    model = llmlab.load(path := tiny.write_llama(tmp_path / "m.gguf"))
+    logits, other = model.logits([5]), tmp_path / "other"
+    for action in (
+        lambda: path.chmod(mode(path)),
+        lambda: (other.hardlink_to(path), other.unlink()),
+        lambda: path.rename(other).rename(path),
+    ):
+        until_ctime_moves(path, action)
+        assert np.array_equal(model.logits([5]), logits)
+
+
 def test_a_model_may_be_renamed_linked_or_replaced_while_loaded(tmp_path):
     model = llmlab.load(path := tiny.write_llama(tmp_path / "m.gguf"))
     logits = model.logits([5])
@@ -112,8 +145,9 @@ def test_a_run_refuses_other_weights_or_settings_but_not_another_name(model, tmp
     path = llmlab.Context(model).complete("hello", max_tokens=3).save(tmp_path / "run.json")
     llmlab.Run.load(path).save(path)  # which keeps the fingerprint
     copy = llmlab.quantize_model(model.file.path, tmp_path / "q.gguf", "Q4_0")
-    turned = llmlab.load(model.file.path, overrides={"llama.rope.freq_base": 50.0})
-    for other in (llmlab.load(copy), turned):
+    overrides = {"llama.rope.freq_base": 50.0, "tokenizer.ggml.eos_token_id": 5}
+    changed = [llmlab.load(model.file.path, overrides={k: v}) for k, v in overrides.items()]
+    for other in (llmlab.load(copy), *changed):
         with pytest.raises(LLMLabError, match="made with another model"):
             llmlab.Run.load(path, other)
     renamed = llmlab.load(model.file.path, overrides={"general.name": "x"}, kernels="numpy")
@@ -122,8 +156,10 @@ def test_a_run_refuses_other_weights_or_settings_but_not_another_name(model, tmp
         llmlab.Run.load(path, llmlab.load(model.file.path, kernels="rounded")).trace()
 
 
-def test_a_run_with_no_fingerprint_is_checked_against_its_own_steps(model, tmp_path):
-    path = llmlab.Context(model).complete("hello", max_tokens=3).save(tmp_path / "run.json")
+@pytest.mark.parametrize("cache_type", ["F32", "Q8_0"])
+def test_a_run_with_no_fingerprint_is_checked_against_its_own_steps(model, tmp_path, cache_type):
+    context = llmlab.Context(model, cache_type=cache_type)
+    path = context.complete("hello", max_tokens=3).save(tmp_path / "run.json")
     document = json.loads(path.read_text()) | {"version": 1}
     del document["record"]["fingerprint"], document["record"]["notes"]
     path.write_text(json.dumps(document))
@@ -157,6 +193,19 @@ def test_no_partial_file_outlives_its_writer(tiny_path, tmp_path, monkeypatch, e
         writer.send_signal(ending)
     assert len([*tmp_path.iterdir()]) == (ending == signal.SIGKILL)
     assert [*cache_folder().iterdir()] == []
+
+
+def test_the_sweep_takes_only_old_downloads_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path))
+    downloads = cache_folder("downloads")
+    old, new = (downloads / f"{fingerprint(each)}.partial" for each in ("old", "new"))
+    users = [tmp_path / "thesis.partial", tmp_path / old.name, downloads / "thesis.partial"]
+    new.touch()
+    for path in (old, *users):
+        path.touch()
+        os.utime(path, (0, 0))
+    cache_folder(), cache_folder("downloads")
+    assert set(tmp_path.rglob("*.partial")) == {new, *users}
 
 
 @pytest.mark.parametrize("kernels", ["numpy", "auto"])

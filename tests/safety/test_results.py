@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import llmlab
-from llmlab import LLMLabError
+from llmlab import LLMLabError, LLMLabWarning
+from llmlab.errors import gathering_warnings
 from llmlab.experiments.templates import REFERENCES
 from tests import tiny
+from tests.conversations import user
 
 
 def test_text_that_a_template_adds_unasked_does_not_count_against_it(smol):
@@ -93,6 +95,51 @@ def test_a_stage_that_cannot_be_replayed_is_named_and_never_shown(model):
     for step in range(6):
         with pytest.raises(LLMLabError, match=r"unruly.* `rng`"):
             run.trace(step)
+
+
+@pytest.mark.parametrize("cache_type", ["F32", "Q8_0"])
+@pytest.mark.parametrize("size", [1, 0.001])
+def test_a_stage_that_adds_noise_of_its_own_is_never_shown(model, cache_type, size):
+    own = np.random.default_rng(0)
+
+    def noisy(candidates, history):
+        return candidates.with_logits(candidates.logits + own.normal(0, size, len(candidates)))
+
+    context = llmlab.Context(model, cache_type=cache_type)
+    run = context.complete("a", samplers=[noisy], max_tokens=3, ignore_eos=True)
+    for step in range(3):
+        with pytest.raises(LLMLabError, match=r"noisy.* `rng`"):
+            run.trace(step)
+
+
+def assert_as_recorded(trace, step):
+    ids = [each.token.id for each in step.alternatives]
+    recorded = [each.logprob for each in step.alternatives]
+    assert trace.logprobs(ids) == pytest.approx(recorded, abs=0.02)
+    assert trace.removed_by(step.token.id) is None
+
+
+@pytest.mark.parametrize(
+    ("cache_type", "settings"),
+    [("Q8_0", {}), ("Q4_0", {}), ("Q4_0", {"cfg_scale": 1.5, "cfg_negative_prompt": "The end"})],
+)
+def test_a_run_with_a_quantized_cache_is_traced_as_it_happened(smol, cache_type, settings):
+    context = llmlab.Context(smol, cache_type=cache_type)
+    run = context.chat([user("Tell me about a dragon.")], max_tokens=10, seed=2, **settings)
+    for index in (0, 5, 9):
+        with gathering_warnings() as notes:
+            trace = run.trace(index)
+        assert not notes
+        assert_as_recorded(trace, run.steps[index])
+        assert [len(s.kept) for s in trace.stages] == [s.count for s in run.steps[index].samplers]
+
+
+def test_where_its_rounding_cannot_be_repeated_a_trace_follows_the_record_and_says_so(smol):
+    context = llmlab.Context(smol, cache_type="Q4_0")
+    first = context.complete("Once upon a time", max_tokens=20, seed=1, ignore_eos=True)
+    run = context.complete(first.prompt.ids + first.ids, max_tokens=3, seed=1, ignore_eos=True)
+    with pytest.warns(LLMLabWarning, match="takes the likeliest 20 tokens from the record"):
+        assert_as_recorded(run.trace(2), run.steps[2])
 
 
 def test_mirostat_lists_the_stage_of_ones_own_that_it_skips():

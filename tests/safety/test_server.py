@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from llmlab.cli import main
 from tests.server.talk import Client, served
 
 
@@ -15,6 +16,13 @@ def test_the_key_in_the_environment_is_asked_for(model, monkeypatch):
     with served(model) as (_, client):
         assert client.refusal(prompt="a")["code"] == 401
         assert client.get("/props", headers={"authorization": "Bearer two"}).status_code == 200
+
+
+@pytest.mark.parametrize("keys", ["", "one,"])
+def test_an_empty_key_in_the_environment_is_refused_by_name(tiny_path, monkeypatch, capsys, keys):
+    monkeypatch.setenv("LLAMA_API_KEY", keys)
+    assert main(["serve", str(tiny_path), "--port", "0"]) == 1
+    assert "LLAMA_API_KEY is set" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("allowed", [(), ("llm.example",)])

@@ -138,3 +138,35 @@ def test_a_context_shift(start):
     reply = client.ask(prompt="hello world", n_predict=50, n_keep=2, ignore_eos=True)
     assert (reply["tokens_predicted"], reply["truncated"]) == (50, True)
     assert reply["generation_settings"]["n_keep"] == 2
+
+
+def test_an_empty_stop_string_keeps_the_servers_own(start, tmp_path):
+    model = tiny.scripted(tmp_path / "m.gguf", [b"ok", b"###", b"more"])
+    _, client = start(model, stop="###", temperature=0)
+    assert [client.ask(prompt="a", stop=stop)["content"] for stop in ([""], "", [])] == ["ok"] * 3
+    assert client.ask(prompt="a", stop=["", "more"])["content"] == "ok###"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"store": True},
+        {"n_keep": 3},
+        {"n_predict": 1, "max_tokens": 2},
+        {"timings_per_token": True},
+        {"post_sampling_probs": True},
+        {"return_tokens": True},
+        {"stream_options": {"include_obfuscation": False}},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"reasoning_effort": "low"},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_field_that_changes_nothing_is_named(client, fields):
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1} | fields
+    warned = client.post("/v1/chat/completions", json=body).headers["llmlab-warnings"]
+    assert next(iter(fields.get("chat_template_kwargs", fields))) in warned
+
+
+def test_preserved_tokens_is_refused_since_it_would_change_the_reply(client):
+    assert "preserved_tokens" in client.refusal(prompt="a", preserved_tokens=["<x>"])["message"]

@@ -9,7 +9,7 @@ import pytest
 import llmlab
 from llmlab import LLMLabError
 from llmlab.sources.repos import choose
-from tests import peers, tiny
+from tests import peers, tiny, web
 
 HEADER = 600_000
 
@@ -145,3 +145,57 @@ def test_without_a_stamp_the_cache_is_not_trusted(server, big):
     assert np.array_equal(
         llmlab.load(f"{server.url}/{big.name}").logits([5]), llmlab.load(big).logits([5])
     )
+
+
+def misbehave(server, most=None, total=None, content_range=None):
+    """Have the server send at most `most` bytes of a range, and describe them in its own way."""
+
+    class Handler(web.Handler):
+        def answer(self, status, body, headers):
+            if status == 206:
+                start, size = re.match(r"bytes (\d+)-\d+/(\d+)", headers["Content-Range"]).groups()
+                body = body[:most]
+                usual = f"bytes {start}-{int(start) + max(len(body), 1) - 1}/{total or size}"
+                headers["Content-Range"] = usual if content_range is None else content_range
+            super().answer(status, body, headers)
+
+    server.RequestHandlerClass = Handler
+
+
+@pytest.mark.parametrize(("most", "total"), [(200_000, None), (None, "*"), (200_000, "*")])
+def test_short_ranges_and_ranges_with_no_total_are_put_together(server, big, most, total):
+    misbehave(server, most, total)
+    model = llmlab.load(f"{server.url}/{big.name}")
+    assert (model.file.parts[0].size, model.file.parts[0].missing_bytes) == (big.stat().st_size, 0)
+    assert np.array_equal(model.logits([5]), llmlab.load(big).logits([5]))
+
+
+@pytest.mark.parametrize("total", [None, "*"])
+def test_ten_bytes_at_a_time_still_tell_a_whole_file_from_one_cut_short(server, total):
+    path = tiny.write(server.folder / "a.gguf", {"general.name": "x" * 50}, {"a": np.ones(2)})
+    misbehave(server, 10, total)
+    assert llmlab.load(f"{server.url}/a.gguf").name == "x" * 50
+    path.write_bytes(path.read_bytes()[:75])
+    with pytest.raises(LLMLabError, match="incomplete"):
+        llmlab.load(f"{server.url}/a.gguf")
+
+
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [
+        ({"most": 0}, "server stopped sending"),
+        ({"most": 10, "content_range": ""}, "server does not send the part"),
+        ({"content_range": "bytes 5-9/99999"}, "server does not send the part"),
+    ],
+)
+def test_a_server_that_gets_ranges_wrong_is_blamed_and_not_the_file(server, big, how, words):
+    misbehave(server, **how)
+    with pytest.raises(LLMLabError, match=words):
+        llmlab.load(f"{server.url}/{big.name}")
+
+
+def test_a_download_that_gets_no_further_ends(server, big):
+    model = llmlab.load(f"{server.url}/{big.name}")
+    misbehave(server, most=0)
+    with pytest.raises(LLMLabError, match="broke off"):
+        model.logits([5])

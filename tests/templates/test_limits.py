@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import threading
 
 import pytest
 
@@ -55,6 +56,15 @@ def test_a_template_that_never_ends_is_stopped_at_the_limit(monkeypatch, source)
         with pytest.raises(LLMLabError, match=r"limit of 0\.5 s"):
             template.render(HELLO)
     assert Template("{{ 1 }}").render(HELLO).text == "1"
+
+
+def test_time_spent_waiting_for_the_processor_does_not_count(monkeypatch):
+    template = Template("{{ messages[0].content }}")
+    monkeypatch.setattr(supervisor, "MAX_SECONDS", 0.3)
+    worker = supervisor._worker._watched
+    worker.suspend()  # as a busy machine would
+    threading.Timer(0.8, worker.resume).start()
+    assert template.render(HELLO).text == HELLO[0]["content"]
 
 
 def test_ten_thousand_messages_render_with_their_origins():

@@ -70,7 +70,7 @@ SHAREGPT = [
 )
 def test_each_form_of_messages_gives_the_same_prompt(model, tmp_path, content):
     (tmp_path / "m").write_bytes(content.encode())
-    assert model.prompt(read_conversation(tmp_path / "m")[0]).ids == model.prompt(CHAT).ids
+    assert model.prompt(read_conversation(tmp_path / "m")).ids == model.prompt(CHAT).ids
 
 
 @pytest.mark.parametrize(

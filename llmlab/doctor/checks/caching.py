@@ -7,6 +7,7 @@ from llmlab.cache.plan import common_prefix
 from llmlab.doctor.checks.content import CHAT
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import INFO, Finding
+from llmlab.doctor.wording import is_python
 from llmlab.templates.rendered import Rendered, overlapping
 from llmlab.templates.turns import ANSWERS, PROBE
 
@@ -31,9 +32,8 @@ def history_rewritten(exam: Exam) -> Iterator[Finding]:
     else:
         return
     message = f"{what}. So at every turn, the cache loses everything from there on."
-    fix = (
-        "Nothing, if the model was trained this way. model.forecast(first, second) gives the cost."
-    )
+    fix = "Nothing, if the model was trained this way."
+    fix += " model.forecast(first, second) gives the cost." if is_python() else ""
     yield Finding("history-rewritten", INFO, message, evidence, fix)
 
 
@@ -50,7 +50,8 @@ def clock_in_template(exam: Exam) -> Iterator[Finding]:
             "The template prints the date or the time. When that changes, so does the prompt: the "
             "cache misses, and a seed no longer gives the same reply.",
             exam.at_line(evidence, _line(one, at)),
-            "To repeat a run, pass now= to model.prompt. On a server, write a fixed date into the template.",
+            "To repeat a run, write a fixed date into the template"
+            + (", or pass now= to model.prompt." if is_python() else "."),
         )
 
 

@@ -9,7 +9,8 @@ from itertools import accumulate
 
 from llmlab.doctor.checks.messages import parts_of
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
-from llmlab.doctor.remedies import flag_to_stop_on
+from llmlab.doctor.remedies import stopping_on_id
+from llmlab.doctor.wording import is_python, setting
 from llmlab.engine.run import Run
 from llmlab.engine.step import Step
 from llmlab.phrases import chance, count
@@ -26,20 +27,64 @@ _LABEL = re.compile(
 _SPEAKER = re.compile(r"\n(?:#+ *)?(?:User|USER|Human|HUMAN):")
 
 
+def stopped_early(run: Run) -> Iterator[Finding]:
+    if run.stop.kind not in (StopKind.WORD, StopKind.EOS) or not run.steps:
+        return
+    step, word, is_empty = run.steps[-1], run.stop.word, not run.text.strip()
+    harm = "The reply is empty" if is_empty else "The reply was cut short"
+    if word is not None:
+        # In a chat the model ends its own turn, so a stop string is only for another's label.
+        is_text = not (re.search(r"[:#<\[]", word) or word in run.prompt.stops.words)
+        is_in_a_word = run.text[-1:].isalpha() and word[0].isalpha()
+        if not (is_empty or (is_text and (run.prompt.chat or is_in_a_word))):
+            return
+        message = f"{harm}: the model had not finished when it wrote the stop string {word!r}."
+        fix = f"Take {word!r} out of {setting('stop')}, or make it longer."
+    elif stage := _stage_that_raised(step):
+        message = (
+            f"{harm}: the model gave {named(step.token)} only {chance(step.probability)}, and the "
+            f"stage {stage} raised it to {chance(step.choice.chance)}."
+        )
+        fix = f"Make the stage {stage} gentler, or leave it out."
+    elif is_empty and run.stop.kind == StopKind.EOS and not _has_more_than_text(run):
+        message = f"{harm}: the model wrote the stop token {named(step.token)} at once."
+        fix = "See that the prompt leaves something to write: it should end by opening a reply."
+    else:
+        return
+    yield Finding("stopped-early", WARNING, message, _around(run, len(run.steps) - 1), fix)
+
+
+def _has_more_than_text(run: Run) -> bool:
+    """A server takes a thought or a tool call out of the text."""
+    return any(step.token.piece.strip() for step in run.steps[:-1])
+
+
+def _stage_that_raised(step: Step) -> str | None:
+    """The one that multiplied an unlikely token's share the most, if they tripled it together."""
+    if step.forced or not 0 <= 3 * step.probability < min(step.choice.chance, 3 * NEAR):
+        return None
+    gains, before = {}, max(step.probability, 1e-30)
+    for stage in step.samplers:
+        share = next((p for token, p in stage.top if token.id == step.token.id), before)
+        gains[stage.name], before = share / before, max(share, 1e-30)
+    return max(gains, key=gains.__getitem__, default=None)
+
+
 def closer_ignored(run: Run) -> Iterator[Finding]:
     if (index := _ignored_closer(run)) is None:
         return
     token, model = run.steps[index].token, run.prompt.model
     is_known = token.id in model.stop_ids if model else token.text in END_OF_GENERATION
     hidden = " It prints as nothing, so the text does not show it." if token.type in HIDDEN else ""
-    override = f", or in llama.cpp {flag_to_stop_on(model, token.id)}"
     yield Finding(
         "closer-ignored",
         WARNING if is_known else ERROR,
         f"The model ended its turn with {named(token)} at token {index + 1}, but that is not a stop "
         f"token here, so it wrote {count(len(run.steps) - index - 1, 'more token')}.{hidden}",
         _around(run, index),
-        f"Stop on it: extra_stop_ids=[{token.id}]{'' if is_known else override}",
+        f"Stop on it: {stopping_on_id(model, token.id)}"
+        if is_python() or not is_known
+        else "Let the stop tokens of the model end the reply.",
         "would have stopped" if is_known else "runs on too",
     )
 
@@ -72,13 +117,15 @@ def role_overrun(run: Run) -> Iterator[Finding]:
         return  # a stop string caught it
     if hidden and index + 2 >= len(run.steps) and run.stop.kind == StopKind.EOS:
         return
-    on_token = f"extra_stop_ids=[{hidden[0].id}], or less safely " if hidden else ""
+    on_token = (
+        f"{stopping_on_id(run.prompt.model, hidden[0].id)}, or less safely " if hidden else ""
+    )
     yield Finding(
         "role-overrun",
         WARNING,
         f"At token {index + 1} the model went on to write the next speaker's turn, with {header!r}.",
         _around(run, index),
-        f"This would have ended it there: {on_token}stop={shown!r}",
+        f"This would have ended it there: {on_token}{setting('stop', shown)}",
     )
 
 
@@ -118,14 +165,14 @@ def stop_suppressed(run: Run) -> Iterator[Finding]:
     step = run.steps[hit[0]]
     stop, stage = step.stops[0], step.stop_overtaken_by
     again = f" That happened {len(hit):,} times." if len(hit) > 1 else ""
-    undo = f"give it back what it loses, with logit_bias={{{stop.token.id}: 2}} or more"
+    undo = f"give it back what it loses, with {setting('logit_bias', {stop.token.id: 2})} or more"
     fixes = {
-        "ignore_eos": "Turn ignore_eos off.",
-        "logit_bias": f"Take id {stop.token.id} out of logit_bias.",
+        "ignore_eos": f"Turn {setting('ignore_eos')} off.",
+        "logit_bias": f"Take id {stop.token.id} out of {setting('logit_bias')}.",
         "penalties": f"The prompt has this token, so it counts as a repeat. Lower the penalties, or {undo}.",
-        "dry": f"Add {stop.token.text!r} to dry_sequence_breakers.",
-        "xtc": "Lower xtc_probability: XTC removes the likeliest tokens, and this is one.",
-        "guidance": "Lower cfg_scale.",
+        "dry": f"Add {stop.token.text!r} to {setting('dry_sequence_breakers')}.",
+        "xtc": f"Lower {setting('xtc_probability')}: XTC removes the likeliest tokens, and this is one.",
+        "guidance": f"Lower {setting('cfg_scale')}.",
     }
     yield Finding(
         "stop-suppressed",
@@ -193,7 +240,7 @@ def repetition_loop(run: Run) -> Iterator[Finding]:
                 f"From token {start + 1} on, the reply repeats the same {count(period, 'token')} "
                 f"{length // period} times. Each repeat makes the next one likelier.",
                 Evidence("The cycle", cycle),
-                "Set dry_multiplier=0.8"
+                f"Set {setting('dry_multiplier', 0.8)}"
                 + (
                     ", or a temperature above 0."
                     if run.sampling and not run.sampling.temperature
@@ -218,8 +265,8 @@ def context_filled(run: Run) -> Iterator[Finding]:
         f"{prompt} and the reply did not fit in a context of {n_ctx:,}, so "
         f"{harm if run.shifts else 'the reply was cut off'}.",
         Evidence("The first tokens to go", gone[:24]) if gone else _around(run, len(run.steps) - 1),
-        "Raise n_ctx (-c), or shorten the prompt."
-        + (" n_keep=-1 keeps all of it." if gone else ""),
+        f"Raise {setting('n_ctx')}, or shorten the prompt."
+        + (f" {setting('n_keep', -1)} keeps all of it." if gone else ""),
     )
 
 

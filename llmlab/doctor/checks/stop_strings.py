@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from llmlab.cache.plan import common_prefix
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
-from llmlab.doctor.remedies import flag_to_stop_on
+from llmlab.doctor.remedies import stopping_on_id
+from llmlab.doctor.wording import setting
 from llmlab.engine.model import Model
 from llmlab.templates.markers import looks_like_marker, spelled_in
 from llmlab.tokenizer.token import Token
@@ -30,8 +31,7 @@ def stop_string_hidden(
                 f"The stop string {word!r:.80} can never match. {named(token)} is a control token, "
                 "and those print as nothing, while stop strings are sought in the printed text.",
                 Evidence("The model would write", (token,), frozenset({0})),
-                f"Stop on the token: extra_stop_ids=[{token.id}], or in llama.cpp "
-                + flag_to_stop_on(model, token.id),
+                f"Stop on the token: {stopping_on_id(model, token.id)}",
             )
 
 
@@ -58,7 +58,7 @@ def stop_string_near_miss(words: Sequence[str], texts: dict[str, str]) -> Iterat
                 f"The stop string {word!r} is not in {where}, but {marker!r} is. They must match "
                 "exactly, so it will never fire.",
                 Evidence(f"In {where}", text=_around(texts[where], marker)),
-                f"Use stop={marker!r}.",
+                f"Use {setting('stop', marker)}.",
             )
 
 

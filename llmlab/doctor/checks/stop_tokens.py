@@ -17,10 +17,7 @@ RUNS_ON = "The model will finish its answer and keep writing."
 
 
 def closer_not_stop(exam: Exam) -> Iterator[Finding]:
-    if not (turns := exam.turns):
-        return
-    if not exam.enders:
-        yield from _no_closer(exam, turns.after_reply)
+    if not ((turns := exam.turns) and exam.enders):
         return
     closer, enders = exam.enders[0], {token.id for token in exam.enders}
     ours, listed = exam.vocabulary.stop_ids, exam.transformers_stop_ids
@@ -56,8 +53,11 @@ def closer_not_stop(exam: Exam) -> Iterator[Finding]:
         yield Finding("closer-not-stop", INFO, message, evidence, fix, "stops", other)
 
 
-def _no_closer(exam: Exam, after_reply: str) -> Iterator[Finding]:
+def no_closer(exam: Exam) -> Iterator[Finding]:
     """A format of plain text is meant for a stop string. One with markers has lost its closer."""
+    if not exam.turns or exam.enders:
+        return
+    after_reply = exam.turns.after_reply
     following = {token.id for token in markers_in(after_reply, exam.tokenizer)}
     if following and not following & exam.vocabulary.stop_ids:
         changes, fix = same_template_mended(

@@ -1,16 +1,21 @@
 """Is there a template, does it run, and is it this model's?"""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from llmlab.cache.plan import common_prefix
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, Severity
 from llmlab.doctor.markers import fitting_formats, markers_in, own_turn_markers
+from llmlab.doctor.refusals import smallest_cure
 from llmlab.doctor.remedies import another_template, by_repair, same_template_mended
-from llmlab.errors import TemplateError
+from llmlab.doctor.wording import setting
+from llmlab.engine.prompt import Prompt
+from llmlab.errors import InputError, LLMLabError, TemplateError
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP
 from llmlab.templates.markers import is_unmistakable, turn_markers
+from llmlab.templates.messages import Message
 from llmlab.templates.turns import ANSWERS, ASKS, PROBE, Turns
 from llmlab.tokenizer.vocabulary import PREFIX
 
@@ -49,44 +54,67 @@ def template_missing(exam: Exam) -> Iterator[Finding]:
 
 
 def template_error(exam: Exam) -> Iterator[Finding]:
-    trial = exam.trial
+    trial, chosen = exam.trial, exam.given.engine
+    failing = {engine: t.error for engine, t in exam.trials.items() if t.error and not t.template}
     if trial.error and not trial.template:
-        changes, fix = another_template(exam, "Correct that line.")
+        # No named format writes tool calls, so none can stand in for a template that does.
+        by_hand = "Correct that line."
+        changes, fix = (
+            ({}, by_hand) if "tools" in (exam.source or "") else another_template(exam, by_hand)
+        )
         message = f"No chat can be rendered. {trial.error}"
         yield Finding(
             "template-error", ERROR, message, _where(exam, trial.error), fix, changes=changes
         )
+    elif failing:
+        [(engine, error)] = failing.items()
+        yield Finding(
+            "template-error",
+            ERROR if engine == chosen else WARNING,
+            f"No chat can be rendered in {engine}, though the other engine's Jinja runs it. {error}",
+            _where(exam, error),
+            "Write that line in a way that both engines know.",
+            llama_cpp="fails" if engine == LLAMA_CPP else "renders it",
+            transformers="renders it" if engine == LLAMA_CPP else "fails",
+        )
     elif trial.error:
         needs = " and ".join(trial.supplied)
-        message = f"The template fails on a plain chat, but renders when it is given {needs}."
+        where = " and ".join(engine for engine, each in exam.trials.items() if each.error)
+        message = (
+            f"In {where}, the template fails on a plain chat, but renders when it is given {needs}."
+        )
         fix = f"Send {needs} with every request. The other checks used stand-ins."
         yield Finding("template-error", INFO, message, _where(exam, trial.error), fix)
     if trial.template and exam.given.messages:
-        yield from _on_the_users_messages(exam)
+        yield from _on_the_users_messages(exam, [e for e in DIALECTS if e not in failing])
 
 
-def _on_the_users_messages(exam: Exam) -> Iterator[Finding]:
+def _on_the_users_messages(exam: Exam, engines: list[str]) -> Iterator[Finding]:
     """llama.cpp suits messages to a template first, so it may manage where transformers fails."""
-    assert exam.template is not None
-    messages = exam.given.messages or ()
-    try:
-        exam.template.render(messages, **exam.variables)
-        if exam.prompt is None:
-            exam.served(messages)
-    except TemplateError as error:
-        has_system = messages[0]["role"] == "system" and len(messages) > 1
-        is_on_purpose = exam.prompt and has_system and exam.probe(messages[1:], True) is not None
-        yield Finding(
-            "template-error",
-            INFO if is_on_purpose else WARNING,
-            f"These messages cannot be rendered as they are. {error}",
-            _where(exam, error),
-            "Put the system text at the start of the first message."
-            if is_on_purpose
-            else "Send the roles and fields that this line expects. Most take content only as a string.",
-            "adapts them, and renders" if exam.prompt else "fails",
-            "fails",
-        )
+    messages, chosen = exam.given.messages or (), exam.given.engine
+    errors = {e: sent for e in engines if isinstance(sent := exam.sent(e), LLMLabError)}
+    if not errors:
+        return
+    engine = chosen if chosen in errors else next(iter(errors))
+
+    def renders(changed: Sequence[Message]) -> bool:
+        return bool(changed) and isinstance(exam.sent(engine, changed), Prompt)
+
+    error, severity = errors[engine], ERROR if engine == chosen else WARNING
+    if engine != chosen and messages[0]["role"] == "system" and renders(messages[1:]):
+        severity = INFO  # it refuses a system message on purpose
+    cure = None if isinstance(error, InputError) else smallest_cure(messages, renders)
+    does = ["renders them" if e in engines and e not in errors else "fails" for e in DIALECTS]
+    where = "" if len(errors) == len(DIALECTS) else f" in {engine}"
+    yield Finding(
+        "template-error",
+        severity,
+        f"These messages cannot be rendered{where}. {error}" + (f" {cure.fault}" if cure else ""),
+        _where(exam, error),
+        cure.change if cure else "No change to one message helps. Send what that error asks for.",
+        llama_cpp=does[0],
+        transformers=does[1],
+    )
 
 
 def template_mismatch(exam: Exam) -> Iterator[Finding]:
@@ -151,7 +179,11 @@ def generation_prompt(exam: Exam) -> Iterator[Finding]:
             )
             evidence = Evidence("The prompt ends", exam.prompt.tokens[-8:])
             yield Finding(
-                "generation-prompt", WARNING, message, evidence, "Pass add_generation_prompt=True."
+                "generation-prompt",
+                WARNING,
+                message,
+                evidence,
+                f"Send {setting('add_generation_prompt', True)}.",
             )
 
 
@@ -176,7 +208,6 @@ def _fault_in(opening: str, turns: Turns, closer: str | None) -> tuple[Severity,
     return None
 
 
-def _where(exam: Exam, error: TemplateError) -> Evidence:
-    return exam.at_line(
-        Evidence("It fails here" if error.line else "It has no one line to blame"), error.line
-    )
+def _where(exam: Exam, error: LLMLabError) -> Evidence:
+    line = error.line if isinstance(error, TemplateError) else None
+    return exam.at_line(Evidence("It fails here" if line else "It has no one line to blame"), line)

@@ -20,7 +20,7 @@ def training_mismatch(exam: Exam) -> Iterator[Finding]:
     """One finding for each kind of fault, since a data set usually has it throughout."""
     examples = exam.given.examples[:MOST_EXAMPLES]
     if len(exam.given.examples) > MOST_EXAMPLES:
-        exam.notes.append(f"Only the first {MOST_EXAMPLES} training examples were read.")
+        exam.gaps.append(f"the training examples after the first {MOST_EXAMPLES}")
     seen: dict[tuple[str, str], list[tuple[int, Evidence]]] = {}
     for index, given in enumerate(examples):
         try:

@@ -1,12 +1,14 @@
 """Reading a reply, or one chunk of it, in the shapes of OpenAI's API."""
 
+import json
 import math
+from typing import Any
 
 from llmlab.engine.remote.dialect import Heard, Json
 from llmlab.engine.remote.record import ReportedUse
 from llmlab.stopping.rules import StopKind
 
-BESIDE_THE_TEXT = ("reasoning_content", "reasoning", "refusal", "tool_calls")
+BESIDE_THE_TEXT = ("reasoning_content", "reasoning", "refusal")
 
 
 def entries_of(logprobs: Json) -> list[Json]:
@@ -32,10 +34,35 @@ def text_of(choice: Json) -> str:
 
 
 def keep_the_rest(reply: Json, choice: Json, heard: Heard) -> None:
-    heard.reported |= {name: reply[name] for name in ("usage", "timings") if reply.get(name)}
+    if any((reply.get("usage") or {}).values()):  # Ollama writes zeros until it has counted
+        heard.reported["usage"] = reply["usage"]
+    if reply.get("timings"):
+        heard.reported["timings"] = reply["timings"]
     for name in BESIDE_THE_TEXT:
         if more := _message(choice).get(name):
-            heard.reported[name] = heard.reported[name] + more if name in heard.reported else more
+            heard.reported[name] = heard.reported.get(name, "") + more
+    for call in _message(choice).get("tool_calls") or ():
+        _add_call(call, heard, is_whole="message" in choice)
+
+
+def _add_call(piece: Json, heard: Heard, is_whole: bool) -> None:
+    """A stream sends each call in pieces, which its index ties together.
+
+    Some servers give every call the same index, or none, so a new id also starts a new call.
+    """
+    calls: list[dict[str, Any]] = heard.reported.setdefault("tool_calls", [])
+    index, id = piece.get("index") or 0, piece.get("id")
+    known = calls[heard.calls[index]] if index in heard.calls else None
+    if is_whole or known is None or (id and known.get("id", id) != id):
+        heard.calls[index] = len(calls)
+        calls.append({})
+    call = calls[heard.calls[index]]
+    call |= {name: v for name, v in piece.items() if v and name not in ("index", "function")}
+    if more := piece.get("function"):
+        function = call.setdefault("function", {"name": "", "arguments": ""})
+        function["name"] = more.get("name") or function["name"]
+        arguments = more.get("arguments") or ""
+        function["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
 def note_counts(heard: Heard) -> None:
@@ -48,13 +75,16 @@ def note_counts(heard: Heard) -> None:
         heard.cache = ReportedUse(reused, heard.prompt_tokens - reused)
 
 
-def note_ending(choice: Json, heard: Heard) -> None:
-    """The API has one word for an end token and a stop string, and one for a limit and a full context."""
+def note_ending(choice: Json, heard: Heard, has_own_words: bool = False) -> None:
+    """The API has one word for an end token and a stop string, and one for a limit and a full context.
+
+    `has_own_words` is for a server that may have stop strings which the request did not give.
+    """
     reason, rules, cause = choice["finish_reason"], heard.sent.rules, choice.get("stop_reason")
     heard.reported["finish_reason"] = reason
     last = heard.steps[-1].token.id if heard.steps else None
-    # llama-server, which is what reports timings, may have stop strings of its own.
-    has_no_words = not rules.words and "timings" not in heard.reported
+    # llama-server is one of those, and is what reports timings.
+    has_no_words = not (rules.words or has_own_words or "timings" in heard.reported)
     if reason == "length":
         is_full = (heard.prompt_tokens or 0) + (heard.tokens or 0) >= (heard.sent.n_ctx or math.inf)
         heard.kind = (

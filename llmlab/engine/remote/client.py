@@ -5,26 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from llmlab.checks import check_count, check_names, check_text, check_type, some_of
+from llmlab.checks import check_count, check_names, check_text, check_type
 from llmlab.engine.diff import Diff, line_up
 from llmlab.engine.loading import load
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
-from llmlab.engine.remote.compatible import Compatible
 from llmlab.engine.remote.dialect import Asked, Conversation, Dialect
+from llmlab.engine.remote.discovery import APIS, discover
 from llmlab.engine.remote.link import Link
-from llmlab.engine.remote.llama import Llama
 from llmlab.engine.remote.record import RemoteRun
 from llmlab.engine.remote.settings import Settings
 from llmlab.engine.remote.stream import RemoteStream
 from llmlab.engine.step import TOP
-from llmlab.errors import InputError, ServerError
+from llmlab.errors import InputError, gathering_warnings, warn
 from llmlab.files import PathLike
+from llmlab.sampling.settings import SETTINGS
 from llmlab.templates.messages import Message, as_messages, plain_data
 
-APIS = ("auto", "llama.cpp", "openai", "vllm")
 INPUTS = ("tools", "variables")  # for the template
-Askable = PromptLike | Sequence[Message]
+Askable = PromptLike | Sequence[Message] | Mapping[str, Any]
 
 
 def connect(
@@ -37,10 +36,10 @@ def connect(
     alternatives: int = TOP,
     timeout: float = 600,
 ) -> "Remote":
-    """Reach a running llama-server, or a server with OpenAI's API, such as vLLM.
+    """Reach a running llama-server, or a server with OpenAI's API, such as vLLM or Ollama.
 
     `model` is the served model, or its source. Only its header is read, for the doctor and for
-    `compare`. `name` chooses among several served models. Each token comes with so many
+    `diff`. `name` chooses among several served models. Each token comes with so many
     `alternatives`; 0 asks for no probabilities. `timeout` is the longest silence, in seconds.
     """
     check_names("api", [api], APIS)
@@ -49,7 +48,7 @@ def connect(
     link = Link(url, api_key, timeout)
     header = model if isinstance(model, Model | None) else load(model)
     with link.reporting():
-        dialect = _dialect(link, header, name, api, alternatives)
+        dialect = discover(link, header, name, api, alternatives)
     options = {"name": dialect.name, "api_key": api_key, "api": api}
     return Remote(
         dialect, {"url": url, **options, "alternatives": alternatives, "timeout": timeout}
@@ -72,9 +71,13 @@ class Remote:
         """As `Context.complete`. `extra` is a dict of fields that go to the server as they are."""
         return self._stream(prompt, settings, streaming=False).result()
 
-    def chat(self, messages: Sequence[Message], **settings: Any) -> RemoteRun:
-        """Answer `messages`, under the server's own template. It may have `tools` and `variables`."""
-        return self._stream({"messages": as_messages(messages)}, settings, streaming=False).result()
+    def chat(self, messages: Sequence[Message] | Mapping[str, Any], **settings: Any) -> RemoteRun:
+        """Send `messages`, or a whole request, to the server's chat route.
+
+        It may have `tools` and `variables`. Tool calls and reasoning come back in `run.reported`.
+        """
+        body = messages if _is_request(messages) else {"messages": as_messages(messages)}
+        return self._stream(body, settings, streaming=False).result()
 
     def stream(self, prompt: Askable, **settings: Any) -> RemoteStream:
         """Like `complete` or `chat`, but gives each step as soon as it comes."""
@@ -83,16 +86,16 @@ class Remote:
     def prompt(self, prompt: Askable, *, tools: Any = None, variables: Any = None) -> Prompt:
         """The text and tokens that the server makes of messages, or of text."""
         with self._dialect.link.reporting():
-            return self._dialect.prompt(_asked(prompt, tools, variables))
+            return self._dialect.prompt(_read(prompt, tools=tools, variables=variables)[0])
 
     def diff(self, prompt: Askable, *, tools: Any = None, variables: Any = None) -> Diff:
         """Line up the header's prompt and ids with the server's. `first` is where they part."""
         if self.model is None:
             raise InputError("Comparing needs the model's header. Use llmlab.connect(url, model).")
         theirs = self.prompt(prompt, tools=tools, variables=variables)
-        asked = _asked(prompt, tools, variables)
+        asked, _ = _read(prompt, tools=tools, variables=variables)
         ours = (
-            asked.under(self.model)
+            self._dialect.expected(self.model, asked)
             if isinstance(asked, Conversation)
             else as_prompt(self.model, asked)
         )
@@ -101,27 +104,67 @@ class Remote:
         )
 
     def _stream(self, prompt: Any, settings: dict[str, Any], streaming: bool) -> RemoteStream:
-        asked = _asked(prompt, **{name: settings.pop(name) for name in INPUTS if name in settings})
-        with self._dialect.link.reporting():
-            heard, steps = self._dialect.ask(asked, Settings.read(settings), streaming)
+        asked, checked = _read(prompt, **settings)
+        with self._dialect.link.reporting(), gathering_warnings() as notes:
+            heard, steps = self._dialect.ask(asked, checked, streaming)
+        for note in notes:
+            heard.notes.append(note)
+            warn(note)
         return RemoteStream(self._dialect, heard, steps)
 
 
-def _asked(given: Any, tools: Any = None, variables: Any = None) -> Asked:
+def _is_request(given: Any) -> bool:
+    return isinstance(given, Mapping) and "messages" in given
+
+
+def _read(given: Any, /, **settings: Any) -> tuple[Asked, Settings]:
     if not isinstance(given, str | bytes | Mapping) and np.iterable(given):
         given = list(given)
+    if _is_request(given):
+        settings = _with_fields_of(given, settings)
+    tools, variables = (settings.pop(name, None) for name in INPUTS)
+    checked = Settings.read(settings)
     if isinstance(given, Mapping) or (
         given and isinstance(given, list) and isinstance(given[0], Mapping)
     ):
-        if not (messages := as_messages(given)):
-            raise InputError("messages is empty, so there is nothing to answer.")
-        check_type("variables", variables, Mapping | None, "a dict of the template's variables")
-        plain = [message | {"role": message["role"].strip().lower()} for message in messages]
-        return Conversation(
-            plain, plain_data(tools, "tools"), plain_data(variables or {}, "variables")
-        )
+        return _conversation(given, tools, variables, checked.extra), checked
     if tools or variables:
         raise InputError("tools and variables are for messages, and this is a prompt.")
+    return _text_or_ids(given), checked
+
+
+def _with_fields_of(request: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A request's fields, as settings where they have such a name. The caller's own win."""
+    names = {name: name for name in (*SETTINGS, "stop", "max_tokens", "tools")}
+    names["chat_template_kwargs"] = "variables"
+    # `system` is among the messages by now. The remote names the model, and the method streams.
+    skipped = ("messages", "system", "model", "stream", "stream_options")
+    fields = {n: v for n, v in request.items() if n not in skipped and v is not None}
+    fields = {n: v for n, v in fields.items() if (n, v) != ("n", 1)}
+    own = {name: value for name, value in settings.items() if value is not None}
+    check_type("extra", own.get("extra", {}), Mapping, "a dict of the server's own fields")
+    extra = {n: v for n, v in fields.items() if n not in names} | dict(own.get("extra", {}))
+    return {names[n]: v for n, v in fields.items() if n in names} | own | {"extra": extra}
+
+
+def _conversation(given: Any, tools: Any, variables: Any, extra: Mapping[str, Any]) -> Conversation:
+    if not (messages := as_messages(given)):
+        raise InputError("messages is empty, so there is nothing to answer.")
+    check_type("variables", variables, Mapping | None, "a dict of the template's variables")
+    fields = {
+        "tools": plain_data(tools, "tools"),
+        "chat_template_kwargs": plain_data(variables, "variables"),
+    }
+    fields = {name: value for name, value in fields.items() if value}
+    if twice := sorted(fields.keys() & extra.keys()):
+        raise InputError(
+            f"extra has {twice[0]}, which would replace the one that is given beside it."
+        )
+    plain = [message | {"role": message["role"].strip().lower()} for message in messages]
+    return Conversation(plain, fields | dict(extra))
+
+
+def _text_or_ids(given: Any) -> Asked:
     check_type("prompt", given, str | list | Prompt, "text, ids or a Prompt")
     if not (given.text or given.tokens if isinstance(given, Prompt) else given):
         raise InputError("prompt is empty. The model needs at least one token to go on from.")
@@ -131,40 +174,3 @@ def _asked(given: Any, tools: Any = None, variables: Any = None) -> Asked:
         return list(map(int, given))
     check_text("prompt", given if isinstance(given, str) else given.text)
     return given
-
-
-def _dialect(link: Link, header: Model | None, name: str | None, api: str, top: int) -> Dialect:
-    props = _if_there(link, "/props") if api in ("auto", "llama.cpp") else {}
-    entry = _served(link, name)
-    meta, name = entry.get("meta") or {}, entry["id"]
-    if header and meta.get("n_vocab", len(header.tokenizer)) != len(header.tokenizer):
-        raise InputError(
-            f"{name} has {meta['n_vocab']:,} tokens in its vocabulary, and the header has "
-            f"{len(header.tokenizer):,}. Give the header of the model that is served."
-        )
-    if api == "llama.cpp" or "default_generation_settings" in props:
-        n_ctx = props.get("default_generation_settings", {}).get("n_ctx") or None
-        return Llama(link, name, n_ctx, header, top, props)
-    is_vllm = api == "vllm" or (api == "auto" and entry.get("owned_by") == "vllm")
-    return Compatible(
-        link, name, entry.get("max_model_len") or meta.get("n_ctx"), header, top, is_vllm
-    )
-
-
-def _if_there(link: Link, path: str) -> Mapping[str, Any]:
-    """A server that lacks a route may say so in any way, even with a web page."""
-    try:
-        return dict(link.ask(path))
-    except ServerError as error:
-        if error.status in (401, 503) or not (error.status or error.__cause__):
-            raise
-        return {}
-
-
-def _served(link: Link, name: str | None) -> Mapping[str, Any]:
-    listed = _if_there(link, "/v1/models") if name else link.ask("/v1/models")
-    entries = {entry["id"]: entry for entry in listed.get("data", ())}
-    if name is None and len(entries) != 1:
-        served = some_of(list(entries)) or "no model that it lists"
-        raise InputError(f"{link.url} serves {served}. Choose one with name=.")
-    return entries.get(name, {"id": name}) if name else next(iter(entries.values()))

@@ -1,6 +1,7 @@
 """A server with OpenAI's API. vLLM adds a few fields and routes to it, and those are used too."""
 
 import math
+import re
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +19,7 @@ from llmlab.engine.remote.dialect import Asked, Conversation, Dialect, Heard, Js
 from llmlab.engine.remote.record import reported_step
 from llmlab.engine.remote.settings import Settings
 from llmlab.engine.step import Step
-from llmlab.errors import InputError, UnsupportedError
+from llmlab.errors import InputError, ServerError, UnsupportedError, warn
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
 
 STANDARD = {"temperature", "top_p", "seed", "stop", "max_tokens", "logit_bias"}
@@ -26,11 +27,17 @@ STANDARD |= {"presence_penalty", "frequency_penalty"}
 VLLM = {name: name for name in ("top_k", "min_p", "ignore_eos")}
 VLLM |= {"repeat_penalty": "repetition_penalty", "extra_stop_ids": "stop_token_ids"}
 BAN = -100  # the lowest bias that the API takes
+UNLIKELY = -9999  # in place of a log-probability, for a token that is not among the top 20
+COMMON_CAP = 5  # on alternatives
 
 
 @dataclass
 class Compatible(Dialect):
-    is_vllm: bool
+    base: str  # what comes before /chat/completions: "/v1", or nothing
+    is_vllm: bool = False
+    # What its refusals have taught.
+    limit_name: str = "max_tokens"
+    cap: int | None = None
 
     def prompt(self, asked: Asked) -> Prompt:
         if isinstance(asked, Prompt):
@@ -42,25 +49,61 @@ class Compatible(Dialect):
             )
         ids = asked
         if not isinstance(ids, list):
-            given = asked.body() if isinstance(asked, Conversation) else {"prompt": asked}
-            ids = self.link.ask("/tokenize", {"model": self.name, **given})["tokens"]
+            given = asked.prompt_body() if isinstance(asked, Conversation) else {"prompt": asked}
+            counted = self.link.ask("/tokenize", {"model": self.name, **given})
+            ids, self.n_ctx = counted["tokens"], self.n_ctx or counted.get("max_model_len")
         text = self.link.ask("/detokenize", {"model": self.name, "tokens": ids})["prompt"]
         return Prompt(text, tuple(self._token(id, b"") for id in ids))
 
     def ask(self, asked: Asked, settings: Settings, streaming: bool) -> tuple[Heard, Steps]:
-        body, most = self._fields(settings) | {"stream": streaming}, self.alternatives
+        body = self._fields(settings) | {"stream": streaming}
+        prompt, is_assumed = self._prompt_on_record(asked)
         if isinstance(asked, Conversation):
-            path, logprobs = "/v1/chat/completions", {"logprobs": True, "top_logprobs": most}
             body |= asked.body()
         else:
-            path, logprobs = "/v1/completions", {"logprobs": most}
             body["prompt"] = (asked.ids or asked.text) if isinstance(asked, Prompt) else asked
-            body.setdefault("max_tokens", None)  # or this route would stop after 16 tokens
-        body |= {**(logprobs if most else {}), **settings.extra}
-        prompt, is_assumed = self._prompt_on_record(asked)
+            # With no limit, this route stops after 16 tokens. vLLM does so even for null.
+            is_counted = prompt.tokens and not is_assumed
+            room = max(self.n_ctx - len(prompt.tokens), 1) if self.n_ctx and is_counted else None
+            body.setdefault("max_tokens", room)
         heard = self.hear(prompt, settings, self.header.stop_ids if self.header else frozenset())
         heard.sent = replace(heard.sent, is_prompt_assumed=is_assumed)
-        return heard, (self._streamed if streaming else self._whole)(path, body, heard)
+        return heard, self._reply(body, settings.extra, heard)
+
+    def _reply(self, body: Json, extra: Json, heard: Heard) -> Steps:
+        """Servers differ in two fields, and say so only by refusing. Then it is asked again."""
+        is_chat, send = "messages" in body, self._streamed if body["stream"] else self._whole
+        path = f"{self.base}/chat/completions" if is_chat else f"{self.base}/completions"
+        most = self.alternatives if self.cap is None else self.cap
+        limit_name = self.limit_name if is_chat else "max_tokens"
+        while True:
+            fields = {limit_name if name == "max_tokens" else name: v for name, v in body.items()}
+            if most:
+                fields |= (
+                    {"logprobs": True, "top_logprobs": most} if is_chat else {"logprobs": most}
+                )
+            try:
+                yield from send(path, fields | dict(extra), heard)
+                break
+            except ServerError as error:
+                said = str(error) if error.status in (400, 403, 422) else ""
+                if most and re.search(r"log_?probs", said, re.IGNORECASE):
+                    most = COMMON_CAP if most > COMMON_CAP else 0
+                elif is_chat and "max_tokens" in fields and "max_completion_tokens" in said:
+                    limit_name = "max_completion_tokens"
+                else:
+                    raise
+        self.limit_name = limit_name if is_chat else self.limit_name
+        if most < self.alternatives:
+            self._note_cap(most, heard)
+
+    def _note_cap(self, most: int, heard: Heard) -> None:
+        has = f"at most {most}" if most else "no probabilities"
+        note = f"The server refuses {self.alternatives} alternatives, so each token has {has}."
+        heard.notes.append(note)
+        if self.cap != most:
+            self.cap = most
+            warn(note)
 
     def _prompt_on_record(self, asked: Asked) -> tuple[Prompt, bool]:
         """And whether it is only assumed to be the server's."""
@@ -69,7 +112,7 @@ class Compatible(Dialect):
         if self.is_vllm:
             return self.with_origins(self.prompt(asked), asked), False
         if self.header and isinstance(asked, Conversation):
-            return asked.under(self.header, parse_special=True), True
+            return self.expected(self.header, asked, parse_special=True), True
         if self.header and not isinstance(asked, Conversation):
             return as_prompt(self.header, asked), isinstance(asked, str)
         tokens = tuple(self._token(id, b"") for id in asked) if isinstance(asked, list) else ()
@@ -91,7 +134,7 @@ class Compatible(Dialect):
         keep_the_rest(reply, choice, heard)
         yield from heard.add_whole(self._steps(choice, heard.sent.rules.ids), text_of(choice))
         note_counts(heard)
-        note_ending(choice, heard)
+        note_ending(choice, heard, self._has_own_words(reply))
 
     def _streamed(self, path: str, body: Json, heard: Heard) -> Steps:
         last: Json = {}
@@ -102,10 +145,14 @@ class Compatible(Dialect):
                 keep_the_rest(event, choice, heard)
                 steps = self._steps(choice, heard.sent.rules.ids)
                 yield from map(heard.add, with_text(steps, text_of(choice)))
-                last = choice if choice.get("finish_reason") else last
+                last = event if choice.get("finish_reason") else last
         note_counts(heard)
         if last:
-            note_ending(last, heard)
+            note_ending(last["choices"][0], heard, self._has_own_words(last))
+
+    def _has_own_words(self, reply: Json) -> bool:
+        """Ollama also stops on its Modelfile's strings. This mark shows it even behind a gateway."""
+        return reply.get("system_fingerprint") == "fp_ollama"
 
     def _steps(self, choice: Json, stop_ids: frozenset[int]) -> list[Step]:
         """With no probabilities and no ids, all of the text is one step."""
@@ -118,14 +165,16 @@ class Compatible(Dialect):
         steps = []
         for entry in entries:
             token, logprob = self._pair(entry)
-            top = sorted(map(self._pair, entry.get("top_logprobs") or ()), key=lambda p: -p[1])
+            others = map(self._pair, entry.get("top_logprobs") or ())
+            top = sorted((p for p in others if not math.isnan(p[1])), key=lambda p: -p[1])
             top = [(token if (t.piece, p) == (token.piece, logprob) else t, p) for t, p in top]
             steps.append(reported_step(token, "", logprob, top, stop_ids))
         return steps
 
     def _pair(self, entry: Json) -> tuple[Token, float]:
         piece = bytes(entry.get("bytes") or ()) or entry["token"].encode(errors="replace")
-        logprob = math.nan if entry["logprob"] is None else float(entry["logprob"])
+        is_known = entry["logprob"] is not None and entry["logprob"] > UNLIKELY
+        logprob = float(entry["logprob"]) if is_known else math.nan
         return self._token(entry.get("id", NO_ID), piece), logprob
 
     def _token(self, id: int, piece: bytes) -> Token:

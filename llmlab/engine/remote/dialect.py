@@ -1,4 +1,4 @@
-"""What the two kinds of server have in common."""
+"""What all kinds of server have in common."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,20 +21,23 @@ Json = Mapping[str, Any]
 Steps = Generator[Step, None, None]
 
 
+# The fields of a chat request that a template sees, beside its messages.
+OF_THE_PROMPT = {"tools", "chat_template_kwargs", "reasoning_effort"}
+OF_THE_PROMPT |= {"add_generation_prompt", "continue_final_message"}
+
+
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
-    tools: Sequence[Mapping[str, Any]] | None
-    variables: Mapping[str, Any]
+    fields: Json  # the rest of the request, such as its tools, as the server gets them
 
     def body(self) -> dict[str, Any]:
-        optional = {"tools": self.tools, "chat_template_kwargs": self.variables}
-        return {"messages": self.messages} | {name: v for name, v in optional.items() if v}
+        return {"messages": self.messages, **self.fields}
 
-    def under(self, model: Model, parse_special: bool = False) -> Prompt:
-        return model.prompt(
-            self.messages, tools=self.tools, parse_special=parse_special, **self.variables
-        )
+    def prompt_body(self) -> dict[str, Any]:
+        return {"messages": self.messages} | {
+            name: value for name, value in self.fields.items() if name in OF_THE_PROMPT
+        }
 
 
 Asked = str | list[int] | Prompt | Conversation
@@ -55,6 +58,8 @@ class Heard:
     tokens: int | None = None
     prompt_seconds: float = math.nan
     reported: dict[str, Any] = field(default_factory=dict)
+    calls: dict[int, int] = field(default_factory=dict)  # by a tool call's index, its place there
+    notes: list[str] = field(default_factory=list)
 
     def add(self, step: Step) -> Step:
         self.steps.append(step)
@@ -102,8 +107,14 @@ class Dialect(ABC):
         """The request is sent when the first step is wanted. The steps fill in the rest."""
 
     def hear(self, prompt: Prompt, settings: Settings, stop_ids: frozenset[int]) -> Heard:
-        rules = StopRules(stop_ids, settings.words, settings.given.get("max_tokens"), None)
+        rules = StopRules(stop_ids, settings.words, settings.limit, None)
         return Heard(Sent(prompt, None, rules, self.n_ctx))
+
+    def expected(self, model: Model, chat: Conversation, parse_special: bool = False) -> Prompt:
+        """The prompt that the header gives."""
+        fields = chat.prompt_body()
+        variables = fields.pop("chat_template_kwargs", {})
+        return model.prompt(**fields | variables, parse_special=parse_special)
 
     def with_origins(self, theirs: Prompt, asked: Asked, template: str | None = None) -> Prompt:
         """Our own prompt, which knows where each token came from, if it has the server's ids."""
@@ -113,11 +124,15 @@ class Dialect(ABC):
             return replace(theirs, model=model)
         for source in dict.fromkeys([None, template]):
             for parse_special in (True, False):
-                with suppress(LLMLabError), gathering_warnings():
-                    ours = asked.under(
-                        model.with_template(source) if source else model, parse_special
-                    )
+                with suppress(LLMLabError):
+                    with gathering_warnings() as warned:
+                        chosen = model.with_template(source) if source else model
+                        ours = self.expected(chosen, asked, parse_special)
                     if ours.ids == theirs.ids:
-                        return ours
-        warn("The server's prompt is not the one that the header gives. compare() shows where.")
+                        for note in warned:
+                            warn(note)
+                        return replace(
+                            ours, notes=tuple(warned)
+                        )  # the server has settled all doubt
+        warn("The server's prompt is not the one that the header gives. diff() shows where.")
         return replace(theirs, model=model)

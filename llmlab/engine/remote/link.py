@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import parse_qsl
 
 import httpx
 
@@ -23,7 +24,7 @@ class Link:
         check_number("timeout", timeout, low=0.001)
         if api_key is not None and not re.fullmatch(r"\s*[!-~]+\s*", str(api_key)):
             raise InputError("api_key must be one word of ASCII text.")
-        root = _root(url)
+        root, self.names_v1, query = _address(url)
         self.url, self._timeout = without_secrets(root), timeout
         headers = {} if api_key is None else {"authorization": f"Bearer {api_key}".strip()}
         patience = httpx.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
@@ -31,14 +32,24 @@ class Link:
             # llama-server may close a connection after a stream, just as the next request takes it.
             once = httpx.Limits(max_keepalive_connections=0)
             self._client = httpx.Client(
-                base_url=root, headers=headers, timeout=patience, limits=once
+                base_url=root, params=query, headers=headers, timeout=patience, limits=once
             )
         weakref.finalize(self, self._client.close)
 
-    def ask(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    def ask(self, path: str, body: Mapping[str, Any] | None = None, **query: str) -> Any:
         """GET, or POST if there is a body."""
-        with self._response(path, body) as response:
+        with self._response(path, body, **query) as response:
             return json.loads(response.read())
+
+    def if_there(self, path: str) -> dict[str, Any]:
+        """A server that lacks a route may say so in any way, even with a web page."""
+        try:
+            answer = self.ask(path)
+        except ServerError as error:
+            if error.status in (401, 503) or not (error.status or error.__cause__):
+                raise
+            return {}
+        return answer if isinstance(answer, dict) else {"data": answer}
 
     def events(self, path: str, body: Mapping[str, Any]) -> Generator[Any, None, None]:
         """Closing this closes the connection, which is how a server is told to stop."""
@@ -77,9 +88,14 @@ class Link:
             ) from error
 
     @contextmanager
-    def _response(self, path: str, body: Mapping[str, Any] | None) -> Iterator[httpx.Response]:
+    def _response(
+        self, path: str, body: Mapping[str, Any] | None, **query: str
+    ) -> Iterator[httpx.Response]:
         method = "GET" if body is None else "POST"
-        with self.reporting(), self._client.stream(method, path, json=body) as response:
+        with (
+            self.reporting(),
+            self._client.stream(method, path, json=body, params=query or None) as response,
+        ):
             if not response.is_success:
                 status, said = response.status_code, _complaint(response)
                 what = f"{self.url}{path} answered {status} {response.reason_phrase}"
@@ -87,10 +103,15 @@ class Link:
             yield response
 
 
-def _root(url: str) -> str:
-    """People paste the address of any route, and often leave out the scheme."""
-    url = url.strip() if "://" in url else f"http://{url.strip()}"
-    return re.sub(r"(/v1)?((/chat)?/completions?|/models|/health|/props)?/*$", "", url)
+def _address(url: str) -> tuple[str, bool, dict[str, str]]:
+    """The root of the routes, whether /v1 came after it, and the query that goes with each request.
+
+    People paste the address of any route, and often leave out the scheme.
+    """
+    url, _, query = (url.strip() if "://" in url else f"http://{url.strip()}").partition("?")
+    route = re.search(r"(?<!/)(/v1)?((/chat)?/completions?|/models|/health|/props)?/*$", url)
+    assert route is not None
+    return url[: route.start()], bool(route[1]), dict(parse_qsl(query))
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:

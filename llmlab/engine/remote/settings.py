@@ -12,6 +12,9 @@ from llmlab.sampling.settings import SETTINGS, Sampling
 from llmlab.stopping.strings import stop_strings
 from llmlab.templates.messages import plain_data
 
+RECORDED = {"n", "n_cmpl", "stream", "stop", "response_fields", "prompt", "messages"}
+LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # as llama-server ranks them
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -25,7 +28,7 @@ class Settings:
         base, extra = given.pop("sampling", Sampling()), given.pop("extra", {})
         check_type("sampling", base, Sampling, "an llmlab.Sampling")
         check_type("extra", extra, Mapping, "a dict of the server's own fields")
-        if taken := sorted(extra.keys() & {"n", "n_cmpl", "stream", "stop", "response_fields"}):
+        if taken := sorted(extra.keys() & RECORDED):
             raise InputError(
                 f"extra cannot have {taken[0]}, since the run's record depends on that."
             )
@@ -53,6 +56,12 @@ class Settings:
                 "server's own fields as extra={...}."
             )
         return dict(self.given)
+
+    @property
+    def limit(self) -> int | None:
+        fields = {**self.given, **self.extra}
+        limits = (fields[name] for name in LIMITS if isinstance(fields.get(name), int))
+        return next((limit for limit in limits if limit >= 0), None)
 
     @property
     def words(self) -> tuple[str, ...]:

@@ -79,7 +79,9 @@ class RemoteStream:
         heard, ours = self._heard, len(self._heard.sent.prompt.tokens)
         if ours and heard.prompt_tokens not in (None, ours):
             counts = f"{heard.prompt_tokens:,} tokens in the prompt, and run.prompt has {ours:,}"
-            warn(f"The server counted {counts}. It may add text, or use another template.")
+            note = f"The server counted {counts}. It may add text, or use another template."
+            heard.notes.append(note)
+            warn(note)
         last = len(heard.steps) - 1 if heard.steps else None
         return RemoteRun(
             text=heard.text,
@@ -94,4 +96,5 @@ class RemoteStream:
             tokens_generated=heard.tokens,
             prompt_tokens=heard.prompt_tokens,
             reported=heard.reported,
+            notes=tuple(heard.notes),
         )

@@ -72,16 +72,28 @@ class Checkpoint:
     def tokenizer(self) -> dict[str, Any]:
         return self.optional_json("tokenizer.json")
 
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.optional_json("generation_config.json")
+
+    @property
+    def template_files(self) -> dict[str, Path]:
+        """By name. Hidden ones, such as those that macOS leaves on a USB stick, are not templates."""
+        others = sorted(self.folder.glob("additional_chat_templates/[!.]*.jinja"))
+        named = {"default": self.folder / "chat_template.jinja"} | {p.stem: p for p in others}
+        return {name: path for name, path in named.items() if path.is_file()}
+
     @property
     def stop_ids(self) -> frozenset[int]:
         """Those on which transformers' `generate` stops. The tokenizer's own EOS plays no part."""
-        listed = (self.optional_json("generation_config.json") or self.config).get("eos_token_id")
+        listed = (self.generation_config or self.config).get("eos_token_id")
         return frozenset(id for id in one_or_many(listed) if isinstance(id, int))
 
     @property
     def files(self) -> tuple[Path, ...]:
         """What no output may replace. A GGUF in the folder is an earlier output."""
-        return tuple(path for path in self.folder.glob("*") if path.suffix != ".gguf")
+        paths = [*self.folder.glob("*"), *self.template_files.values()]
+        return tuple(path for path in paths if path.suffix != ".gguf")
 
     def stamp(self) -> object:
         """Changes whenever the weights do."""

@@ -18,6 +18,7 @@ from llmlab.sources.cache_folder import cache_folder, fingerprint
 from llmlab.sources.conversion import gpt2, llama, qwen
 from llmlab.sources.conversion.beyond import fit_to_write
 from llmlab.sources.conversion.checkpoint import Checkpoint, Weight
+from llmlab.sources.conversion.generation import sampling_metadata
 from llmlab.sources.conversion.recipe import Recipe
 from llmlab.sources.conversion.sizes import sizes
 from llmlab.sources.conversion.vocabulary import (
@@ -35,7 +36,7 @@ RECIPES = {  # by `model_type`
     "qwen3": qwen.QWEN3,
     "gpt2": gpt2.GPT2,
 }
-VERSION = 1  # raise it when the same checkpoint would convert to other tensors
+VERSION = 2  # raise it when a conversion that is in the cache must be made again
 
 
 def convert(
@@ -64,6 +65,8 @@ def convert(
         return {name: _tensor(name, w, outtype) for name, w in recipe.weights(checkpoint).items()}
 
     file = _as_file(checkpoint, metadata, tensors, habits_of(checkpoint))
+    if file.unread:
+        warn(f"Not in the new file: {'; '.join(file.unread)}.")
     return file.save(output, overwrite=overwrite, progress=progress)
 
 
@@ -102,8 +105,15 @@ def _as_file(
     habits: Habits,
 ) -> gguf.GGUFFile:
     stored = {key: replacement(key, None, v) for key, v in metadata.items() if v is not None}
+    sampling, unread = sampling_metadata(checkpoint.generation_config)
     return gguf.GGUFFile(
-        checkpoint.location, stored, tensors, (), checkpoint.files, habits, fit_to_write
+        checkpoint.location,
+        stored | sampling,
+        tensors,
+        made_from=checkpoint.files,
+        habits=habits,
+        before_writing=fit_to_write,
+        unread=unread,
     )
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from llmlab.checks import required
-from llmlab.errors import FileError, UnsupportedError
+from llmlab.errors import FileError, UnsupportedError, warn
 from llmlab.files import read_text
 from llmlab.habits import Habits
 from llmlab.sources.conversion.beyond import with_stop_ids
@@ -20,16 +20,23 @@ from llmlab.tokenizer.vocabulary import PREFIX, read_vocabulary
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _ADDS = ("add_bos_token", "add_eos_token")
+TEMPLATE_KEY = "tokenizer.chat_template"
+# GLM ends a reply with the next turn's header. llama.cpp's converter knows these by their spelling.
+_GLM_ENDS = {"eot_token_id": "<|user|>", "eom_token_id": "<|observation|>"}
+_GLM_TYPES = ("glm4_moe", "glm4v_moe", "glm_moe_dsa")
 
 
 def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    settings = checkpoint.optional_json("special_tokens_map.json")
-    settings |= checkpoint.optional_json("tokenizer_config.json")
+    settings = {
+        name: value
+        for file in ("special_tokens_map.json", "tokenizer_config.json")
+        for name, value in checkpoint.optional_json(file).items()
+        if value is not None
+    }
     with _trusting_layout(checkpoint):
         keys = token_keys(checkpoint, settings)
-        keys |= _roles(settings, checkpoint.config, keys["tokens"])
-        keys |= _added_around(checkpoint.tokenizer, keys) if checkpoint.tokenizer else {}
-    keys |= {key: settings[key] for key in _ADDS if isinstance(settings.get(key), bool)}
+        keys |= _roles(checkpoint, settings, keys["tokens"])
+        keys |= _added_around(checkpoint, settings, keys)
     if keys["model"] == "llama" and isinstance(settings.get("add_prefix_space"), bool):
         keys["add_space_prefix"] = settings["add_prefix_space"]
     metadata = {PREFIX + key: value for key, value in keys.items()}
@@ -59,9 +66,12 @@ def habits_of(checkpoint: Checkpoint) -> Habits:
         )
 
 
-def template_metadata(checkpoint: Checkpoint) -> dict[str, str]:
+def template_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     with _trusting_layout(checkpoint):
-        return dict(_templates(checkpoint, checkpoint.optional_json("tokenizer_config.json")))
+        named = _templates(checkpoint)
+    metadata = {TEMPLATE_KEY: named.pop("default")} if "default" in named else {}
+    metadata |= {f"{TEMPLATE_KEY}.{name}": source for name, source in named.items()}
+    return metadata | ({"tokenizer.chat_templates": list(named)} if named else {})
 
 
 @contextmanager
@@ -91,12 +101,16 @@ def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None
 
 
 def _roles(
-    settings: Mapping[str, Any], config: Mapping[str, Any], tokens: list[str]
+    checkpoint: Checkpoint, settings: Mapping[str, Any], tokens: list[str]
 ) -> dict[str, int]:
     """The tokenizer's own choice comes first, as in llama.cpp's converter, then config.json's."""
+    # The pad token may be named in two more places.
+    texts = {"pad_token": (checkpoint.tokenizer.get("padding") or {}).get("pad_token"), **settings}
+    ids = {"pad_token_id": checkpoint.generation_config.get("pad_token_id")}
+    ids |= {name: id for name, id in checkpoint.config.items() if id is not None}
     roles = {}
     for role, name in _ROLES.items():
-        text, id = settings.get(f"{role}_token"), config.get(f"{role}_token_id")
+        text, id = texts.get(f"{role}_token"), ids.get(f"{role}_token_id")
         text = text["content"] if isinstance(text, dict) else text
         if text in tokens:
             id = tokens.index(text)
@@ -104,30 +118,63 @@ def _roles(
             id = id[0]
         if id is not None and 0 <= id < len(tokens):
             roles[f"{name}_token_id"] = id
+    if checkpoint.model_type.startswith(_GLM_TYPES):
+        roles |= {key: tokens.index(text) for key, text in _GLM_ENDS.items() if text in tokens}
     return roles
 
 
-def _added_around(tokenizer: Mapping[str, Any], keys: Mapping[str, Any]) -> dict[str, bool]:
-    """Whether the post-processor puts BOS before a text, and EOS after it."""
+def _added_around(
+    checkpoint: Checkpoint, settings: Mapping[str, Any], keys: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Whether BOS goes before a text, and EOS after it.
+
+    As in transformers, tokenizer.json's post-processor decides, and the settings only if there is
+    no such file.
+    """
+    flags = {key: settings[key] for key in _ADDS if isinstance(settings.get(key), bool)}
+    if not checkpoint.tokenizer:
+        return flags
+    found: dict[str, Any] = {}
+    for role, added in zip(("bos", "eos"), _post_processed(checkpoint.tokenizer), strict=True):
+        flag, id_key = f"add_{role}_token", f"{role}_token_id"
+        if added and id_key not in keys:
+            found[id_key] = keys["tokens"].index(added[0])
+        id = found.get(id_key, keys.get(id_key))
+        found[flag] = id is not None and keys["tokens"][id] in added
+        if added and (not found[flag] or len(added) > 1):
+            warn(
+                f"transformers adds {' '.join(added)} to every text, but a GGUF can add only its "
+                f"{role.upper()}. Text that does not go through the template gets other ids here."
+            )
+        elif flags.get(flag, found[flag]) != found[flag]:
+            warn(
+                f"{flag} in tokenizer_config.json is ignored, as in transformers: tokenizer.json "
+                f"{'adds' if found[flag] else 'does not add'} {role.upper()}. llama.cpp's converter "
+                "would go by tokenizer_config.json, so make the two agree."
+            )
+    return found
+
+
+def _post_processed(tokenizer: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The tokens that the post-processor puts before a text, and those that it puts after."""
     processor = tokenizer.get("post_processor") or {}
-    steps = processor.get("processors", [processor])
-    layout: list[Any] = next((step["single"] for step in steps if "single" in step), [{}])
+    for step in processor.get("processors", [processor]):
+        if "cls" in step:  # BERT's and RoBERTa's, which give a token and its id
+            return [step["cls"][0]], [step["sep"][0]]
+        if "single" in step:
+            layout = [item.get("SpecialToken", {}).get("id") for item in step["single"]]
+            text = layout.index(None)
+            return layout[:text], layout[text + 1 :]
+    return [], []
 
-    def is_role(item: Mapping[str, Any], role: str) -> bool:
-        id = keys.get(f"{role}_token_id")
-        return id is not None and bool(item.get("SpecialToken", {}).get("id") == keys["tokens"][id])
 
-    return {"add_bos_token": is_role(layout[0], "bos"), "add_eos_token": is_role(layout[-1], "eos")}
-
-
-def _templates(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    given = settings.get("chat_template") or checkpoint.optional_json("chat_template.json").get(
-        "chat_template", []
-    )
-    named = (
-        {"default": given} if isinstance(given, str) else {t["name"]: t["template"] for t in given}
-    )
-    if (path := checkpoint.folder / "chat_template.jinja").is_file():
-        named["default"] = read_text(path)
-    for name, source in named.items():
-        yield "tokenizer.chat_template" + ("" if name == "default" else f".{name}"), source
+def _templates(checkpoint: Checkpoint) -> dict[str, Any]:
+    """As in transformers, chat_template.jinja sets aside every template that is inside JSON."""
+    named = {name: read_text(path) for name, path in checkpoint.template_files.items()}
+    if "default" in named:
+        return named
+    given = checkpoint.optional_json("tokenizer_config.json").get("chat_template")
+    given = given or checkpoint.optional_json("chat_template.json").get("chat_template") or []
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    return ({"default": given} if isinstance(given, str) else dict(given)) | named

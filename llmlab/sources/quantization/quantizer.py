@@ -11,7 +11,7 @@ import numpy as np
 
 from llmlab.arrays import Bytes
 from llmlab.checks import check_names
-from llmlab.errors import FileError, InputError, UnsupportedError
+from llmlab.errors import FileError, InputError, UnsupportedError, warn
 from llmlab.files import PathLike, as_path, check_output
 from llmlab.gguf import Tensor
 from llmlab.quant import dequantize, quantize
@@ -61,6 +61,8 @@ def quantize_model(
         )
     if any(key.startswith("tokenizer.ggml.") for key in overrides or {}):
         read_vocabulary(file.metadata)  # objects now, and not at the copy's first use
+    if file.unread:
+        warn(f"Not in the new file: {'; '.join(file.unread)}.")
     return file.save(output, overwrite=overwrite, progress=progress)
 
 

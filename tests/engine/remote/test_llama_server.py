@@ -32,11 +32,14 @@ def test_a_chat_is_the_run_that_we_get_ourselves(url, smol, local, api, has_head
     for run in (stream.result(), remote.chat(ASK, temperature=0)):
         assert isinstance(run, llmlab.Run)
         assert (run.text, run.length) == (local.text, local.length)
-        assert run.ids in (local.ids, local.ids[:-1])  # OpenAI's stream leaves out the end token
-        is_seen = api == "auto" or (has_header and run.ids == local.ids)
+        ids = [id for id in run.ids if id != -1]
+        assert ids == (
+            local.ids[:-1] if run is stream.result() else local.ids
+        )  # no end token is streamed
+        is_seen = (api == "auto" or has_header) and ids == local.ids
         assert run.stop.kind == ("eos" if is_seen else "unknown")
-        logprobs = [step.logprob for step in local.steps[: len(run.steps)]]
-        assert [step.logprob for step in run.steps] == pytest.approx(logprobs, abs=0.05)
+        logprobs = [step.logprob for step in local.steps[: len(ids)]]
+        assert [step.logprob for step in run.steps[: len(ids)]] == pytest.approx(logprobs, abs=0.05)
         assert run.prompt.ids == (local.prompt.ids if api == "auto" or has_header else [])
         assert llmlab.Run.load(run.save(tmp_path / "run.json")) == run
         assert llmlab.diagnose(run).codes == []

@@ -17,8 +17,9 @@ from tests.server.talk import HELLO, served
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         size = int(self.headers.get("content-length", 0))
-        self.server.asked[self.path] = json.loads(self.rfile.read(size) or "null")
+        self.server.asked[self.path] = asked = json.loads(self.rfile.read(size) or "null")
         reply = self.server.routes.get(self.path, (404, {"detail": "Not Found"}))
+        reply = reply(asked) if callable(reply) else reply
         status, body = reply if isinstance(reply, tuple) else (200, reply)
         self.send_response(status)
         if isinstance(body, list) and body[-1] == "cut":
@@ -76,7 +77,9 @@ def test_a_server_that_reports_only_text(fake, tmp_path):
             False,
             False,
         )
-    assert (llmlab.diagnose(run).codes, len(llmlab.diagnose(run).notes)) == ([], 3)
+    report = llmlab.diagnose(run)
+    assert (report.codes, "not all could be checked" in report.summary) == ([], True)
+    assert all(word in report.notes[-1] for word in ("model's file", "samplers", "control tokens"))
     with pytest.raises(llmlab.LLMLabError, match="own logits"):
         run.trace()
     for refused in (
@@ -99,7 +102,7 @@ def test_a_header_gives_ids_and_notices_another_prompt(fake, model):
         run = llmlab.connect(fake.url, model).stream(HELLO, extra={"user": "me"}).result()
     assert (run.ids, run.stop.kind) == (model.tokenizer.encode("hello"), "eos")
     assert run.steps[0].stop_probability == pytest.approx(math.exp(-1))
-    assert "does not show its prompt" in str(llmlab.diagnose(run))
+    assert "the server's own prompt, which it does not show" in str(llmlab.diagnose(run))
     assert fake.asked[CHAT]["user"] == "me"
 
 
@@ -125,7 +128,7 @@ def test_vllm(fake, model):
         "prompt": ours.ids,
         "repetition_penalty": 1.1,
         "logit_bias": {"7": -100},
-        "max_tokens": None,
+        "max_tokens": 99 - len(ours.ids),  # the room that is left, or vLLM would stop at 16
     }
     assert sent.items() <= fake.asked["/v1/completions"].items()
 
@@ -167,6 +170,53 @@ def test_reasoning_and_tool_calls_are_kept(fake):
     fake.routes[CHAT] = [*(chunk(delta=delta) for delta in deltas), chunk(None, "tool_calls")]
     reported = llmlab.connect(fake.url).stream(HELLO).result().reported
     assert (reported["reasoning_content"], reported["tool_calls"]) == ("hm", [{"id": "1"}])
+
+
+def test_streamed_calls_are_merged_by_index(fake):
+    def piece(index, arguments, name=None, id=None):
+        function = {"name": name, "arguments": arguments}
+        return chunk(delta={"tool_calls": [{"index": index, "id": id, "function": function}]})
+
+    pieces = [piece(0, "", "f", "a"), piece(1, "{", "g", "b"), piece(0, "{}"), piece(1, "}")]
+    fake.routes[CHAT] = [*pieces, piece(1, "{}", "h", "c"), chunk(None, "tool_calls")]
+    assert llmlab.connect(fake.url).stream(HELLO).result().reported["tool_calls"] == [
+        {"id": id, "function": {"name": name, "arguments": "{}"}}
+        for id, name in zip("abc", "fgh", strict=True)
+    ]
+
+
+def whole(text="a", **more):
+    return {"choices": [{"message": {"content": text}, "finish_reason": "stop", **more}]}
+
+
+@pytest.mark.parametrize("base", ["/api/v3", "/v1beta/openai", "/proxy/v1"])
+@pytest.mark.parametrize("ending", ["", "/", "/chat/completions"])
+def test_a_base_url_that_is_not_v1(fake, base, ending):
+    fake.routes = {f"{base}/models": {"data": [{"id": "big"}]}, f"{base}/chat/completions": whole()}
+    assert llmlab.connect(fake.url + base + ending).chat(HELLO).text == "a"
+
+
+def test_a_cap_on_alternatives_is_met_and_named(fake):
+    refusal = (400, {"error": {"message": "top_logprobs must be between 0 and 5"}})
+    fake.routes[CHAT] = lambda asked: refusal if asked["top_logprobs"] > 5 else whole()
+    with pytest.warns(llmlab.LLMLabWarning, match="at most 5"):
+        run = llmlab.connect(fake.url).chat(HELLO)
+    assert (run.text, fake.asked[CHAT]["top_logprobs"], len(run.notes)) == ("a", 5, 1)
+
+
+def test_a_reasoning_model_gets_max_completion_tokens(fake):
+    refusal = (400, {"error": {"message": "Use 'max_completion_tokens' instead."}})
+    fake.routes[CHAT] = lambda asked: refusal if "max_tokens" in asked else whole()
+    assert llmlab.connect(fake.url).chat(HELLO, max_tokens=7).text == "a"
+    assert fake.asked[CHAT]["max_completion_tokens"] == 7
+
+
+def test_minus_9999_is_not_a_probability(fake):
+    top = [{"token": "b", "logprob": -0.1}, {"token": "a", "logprob": -9999.0}]
+    entry = {"token": "a", "logprob": -9999.0, "top_logprobs": top}
+    fake.routes[CHAT] = whole(logprobs={"content": [entry]})
+    [step] = llmlab.connect(fake.url).chat(HELLO).steps
+    assert (math.isnan(step.logprob), len(step.alternatives)) == (True, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,49 @@
+"""`llmlab diff`"""
+
+import argparse
+from dataclasses import replace
+
+from llmlab.cli import options
+from llmlab.cli.terminal import show, show_json, tell
+from llmlab.engine.differences import differences
+from llmlab.engine.loading import load
+from llmlab.engine.model import Model
+from llmlab.errors import LLMLabError
+from llmlab.files import as_path
+from llmlab.templates.named import FORMATS, find_template
+from llmlab.templates.template import Template
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("left", metavar="A", help=f"a template's file or name, {options.SOURCES}")
+    parser.add_argument("right", metavar="B", help="another")
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="leave out a conversation, or the metadata keys that start so; may be repeated",
+    )
+    options.add_json(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    """As with Unix's diff: 0 if they agree, 1 if they differ, and 2 if that could not be told."""
+    try:
+        found = differences(_side(args.left), _side(args.right), args.ignore)
+    except LLMLabError as error:
+        tell(f"error: {error}")
+        return 2
+    found = replace(found, names=(args.left, args.right))
+    if args.json:
+        rows = [{"where": d.where, "left": d.left, "right": d.right} for d in found.differences]
+        show_json({"differences": rows, "compared": found.compared, "unchecked": found.unchecked})
+    else:
+        show(str(found))
+    return int(bool(found.differences))
+
+
+def _side(name: str) -> Model | Template:
+    if options.is_template_file(name):
+        return find_template(as_path(name))
+    return find_template(name) if name in FORMATS and not as_path(name).exists() else load(name)

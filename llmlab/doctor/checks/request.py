@@ -1,0 +1,134 @@
+"""Does each engine make of the user's request what the user meant?"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from llmlab.doctor.exam import Exam
+from llmlab.doctor.finding import WARNING, Evidence, Finding
+from llmlab.engine.bodies import ignored_settings
+from llmlab.engine.chat_prompt import make_prompt
+from llmlab.engine.diff import diff_prompts
+from llmlab.engine.llama_cpp_chat import template_for, variables_for
+from llmlab.engine.prompt import Chat, Prompt
+from llmlab.errors import LLMLabError
+from llmlab.templates.environment import DIALECTS, REASONING, TRANSFORMERS
+from llmlab.templates.messages import text_of
+from llmlab.tokenizer.tokenizer import Tokenizer
+
+# Why llama.cpp's prompt has something else at an input whose path holds this.
+_BY_PATH = {
+    "tools": "llama.cpp rebuilds each tool from its name, description and parameters alone",
+    ".tool_calls": "llama.cpp parses a call's arguments, where transformers takes them as they are",
+    ".thinking": "llama.cpp reads reasoning only from reasoning_content",
+    ".reasoning": "the two give reasoning to the template under different names",
+    ".content[": "llama.cpp joins a message's parts with newlines",
+}
+
+
+def setting_ignored(exam: Exam) -> Iterator[Finding]:
+    if not (exam.prompt and (chat := exam.prompt.chat)):
+        return
+    # content-dropped reports tools that are left out.
+    given = {n: v for n, v in chat.variables.items() if n not in (*exam.trial.supplied, "tools")}
+    for each in ignored_settings(replace(chat, variables=given)):
+        message = f"{each.why} The prompt is the same without it."
+        yield Finding("setting-ignored", WARNING, message, Evidence("It was sent"), each.fix)
+
+
+def engines_differ(exam: Exam) -> Iterator[Finding]:
+    if exam.given.request is None:
+        return
+    ours, theirs = map(exam.sent, DIALECTS)
+    if not (isinstance(ours, Prompt) and isinstance(theirs, Prompt)):
+        return  # template-error names the engine that fails
+    difference = diff_prompts(ours, theirs)
+    if ours.ids == theirs.ids or not (first := difference.first):
+        return
+    at = difference.shared
+    has = [f"has {token.text!r} (id {token.id})" if token else "has ended" for token in first]
+    yield Finding(
+        "engines-differ",
+        WARNING,
+        f"llama.cpp and transformers part at token {at + 1:,} of this request: "
+        f"{_why(exam, ours, theirs, at)}.",
+        Evidence("llama.cpp has", ours.tokens[max(at - 6, 0) : at + 7], frozenset({min(at, 6)})),
+        "A model knows best the prompt that it was trained on, which is usually transformers'. "
+        "Send what differs explicitly, in the form that both engines pass on.",
+        llama_cpp=has[0],
+        transformers=has[1],
+    )
+
+
+def _why(exam: Exam, ours: Prompt, theirs: Prompt, at: int) -> str:
+    """Give transformers one of llama.cpp's variables at a time, and see which mends the place."""
+    chat = ours.chat
+    assert chat is not None
+    if at <= 1 and exam.vocabulary.add_bos and theirs.ids[:1] != ours.ids[:1]:
+        return "the tokenizer adds BOS in llama.cpp, and the template writes none"
+    added = variables_for(chat.variables, template_for(chat.template), chat.now)
+    for name in (name for name in added if name not in chat.variables):
+        if _agree_up_to(exam, ours, chat, {name: added[name]}) > at:
+            return f"llama.cpp sets {name} to {added[name]!r}, and transformers leaves it undefined"
+    if "tools" in added and _agree_up_to(exam, ours, chat, {"tools": added["tools"]}) > at:
+        return _BY_PATH["tools"]
+    paths = " ".join(
+        token.path or "" for each in (ours, theirs) for token in each.tokens[at : at + 8]
+    )
+    if cause := next((why for part, why in _BY_PATH.items() if part in paths), None):
+        return cause
+    if chat.messages[-1]["role"] == "assistant":
+        return (
+            "llama.cpp goes on with a last message from the assistant, and transformers closes it"
+        )
+    return "the template runs differently in llama.cpp's own Jinja, or on the messages as it adapts them"
+
+
+def _agree_up_to(exam: Exam, ours: Prompt, chat: Chat, more: dict[str, Any]) -> int:
+    with suppress(LLMLabError):
+        changed = replace(chat, engine=TRANSFORMERS, variables={**chat.variables, **more})
+        return diff_prompts(ours, make_prompt(exam.model, changed)).shared
+    return 0
+
+
+def empty_last_reply(exam: Exam) -> Iterator[Finding]:
+    """Clients often append one, as a place for the reply to go."""
+    *earlier, last = exam.given.messages or [{"role": ""}]
+    has_nothing = not (text_of(last) or any(map(last.get, ("tool_calls", *REASONING))))
+    if not (exam.prompt and earlier and last["role"] == "assistant" and has_nothing):
+        return
+    without = exam.sent(exam.given.engine, earlier)
+    is_meant = exam.prompt.variables.get("continue_final_message")
+    if isinstance(without, Prompt) and without.text != exam.prompt.text and not is_meant:
+        yield Finding(
+            "generation-prompt",
+            WARNING,
+            f"messages[{len(earlier)}] is an empty reply. The prompt now ends with "
+            f"{exam.prompt.text[-40:]!r}, and not with {without.text[-40:]!r}.",
+            Evidence("The prompt ends", exam.prompt.tokens[-8:]),
+            f"Drop messages[{len(earlier)}].",
+            "takes it as a prefill, whose thought is over",
+            "writes an empty turn, and opens another",
+        )
+
+
+def prompt_ends_mid_token(prompt: Prompt, tokenizer: Tokenizer) -> Iterator[Finding]:
+    """A space belongs to the word after it, so the model seldom saw one alone before a word."""
+    last = prompt.chat.messages[-1] if prompt.chat and prompt.chat.messages else None
+    is_users = last is None or (last["role"] == "assistant" and text_of(last).endswith(" "))
+    if not (is_users and prompt.text.endswith(" ") and prompt.text.rpartition("\n")[2].strip()):
+        return
+    ending, longer = (tokenizer.encode(prompt.text[-64:] + more, False) for more in ("", "the"))
+    if longer[: len(ending)] != ending:
+        spaces = prompt.text[len(prompt.text.rstrip(" ")) :]
+        yield Finding(
+            "prompt-ends-mid-token",
+            WARNING,
+            "The prompt ends with a space, which is the start of the next word's token. The model "
+            "can now go on only with something that takes no space before it, such as a number.",
+            Evidence(
+                "The prompt ends", prompt.tokens[-6:], frozenset({len(prompt.tokens[-6:]) - 1})
+            ),
+            f"Cut {spaces!r} off its end.",
+        )

@@ -1,0 +1,186 @@
+"""Two templates or two models, held against each other."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import product
+from typing import Any
+
+from llmlab.checks import some_of
+from llmlab.engine.diff import diff_prompts
+from llmlab.engine.model import TEMPLATE_KEY, Model
+from llmlab.engine.prompt import Prompt
+from llmlab.engine.stand_in import stand_in
+from llmlab.errors import InputError, LLMLabError, gathering_warnings
+from llmlab.phrases import count, printable
+from llmlab.templates.environment import DIALECTS
+from llmlab.templates.examples import REQUESTS
+from llmlab.templates.template import Template
+
+SOME_DAY = datetime(2000, 1, 1)
+BEFORE, AFTER = 24, 48  # characters that are shown around a difference
+# Keys that say who made a file and how it is stored. No prompt or reply depends on them.
+_LABEL = re.compile(r"general\.(?!architecture|sampling\.)|quantize\.|split\.|llmlab\.")
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One thing that differs: a metadata key, or the prompts of some conversations."""
+
+    where: str
+    left: str
+    right: str
+    prompts: tuple[Prompt, Prompt] | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Differences:
+    """What `llmlab.diff` gives for two templates or two models."""
+
+    names: tuple[str, str]
+    differences: tuple[Difference, ...]
+    compared: str = field(repr=False)
+    unchecked: tuple[str, ...] = field(repr=False)
+
+    @property
+    def first(self) -> Difference | None:
+        """None if the two agree in all that was compared."""
+        return next(iter(self.differences), None)
+
+    @property
+    def summary(self) -> str:
+        found = count(len(self.differences), "difference") if self.first else "No difference"
+        return f"{found} in {self.compared}."
+
+    def __str__(self) -> str:
+        parts = ["- {}\n+ {}".format(*self.names), self.summary]
+        parts += [f"{each.where}\n- {each.left}\n+ {each.right}" for each in self.differences]
+        return printable("\n\n".join([*parts, f"Not compared: {'; '.join(self.unchecked)}."]))
+
+
+def differences(
+    left: Model | Template, right: Model | Template, ignore: Sequence[str] = ()
+) -> Differences:
+    """`ignore` has the starts of metadata keys, and the names of conversations, to leave out."""
+    a, b = _as_models(left, right)
+    names = [name for name in REQUESTS if name not in ignore]
+    compared = f"{count(len(names), 'conversation')}, as llama.cpp and transformers render them"
+    found: list[Difference] = []
+    unchecked = ["any other conversation"]
+    with gathering_warnings():
+        if isinstance(left, Model) and isinstance(right, Model):
+            found += _in_metadata(a.file.metadata, b.file.metadata, tuple(ignore), unchecked)
+            compared = f"the metadata, the vocabularies and {compared}"
+            unchecked += ["the weights", *a.file.unread, *b.file.unread]
+        found += _in_prompts(a, b, names, unchecked)
+    unchecked += [f"{some_of(ignore, 40)}, as you asked"] * bool(ignore)
+    return Differences((_name(left), _name(right)), tuple(found), compared, tuple(unchecked))
+
+
+def _as_models(left: Model | Template, right: Model | Template) -> list[Model]:
+    """A template borrows the other side's vocabulary, or else both get a stand-in's."""
+    lender = next((side for side in (left, right) if isinstance(side, Model)), None)
+    sources = "".join(side.source for side in (left, right) if isinstance(side, Template))
+    lender = lender or stand_in(sources)
+    return [s if isinstance(s, Model) else lender.with_template(s) for s in (left, right)]
+
+
+def _name(side: Model | Template) -> str:
+    return side.file.location if isinstance(side, Model) else repr(side)
+
+
+def _in_metadata(
+    left: Mapping[str, Any], right: Mapping[str, Any], ignore: tuple[str, ...], unchecked: list[str]
+) -> Iterator[Difference]:
+    keys = [key for key in {**left, **right} if left.get(key) != right.get(key)]
+    keys = [key for key in keys if not key.startswith(ignore)]
+    if labels := list(filter(_LABEL.match, keys)):
+        unchecked.append(f"labels, of which these differ: {some_of(labels, 8)}")
+    for key in (key for key in keys if key not in labels):
+        a, b = left.get(key), right.get(key)
+        if key in (TEMPLATE_KEY, f"{TEMPLATE_KEY}.tool_use") and a and b:
+            unchecked.append(f"the text of {key}, which differs: it is judged by its prompts")
+        elif isinstance(a, list) and isinstance(b, list):
+            yield _in_lists(key, a, b)
+        else:
+            yield Difference(key, _value(a), _value(b))
+
+
+def _value(value: object) -> str:
+    return "(not set)" if value is None else f"{value!r:.200}"
+
+
+def _in_lists(key: str, left: list[Any], right: list[Any]) -> Difference:
+    places = [at for at, (a, b) in enumerate(zip(left, right, strict=False)) if a != b]
+    places += range(*sorted((len(left), len(right))))
+
+    def shown(items: list[Any]) -> str:
+        some = [f"[{at}] {items[at]!r:.40}" for at in places[:5] if at < len(items)]
+        return ", ".join([count(len(items), "item"), *some])
+
+    return Difference(f"{key}, at {count(len(places), 'place')}", shown(left), shown(right))
+
+
+def _in_prompts(
+    left: Model, right: Model, names: list[str], unchecked: list[str]
+) -> Iterator[Difference]:
+    """One line of a template shows in many conversations, so those are told together."""
+    alike: dict[object, tuple[Difference, list[tuple[str, str]]]] = {}
+    refused = []
+    for name, engine in product(names, DIALECTS):
+        a, b = (_prompt(model, name, engine) for model in (left, right))
+        if isinstance(a, Prompt) and isinstance(b, Prompt):
+            cause, difference = _between(a, b)
+        elif isinstance(a, Prompt) or isinstance(b, Prompt):
+            cause = difference = Difference("", _outcome(a), _outcome(b))
+        else:
+            refused.append((name, engine))
+            continue
+        if difference:
+            alike.setdefault(cause, (difference, []))[1].append((name, engine))
+    if len(refused) == 2 * len(names) > 0:  # or two broken files would pass for equal
+        raise InputError(f"Neither side renders any conversation. {a}")
+    unchecked += [f"what both refuse: {_cases(refused)}"] * bool(refused)
+    for each, cases in alike.values():
+        yield Difference(f"The prompt of {_cases(cases)}", each.left, each.right, each.prompts)
+
+
+def _prompt(model: Model, name: str, engine: str) -> Prompt | LLMLabError:
+    try:
+        return model.request(REQUESTS[name], engine, parse_special=True, now=SOME_DAY)
+    except LLMLabError as error:
+        return error
+
+
+def _outcome(prompt: Prompt | LLMLabError) -> str:
+    return "(renders)" if isinstance(prompt, Prompt) else f"(refuses) {prompt}"
+
+
+def _between(left: Prompt, right: Prompt) -> tuple[Any, Difference | None]:
+    """The first difference, and a key that is equal for those of one cause."""
+    lined_up = diff_prompts(left, right)
+    at, first = lined_up.shared, lined_up.first
+    if not first:
+        return None, None
+
+    def shown(prompt: Prompt) -> str:
+        before, after = (
+            b"".join(token.piece for token in part).decode(errors="replace")
+            for part in (prompt.tokens[:at], prompt.tokens[at:])
+        )
+        token = next(iter(prompt.tokens[at:]), None)
+        where = f" (line {token.line})" if token and token.line else ""
+        if token and left.text == right.text:  # so only the tokens tell them apart
+            where = f" (token {token.text!r}, id {token.id})"
+        return f"{before[-BEFORE:] + after[:AFTER]!r}{where}"
+
+    cause = tuple(token and (token.piece, token.line) for token in first)
+    return cause, Difference("", shown(left), shown(right), (left, right))
+
+
+def _cases(cases: list[tuple[str, str]]) -> str:
+    engines: dict[str, list[str]] = {}
+    for name, engine in cases:
+        engines.setdefault(name, []).append(engine)
+    return ", ".join(f'"{n}"' + (f" in {e[0]}" if len(e) == 1 else "") for n, e in engines.items())
