@@ -27,7 +27,7 @@ from llmlab.doctor.markers import fitting_formats, markers_in
 from llmlab.doctor.remedies import role_key
 from llmlab.doctor.report import Report
 from llmlab.doctor.unchecked import gaps, limits
-from llmlab.doctor.wording import asked_from
+from llmlab.doctor.wording import asked_from, setting
 from llmlab.engine.bodies import read_body
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
@@ -281,5 +281,5 @@ def _facts(exam: Exam) -> Iterator[str]:
     if is_plain and (fits := fitting_formats(exam.tokenizer)):
         yield (
             f"The template opens a reply with plain text, but the vocabulary has the markers of "
-            f"{some_of(fits, 4)}. If the model was trained on those, use --chat-template {fits[0]}"
+            f"{some_of(fits, 4)}. If the model was trained on those, use {setting('template', fits[0])}"
         )

@@ -29,6 +29,7 @@ KNOWN = {
     - {"tfs_z", "cfg_scale", "cfg_negative_prompt"},
     "transformers": {*f"{_OF_THE_PROMPT} {_OF_OPENAI} documents generation_config".split()},
 }
+_SUPPLIED = {"bos_token", "eos_token", "strftime_now", "raise_exception"}  # to every template
 _ABOUT_THINKING = re.compile("think|reason")
 
 
@@ -95,24 +96,22 @@ def ignored_settings(chat: Chat) -> Iterator[Ignored]:
 
 
 def _that_would_work(name: str, template: Template, is_request: bool) -> str:
-    own = sorted(
-        template.variables
-        - {*RESERVED, "bos_token", "eos_token", "strftime_now", "raise_exception"}
-    )
+    if name == "tools":
+        return "Use a template that has a place for tools."
+    if near := difflib.get_close_matches(name, template.variables & RESERVED, 1, 0.75):
+        return f"It reads {near[0]}."
+    own = sorted(template.variables - RESERVED - _SUPPLIED)
     alike = difflib.get_close_matches(name, own, 1, 0.75)
     if not alike and _ABOUT_THINKING.search(name):
-        inputs = [
-            each for each in own if each in template.switches or each.endswith(("effort", "budget"))
-        ]
-        alike = [
-            each
-            for each in inputs
-            if _ABOUT_THINKING.search(each)
-            and each not in PRESERVING
-            and not each.startswith("keep")
-        ]
+        alike = [each for each in own if _controls_thinking(each, template)]
         if not alike:
             return "This template has no variable that turns thinking on or off."
     if not alike:
-        return f"The template reads: {', '.join(own) or 'no variable'}."
+        return f"It reads {', '.join(own)}." if own else "The template has no variables of its own."
     return f"Send {alike[0]} in chat_template_kwargs." if is_request else f"It reads {alike[0]}."
+
+
+def _controls_thinking(name: str, template: Template) -> bool:
+    is_setting = name in template.switches or name.endswith(("effort", "budget"))
+    is_about_history = name in PRESERVING or name.startswith("keep")
+    return is_setting and bool(_ABOUT_THINKING.search(name)) and not is_about_history

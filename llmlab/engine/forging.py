@@ -70,7 +70,9 @@ def _frames(template: Template, variables_json: str) -> _Frames:
 
     plain = text_of(*PROBE)
     with_call, with_result = text_of(asks, calls, opens_reply=False), text_of(asks, calls, result)
-    after_call = with_result[common_prefix(with_call, with_result) :].rpartition(ANSWERS)[2]
+    shared = with_result[: common_prefix(with_call, with_result)]
+    shared = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)  # two markers may start alike
+    after_call = with_result[len(shared) :].rpartition(ANSWERS)[2]
     old_style = text_of(asks, answers, result | {"role": "function"}).partition(ASKS)[2]
     instructed = (text_of({"role": r, "content": "zq7"}, asks) for r in ("system", "developer"))
     return _Frames(

@@ -18,6 +18,7 @@ INNER_NAMESPACES = ("sampling", "ggml", "rope", "attention")  # never at the sta
 OTHER_NAMES = {
     "rope_theta": "rope.freq_base",
     "stop_token_id": "eos_token_id",
+    "pad_token_id": "padding_token_id",
     "n_ctx": "context_length",
     "max_position_embeddings": "context_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",

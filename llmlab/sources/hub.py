@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import logging
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -238,7 +239,10 @@ def _gated(repo: str) -> str:
 
 @contextmanager
 def _explaining(repo: str) -> Iterator[None]:
-    """Turn the hub's errors into ours."""
+    """Turn the hub's errors into ours. The library would also log each of its retries."""
+    retries = logging.getLogger("huggingface_hub.utils._http")
+    level = retries.level
+    retries.setLevel(logging.ERROR)
     try:
         yield
     except errors.HFValidationError:
@@ -261,6 +265,8 @@ def _explaining(repo: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
             raise FileError(f"Could not save the download of {repo}: {error}.") from error
         raise Unreachable(f"Could not download {repo}. {_why_not(error)}") from None
+    finally:
+        retries.setLevel(level)
 
 
 def _why_not(error: BaseException) -> str:

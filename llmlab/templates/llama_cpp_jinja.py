@@ -75,8 +75,8 @@ class Dialect:
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, jinja2.Undefined):
             return obj
-        if isinstance(obj, dict) and attribute in obj:  # a field wins over a method, such as items
-            return obj[attribute]
+        if isinstance(obj, dict) and attribute in obj.keys() - METHODS[dict].split():
+            return obj[attribute]  # a field wins over a method that it lacks, such as update
         kind = next((kind for kind in METHODS if isinstance(obj, kind)), None)
         is_method = kind and hasattr(kind, attribute) and not attribute.startswith("_")
         if is_method and attribute not in METHODS[kind].split():  # type: ignore[index]
@@ -101,12 +101,16 @@ class _Lacking(jinja2.Undefined):
 
 
 def printable(value: Any) -> Any:
-    """What `{{ value }}` prints: nothing for none or a dict, and a list's items run together."""
+    """What `{{ value }}` prints: nothing for none, a dict or a method, and a list's items run together."""
     if isinstance(value, list | tuple):
         return joined(
             text if isinstance(text := printable(item), str) else str(text) for item in value
         )
-    return "" if value is None or isinstance(value, dict) else value
+    return "" if value is None or isinstance(value, dict) or _is_method(value) else value
+
+
+def _is_method(value: Any) -> bool:
+    return callable(value) and not isinstance(value, jinja2.Undefined)
 
 
 def bend(environment: jinja2.Environment) -> None:
@@ -121,8 +125,9 @@ def bend(environment: jinja2.Environment) -> None:
     filters["safe"] = lambda text: text  # nothing is ever escaped
     for name in ("map", "select", "reject", "selectattr", "rejectattr", "items", "reverse"):
         filters[name] = _listing(filters[name])
-    for name in ("select", "reject", "default"):
-        filters[name] = _only_if(bool, filters[name], f"{name} with no argument")
+    for name in ("select", "reject"):
+        filters[name] = _only_if(lambda given: len(given) > 1, filters[name], f"such a {name}")
+    filters["default"] = _only_if(bool, filters["default"], "default with no argument")
     filters["map"] = _only_if(lambda given: not given, filters["map"], "map with a filter's name")
     for helper in (printable, lacks, _looped_over, _set_field):
         filters[helper.__name__] = _unfolded(helper)

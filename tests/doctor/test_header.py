@@ -248,7 +248,7 @@ def test_a_remote_file_is_diagnosed_from_its_header(tmp_path):
     [
         ({"generation_config.json": {"eos_token_id": [0, 2]}}, None),
         ({"generation_config.json": {"eos_token_id": 0}}, "warning"),
-        ({"generation_config.json": {"do_sample": False}}, "warning"),
+        ({"generation_config.json": {"use_cache": True}}, "warning"),
         ({"config.json": checkpoints.CONFIG | {"eos_token_id": 2}}, None),
         ({"config.json": checkpoints.CONFIG | {"eos_token_id": 0}}, "warning"),
     ],

@@ -114,7 +114,7 @@ def test_a_shape_is_a_warning_only_if_it_was_sent():
 
 def test_a_template_that_refuses_these_messages():
     assert faults(header("alpaca"), [*ASK, {"role": "tool", "content": "a"}]) == {
-        "template-error": "warning"
+        "template-error": "error"
     }
     refuses = (
         "{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% endif %}" + tiny.CHATML
@@ -178,7 +178,7 @@ def test_only_so_many_examples_are_read():
 
 
 def test_padding_tools_and_reasoning_in_examples_are_no_fault():
-    thinker = "{{ tools[0].name if tools }}" + chatml(
+    thinker = "{{ tools | tojson if tools }}" + chatml(
         "m.content", "m.content.split('</think>')[-1]"
     )
     model, tools = header(thinker), [{"name": "f"}]

@@ -69,11 +69,13 @@ def test_a_file_that_llama_cpp_refuses(tmp_path, keys, tensors, words):
         pass
 
 
-@pytest.mark.parametrize(("type", "value"), [("F32", np.nan), ("F16", np.inf)])
+@pytest.mark.parametrize(
+    ("type", "value"), [("F32", np.float32("nan")), ("F16", np.float16("inf"))]
+)
 def test_a_weight_that_is_no_number(tmp_path, type, value):
-    metadata, arrays = tiny.llama()
-    arrays["blk.1.ffn_down.weight"][3, 4] = value
-    model = llmlab.load(tiny.write(tmp_path / "m.gguf", metadata, arrays, type))
+    path = tiny.write_llama(tmp_path / "m.gguf", type)
+    path.write_bytes(path.read_bytes()[: -value.nbytes] + value.tobytes())
+    model = llmlab.load(path)
     assert "the weights" in llmlab.diagnose(model).notes[-1]
     assert "blk.1.ffn_down.weight" in finding("file-damaged", model, generate=True).message
 
@@ -87,9 +89,9 @@ def test_a_prompt_that_ends_in_a_space(smol):
 
 
 def test_a_reply_that_a_rule_cut_short(tmp_path):
-    context = llmlab.Context(tiny.scripted(tmp_path / "m.gguf", [b"One", b"\n", b"Two"]))
+    context = llmlab.Context(tiny.scripted(tmp_path / "m.gguf", [b"One", b"!", b"Two"]))
     assert faults(context.chat(ASK, temperature=0)) == {}
-    for stop in ("One", "\n"):
+    for stop in ("One", "!"):
         run = context.chat(ASK, temperature=0, stop=stop)
         assert repr(stop) in finding("stopped-early", run).message
     biased = context.chat(ASK, temperature=0, logit_bias={tiny.END: 100})

@@ -253,7 +253,7 @@ class TestContentLostOrMangled:
         )
         assert (found.severity, found.llama_cpp, found.transformers) == (
             "warning",
-            "adapts them, and renders",
+            "renders them",
             "fails",
         )
 
@@ -286,9 +286,10 @@ class TestCacheMiss:
         assert header().forecast(one, two).difference.token.path == "messages[0].content"
 
     def test_tools_render_near_the_start(self):
-        model = header("{% for t in tools or [] %}{{ t.name }}{% endfor %}" + tiny.CHATML)
-        use = model.forecast(*({"messages": ASK, "tools": [{"name": name}]} for name in "ab"))
-        assert (use.cause, use.difference.token.path) == ("edited", "tools[0].name")
+        model = header("{% for t in tools or [] %}{{ t.function.name }}{% endfor %}" + tiny.CHATML)
+        tools = ({"type": "function", "function": {"name": name}} for name in "ab")
+        use = model.forecast(*({"messages": ASK, "tools": [tool]} for tool in tools))
+        assert (use.cause, use.difference.token.path) == ("edited", "tools[0].function.name")
 
     def test_a_toggle_adds_a_line_at_the_head(self):
         model = header("{% if think %}Think.\n{% endif %}" + tiny.CHATML)

@@ -61,7 +61,7 @@ def test_stop_suppressed_names_the_stage(saying):
 def test_stop_unlikely_gives_the_best_step(saying):
     found = finding("stop-unlikely", saying(b"a", b"b", end=False).chat(ASK, max_tokens=3))
     assert "at token 1, where it ranked 2." in found.message
-    assert faults(saying(b"a", b"b", end=False).chat(ASK, stop="b")) == {}
+    assert faults(saying(b"a", b"b", end=False).chat(ASK, stop="b")) == {"stopped-early": "warning"}
 
 
 def test_repetition_loop(saying):

@@ -44,10 +44,16 @@ def test_logits_refuse_what_does_not_fit(model, ids):
         model.logits(ids)
 
 
-@pytest.mark.parametrize("ignored", [{"add_generation_promt": False}, {"tools": [{"name": "f"}]}])
-def test_what_the_template_would_ignore_gets_a_warning(model, ignored):
-    with pytest.warns(llmlab.LLMLabWarning, match=f"ignores {next(iter(ignored))}. It reads: add_"):
-        model.prompt(HELLO, **ignored)
+@pytest.mark.parametrize(
+    ("name", "value", "fix"),
+    [
+        ("add_generation_promt", False, "It reads add_generation_prompt"),
+        ("tools", [{"name": "f"}], "Use a template that has"),
+    ],
+)
+def test_what_the_template_would_ignore_gets_a_warning(model, name, value, fix):
+    with pytest.warns(llmlab.LLMLabWarning, match=f"ignores {name}. {fix}"):
+        model.prompt(HELLO, **{name: value})
 
 
 def test_an_override_may_add_a_key(tiny_path):

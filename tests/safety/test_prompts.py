@@ -145,7 +145,8 @@ def test_real_templates_guard_their_turns_and_still_read_what_a_reply_holds(corp
     assert read("CohereForAI-c4ai-command-r7b-12-2024-tool_use", "<|SYSTEM_TOKEN|>") == ["<think>"]
     tools = [{"type": "function", "function": {"name": "f", "parameters": {}}}]
     for name, call in (("Qwen-Qwen2.5-7B-Instruct", "<tool_call>"), ("GLM-4.6", "<arg_key>")):
-        assert read(name, f"{call} <tool_response>", tools=tools) == [call, "<think>"]
+        got = read(name, f"{call} </tool_call> <tool_response>", tools=tools)
+        assert got == [call, "</tool_call>", "<think>"]
 
 
 def test_a_template_that_does_not_parse_is_an_error_and_never_chatml(tiny_path, tmp_path, capsys):
@@ -268,7 +269,9 @@ def test_a_wrong_override_is_refused(tiny_path, tmp_path, overrides, said):
 def test_every_key_that_llama_cpp_writes_is_allowed_and_so_is_a_namespace_of_ones_own(model):
     groups = [each for each in vars(peers.module("gguf").Keys).values() if isinstance(each, type)]
     groups += [each for group in groups for each in vars(group).values() if isinstance(each, type)]
-    names = [v for group in groups for k, v in vars(group).items() if k.isupper()]
+    names = [
+        v for group in groups for k, v in vars(group).items() if k.isupper() and type(v) is str
+    ]
     keys = {name.format(arch="llama", id=3, name="rag", dense="dense_2") for name in names}
     assert len(keys) > 200
     for key in [*keys, "mylab.file_type", "mylab.repo_url", "mylab.context_length"]:

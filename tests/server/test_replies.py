@@ -119,7 +119,7 @@ def test_a_message_stays_text_unless_the_server_is_told_otherwise(start):
 def test_what_has_no_effect_is_said_in_a_header_and_on_record(start):
     server, client = start()
     tools = [{"type": "function", "function": {"name": "f"}}]
-    body = {"messages": HELLO, "max_tokens": 1, "user": "u", "top_k": -1, "seed": -1, "n_keep": 3}
+    body = {"messages": HELLO, "max_tokens": 1, "user": "u", "top_k": -1, "seed": -1, "n_keep": 0}
     assert "llmlab-warnings" not in client.post("/v1/chat/completions", json=body).headers
     body |= {"temperatur\né": 0, "top_p": 2, "tools": tools}
     said = json.loads(client.post("/v1/chat/completions", json=body).headers["llmlab-warnings"])

@@ -62,7 +62,7 @@ def test_a_failure_harms_neither_the_input_nor_an_earlier_output(tmp_path):
     source.write_bytes(damaged)
     (tmp_path / "out.gguf").write_text("earlier")
     with pytest.raises(llmlab.LLMLabError, match=r"blk.1.ffn_down.weight: Cannot store NaN"):
-        llmlab.quantize_model(source, tmp_path / "out.gguf", "Q4_0")
+        llmlab.quantize_model(source, tmp_path / "out.gguf", "Q4_0", overwrite=True)
     with pytest.raises(llmlab.LLMLabError, match="also the input"):
         llmlab.quantize_model(source, source, "Q4_0")
     assert {p.name: p.read_bytes() for p in tmp_path.iterdir()} == {

@@ -6,6 +6,7 @@ from contextlib import suppress
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
+from llmlab.doctor.wording import setting
 from llmlab.engine.history import drop_oldest_turns
 from llmlab.engine.prompt import Prompt
 from llmlab.errors import FileError, TemplateError
@@ -44,7 +45,7 @@ def context_overflow(exam: Exam) -> Iterator[Finding]:
         f"The prompt has {len(prompt.tokens):,} tokens, and the context holds {n_ctx:,}. An engine "
         f"that cuts from the front would lose {count(len(over), 'token')}{parts_of(over)}.",
         Evidence("The first tokens to go", over[:24]),
-        f"Raise the context (-c), or shorten the prompt.{_turns_to_drop(exam, prompt, n_ctx)}",
+        f"Raise {setting('n_ctx')}, or shorten the prompt.{_turns_to_drop(exam, prompt, n_ctx)}",
         "refuses the request",
         "runs it, and fails or degrades past the trained length",
     )

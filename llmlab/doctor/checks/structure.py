@@ -18,9 +18,11 @@ from llmlab.errors import TemplateError
 from llmlab.templates.environment import LLAMA_CPP, READS_REASONING, REASONING
 from llmlab.templates.examples import ASKS, CHAT, REQUESTS, RESULTS, SYSTEM, THOUGHT
 from llmlab.templates.markers import spelled_in, turn_markers
+from llmlab.tokenizer.spellings import END_OF_GENERATION
 from llmlab.tokenizer.token import Token
 
 _ENDS = re.compile(r"(?<![a-z])end|end(?![a-z])|^[<\[]/|^<[^|｜].*[|｜]>$", re.IGNORECASE)
+_SPEAKER = re.compile(r"assistant|model|bot|\bai\b", re.IGNORECASE)
 _WANTS_NULL = re.compile(r"content'?\]? is none")
 ANSWER, RESULT = CHAT[1]["content"], RESULTS[0]["content"]
 _SIDE = re.compile(r"[|｜/]|[_▁]?(?:begin|start|end)[_▁]?", re.IGNORECASE)
@@ -126,23 +128,20 @@ def _first_turn(tried: Tried, gaps: list[str]) -> Iterator[Finding]:
 
 
 def _always_opens(exam: Exam) -> Iterator[Finding]:
-    opened, unopened = (exam.plain([ASKS], opens) or "" for opens in (True, False))
-    header = opened.partition(ASKS["content"])[2]
-    if opened != unopened or not re.search("assistant|model|bot", header, re.IGNORECASE):
+    """A header that ends every user's turn is no fault. One that follows a finished reply is."""
+    tail = exam.turns.after_last_reply if exam.turns else ""
+    opened, unopened = (exam.plain([ASKS], opens) for opens in (True, False))
+    if opened != unopened or not _SPEAKER.search(tail):
         return
-    # In some formats the header is the only end that the user's turn has.
-    markers = turn_markers(header)
-    is_apart = len(markers) > 1 and "assistant" not in markers[0].lower()
-    has_test = "add_generation_prompt" in _words(exam)
-    is_for_serving = exam.trial.supplied or opened != exam.probe(
-        [ASKS], False, enable_thinking=True
-    )
+    # One that has no such switch, and ends in a choice of its own, was written for serving alone.
+    thinking = exam.probe([ASKS], False, enable_thinking=True)
+    is_for_serving = exam.trial.supplied or opened != thinking
     yield Finding(
         "generation-prompt",
-        WARNING if is_apart and (has_test or not is_for_serving) else INFO,
+        INFO if is_for_serving and "add_generation_prompt" not in _words(exam) else WARNING,
         "The template opens the assistant's turn even when it is not asked to, so each "
         "training example will end with a stray header.",
-        Evidence("With no generation prompt, it writes", text=unopened[-400:]),
+        Evidence("After a finished reply, it writes", text=tail[-400:]),
         "Have the template write that header only under {% if add_generation_prompt %}.",
     )
 
@@ -208,7 +207,11 @@ def _around_a_call(exam: Exam, loop: Tried, later: Tried) -> Iterator[Finding]:
     ends = {token.id for token in exam.enders} | exam.vocabulary.stop_ids
     # Without the model's stop tokens, only a new turn shows that the call's had to end.
     should_end = exam.has_model or found & {*exam.reply_openers}
-    if after_call and exam.enders and should_end and not found & (ends - {*exam.reply_openers}):
+    is_ended = found & (ends - {*exam.reply_openers}) or any(
+        spelling in after_call and spelling not in exam.vocabulary.ids
+        for spelling in END_OF_GENERATION
+    )
+    if after_call and exam.enders and should_end and not is_ended:
         message = "No stop token follows a tool call, so the model will go on to make up the tool's result."
         fix = f"Have the template write {exam.enders[0].text} after a turn of calls."
         evidence = loop.evidence("Thursday" + after_call)
@@ -296,9 +299,12 @@ def _unpaired(exam: Exam, tried: Tried, last: str) -> Iterator[Finding]:
             fault = f"{opener} is never closed"
         if fault:
             message = f"With {tried.name}, the markers do not pair up: {fault}."
-            yield _warning(
+            found = _warning(
                 "template-error", message, tried.evidence(), "close each one that it opens"
             )
+            # A call that is a block of code has an end of its own, which a stop string can catch.
+            ends_in_fence = f"```\n{opener}" in question + rest and "twice" in fault
+            yield replace(found, severity=INFO) if ends_in_fence else found
 
 
 def _pairs(markers: set[str]) -> Iterator[tuple[str, str]]:

@@ -40,7 +40,9 @@ def template_missing(exam: Exam) -> Iterator[Finding]:
     evidence = evidence if markers else Evidence("The vocabulary has no turn markers")
     if not is_for_chat:
         message = f"There is no template, as is usual for a base model. A chat would get ChatML. {fitting}"
-        fix = "Give it raw text to continue. If it is a chat model, name its format with --chat-template."
+        fix = (
+            f"Give it raw text. If it is a chat model, name its format with {setting('template')}."
+        )
         yield Finding("template-missing", INFO, message, evidence, fix)
         return
     changes, fix = another_template(exam, "Copy the template from the original model.")
