@@ -32,6 +32,7 @@ from llmlab.templates.tracing import compile_traced
 from llmlab.templates.undefined import lost_inputs, noting_undefined
 
 
+@lru_cache(maxsize=128)
 def check(source: str) -> tuple[list[str], list[str]]:
     """Compile it. Gives the names that it reads, and those of them that are switches."""
     _compiled(source, TRANSFORMERS, False)

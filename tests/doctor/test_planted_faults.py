@@ -1,5 +1,6 @@
 """Single faults, planted in public templates. What counts as a fault is settled without the doctor."""
 
+import os
 import random
 import re
 from datetime import datetime
@@ -7,7 +8,7 @@ from datetime import datetime
 import pytest
 
 import llmlab
-from tests.doctor.patients import faults, header
+from tests.doctor.patients import header
 from tests.doctor.test_healthy import VOCABULARIES
 from tests.requests import REQUESTS
 
@@ -56,6 +57,10 @@ def shape(model):
     return shapes
 
 
+def alarms(model):
+    return {f.message for f in llmlab.diagnose(model).findings if f.severity != "info"}
+
+
 def is_harmed(before, after):
     pairs = [(old, new) for old, new in zip(before, after, strict=True) if old]
     return any(new is None or old[0] != new[0] or old[1] - new[1] for old, new in pairs)
@@ -76,17 +81,19 @@ def planted(corpus, seed, wanted):
         place = rng.choice(places)
         faulty = source[: place.start()] + place.expand(slip) + source[place.end() :]
         if path not in known:
-            known[path] = shape(model := header(source, **keys)), faults(model)
+            known[path] = shape(model := header(source, **keys)), alarms(model)
         if faulty not in seen and is_harmed(known[path][0], shape(model := header(faulty, **keys))):
             seen.add(faulty)
             where = source[max(place.start() - 50, 0) : place.end() + 20]
             yield f"{path.stem}: {place[0]!r} as {slip!r} in {where!r}", known[path][1], model
 
 
+def missed(corpus, seed, wanted):
+    faults = planted(corpus, seed, wanted)
+    return [what for what, before, model in faults if not alarms(model) - before]
+
+
 def test_nineteen_in_twenty_planted_faults_are_found(corpus):
-    missed = [
-        what
-        for what, before, model in planted(corpus, seed=0, wanted=200)
-        if not faults(model).items() - before.items()
-    ]
-    assert len(missed) <= 10, "\n".join(missed)
+    """Each takes a second or so. The docs' figure is for LLMLAB_PLANTED=200."""
+    wanted = int(os.environ.get("LLMLAB_PLANTED", "40"))
+    assert len(unseen := missed(corpus, 0, wanted)) <= wanted // 20, "\n".join(unseen)

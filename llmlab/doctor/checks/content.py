@@ -20,16 +20,14 @@ CHAT = [{"role": "system", "content": SYSTEM}, *PROBE]
 def content_dropped(exam: Exam) -> Iterator[Finding]:
     if not exam.template:
         return
-    # Each shape with a system message, unless the template refuses that: some do so on purpose.
+    # Each shape with a system message and without. Some templates refuse one on purpose.
     for shape, chat, opens in (("when serving", CHAT, True), ("in training", CHAT[:3], False)):
         for messages in (chat, chat[1:]):
-            if (text := exam.plain(messages, opens)) is not None:
-                if wrong := {
-                    m["role"]: n for m in messages if (n := text.count(m["content"])) != 1
-                }:
-                    yield _dropped_from_any_chat(exam, shape, wrong, text)
-                    return
-                break
+            if (text := exam.plain(messages, opens)) is None:
+                continue
+            if wrong := {m["role"]: n for m in messages if (n := text.count(m["content"])) != 1}:
+                yield _dropped_from_any_chat(exam, shape, wrong, text)
+                return
     if exam.given.messages:
         yield from _dropped_from_the_users(exam, exam.given.messages)
 

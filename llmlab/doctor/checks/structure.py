@@ -4,28 +4,31 @@ There is no second template to hold it against, so it is held against itself: ea
 out, each marker that opens must close, and turns of one kind must be written alike.
 """
 
+import difflib
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from llmlab.checks import some_of
+from llmlab.doctor.balance import imbalances
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, ranked
 from llmlab.doctor.markers import markers_in
 from llmlab.errors import TemplateError
 from llmlab.templates.environment import LLAMA_CPP, READS_REASONING, REASONING
 from llmlab.templates.examples import ASKS, CHAT, REQUESTS, RESULTS, SYSTEM, THOUGHT
-from llmlab.templates.markers import spelled_in, turn_markers
+from llmlab.templates.markers import turn_markers
 from llmlab.tokenizer.spellings import END_OF_GENERATION
 from llmlab.tokenizer.token import Token
 
-_ENDS = re.compile(r"(?<![a-z])end|end(?![a-z])|^[<\[]/|^<[^|｜].*[|｜]>$", re.IGNORECASE)
 _SPEAKER = re.compile(r"assistant|model|bot|\bai\b", re.IGNORECASE)
 _WANTS_NULL = re.compile(r"content'?\]? is none")
+ROLES = ("system", "user", "assistant", "tool")
+_ROLE_TEST = re.compile(r"""role\W{0,2}(?: *\| *lower)? *[=!]= *['"](\w+)['"]""")
+_ALWAYS_TRUE = re.compile(r"\b(if|and)\s+\(?true\b", re.IGNORECASE)
 ANSWER, RESULT = CHAT[1]["content"], RESULTS[0]["content"]
-_SIDE = re.compile(r"[|｜/]|[_▁]?(?:begin|start|end)[_▁]?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,8 +50,19 @@ class Tried:
 def structure(exam: Exam) -> Iterator[Finding]:
     """One finding for each code at most, and none if a plain chat already fails."""
     if not (exam.template and exam.turns):
+        exam.gaps += ["long chats, tools and thoughts, since a short chat fails"] * bool(
+            exam.source
+        )
         return
-    checks = (_long_chat, _always_opens, _tools, _tool_loop, _thought, _in_the_other_engine)
+    checks = (
+        _mistyped_role,
+        _long_chat,
+        _always_opens,
+        _tools,
+        _tool_loop,
+        _thought,
+        _in_the_other_engine,
+    )
     found = [each for check in checks for each in check(exam)]
     yield from {finding.code: finding for finding in reversed(ranked(found))}.values()
 
@@ -90,6 +104,16 @@ def _words(exam: Exam) -> set[str]:
     return set(re.findall(r"\w+", exam.source or ""))
 
 
+def _mistyped_role(exam: Exam) -> Iterator[Finding]:
+    for test in _ROLE_TEST.finditer(exam.source or ""):
+        near = difflib.get_close_matches(test[1], ROLES, 1, 0.8)
+        if near and test[1].lower() not in ROLES:
+            line = test.string.count("\n", 0, test.end()) + 1
+            message = f"The template tests for the role {test[1]!r}, which no client sends."
+            evidence = exam.at_line(Evidence("That test is never true"), line)
+            yield _warning("template-error", message, evidence, f"test for {near[0]!r}")
+
+
 def _long_chat(exam: Exam) -> Iterator[Finding]:
     try:
         chat = _tried(exam, "several turns")
@@ -128,20 +152,27 @@ def _first_turn(tried: Tried, gaps: list[str]) -> Iterator[Finding]:
 
 
 def _always_opens(exam: Exam) -> Iterator[Finding]:
-    """A header that ends every user's turn is no fault. One that follows a finished reply is."""
-    tail = exam.turns.after_last_reply if exam.turns else ""
-    opened, unopened = (exam.plain([ASKS], opens) for opens in (True, False))
-    if opened != unopened or not _SPEAKER.search(tail):
+    opened, unopened = (exam.plain([ASKS], opens) or "" for opens in (True, False))
+    if opened != unopened or not exam.turns:
         return
-    # One that has no such switch, and ends in a choice of its own, was written for serving alone.
+    header = opened.partition(ASKS["content"])[2]
+    # A header that follows each of the user's turns is how those end, and is never left stray.
+    between_two = Tried("", exam.plain([ASKS, CHAT[2]], False) or "").between(
+        ASKS["content"], CHAT[2]["content"]
+    )
+    is_only_last = between_two and _SPEAKER.search(header) and not _SPEAKER.search(between_two)
+    if not (is_only_last or _SPEAKER.search(exam.turns.after_last_reply)):
+        return
+    # Some were written for serving alone: they need its variables, and never had such a test.
     thinking = exam.probe([ASKS], False, enable_thinking=True)
-    is_for_serving = exam.trial.supplied or opened != thinking
+    is_for_serving = exam.trial.supplied.keys() - {"tools"} or opened != thinking
+    has_test = "add_generation_prompt" in _words(exam) or _ALWAYS_TRUE.search(exam.source or "")
     yield Finding(
         "generation-prompt",
-        INFO if is_for_serving and "add_generation_prompt" not in _words(exam) else WARNING,
+        INFO if is_for_serving and not has_test else WARNING,
         "The template opens the assistant's turn even when it is not asked to, so each "
         "training example will end with a stray header.",
-        Evidence("After a finished reply, it writes", text=tail[-400:]),
+        Evidence("With no generation prompt, it writes", text=unopened[-400:]),
         "Have the template write that header only under {% if add_generation_prompt %}.",
     )
 
@@ -167,13 +198,16 @@ def _tools(exam: Exam) -> Iterator[Finding]:
 
 def _tool_loop(exam: Exam) -> Iterator[Finding]:
     if "tool_calls" not in _words(exam):
+        yield from _results_alone(exam)
         return
     try:
         loop, later = _tried(exam, "a tool loop"), _tried(exam, "a turn after the loop")
     except TemplateError as error:
         yield _fails(exam, "a tool loop", error)
         return
-    if "Lisbon" not in loop.text and _WANTS_NULL.search(exam.source or ""):
+    if "forecast" not in loop.between(ASKS["content"], RESULT) and _WANTS_NULL.search(
+        exam.source or ""
+    ):
         message = (
             "The template prints a call only if its content is null, which llama.cpp never sends."
         )
@@ -199,6 +233,15 @@ def _tool_loop(exam: Exam) -> Iterator[Finding]:
         yield from _unpaired(exam, tried, last)
     yield from _around_a_call(exam, loop, later)
     yield from _two_calls(exam)
+
+
+def _results_alone(exam: Exam) -> Iterator[Finding]:
+    """Some templates take a call as the text of a reply, and have only its result to print."""
+    if "tool" in _ROLE_TEST.findall(exam.source or ""):
+        with suppress(TemplateError):
+            loop = _tried(exam, "a tool loop")
+            yield from _lost(loop, {"the tool's result": RESULT})
+            yield from _unpaired(exam, loop, RESULT)
 
 
 def _around_a_call(exam: Exam, loop: Tried, later: Tried) -> Iterator[Finding]:
@@ -281,48 +324,18 @@ def _lost(tried: Tried, wanted: dict[str, str]) -> Iterator[Finding]:
 
 
 def _unpaired(exam: Exam, tried: Tried, last: str) -> Iterator[Finding]:
-    """Two markers that pair must take turns. A turn may stay open, and whatever follows the `last` input."""
-    frame = "".join(astuple(exam.turns)) if exam.turns else ""
+    """`last` is the text of the last input."""
+    assert exam.turns is not None
     start, question, rest = tried.text.partition(ASKS["content"])
-    # A system text may cite a tag, so up to the question only the markers of turns count.
-    written = [m for m in _markers(start) if m in frame] + _markers(question + rest)
-    for opener, closer in _pairs({*written, *_markers(exam.source or "")}):
-        is_open, fault = False, None
-        for before, marker in pairwise(["", *written]):
-            # gpt-oss ends a turn of calls with a marker of its own.
-            if marker == opener and is_open and not re.fullmatch(r"<\|call\w*\|>", before):
-                fault = f"{opener} comes twice with no {closer} between"
-            elif marker == closer and not is_open:
-                fault = f"{closer} comes with no {opener} before it"
-            is_open = marker == opener or (is_open and marker != closer)
-        if is_open and opener not in frame + tried.between(last, None):
-            fault = f"{opener} is never closed"
-        if fault:
-            message = f"With {tried.name}, the markers do not pair up: {fault}."
-            found = _warning(
-                "template-error", message, tried.evidence(), "close each one that it opens"
-            )
-            # A call that is a block of code has an end of its own, which a stop string can catch.
-            ends_in_fence = f"```\n{opener}" in question + rest and "twice" in fault
-            yield replace(found, severity=INFO) if ends_in_fence else found
-
-
-def _pairs(markers: set[str]) -> Iterator[tuple[str, str]]:
-    """Told by their spelling. A thought's are left out, since one of those may stand alone."""
-    by_name: dict[str, list[str]] = {}
-    for marker in sorted(markers - {"<s>", "</s>"}):
-        by_name.setdefault(_SIDE.sub("", marker).lower(), []).append(marker)
-    for name, alike in by_name.items():
-        closers = [marker for marker in alike if _ENDS.search(marker)]
-        openers = [marker for marker in alike if marker not in closers]
-        if len(openers) == len(closers) == 1 and not re.search("think|thought", name):
-            yield openers[0], closers[0]
-
-
-def _markers(text: str) -> list[str]:
-    """<function=name> and <invoke name="x"> count as their bare tags."""
-    bare = re.sub(r"<([\w:｜]+)[= ][^<>\n]*>", r"<\1>", text)
-    return [marker for _, marker in spelled_in(bare)]
+    history, _, tail = (question + rest).rpartition(last)
+    for fault in imbalances(start, history, tail, exam.turns, exam.source or ""):
+        message = f"With {tried.name}, the markers do not pair up: {fault}."
+        found = _warning(
+            "template-error", message, tried.evidence(), "close each one that it opens"
+        )
+        # A call that is a block of code has an end of its own, which a stop string can catch.
+        ends_in_fence = any(f"```\n{marker}" in history for marker in turn_markers(fault))
+        yield replace(found, severity=INFO) if ends_in_fence else found
 
 
 def _fails(exam: Exam, what: str, error: TemplateError, engine: str | None = None) -> Finding:

@@ -16,7 +16,7 @@ from llmlab.errors import InputError, LLMLabError, TemplateError
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP
 from llmlab.templates.markers import is_unmistakable, turn_markers
 from llmlab.templates.messages import Message
-from llmlab.templates.turns import ANSWERS, ASKS, PROBE, Turns
+from llmlab.templates.turns import ANSWERS, ASKS, PROBE, Turns, after_thought
 from llmlab.tokenizer.vocabulary import PREFIX
 
 _TUNED = re.compile(r"instruct|chat|\d[bm][-_ ]it\b", re.IGNORECASE)
@@ -165,7 +165,7 @@ def generation_prompt(exam: Exam) -> Iterator[Finding]:
         evidence = Evidence("The end of a prompt", tuple(exam.usual_start[-6:]), frozenset({5}))
         fix, engines = by_repair(exam, changes), ("adds it", "does not, by apply_chat_template")
         yield Finding("generation-prompt", ERROR, message, evidence, fix, *engines, changes)
-    elif fault := _fault_in(opening, turns, exam.enders[0].text if exam.enders else None):
+    elif fault := _fault_in(opening, turns, exam):
         severity, harm = fault
         header = turns.before_reply[-60:]
         by_hand = f"With add_generation_prompt, have the prompt end exactly with {header!r}."
@@ -189,7 +189,7 @@ def generation_prompt(exam: Exam) -> Iterator[Finding]:
             )
 
 
-def _fault_in(opening: str, turns: Turns, closer: str | None) -> tuple[Severity, str] | None:
+def _fault_in(opening: str, turns: Turns, exam: Exam) -> tuple[Severity, str] | None:
     """Once it has named the speaker, a prompt may stop early or go on, as into a thought."""
     header, agreed = turns.before_reply, common_prefix(opening, turns.before_reply)
     lacks, adds = header[agreed:], opening[agreed:]
@@ -199,6 +199,13 @@ def _fault_in(opening: str, turns: Turns, closer: str | None) -> tuple[Severity,
     speaker = [word for word in re.finditer(r"\w+", header) if word[0] not in users_words]
     if lacks.strip() and not any(word.end() <= agreed for word in speaker):
         return ERROR, "Nothing tells the model that it is the assistant's turn."
+    assert exam.template is not None
+    closer = exam.enders[0].text if exam.enders else None
+    rest = header[
+        header.rfind("<", 0, agreed + 1) :
+    ]  # from the start of the marker where they part
+    if lacks.strip() and after_thought(exam.template, **exam.variables).endswith(rest):
+        return None  # the model may think first, and writes that part afterwards
     if lacks.strip(" ") and turns.after_reply.endswith(lacks):  # every header ends so
         return ERROR if lacks.strip() else WARNING, "It lacks the end of the header."
     if not lacks and adds.strip() and speaker and header.endswith(adds) and speaker[0][0] in adds:
