@@ -67,9 +67,10 @@ def _lone(markers: list[str], usual: str, tail: str, source: str) -> Iterator[st
 
 def _half_cited(text: str, frame: str) -> Iterator[str]:
     """Instructions may name an opening tag alone, but an example of its use has both."""
-    for closer in dict.fromkeys(m for m in _markers(text) if m.startswith("</") and m not in frame):
+    markers = _markers(text)
+    for closer in dict.fromkeys(m for m in markers if m.startswith("</") and m not in frame):
         opener = f"<{closer[2:]}"
-        if text.count(closer) > text.count(opener) > 0:
+        if opener in text and markers.count(closer) > markers.count(opener):
             yield f"the instructions have {closer} with no {opener} before it"
 
 
