@@ -33,6 +33,11 @@ def main(args: argparse.Namespace) -> None:
         raise InputError("--plot is for the load test. Add --only load.")
     if args.plot and args.plot.suffix.lower() != ".png":
         raise InputError("--plot needs a name that ends in .png")
+    if args.override_kv:
+        raise InputError("The peers read the file as it is. Put --override-kv into a copy first.")
+    is_chosen = args.source or args.model or args.kernels
+    if is_chosen and {*(args.only or PARTS)} <= {"sampling", "doctor"}:
+        tell("Those parts have inputs of their own, so the model and --kernels have no effect.")
     described, results, trials = machine(), [], list[load.Trial]()
     for result in _results(args, trials):
         tell(f"Measured: {result.name}")

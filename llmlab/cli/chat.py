@@ -37,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     model = options.load_model(args)
     context = generation.context(model, args)
+    generation.tell_unused(model, args)
     history = options.system_message(args)
     if sys.stdin.isatty():
         tell(f"{model.name}. Ctrl-C interrupts a reply. {HELP}")

@@ -1,16 +1,16 @@
 """`llmlab diff`"""
 
 import argparse
+import re
 from dataclasses import replace
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.engine.differences import differences
+from llmlab.engine.differences import Side, differences
 from llmlab.engine.loading import load
-from llmlab.engine.model import Model
-from llmlab.errors import LLMLabError
+from llmlab.errors import LLMLabError, TemplateError
 from llmlab.files import as_path
-from llmlab.templates.named import FORMATS, find_template
+from llmlab.templates.named import find_template, read_sources
 from llmlab.templates.template import Template
 
 
@@ -43,7 +43,13 @@ def main(args: argparse.Namespace) -> int:
     return int(bool(found.differences))
 
 
-def _side(name: str) -> Model | Template:
+def _side(name: str) -> Side:
     if options.is_template_file(name):
-        return find_template(as_path(name))
-    return find_template(name) if name in FORMATS and not as_path(name).exists() else load(name)
+        sources = read_sources(as_path(name))
+        try:
+            Template(sources["default"])
+        except TemplateError as error:
+            raise TemplateError(f"{name}: {error}") from None
+        return sources
+    is_bare_word = re.fullmatch(r"[\w-]+", name) and not as_path(name).exists()
+    return find_template(name) if is_bare_word else load(name)

@@ -5,7 +5,7 @@ from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.doctor.diagnosis import diagnose, unreadable
+from llmlab.doctor.diagnosis import check_ignorable, diagnose, unreadable
 from llmlab.doctor.examples import read_examples
 from llmlab.doctor.report import Report
 from llmlab.doctor.wording import asked_from
@@ -16,7 +16,7 @@ from llmlab.errors import DamagedFileError, InputError
 from llmlab.files import as_path, check_not_input, check_output
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.messages import read_conversation
-from llmlab.templates.named import read_source
+from llmlab.templates.named import read_sources
 from llmlab.views.report import report_json
 
 
@@ -63,6 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @asked_from("flags")
 def main(args: argparse.Namespace) -> int:
     """With --fix, the exit code is about the copy."""
+    _check_flags(args)
     if args.fix:
         _check_output(args)
     if not (args.source or args.model or args.saved_run):
@@ -88,6 +89,27 @@ def main(args: argparse.Namespace) -> int:
     return int(bool(last.codes) if args.strict else last.has_errors)
 
 
+def _codes(args: argparse.Namespace) -> list[str]:
+    return [code for codes in args.ignore for code in codes.replace(",", " ").split()]
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    check_ignorable(_codes(args))
+    if args.parse_special:
+        tell(
+            "--parse-special has no effect: the doctor always reads control tokens, as engines do."
+        )
+    if args.force and not args.fix:
+        tell("--force has no effect without --fix.")
+    has_model = args.source or args.model
+    own = (args.run, args.examples, args.ctx_size, args.system_prompt, args.chat_template_kwargs)
+    if args.saved_run and (any(own) or args.template or (args.override_kv and not has_model)):
+        raise InputError(
+            "--saved-run has its own settings. Leave out --run, --examples, -c, -sys and the "
+            "template flags, and give --override-kv only with its model."
+        )
+
+
 def _check_output(args: argparse.Namespace) -> None:
     """Other tools take `--fix FILE` to mean that FILE is the patient."""
     if not (args.source or args.model):
@@ -102,21 +124,9 @@ def _diagnose(args: argparse.Namespace) -> Report:
     common: dict[str, Any] = {
         "stop": [options.typed(word, args) for word in args.stop],
         "engine": args.engine or LLAMA_CPP,
-        "ignore": [code for codes in args.ignore for code in codes.replace(",", " ").split()],
+        "ignore": _codes(args),
     }
     if args.saved_run:
-        others = (
-            args.run,
-            args.examples,
-            args.ctx_size,
-            args.system_prompt,
-            args.chat_template_kwargs,
-        )
-        if any(others):
-            raise InputError(
-                "--saved-run has its own settings. Leave out --run, --examples, -c, -sys and "
-                "--chat-template-kwargs."
-            )
         model = options.load_model(args) if args.source or args.model else None
         return diagnose(Run.load(args.saved_run, model), **common)
     given = read_conversation(args.messages) if args.messages else []
@@ -143,4 +153,4 @@ def _patient(args: argparse.Namespace) -> Model:
         raise InputError(
             f"{name} is a template. --chat-template, --override-kv and --fix need a model."
         )
-    return stand_in(read_source(as_path(name)), name=name)  # which need not even parse
+    return stand_in(read_sources(as_path(name)), name=name)  # which need not even parse

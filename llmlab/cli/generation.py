@@ -4,12 +4,15 @@ import argparse
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from llmlab.cli.options import add_cache_type, cache_type, count_or_none, typed
+from llmlab.cli.terminal import tell
 from llmlab.engine.context import Context
 from llmlab.engine.model import Model
 from llmlab.sampling.settings import SETTINGS, Sampling
+from llmlab.views.words import unused_story
 
 # A setting that is a number, its flags if they are not just its name, and what to know about it.
 _NUMBERS = (
@@ -61,6 +64,12 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
     if args.cfg_negative_prompt:
         given["cfg_negative_prompt"] = typed(args.cfg_negative_prompt, args)
     return {name: value for name, value in given.items() if value is not None}
+
+
+def tell_unused(model: Model, args: argparse.Namespace) -> None:
+    given = {name: value for name, value in settings(args).items() if name in SETTINGS}
+    if story := unused_story(replace(model.sampling, **given)):
+        tell(story)
 
 
 # fmt: off

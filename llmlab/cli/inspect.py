@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 from llmlab.checks import check_names
 from llmlab.cli import options
-from llmlab.cli.terminal import show, show_json
+from llmlab.cli.terminal import show, show_json, tell
 from llmlab.engine.overview import overview
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.regions import regions
@@ -34,6 +34,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     file = options.load_model(args).file
     if args.key is not None:
+        lists = (args.metadata, args.tensors, args.map, args.search, args.ctx_size)
+        if any(lists) or args.cache_type != "F16":
+            tell(
+                "--key prints one value alone, so the flags for lists and the cache have no effect."
+            )
         check_names("key", [args.key], file.metadata)
         value = file.metadata[args.key]
         return show(value) if isinstance(value, str) and not args.json else show_json(value)

@@ -61,18 +61,14 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def is_template_file(name: str | None) -> bool:
-    is_local = bool(name) and as_path(name or "").is_file()
-    return is_local and as_path(name or "").suffix.lower() in (
-        ".jinja",
-        ".jinja2",
-        ".j2",
-        ".json",
-        ".txt",
-        ".tmpl",
-    )
+    """By its ending. A name with a scheme, such as hf:org/repo, is a model's."""
+    is_file = re.fullmatch(r"(?!\w\w+:).*\.(jinja2?|j2|json|txt|tmpl)", name or "", re.IGNORECASE)
+    return bool(is_file) and not as_path(name or "").is_dir()
 
 
 def load_model(args: argparse.Namespace) -> Model:
+    if re.search(r"\.(jinja2?|j2)$", name := args.source or args.model or ""):
+        raise InputError(f"{name} is a template, and not a model. Give it as --chat-template-file.")
     return load(
         args.source or args.model,
         template=args.template,
@@ -128,15 +124,16 @@ def prompt_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:
-    help = "the engine whose habits a request is rendered with (default: llama.cpp)"
+    help = "render as this engine does (for a whole request, the default is llama.cpp)"
     parser.add_argument("--engine", choices=DIALECTS, help=help)
 
 
 def request_body(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
     """A request, with the system message and the variables that the flags add to it."""
     variables = {n: v for n, v in prompt_settings(args).items() if n != "parse_special"}
-    body = {name: value for name, value in given.items() if name not in ("system", "conversations")}
-    body["messages"] = [*system_message(args), *as_messages(given)]
+    body = dict(given)
+    if first := system_message(args):
+        body |= {"system": None, "messages": [*first, *as_messages(given)]}
     body |= {"tools": variables.pop("tools")} if "tools" in variables else {}
     own = given.get("chat_template_kwargs") or {}
     return body | {"chat_template_kwargs": own | variables if isinstance(own, dict) else own}

@@ -32,7 +32,7 @@ def main(args: argparse.Namespace) -> None:
     if args.reference is None:
         result = perplexity(model, text, n_ctx=args.ctx_size, chunks=args.chunks, **how)
         return show_json(asdict(result)) if args.json else show(perplexity_sentence(result))
-    reference = load(args.reference, memory_budget=args.memory_budget)
+    reference = load(args.reference, kernels=args.kernels, memory_budget=args.memory_budget)
     if args.chunks is not None:
         tokens = model.tokenizer.tokenize(text, parse_special=False)[
             : args.chunks * args.ctx_size + 1

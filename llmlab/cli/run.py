@@ -28,6 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
+    if args.force and not args.save_run:
+        tell("--force has no effect without --save-run.")
     if args.save_run:
         prompt_files = [as_path(args.file)] if args.file else []
         check_not_input(args.save_run, [*model.file.paths, *prompt_files])

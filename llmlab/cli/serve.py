@@ -64,6 +64,7 @@ def main(args: argparse.Namespace) -> None:
     if args.save_runs:
         with reporting("make", args.save_runs):
             args.save_runs.mkdir(0o700, parents=True, exist_ok=True)
+    generation.tell_unused(model, args)
     slots = 4 if args.parallel is None else args.parallel
     names = ("host", "port", "queue", "alias", "can_modify_system_prompt", "template_stops")
     settings: dict[str, Any] = {name: getattr(args, name) for name in (*names, "cache_prompt")}

@@ -18,7 +18,7 @@ from llmlab.doctor.checks import (
 from llmlab.doctor.checks.training import training_mismatch
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import Finding
-from llmlab.errors import TemplateError, UnsupportedError
+from llmlab.errors import InputError, TemplateError, UnsupportedError
 
 CODES = """clock-in-template closer-ignored closer-not-stop content-dropped content-mangled
 context-overflow control-token-in-content double-bos engines-differ file-damaged
@@ -49,6 +49,7 @@ OF_A_MODEL = (
     *OF_ANY_PROMPT,
     request.empty_last_reply,
     request.setting_ignored,
+    request.stop_tokens_banned,
     request.engines_differ,
     messages.context_overflow,
     training_mismatch,
@@ -66,6 +67,7 @@ OF_A_TEMPLATE = (
     structure.structure,
     request.empty_last_reply,
     request.setting_ignored,
+    request.stop_tokens_banned,
     request.engines_differ,
     caching.history_rewritten,
     caching.clock_in_template,
@@ -87,6 +89,6 @@ def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]
     for check in checks:
         try:
             findings += check(exam)
-        except (UnsupportedError, TemplateError) as error:
+        except (UnsupportedError, TemplateError, InputError) as error:
             exam.gaps.append(f"some of the rules ({str(error).rstrip('.')})")
     return findings

@@ -1,6 +1,7 @@
 """Running the checks, and putting their findings in order."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -22,7 +23,7 @@ from llmlab.doctor.checks.stop_strings import stop_string_hidden, stop_string_ne
 from llmlab.doctor.checks.structure import call_closer
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.examples import MOST_EXAMPLES
-from llmlab.doctor.finding import INFO, Finding, named, ranked
+from llmlab.doctor.finding import INFO, Finding, named, ranked, without_ids
 from llmlab.doctor.markers import fitting_formats, markers_in
 from llmlab.doctor.remedies import role_key
 from llmlab.doctor.report import Report
@@ -78,7 +79,7 @@ def diagnose(
     subject = model_or_run
     check_type("model_or_run", subject, Model | Template | Run, "a model, a Template or a run")
     check_names("engine", [engine], DIALECTS)
-    check_names("code to ignore", codes := list(one_or_many(ignore)), CODES)
+    check_ignorable(codes := one_or_many(ignore))
     given = Given(stop=stop_strings(stop), engine=engine, ignore=frozenset(codes))
     if isinstance(subject, Run):
         if messages or prompt or request or tools or variables or examples or n_ctx or generate:
@@ -94,13 +95,15 @@ def diagnose(
     check_type("variables", variables, Mapping | None, "a dict of the template's variables")
     if isinstance(messages, Prompt):
         messages, prompt = None, messages
+    if isinstance(prompt, Prompt) and prompt.chat and (tools or variables):
+        raise InputError("This prompt has its own tools and variables. Leave those out.")
     if isinstance(messages, Mapping):
         messages, request = None, messages
     variables = {**_checked(variables or {}), **({"tools": tools} if tools else {})}
     given = replace(
         given, variables=variables, examples=list(islice(examples, MOST_EXAMPLES + 1)), n_ctx=n_ctx
     )
-    subject = stand_in(subject.source) if isinstance(subject, Template) else subject
+    subject = stand_in({"default": subject.source}) if isinstance(subject, Template) else subject
     if isinstance(subject, StandIn) and (prompt is not None or given.examples or n_ctx or generate):
         raise InputError("A prompt, examples, a context size and generating all need a model.")
     # What loading and rendering would warn of, the findings say better.
@@ -112,12 +115,19 @@ def diagnose(
                 raise
             return unreadable(subject.name, error)
         if request is not None:
-            with asked_from("request"):
-                return _of_model(Exam(subject, _with_request(given, request)), generate)
+            return _of_model(Exam(subject, _with_request(given, request)), generate)
         if prompt is not None:
             return _of_model(_exam_of(subject, as_prompt(subject, prompt), given), generate)
         chat = None if messages is None else _with_plain_roles(messages)
         return _of_model(Exam(subject, replace(given, messages=chat)), generate)
+
+
+def check_ignorable(codes: Sequence[str]) -> None:
+    check_names("code to ignore", codes, CODES)
+    if "file-damaged" in codes:
+        raise InputError(
+            "file-damaged cannot be ignored, since it keeps other checks from running."
+        )
 
 
 def unreadable(name: str, error: FileError) -> Report:
@@ -131,6 +141,8 @@ def unreadable(name: str, error: FileError) -> Report:
 
 def _with_request(given: Given, request: Mapping[str, Any]) -> Given:
     read_body(request, given.engine)  # which refuses a body of the wrong shape
+    if not as_messages(request):
+        raise InputError("The request has no messages.")
     variables = {**given.variables, **_checked(request.get("chat_template_kwargs") or {})}
     variables |= {"tools": request["tools"]} if request.get("tools") else {}
     stop = (
@@ -157,6 +169,13 @@ def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _of_model(exam: Exam, generate: bool) -> Report:
+    with asked_from("request") if exam.given.request is not None else nullcontext():
+        findings, trials = _findings(exam, generate)
+    facts = list(_facts(exam)) if exam.has_model else []
+    return _report(exam.model.name, findings, facts, trials, exam, exam.given, generate)
+
+
+def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
     checks = OF_A_MODEL if exam.has_model else OF_A_TEMPLATE
     findings = run_checks(exam, [*checks, _of_the_request])
     if generate and "file-damaged" not in (finding.code for finding in findings):
@@ -170,8 +189,7 @@ def _of_model(exam: Exam, generate: bool) -> Report:
         )
         if not is_excused and finding.code not in [earlier.code for earlier in findings]:
             findings.append(finding)
-    facts = list(_facts(exam)) if exam.has_model else []
-    return _report(exam.model.name, findings, facts, trials, exam, exam.given, generate)
+    return (findings if exam.has_model else list(map(without_ids, findings))), trials
 
 
 def _of_run(run: Run, given: Given) -> Report:
@@ -231,9 +249,11 @@ def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:
 def _of_the_request(exam: Exam, run: Run | None = None) -> Iterator[Finding]:
     words, prompt, tokenizer = exam.given.stop, exam.prompt, exam.tokenizer
     controls = [token for word in words for token in tokenizer.control_tokens_in(word)]
-    yield from stop_string_hidden(
-        words, controls, run.request.rules.ids if run else tokenizer.stop_ids, exam.model
-    )
+    if exam.has_model:
+        stop_ids = run.request.rules.ids if run else tokenizer.stop_ids
+        yield from stop_string_hidden(words, controls, stop_ids, exam.model)
+    elif words:
+        exam.gaps.append("whether your stop strings hold control tokens")
     texts = {"the reply": run and run.text, "the prompt": prompt and prompt.text}
     texts["the template"] = None if prompt and not prompt.chat else exam.plain(PROBE, True)
     plain = [word for word in words if not tokenizer.special_tokens_in(word.strip())]

@@ -190,9 +190,11 @@ class Exam:
 
     def sent(self, engine: str, messages: Sequence[Message] | None = None) -> Prompt | LLMLabError:
         """The prompt of the user's request, perhaps with other messages, or else why it is refused."""
-        fields = {n: v for n, v in (self.given.request or {}).items() if n != "system"}
+        body = dict(self.given.request or {})
+        if messages or not body:  # those already have any system text
+            body |= {"system": None, "messages": messages or self.given.messages}
         try:
-            return self.requested(fields | {"messages": messages or self.given.messages}, engine)
+            return self.requested(body, engine)
         except (TemplateError, InputError) as error:
             return error
 

@@ -1,7 +1,8 @@
 """What the doctor says about one fault."""
 
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -63,6 +64,15 @@ class Finding:
 
 def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(sorted(findings, key=lambda finding: list(Severity).index(finding.severity)))
+
+
+def without_ids(finding: Finding) -> Finding:
+    """For a template with no model, whose tokens and ids are a stand-in's."""
+    shown = finding.evidence
+    text = b"".join(token.piece for token in shown.tokens).decode(errors="replace") or shown.text
+    message, fix = (re.sub(r" \(id \d+\)", "", each) for each in (finding.message, finding.fix))
+    evidence = replace(shown, tokens=(), marked=frozenset(), text=text)
+    return replace(finding, message=message, fix=fix, evidence=evidence)
 
 
 def named(token: Token) -> str:

@@ -22,7 +22,7 @@ def mended(first: Exam) -> tuple[Exam, tuple[str, ...]]:
     """One cure at a time, since each can end other faults or uncover them."""
     exam = Exam(first.model, Given(variables=first.given.variables)).after({})
     for _ in range(MOST_ROUNDS):
-        left = ranked(run_checks(exam, OF_A_MODEL))
+        left = ranked(f for f in run_checks(exam, OF_A_MODEL) if f.code not in first.given.ignore)
         if not (cure := next((finding.changes for finding in left if finding.changes), None)):
             break
         exam = exam.after(cure)

@@ -8,11 +8,13 @@ from llmlab.doctor.wording import is_python
 from llmlab.engine.llama_cpp_chat import doubts
 from llmlab.engine.remote.record import RemoteRun
 from llmlab.engine.run import Run
+from llmlab.sampling.settings import SETTINGS
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.llama_cpp_jinja import VERSION
 
 # Fields of a request that do not change its prompt, and do change its reply.
 _CONSTRAINING = ("response_format", "json_schema", "grammar", "tool_choice")
+_OF_THE_REPLY = {*SETTINGS, "max_tokens", "max_completion_tokens", "n_predict"}
 
 
 def gaps(exam: Exam | None, runs: Sequence[Run]) -> Iterator[str]:
@@ -44,6 +46,10 @@ def limits(exam: Exam | None, runs: Sequence[Run], given: Given, generate: bool)
         yield f"the weights{'' if runs else ' and what they write'} ({how} reads them)"
     if exam and not (exam.given.messages or exam.given.prompt):
         yield "your own requests"
+    if exam and (others := sorted(n for n, s in exam.model.templates.items() if s != exam.source)):
+        yield f"the file's other templates ({some_of(others)})"
+    if acting := [name for name in given.request or () if name in _OF_THE_REPLY]:
+        yield f"what the request's {some_of(acting)} will do to a reply"
     if given.messages and given.engine == LLAMA_CPP:
         yield from doubts(given.messages)
     if given.ignore:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from llmlab.checks import check_names, check_type
+from llmlab.checks import check_names, check_type, some_of, suggest
 from llmlab.engine.llama_cpp_chat import MESSAGE_FIELDS, PRESERVING
 from llmlab.engine.prompt import Chat
 from llmlab.errors import InputError
@@ -30,6 +30,9 @@ KNOWN = {
     "transformers": {*f"{_OF_THE_PROMPT} {_OF_OPENAI} documents generation_config".split()},
 }
 _SUPPLIED = {"bos_token", "eos_token", "strftime_now", "raise_exception"}  # to every template
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_APIS = dict.fromkeys(["extra_body", "options"], "Send its fields at the top level.")
+_OTHER_APIS |= {"functions": "Send them as tools.", "function_call": "Send it as tool_choice."}
 _ABOUT_THINKING = re.compile("think|reason")
 
 
@@ -70,29 +73,83 @@ def read_body(body: Any, engine: str) -> tuple[bool, dict[str, Any]]:
 
 
 def ignored_settings(chat: Chat) -> Iterator[Ignored]:
-    template, engine = chat.template, chat.engine
+    yield from _ignored_variables(chat)
+    if chat.engine:
+        yield from _ignored_fields(chat)
+        yield from _unknown_to_the_template(chat)
+    if chat.engine == LLAMA_CPP:
+        yield from _dropped_by_llama_cpp(chat)
+
+
+def _ignored_variables(chat: Chat) -> Iterator[Ignored]:
+    template, is_off = chat.template, chat.fields.get("reasoning_effort") == "none"
     read = {*template.variables, "continue_final_message"}
-    if engine == LLAMA_CPP and read & PRESERVING.keys():
+    if chat.engine == LLAMA_CPP and read & PRESERVING.keys():
         read.add("preserve_reasoning")
-    for name in sorted(chat.variables.keys() - read):
-        fix = _that_would_work(name, template, is_request=bool(engine))
-        yield Ignored(f"The template ignores {name}.", fix)
-    if not engine:
-        return
+    if is_off and chat.variables.get("enable_thinking"):
+        yield Ignored(
+            'enable_thinking overrules reasoning_effort "none".', "Send only one of them."
+        )
+    for name, value in sorted(chat.variables.items()):
+        if name not in read:
+            cause = ', which reasoning_effort "none" sets' * (name == "enable_thinking" and is_off)
+            fix = _that_would_work(name, template, is_request=bool(chat.engine))
+            yield Ignored(f"The template ignores {name}{cause}.", fix)
+        elif name in template.switches and isinstance(value, str) and value.lower() == "false":
+            yield Ignored(
+                f"{name} is text, which a template does not take as false.", "Drop the quotes."
+            )
+
+
+def _ignored_fields(chat: Chat) -> Iterator[Ignored]:
+    engine, template = str(chat.engine), chat.template
     for name, value in chat.fields.items():
-        if name not in KNOWN[engine]:
-            near = difflib.get_close_matches(name, KNOWN[engine], 1, 0.8)
-            fix = f"Did you mean {near[0]}?" if near else _that_would_work(name, template, True)
-            fix = "Send its fields at the top level." if name in ("extra_body", "options") else fix
-            yield Ignored(f"{engine} does not read the field {name:.60}.", fix)
+        if name == "system":
+            why = "The field system is taken as a first message here, but a chat route ignores it."
+            yield Ignored(why, "Send it as a message with the role system.")
+        elif name not in KNOWN[engine]:
+            yield Ignored(f"{engine} does not read the field {name:.60}.", _instead(name, chat))
         elif name == "reasoning_effort" and value != "none" and engine == LLAMA_CPP:
             fix = _that_would_work(name, template, True)
             yield Ignored('llama.cpp ignores any reasoning_effort but "none".', fix)
-    for index, message in enumerate(chat.messages if engine == LLAMA_CPP else ()):
+
+
+def _instead(field: str, chat: Chat) -> str:
+    if field in _OTHER_APIS:
+        return _OTHER_APIS[field]
+    if near := difflib.get_close_matches(field, KNOWN[str(chat.engine)], 1, 0.8):
+        return f"Did you mean {near[0]}?"
+    is_variable = field in chat.template.variables or _ABOUT_THINKING.search(field)
+    return _that_would_work(field, chat.template, True) if is_variable else "Leave it out."
+
+
+def _unknown_to_the_template(chat: Chat) -> Iterator[Ignored]:
+    words = set(re.findall(r"\w+", chat.template.source))
+    for role in sorted({message["role"] for message in chat.messages} - {*_ROLES, *words}):
+        if role.strip().lower() in _ROLES:
+            fix = "Write it in lower case" + ", as was done here" * (chat.engine == LLAMA_CPP) + "."
+        else:
+            fix = suggest(role, _ROLES)
+        why = f"{chat.engine} passes on the role {role!r:.40} as it is, and the template does not name it."
+        yield Ignored(why, fix)
+    named = [n for n, m in enumerate(chat.messages) if m.get("name") and m["role"] != "tool"]
+    if named and "name" not in words:
+        yield Ignored(f"The template ignores messages[{named[0]}].name.", "Put it in the content.")
+
+
+def _dropped_by_llama_cpp(chat: Chat) -> Iterator[Ignored]:
+    for index, message in enumerate(chat.messages):
         for name in sorted(name for name in message.keys() - {*MESSAGE_FIELDS} if message[name]):
             if name not in REASONING or not message.get("reasoning_content"):
                 fix = "Send it as reasoning_content." if name in REASONING else "Leave it out."
                 yield Ignored(f"llama.cpp drops messages[{index}].{name:.60}.", fix)
+    functions = [
+        tool.get("function") for tool in chat.variables.get("tools", ()) if isinstance(tool, dict)
+    ]
+    given = {str(name) for f in functions if isinstance(f, dict) for name in f if f[name]}
+    if dropped := sorted(given - {"name", "description", "parameters"}):
+        fix = "A tool keeps only its name, description and parameters."
+        yield Ignored(f"llama.cpp drops {some_of(dropped)} from the tools.", fix)
 
 
 def _that_would_work(name: str, template: Template, is_request: bool) -> str:

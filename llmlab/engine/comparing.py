@@ -10,9 +10,11 @@ from llmlab.engine.differences import Differences, differences
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
 from llmlab.errors import InputError
+from llmlab.templates.named import FORMATS
 from llmlab.templates.template import Template
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
 
+_FILE = re.compile(r"\S+\.(jinja2?|j2|json|gguf)")
 _WORD = re.compile(r"<[^<>\s]{1,60}>|\w+|.", re.DOTALL)
 
 
@@ -36,14 +38,18 @@ def diff(
     for name in ignored:
         check_text("ignore", name)
     is_whole = [isinstance(side, Model | Template) for side in (left, right)]
+    if model and isinstance(left, Model) and isinstance(right, Model):
+        raise InputError("Two models have their own vocabularies. Leave out model=.")
     if all(is_whole):
-        lent = (
-            model.with_template(s) if model and isinstance(s, Template) else s
-            for s in (left, right)
-        )
-        return differences(next(lent), next(lent), ignored)
+        left = model.with_template(left) if model and isinstance(left, Template) else left
+        return differences(left, right, ignored)
     if any(is_whole):
         raise InputError("Compare a model or a Template with another, and a prompt with a prompt.")
+    if all(isinstance(s, str) and (s in FORMATS or _FILE.fullmatch(s)) for s in (left, right)):
+        raise InputError(
+            "These look like names, and text is compared as a prompt. Give llmlab.load(path), or "
+            "model.with_template(name).template."
+        )
     if ignored:
         raise InputError("ignore is for two templates or two models, and not for prompts.")
     model = model or next(

@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 
 from llmlab.cache.plan import common_prefix
 from llmlab.engine.prompt import Prompt
+from llmlab.phrases import count, printable
 from llmlab.tokenizer.token import Token
 
 MOST_TOKENS = 4000  # lining up is quadratic at worst, so a longer difference is given as one
@@ -33,6 +34,14 @@ class Diff:
         """The two tokens at position `shared`, with None for a side that has ended. None if equal."""
         left, right = (next(iter(p.tokens[self.shared :]), None) for p in (self.left, self.right))
         return (left, right) if left or right else None
+
+    def __str__(self) -> str:
+        lines = [
+            f"They part after {count(self.shared, 'token')}." if self.first else "They are equal."
+        ]
+        for name, token in zip(self.names, self.first or (), strict=False):
+            lines.append(f"{name} has {token.text!r}." if token else f"{name} has ended.")
+        return printable("\n".join([*lines, *dict.fromkeys(self.left.notes + self.right.notes)]))
 
 
 def diff_prompts(left: Prompt, right: Prompt) -> Diff:

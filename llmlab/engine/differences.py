@@ -2,22 +2,23 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import product
 from typing import Any
 
-from llmlab.checks import some_of
+from llmlab.checks import check_names, some_of
 from llmlab.engine.diff import diff_prompts
 from llmlab.engine.model import TEMPLATE_KEY, Model
 from llmlab.engine.prompt import Prompt
-from llmlab.engine.stand_in import stand_in
+from llmlab.engine.stand_in import stand_in, template_keys
 from llmlab.errors import InputError, LLMLabError, gathering_warnings
 from llmlab.phrases import count, printable
 from llmlab.templates.environment import DIALECTS
 from llmlab.templates.examples import REQUESTS
 from llmlab.templates.template import Template
 
+Side = Model | Template | Mapping[str, str]  # the last is several templates, by name
 SOME_DAY = datetime(2000, 1, 1)
 BEFORE, AFTER = 24, 48  # characters that are shown around a difference
 # Keys that say who made a file and how it is stored. No prompt or reply depends on them.
@@ -59,35 +60,61 @@ class Differences:
         return printable("\n\n".join([*parts, f"Not compared: {'; '.join(self.unchecked)}."]))
 
 
-def differences(
-    left: Model | Template, right: Model | Template, ignore: Sequence[str] = ()
-) -> Differences:
+def differences(left: Side, right: Side, ignore: Sequence[str] = ()) -> Differences:
     """`ignore` has the starts of metadata keys, and the names of conversations, to leave out."""
     a, b = _as_models(left, right)
+    are_models = isinstance(left, Model) and isinstance(right, Model)
+    _check_ignorable(ignore, [*a.file.metadata, *b.file.metadata] * are_models)
     names = [name for name in REQUESTS if name not in ignore]
-    compared = f"{count(len(names), 'conversation')}, as llama.cpp and transformers render them"
     found: list[Difference] = []
     unchecked = ["any other conversation"]
     with gathering_warnings():
-        if isinstance(left, Model) and isinstance(right, Model):
+        if are_models:
             found += _in_metadata(a.file.metadata, b.file.metadata, tuple(ignore), unchecked)
-            compared = f"the metadata, the vocabularies and {compared}"
+            found += _in_length(a, b)
             unchecked += ["the weights", *a.file.unread, *b.file.unread]
-        found += _in_prompts(a, b, names, unchecked)
+        else:
+            others = sorted({*a.templates, *b.templates} - {"default", "tool_use"})
+            unchecked.append(
+                some_of(
+                    [
+                        "tokens and settings, which a template does not have",
+                        *(f"the template {n}" for n in others),
+                    ]
+                )
+            )
+        in_prompts, refused = _in_prompts(a, b, names)
+    found += in_prompts
+    unchecked += [f"what both refuse: {_cases(refused)}"] * bool(refused)
+    tried = [name for name in names if any((name, engine) not in refused for engine in DIALECTS)]
+    compared = "the metadata, the vocabularies and " * are_models
+    compared += f"{count(len(tried), 'conversation')}, as llama.cpp and transformers render them"
     unchecked += [f"{some_of(ignore, 40)}, as you asked"] * bool(ignore)
-    return Differences((_name(left), _name(right)), tuple(found), compared, tuple(unchecked))
+    first, second = (
+        side.file.location if isinstance(side, Model) else name
+        for side, name in ((left, "Left"), (right, "Right"))
+    )
+    return Differences((first, second), tuple(found), compared, tuple(unchecked))
 
 
-def _as_models(left: Model | Template, right: Model | Template) -> list[Model]:
-    """A template borrows the other side's vocabulary, or else both get a stand-in's."""
-    lender = next((side for side in (left, right) if isinstance(side, Model)), None)
-    sources = "".join(side.source for side in (left, right) if isinstance(side, Template))
-    lender = lender or stand_in(sources)
-    return [s if isinstance(s, Model) else lender.with_template(s) for s in (left, right)]
+def _as_models(left: Side, right: Side) -> list[Model]:
+    """Templates borrow the other side's vocabulary, or else both get a stand-in's."""
+    sides = [{"default": s.source} if isinstance(s, Template) else s for s in (left, right)]
+    lender = next((side for side in sides if isinstance(side, Model)), None)
+    lender = lender or stand_in(
+        {"default": "".join(t for s in sides if isinstance(s, Mapping) for t in s.values())}
+    )
+    none = dict.fromkeys(template_keys(lender.templates))
+    return [
+        s if isinstance(s, Model) else Model(lender.file.with_metadata(none | template_keys(s)))
+        for s in sides
+    ]
 
 
-def _name(side: Model | Template) -> str:
-    return side.file.location if isinstance(side, Model) else repr(side)
+def _check_ignorable(ignore: Sequence[str], keys: list[str]) -> None:
+    """An empty or mistyped name would hide everything, or nothing."""
+    unmatched = [n for n in ignore if not (n and any(key.startswith(n) for key in keys))]
+    check_names("conversation or metadata key to ignore", unmatched, [*REQUESTS, *keys])
 
 
 def _in_metadata(
@@ -107,6 +134,12 @@ def _in_metadata(
             yield Difference(key, _value(a), _value(b))
 
 
+def _in_length(left: Model, right: Model) -> Iterator[Difference]:
+    a, b = (sum(part.missing_bytes for part in model.file.parts) for model in (left, right))
+    if a or b:
+        yield Difference("A file is cut short", f"{a:,} bytes missing", f"{b:,} bytes missing")
+
+
 def _value(value: object) -> str:
     return "(not set)" if value is None else f"{value!r:.200}"
 
@@ -123,9 +156,9 @@ def _in_lists(key: str, left: list[Any], right: list[Any]) -> Difference:
 
 
 def _in_prompts(
-    left: Model, right: Model, names: list[str], unchecked: list[str]
-) -> Iterator[Difference]:
-    """One line of a template shows in many conversations, so those are told together."""
+    left: Model, right: Model, names: list[str]
+) -> tuple[list[Difference], list[tuple[str, str]]]:
+    """And the cases that both refuse. One line may show in many cases, so those are told together."""
     alike: dict[object, tuple[Difference, list[tuple[str, str]]]] = {}
     refused = []
     for name, engine in product(names, DIALECTS):
@@ -141,9 +174,10 @@ def _in_prompts(
             alike.setdefault(cause, (difference, []))[1].append((name, engine))
     if len(refused) == 2 * len(names) > 0:  # or two broken files would pass for equal
         raise InputError(f"Neither side renders any conversation. {a}")
-    unchecked += [f"what both refuse: {_cases(refused)}"] * bool(refused)
-    for each, cases in alike.values():
-        yield Difference(f"The prompt of {_cases(cases)}", each.left, each.right, each.prompts)
+    found = [
+        replace(each, where=f"The prompt of {_cases(cases)}") for each, cases in alike.values()
+    ]
+    return found, refused
 
 
 def _prompt(model: Model, name: str, engine: str) -> Prompt | LLMLabError:

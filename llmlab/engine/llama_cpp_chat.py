@@ -12,6 +12,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
+from llmlab.checks import check_text
 from llmlab.errors import InputError
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.messages import Message
@@ -173,6 +174,7 @@ def prefilled(
 ) -> Rendered:
     """Go on with `reply` in its `part`. The template has opened the turn, and never sees that text."""
     thought, content = reply.get("reasoning_content", ""), reply["content"]
+    check_text(f"{path}.reasoning_content", thought)
     if not (tags := _thought_tags(template)):
         return _extended(opened, [(content, f"{path}.content")] * (part == "content"))
     start, end = tags

@@ -24,7 +24,7 @@ from llmlab.engine.overview import name_of
 from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import Chat, Prompt, PromptLike, as_prompt, check_whole
 from llmlab.engine.run import Run
-from llmlab.errors import InputError, Notes, TemplateError
+from llmlab.errors import InputError, Notes, TemplateError, warn
 from llmlab.gguf import GGUFFile
 from llmlab.ops.kernels import NUMPY, Kernels
 from llmlab.sampling.defaults import model_defaults
@@ -39,6 +39,7 @@ from llmlab.transformer.keys import Keys
 from llmlab.transformer.sizes import KVSize, kv_size
 
 TEMPLATE_KEY = "tokenizer.chat_template"
+_CONVERSATION = {"messages", "conversations", "system", "id"}  # what a data set's record may have
 _CHOOSE = "To choose a template, use template= or --chat-template."
 
 
@@ -204,6 +205,8 @@ class Model:
         variables = {**(variables or {}), **more}
         if taken := variables.keys() & RESERVED:
             raise InputError(f"variables cannot have {min(taken)!r}.")
+        if isinstance(messages, Mapping) and (rest := [*map(str, messages.keys() - _CONVERSATION)]):
+            warn(f"Only the messages are read, and not {some_of(sorted(rest))}. Use model.request.")
         now = variables.pop("now", None)
         variables |= {"tools": tools} if tools else {}
         chat = self._chat(messages, add_generation_prompt, variables, parse_special, now)
@@ -223,7 +226,8 @@ class Model:
         """
         opens, variables = read_body(body, engine)
         chat = self._chat(body, opens, variables, parse_special, now)
-        made_of = ("messages", "tools", "chat_template_kwargs", "system", "conversations")
+        made_of: tuple[str, ...] = ("messages", "tools", "chat_template_kwargs", "conversations")
+        made_of += ("system",) * ("messages" not in body)  # as in a ShareGPT record
         fields = {
             n: plain_data(v, str(n)) for n, v in body.items() if n not in made_of and v is not None
         }

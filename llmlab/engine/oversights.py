@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from llmlab.checks import some_of
 from llmlab.engine.bodies import ignored_settings
 from llmlab.engine.prompt import Chat
-from llmlab.templates.environment import LLAMA_CPP, READS_REASONING, REASONING
+from llmlab.templates.environment import READS_REASONING, REASONING
 from llmlab.templates.messages import Message
 from llmlab.templates.rendered import Rendered
 
@@ -14,10 +14,6 @@ from llmlab.templates.rendered import Rendered
 def oversights(chat: Chat, rendered: Rendered) -> Iterator[str]:
     template = chat.template
     yield from (f"{each.why} {each.fix}" for each in ignored_settings(chat))
-    if chat.engine == LLAMA_CPP and any(
-        m["role"] != m["role"].strip().lower() for m in chat.messages
-    ):
-        yield "A role was put in lower case here. llama-server would print it as it was sent."
     yield from _left_out(chat.messages, rendered, template.source)
     own = (rendered.text[s.start : s.end] for s in rendered.spans if not (s.path or s.computed))
     if "\n" not in template.source.strip() and any("\\n" in text for text in own):

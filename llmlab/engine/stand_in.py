@@ -1,5 +1,7 @@
 """A model for a template that came without one."""
 
+from collections.abc import Mapping
+
 from llmlab.engine.model import TEMPLATE_KEY, Model
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.values import to_stored
@@ -12,8 +14,13 @@ class StandIn(Model):
     """It has a template, no weights, and a vocabulary of the bytes and the template's markers."""
 
 
-def stand_in(source: str, name: str = "The template") -> StandIn:
-    spelled = (text for _, text in spelled_in(source))
+def template_keys(sources: Mapping[str, str]) -> dict[str, str]:
+    """Templates, by name, as a file's metadata has them."""
+    return {f"{TEMPLATE_KEY}.{name}".removesuffix(".default"): s for name, s in sources.items()}
+
+
+def stand_in(sources: Mapping[str, str], name: str = "The template") -> StandIn:
+    spelled = (text for _, text in spelled_in("".join(sources.values())))
     own = (text for text in spelled if is_unmistakable(text) or is_in_capitals(text))
     markers = list(dict.fromkeys(["<s>", "</s>", *own]))
     vocabulary = {
@@ -26,5 +33,5 @@ def stand_in(source: str, name: str = "The template") -> StandIn:
         "eos_token_id": 1,
     }
     metadata = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
-    metadata |= {"general.name": name, TEMPLATE_KEY: source}
+    metadata |= {"general.name": name, **template_keys(sources)}
     return StandIn(GGUFFile(name, {k: to_stored(k, v) for k, v in metadata.items()}, dict))

@@ -15,7 +15,7 @@ from llmlab.engine.lens import Guess
 from llmlab.engine.model import Model
 from llmlab.engine.passes import in_batches
 from llmlab.engine.prompt import check_whole
-from llmlab.errors import InputError
+from llmlab.errors import InputError, warn
 from llmlab.experiments.perplexity import from_surprises
 from llmlab.ops.activations import log_softmax
 from llmlab.progress import Progress
@@ -79,7 +79,9 @@ def compare(
     tokens = reference.tokenizer.tokenize(text, parse_special=False, on_drop=refuse)
     if len(tokens) < 2:
         raise InputError("text must have at least two tokens: one to read, and one to predict.")
-    n_ctx = min(n_ctx, reference.trained_length, other.trained_length)
+    if min(n_ctx, len(tokens)) > (most := min(reference.trained_length, other.trained_length)):
+        warn(f"n_ctx is cut to {most:,}, the length that the models were trained on.")
+    n_ctx = min(n_ctx, most)
     bar = Progress("Comparing", len(tokens) - 1, "tokens", progress)
     places = list(bar.over(_places(reference, other, tokens, n_ctx, cache_type)))
     surprises = -np.array([place.logprobs for place in places])

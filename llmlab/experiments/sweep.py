@@ -29,6 +29,7 @@ Row = dict[str, Any]
 Results = Generator[tuple[int, Row], None, None]  # each with its cell's index
 Score = Callable[[Run], Any]
 COLUMNS = {"stop": "stop_strings"}  # a setting whose name a result has
+N_CTX = 2048
 MAX_CELLS = 100_000
 RESULTS = ("text", "stop", "tokens", "prompt_tokens", "mean_logprob", "warning", "error", "prompt")
 SOURCES = ("model", "question", "settings")  # so that a row makes sense away from its sweep
@@ -90,7 +91,7 @@ def sweep(
     seeds: Iterable[int] = (0,),
     score: Score | None = None,
     executor: Executor | None = None,
-    n_ctx: int = 2048,
+    n_ctx: int = N_CTX,
     progress: bool = True,
     **fixed: Any,
 ) -> Sweep:
@@ -104,6 +105,8 @@ def sweep(
     check_type("score", score, (Callable, type(None)), "a function of a run")
     executor = executor.get_executor() if hasattr(executor, "get_executor") else executor  # type: ignore[union-attr]
     check_type("executor", executor, Executor | None, "a concurrent.futures.Executor")
+    if isinstance(model, Remote) and n_ctx != N_CTX:
+        warn("n_ctx has no effect, since a server has a context of its own.")
     choices, recipe = _choices(settings), Recipe.of(model)
     varied = list(dict.fromkeys(name for choice in choices for name in choice))
     if "seed" in {*varied, *fixed} or not isinstance(seeds, Iterable):

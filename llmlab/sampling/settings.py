@@ -37,6 +37,15 @@ _RANGES: dict[str, tuple[float, float]] = {
     "mirostat": (0, 2),
 }
 
+# Settings that count only when one of these switches, which are all off by default, is on.
+_DETAILS = {
+    ("mirostat",): ["mirostat_tau", "mirostat_eta"],
+    ("dry_multiplier",): ["dry_base", "dry_allowed_length", "dry_penalty_last_n"],
+    ("xtc_probability",): ["xtc_threshold"],
+    ("dynatemp_range",): ["dynatemp_exponent"],
+    ("repeat_penalty", "frequency_penalty", "presence_penalty"): ["repeat_last_n"],
+}
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Sampling:
@@ -97,8 +106,13 @@ class Sampling:
         idle += ["dynatemp_range"] * bool(self.mirostat) + ["cfg_negative_prompt"] * (
             self.cfg_scale == 1
         )
+        for switches, details in _DETAILS.items():
+            is_off = all(getattr(self, name) == getattr(Sampling, name) for name in switches)
+            idle += details * is_off
         own = [name_of(each) for each in self.samplers if callable(each) and self.mirostat]
-        return [name for name in idle if getattr(self, name) != getattr(Sampling, name)] + own
+        return [
+            name for name in dict.fromkeys(idle) if getattr(self, name) != getattr(Sampling, name)
+        ] + own
 
     def seeded(self) -> Self:
         """With a seed picked at random, if it has none."""

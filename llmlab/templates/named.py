@@ -48,14 +48,20 @@ def find_template(given: TemplateLike, variants: Mapping[str, str] | None = None
 
 def read_source(path: Path) -> str:
     """A Jinja file, or a tokenizer_config.json or chat_template.json that has one inside it."""
+    return read_sources(path)["default"]
+
+
+def read_sources(path: Path) -> dict[str, str]:
+    """The same, with any other templates that the file has, by name."""
     with reporting("read", path):
         if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
             raise FileError(
                 f"{path} is {size:,} bytes, and a template's limit is {MAX_SOURCE_BYTES:,}."
             )
-    source = read_text(path)
-    if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', source):
-        source = _from_config(read_json_object(path).get("chat_template"), path)
+    sources = {"default": read_text(path)}
+    if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', sources["default"]):
+        sources = _from_config(read_json_object(path).get("chat_template"), path)
+    source = sources["default"]
     if re.search(r"^(FROM|TEMPLATE) ", source, re.MULTILINE) and "{%" not in source:
         raise NotJinjaError(
             f"{path} is an Ollama Modelfile, and not Jinja. Name a format such as chatml."
@@ -64,18 +70,18 @@ def read_source(path: Path) -> str:
         raise NotJinjaError(
             f"{path} is not Jinja: it has no {{{{ }}}} or {{% %}} to put messages in."
         )
-    return source
+    return sources
 
 
-def _from_config(entry: Any, path: Path) -> str:
-    if isinstance(entry, list):  # several, by name
-        by_name = {
-            item.get("name"): item.get("template") for item in entry if isinstance(item, dict)
-        }
-        entry = by_name.get("default")
-    if not isinstance(entry, str):
+def _from_config(entry: Any, path: Path) -> dict[str, str]:
+    items = entry if isinstance(entry, list) else [{"name": "default", "template": entry}]
+    named = {
+        str(item.get("name")): item.get("template") for item in items if isinstance(item, dict)
+    }
+    sources = {name: source for name, source in named.items() if isinstance(source, str)}
+    if "default" not in sources:
         raise FileError(f"{path} has no chat_template. Look for a chat_template.jinja beside it.")
-    return entry
+    return sources
 
 
 def _has_jinja(text: str) -> bool:

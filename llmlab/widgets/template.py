@@ -99,9 +99,9 @@ class TemplateExplorer(Explorer):
             variables = {"now": self._chat.now} | variables
             return model.prompt(messages, opens, parse_special=parse_special, variables=variables)
         # The editors hold all that these fields had set.
-        body = {
-            n: v for n, v in self._chat.fields.items() if (n, v) != ("reasoning_effort", "none")
-        }
+        held = {"system", *self._chat.variables}
+        fields = self._chat.fields.items()
+        body = {n: v for n, v in fields if n not in held and (n, v) != ("reasoning_effort", "none")}
         body |= {name: variables.pop(name, None) for name in ("tools", "continue_final_message")}
         body |= {"messages": messages, "chat_template_kwargs": variables}
         body["add_generation_prompt"] = opens and not body["continue_final_message"]

@@ -212,3 +212,50 @@ def test_faulty_copies_of_qwens_template_fail_strict(public, command, tmp_path, 
     for model, code in ((sound, 0), (faulty, 1)):
         (path := tmp_path / "t.jinja").write_text(model.template.source, encoding="utf-8")
         assert command("doctor", path, "--strict")[0] == code
+
+
+@pytest.mark.parametrize("engine", ["llama.cpp", "transformers"])
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [
+        ({"system": "Be brief"}, "setting-ignored"),
+        ({"messages": [{"role": "User", "content": "Hi"}]}, "setting-ignored"),
+        ({"ignore_eos": True}, "stop-suppressed"),
+    ],
+)
+def test_a_request_is_examined_as_it_was_sent(model, engine, fields, code):
+    assert code in faults(model, request={"messages": ASK} | fields, engine=engine)
+
+
+def test_what_a_request_asks_of_the_samplers_is_named_as_not_checked(model):
+    last = llmlab.diagnose(model, request={"messages": ASK, "max_tokens": 1, "top_p": 0.1}).notes[
+        -1
+    ]
+    assert ("max_tokens, top_p" in last, "generate=True" in last) == (True, True)
+
+
+def test_variables_are_checked_with_no_messages(model):
+    assert faults(model, variables={"enable_thinkng": False}) == {"setting-ignored": "warning"}
+    with pytest.raises(LLMLabError, match="its own tools"):
+        llmlab.diagnose(model, model.prompt(ASK), tools=TOOLS)
+
+
+def test_what_is_ignored_is_not_mended():
+    sick = header(add_eos_token=True)
+    kept = llmlab.diagnose(sick, ignore="generation-prompt").mend().model
+    assert kept.tokenizer.vocabulary.add_eos
+    assert not llmlab.diagnose(sick).mend().model.tokenizer.vocabulary.add_eos
+
+
+def test_with_no_model_no_id_or_date_is_made_up():
+    template = Template("{{ date_string }}" + chatml("<|im_end|>", "<|end_turn|>"))
+    body = {"messages": [user("<|im_start|>")], "stop": ["<|im_start|>"]}
+    said = str(llmlab.diagnose(template, request=body))
+    assert ("today's date" in said, "your stop strings" in said) == (True, True)
+    assert not re.search(r"\bid \d|override-kv|at token|' \d+\]", said)
+
+
+def test_a_request_that_one_engine_refuses_still_gets_a_report(public):
+    body = {"messages": ASK, "chat_template_kwargs": {"enable_thinking": "false"}}
+    found = faults(public("Qwen-Qwen3-0.6B"), request=body, engine="transformers")
+    assert found == {"template-error": "warning", "setting-ignored": "warning"}

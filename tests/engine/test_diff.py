@@ -36,6 +36,7 @@ def test_a_copy_has_one_bos_whether_or_not_it_was_printed():
 def test_with_no_model_it_says_what_it_compared():
     texts = llmlab.diff("<s>one two", "<s>one\ntwo")
     assert [token.text for token in texts.first] == [" ", "\n"]
+    assert str(texts).startswith("They part after 2 tokens.\nLeft has ' '.")
     assert ("not tokens" in static_html(texts), "id -1" in static_html(texts)) == (True, False)
     assert [token.id for token in llmlab.diff([1, 2, 3], [1, 5, 3]).first] == [2, 5]
     assert "only the ids" in llmlab.explore(llmlab.diff([1], [])).pane.html
@@ -47,6 +48,7 @@ def test_with_no_model_it_says_what_it_compared():
         ("a", [1], {}, "Give model="),
         ("a", Template(tiny.CHATML), {}, "a prompt with a prompt"),
         ("a", "b", {"ignore": "tools"}, "not for prompts"),
+        ("chatml", "a/b.jinja", {}, "look like names"),
         (5, 6, {}, "left must be a prompt"),
         ([1], [-1], {}, "An id of right"),
         ("a", "\ud800", {}, "lone surrogate"),
@@ -119,5 +121,27 @@ def test_the_command_exits_as_diff_does(command, tiny_path, tmp_path):
     code, out, _ = command("diff", same, other)
     assert (code, "\x1b" in out, "Not compared" in out) == (1, False, True)
     assert json.loads(command("diff", same, other, "--json")[1])["differences"]
+    (cut := tmp_path / "cut.gguf").write_bytes(tiny_path.read_bytes()[:-500])
+    assert ("cut short" in command("diff", cut, tiny_path)[1], command("diff", cut, cut)[0]) == (
+        True,
+        1,
+    )
+    assert "Did you mean chatml" in command("diff", "chatlm", same)[2]
     code, _, said = command("diff", same, tmp_path / "none.gguf")
     assert (code, "There is no file" in said) == (2, True)
+
+
+def test_a_config_is_compared_with_its_tool_template_too(command, tmp_path):
+    for name, tool_use in (("a", tiny.CHATML), ("b", "{{ raise_exception('no') }}")):
+        named = {"default": tiny.CHATML, "tool_use": tool_use, "rag": name}
+        listed = [{"name": key, "template": source} for key, source in named.items()]
+        (tmp_path / f"{name}.json").write_text(json.dumps({"chat_template": listed}))
+    code, out, _ = command("diff", tmp_path / "a.json", tmp_path / "b.json")
+    assert (code, "a tool loop" in out, "the template rag" in out) == (1, True, True)
+    assert "other templates (rag, tool_use)" in command("doctor", tmp_path / "b.json")[1]
+
+
+@pytest.mark.parametrize("name", ["", "tols", "one question,tools"])
+def test_ignoring_what_is_not_there_is_refused(model, name):
+    with pytest.raises(LLMLabError, match="no conversation or metadata key"):
+        llmlab.diff(model, model, ignore=name)

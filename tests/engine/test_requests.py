@@ -115,6 +115,9 @@ def test_reasoning_under_another_name_is_lost_only_where_the_engine_loses_it():
         ({"chat_template_kwargs": {"enable_thinkng": False}}, "Send enable_thinking"),
         ({"reasoning_effort": "high"}, 'any reasoning_effort but "none"'),
         ({"extra_body": {}}, "at the top level"),
+        ({"functions": []}, "Send them as tools"),
+        ({"messages": [{"role": "usr", "content": "Hi"}]}, "Did you mean user?"),
+        ({"messages": [user("Hi") | {"name": "Bob"}]}, "ignores messages[0].name"),
         ({"max_token": 5}, "Did you mean max_tokens?"),
     ],
 )
@@ -150,3 +153,38 @@ def test_every_door_takes_a_whole_body(model, command, tmp_path):
     assert llmlab.explore(wanted).value.text == wanted.text
     with served(model) as (_, client):
         assert client.ask("/apply-template", **body)["prompt"] == wanted.text
+
+
+def test_a_whole_body_in_place_of_messages_is_not_taken_in_silence(model):
+    with pytest.warns(llmlab.LLMLabWarning, match="not chat_template_kwargs. Use model.request"):
+        llmlab.Context(model).chat(REQUESTS["thinking off"], max_tokens=1)
+
+
+def test_a_field_that_llama_cpp_takes_out_of_a_tool_is_named():
+    tools = [{"type": "function", "function": {"name": "f", "input_schema": {"type": "object"}}}]
+    prompt = header("{{ tools | tojson }}" + THINKER).request(
+        {"messages": [user("Hi")], "tools": tools}
+    )
+    assert "drops input_schema from the tools" in prompt.notes[0]
+
+
+def test_a_prefilled_thought_must_be_text(model):
+    reply = {"role": "assistant", "content": "a", "reasoning_content": 5}
+    with pytest.raises(LLMLabError, match="reasoning_content must be text"):
+        model.request({"messages": [user("Hi"), reply]})
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["run", "-p", "a", "-n", 1, "--force"], "--force has no effect"),
+        (["run", "-p", "a", "-n", 1, "--dry-base", 2], "dry_base"),
+        (["doctor", "--parse-special"], "--parse-special has no effect"),
+        (["doctor", "--ignore", "file-damaged"], "cannot be ignored"),
+        (["doctor", "--saved-run", "r.json", "--chat-template", "alpaca"], "its own settings"),
+        (["inspect", "--key", "general.name", "--tensors"], "no effect"),
+        (["bench", "--override-kv", "general.name=str:a"], "into a copy"),
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_named_or_refused(command, tiny_path, words, said):
+    assert said in command(*words, "-m", tiny_path)[2]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from llmlab.doctor.exam import Exam
+from llmlab.doctor.exam import SOME_DAY, Exam
 from llmlab.doctor.finding import WARNING, Evidence, Finding
 from llmlab.engine.bodies import ignored_settings
 from llmlab.engine.chat_prompt import make_prompt
@@ -28,13 +28,24 @@ _BY_PATH = {
 
 
 def setting_ignored(exam: Exam) -> Iterator[Finding]:
-    if not (exam.prompt and (chat := exam.prompt.chat)):
+    chat = exam.prompt and exam.prompt.chat
+    if not chat and exam.template:  # then there are only the variables to go by
+        chat = Chat(
+            [], True, exam.given.variables, exam.template, True, SOME_DAY, exam.given.engine
+        )
+    if not chat:
         return
-    # content-dropped reports tools that are left out.
-    given = {n: v for n, v in chat.variables.items() if n not in (*exam.trial.supplied, "tools")}
+    # For messages, content-dropped reports tools that are left out.
+    skipped = [*exam.trial.supplied, *["tools"] * bool(chat.messages)]
+    given = {name: value for name, value in chat.variables.items() if name not in skipped}
     for each in ignored_settings(replace(chat, variables=given)):
-        message = f"{each.why} The prompt is the same without it."
-        yield Finding("setting-ignored", WARNING, message, Evidence("It was sent"), each.fix)
+        yield Finding("setting-ignored", WARNING, each.why, Evidence("It was sent"), each.fix)
+
+
+def stop_tokens_banned(exam: Exam) -> Iterator[Finding]:
+    if (exam.given.request or {}).get("ignore_eos"):
+        message = "ignore_eos bans every stop token, so the reply will run to its limit."
+        yield Finding("stop-suppressed", WARNING, message, Evidence("It was sent"), "Leave it out.")
 
 
 def engines_differ(exam: Exam) -> Iterator[Finding]:
@@ -48,11 +59,15 @@ def engines_differ(exam: Exam) -> Iterator[Finding]:
         return
     at = difference.shared
     has = [f"has {token.text!r} (id {token.id})" if token else "has ended" for token in first]
+    place = f"at token {at + 1:,} of" if exam.has_model else "in"
+    if not exam.has_model:
+        has = [
+            f"goes on {''.join(t.text for t in p.tokens[at : at + 24])!r}" for p in (ours, theirs)
+        ]
     yield Finding(
         "engines-differ",
         WARNING,
-        f"llama.cpp and transformers part at token {at + 1:,} of this request: "
-        f"{_why(exam, ours, theirs, at)}.",
+        f"llama.cpp and transformers part {place} this request: {_why(exam, ours, theirs, at)}.",
         Evidence("llama.cpp has", ours.tokens[max(at - 6, 0) : at + 7], frozenset({min(at, 6)})),
         "A model knows best the prompt that it was trained on, which is usually transformers'. "
         "Send what differs explicitly, in the form that both engines pass on.",
@@ -70,7 +85,8 @@ def _why(exam: Exam, ours: Prompt, theirs: Prompt, at: int) -> str:
     added = variables_for(chat.variables, template_for(chat.template), chat.now)
     for name in (name for name in added if name not in chat.variables):
         if _agree_up_to(exam, ours, chat, {name: added[name]}) > at:
-            return f"llama.cpp sets {name} to {added[name]!r}, and transformers leaves it undefined"
+            value = "today's date" if name.startswith("date") else repr(added[name])
+            return f"llama.cpp sets {name} to {value}, and transformers leaves it undefined"
     if "tools" in added and _agree_up_to(exam, ours, chat, {"tools": added["tools"]}) > at:
         return _BY_PATH["tools"]
     paths = " ".join(

@@ -11,6 +11,8 @@ from llmlab.doctor.checks.messages import parts_of
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
 from llmlab.doctor.remedies import stopping_on_id
 from llmlab.doctor.wording import is_python, setting
+from llmlab.engine.remote.choices import BESIDE_THE_TEXT
+from llmlab.engine.remote.record import RemoteRun
 from llmlab.engine.run import Run
 from llmlab.engine.step import Step
 from llmlab.phrases import chance, count
@@ -56,12 +58,15 @@ def stopped_early(run: Run) -> Iterator[Finding]:
 
 def _has_more_than_text(run: Run) -> bool:
     """A server takes a thought or a tool call out of the text."""
-    return any(step.token.piece.strip() for step in run.steps[:-1])
+    reported = run.reported if isinstance(run, RemoteRun) else {}
+    is_reported = any(map(reported.get, ("tool_calls", *BESIDE_THE_TEXT)))
+    return is_reported or any(step.token.piece.strip() for step in run.steps[:-1])
 
 
 def _stage_that_raised(step: Step) -> str | None:
     """The one that multiplied an unlikely token's share the most, if they tripled it together."""
-    if step.forced or not 0 <= 3 * step.probability < min(step.choice.chance, 3 * NEAR):
+    is_best = step.alternatives and step.alternatives[0].token.id == step.token.id
+    if step.forced or is_best or not 0 <= 3 * step.probability < min(step.choice.chance, 3 * NEAR):
         return None
     gains, before = {}, max(step.probability, 1e-30)
     for stage in step.samplers:

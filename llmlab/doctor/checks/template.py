@@ -60,7 +60,9 @@ def template_error(exam: Exam) -> Iterator[Finding]:
     failing = {engine: t.error for engine, t in exam.trials.items() if t.error and not t.template}
     if trial.error and not trial.template:
         # No named format writes tool calls, so none can stand in for a template that does.
-        by_hand = "Correct that line."
+        by_hand = (
+            "Correct that line." if trial.error.line else "Use the model's own Jinja template."
+        )
         changes, fix = (
             ({}, by_hand) if "tools" in (exam.source or "") else another_template(exam, by_hand)
         )

@@ -106,6 +106,8 @@ class Remote:
     def _stream(self, prompt: Any, settings: dict[str, Any], streaming: bool) -> RemoteStream:
         asked, checked = _read(prompt, **settings)
         with self._dialect.link.reporting(), gathering_warnings() as notes:
+            if _is_request(prompt) and prompt.get("model") not in (None, self.name):
+                warn(f"The request's model is ignored: this remote is connected to {self.name}.")
             heard, steps = self._dialect.ask(asked, checked, streaming)
         for note in notes:
             heard.notes.append(note)

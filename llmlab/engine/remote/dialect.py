@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from llmlab.engine.bodies import read_body
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.remote.link import Link
@@ -15,6 +16,7 @@ from llmlab.engine.remote.settings import Settings
 from llmlab.engine.step import Step
 from llmlab.errors import LLMLabError, gathering_warnings, warn
 from llmlab.stopping.rules import StopKind, StopRules, Watcher
+from llmlab.templates.environment import TRANSFORMERS
 from llmlab.templates.messages import Message
 
 Json = Mapping[str, Any]
@@ -111,10 +113,9 @@ class Dialect(ABC):
         return Heard(Sent(prompt, None, rules, self.n_ctx))
 
     def expected(self, model: Model, chat: Conversation, parse_special: bool = False) -> Prompt:
-        """The prompt that the header gives."""
-        fields = chat.prompt_body()
-        variables = fields.pop("chat_template_kwargs", {})
-        return model.prompt(**fields | variables, parse_special=parse_special)
+        """The prompt that the header gives. Such servers suit the messages, and then use Jinja2."""
+        opens, variables = read_body(chat.prompt_body(), TRANSFORMERS)
+        return model.prompt(chat.messages, opens, parse_special=parse_special, variables=variables)
 
     def with_origins(self, theirs: Prompt, asked: Asked, template: str | None = None) -> Prompt:
         """Our own prompt, which knows where each token came from, if it has the server's ids."""

@@ -211,6 +211,12 @@ def test_a_reasoning_model_gets_max_completion_tokens(fake):
     assert fake.asked[CHAT]["max_completion_tokens"] == 7
 
 
+def test_a_tool_call_with_no_text_did_not_stop_early(fake):
+    message = {"content": None, "tool_calls": [{"id": "a"}]}
+    fake.routes[CHAT] = whole(message=message, token_ids=[7, 8], finish_reason="tool_calls")
+    assert llmlab.diagnose(llmlab.connect(fake.url, alternatives=0).chat(HELLO)).codes == []
+
+
 def test_minus_9999_is_not_a_probability(fake):
     top = [{"token": "b", "logprob": -0.1}, {"token": "a", "logprob": -9999.0}]
     entry = {"token": "a", "logprob": -9999.0, "top_logprobs": top}
