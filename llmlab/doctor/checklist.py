@@ -57,21 +57,18 @@ OF_A_MODEL = (
     caching.history_rewritten,
     caching.clock_in_template,
 )
-# These need no true vocabulary.
-OF_A_TEMPLATE = (
-    template.template_error,
-    stop_tokens.no_closer,
-    template.generation_prompt,
-    content.content_dropped,
-    content.content_mangled,
-    structure.structure,
-    request.empty_last_reply,
-    request.setting_ignored,
-    request.stop_tokens_banned,
-    request.engines_differ,
-    caching.history_rewritten,
-    caching.clock_in_template,
+_NEED_A_VOCABULARY = (
+    file.file_damaged,
+    template.template_missing,
+    template.template_mismatch,
+    stop_tokens.closer_not_stop,
+    stop_tokens.pad_is_eos,
+    vocabulary.marker_split,
+    messages.context_overflow,
+    training_mismatch,
+    *OF_ANY_PROMPT,
 )
+OF_A_TEMPLATE = tuple(check for check in OF_A_MODEL if check not in _NEED_A_VOCABULARY)
 OF_A_RUN = (
     runs.stopped_early,
     runs.closer_ignored,
