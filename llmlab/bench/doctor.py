@@ -57,5 +57,9 @@ def header() -> dict[str, object]:
         "bos_token_id": 0,
         "eos_token_id": 2,
     }
-    described = {"general.architecture": "qwen2", "tokenizer.chat_template": named("chatml").source}
+    # Of an architecture that llmlab runs, the doctor would miss the real tensors.
+    described = {
+        "general.architecture": "hollow",
+        "tokenizer.chat_template": named("chatml").source,
+    }
     return described | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}

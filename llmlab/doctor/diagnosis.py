@@ -193,6 +193,13 @@ def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
 
 
 def _of_run(run: Run, given: Given) -> Report:
+    is_request = run.prompt.chat and run.prompt.chat.engine
+    with asked_from("request") if is_request else nullcontext():
+        findings, exam = _findings_of_run(run, given)
+    return _report(run.model_name, findings, [], [run], exam, given, generate=False)
+
+
+def _findings_of_run(run: Run, given: Given) -> tuple[list[Finding], Exam | None]:
     words = tuple(dict.fromkeys([*run.request.rules.words, *given.stop]))
     words = tuple(word for word in words if word not in run.prompt.stops.words)
     if model := run.prompt.model:
@@ -213,8 +220,7 @@ def _of_run(run: Run, given: Given) -> Report:
     symptoms = [finding for check in OF_A_RUN for finding in check(run)]
     # What was seen to keep it going comes before what is only suspected of it.
     seen = [f for f in symptoms if f.code in ("closer-ignored", "stop-suppressed")]
-    findings = [*seen, *causes, *(f for f in symptoms if f not in seen)]
-    return _report(run.model_name, findings, [], [run], exam, given, generate=False)
+    return [*seen, *causes, *(f for f in symptoms if f not in seen)], exam
 
 
 def _report(

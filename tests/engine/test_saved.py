@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -106,6 +107,7 @@ def test_whatever_is_changed_in_a_run_it_opens_safely_or_is_refused(run, tmp_pat
     path = tmp_path / "run.json"
     small = replace(run, steps=run.steps[:1], stop=replace(run.stop, step=0))
     document = json.loads(small.save(path).read_text())
+    outcomes = Counter()
     for holder, key in [*places(document["record"]), (document, "tokens")]:
         right = holder[key]
         for wrong in ("<script>", None, 0, [], 10**6):
@@ -114,10 +116,16 @@ def test_whatever_is_changed_in_a_run_it_opens_safely_or_is_refused(run, tmp_pat
             try:
                 opened = Run.load(path)
             except LLMLabError:
+                outcomes["refused"] += 1
                 continue
+            outcomes["opened with markup"] += wrong == "<script>"
             for thing in (opened, opened.prompt, opened.cache, opened.stopping, *opened.steps):
                 assert "<script" not in static_html(thing)
         holder[key] = right
+    path.write_text(json.dumps(document))
+    assert Run.load(path).text == small.text
+    assert outcomes["refused"] > 200, outcomes
+    assert outcomes["opened with markup"] > 5, outcomes
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def test_the_fast_path_is_nearer_to_exact_arithmetic_than_llama_cpp(
     others = peers.llama_logits(path, ids), llmlab.load(path, kernels="rounded").logits(ids)
     fast, theirs, rounded = (peers.mean_kl(exact, np.array(each)) for each in (one_by_one, *others))
     record_property("mean KL of numba, llama.cpp and rounded", (fast, theirs, rounded))
-    assert 0 < fast < min(theirs, 4e-3)
+    assert 0 < fast < 1.5e-5  # the docs say 7e-6, and processors round differently
+    assert theirs > 100 * fast
     assert 0.5 < rounded / theirs < 2  # so that rounding is what sets llama.cpp apart
 
 

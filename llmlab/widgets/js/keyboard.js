@@ -32,7 +32,12 @@ function saveAgainIfLate(cell, save) {
     timer = setTimeout(save, 400);
   });
   watcher.observe(cell, { childList: true, subtree: true });
-  setTimeout(() => watcher.disconnect(), 5000);
+  // A busy kernel can be many seconds behind. But a later edit is not part of this save.
+  const stop = () => watcher.disconnect();
+  const signal = AbortSignal.timeout(60_000);
+  signal.addEventListener("abort", stop);
+  const stopOn = (type) => addEventListener(type, (event) => event.isTrusted && stop(), { capture: true, signal });
+  setTimeout(() => ["keydown", "pointerdown"].forEach(stopOn), 5000);
 }
 
 function guard(widget) {
