@@ -85,6 +85,7 @@ def differences(left: Side, right: Side, ignore: Sequence[str] = ()) -> Differen
             )
         in_prompts, refused = _in_prompts(a, b, names)
     found += in_prompts
+    unchecked += ["what follows the first difference in each prompt"] * bool(in_prompts)
     unchecked += [f"what both refuse: {_cases(refused)}"] * bool(refused)
     tried = [name for name in names if any((name, engine) not in refused for engine in DIALECTS)]
     compared = "the metadata, the vocabularies and " * are_models

@@ -54,8 +54,9 @@ def press_command_keys(notebook):
 
 def save(notebook, path):
     before = path.stat().st_mtime_ns
-    notebook.page.keyboard.press("Control+s")
-    for _ in range(300):
+    for turn in range(300):
+        if turn % 100 == 0:  # JupyterLab drops a save that comes while another is under way
+            notebook.page.keyboard.press("Control+s")
         if path.stat().st_mtime_ns != before and path.read_text().endswith("}\n"):
             return nbformat.read(path, as_version=4)
         notebook.page.wait_for_timeout(100)

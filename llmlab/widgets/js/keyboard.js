@@ -2,6 +2,7 @@
 // In JupyterLab a stray key is a command, and `x` cuts the cell. This goes before pane.js.
 
 const WIDGET = ".llmlab-widget";
+let stopWatching = () => {};
 
 function isForNotebook({ key, shiftKey, altKey, ctrlKey, metaKey, isComposing, target }) {
   if (isComposing) return false; // Enter and Esc then belong to the input method
@@ -19,25 +20,29 @@ function handToNotebook(event, cell) {
   const same = { key, code, keyCode, shiftKey, altKey, ctrlKey, metaKey };
   const press = () => cell.dispatchEvent(new KeyboardEvent("keydown", { ...same, bubbles: true, cancelable: true }));
   press();
-  if (key.toLowerCase() === "s") saveAgainIfLate(cell, press);
+  if (key !== "Escape") stopWatching(); // running a cell redraws it, and that is no late key
+  if (key.toLowerCase() === "s") stopWatching = saveAgainIfLate(cell, press);
 }
 
-// The last keys may still be on their way through the kernel to the still copy that gets saved.
+// The last keys may still be on their way through the kernel to the still copy that gets saved,
+// and a busy kernel can be many seconds behind. Gives a function that ends the watch.
 function saveAgainIfLate(cell, save) {
-  let timer;
+  let timers = [];
   const watcher = new MutationObserver((changes) => {
     const added = changes.flatMap((change) => [...change.addedNodes]);
     if (!added.some((node) => node.querySelector?.(".saved"))) return;
-    clearTimeout(timer);
-    timer = setTimeout(save, 400);
+    timers.forEach(clearTimeout);
+    // Twice, since JupyterLab drops a save that comes while another is under way.
+    timers = [400, 4000].map((delay) => setTimeout(save, delay));
   });
   watcher.observe(cell, { childList: true, subtree: true });
-  // A busy kernel can be many seconds behind. But a later edit is not part of this save.
   const stop = () => watcher.disconnect();
   const signal = AbortSignal.timeout(60_000);
   signal.addEventListener("abort", stop);
+  // A later edit is not part of this save.
   const stopOn = (type) => addEventListener(type, (event) => event.isTrusted && stop(), { capture: true, signal });
   setTimeout(() => ["keydown", "pointerdown"].forEach(stopOn), 5000);
+  return stop;
 }
 
 function guard(widget) {
