@@ -18,7 +18,7 @@ from llmlab.doctor.checks import (
 from llmlab.doctor.checks.training import training_mismatch
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import Finding
-from llmlab.errors import InputError, TemplateError, UnsupportedError
+from llmlab.errors import TemplateError, UnsupportedError
 
 CODES = """clock-in-template closer-ignored closer-not-stop content-dropped content-mangled
 context-overflow control-token-in-content double-bos engines-differ file-damaged
@@ -86,6 +86,6 @@ def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]
     for check in checks:
         try:
             findings += check(exam)
-        except (UnsupportedError, TemplateError, InputError) as error:
+        except (UnsupportedError, TemplateError) as error:
             exam.gaps.append(f"some of the rules ({str(error).rstrip('.')})")
     return findings

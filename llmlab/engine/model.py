@@ -39,7 +39,13 @@ from llmlab.transformer.keys import Keys
 from llmlab.transformer.sizes import KVSize, kv_size
 
 TEMPLATE_KEY = "tokenizer.chat_template"
-_CONVERSATION = {"messages", "conversations", "system", "id"}  # what a data set's record may have
+_CONVERSATION = {
+    "messages",
+    "conversations",
+    "system",
+    "id",
+    "model",
+}  # what a data set's record may have
 _CHOOSE = "To choose a template, use template= or --chat-template."
 
 

@@ -1,5 +1,7 @@
 """A widget that generates. It does so on a thread, so that its Stop button is heard."""
 
+import time
+
 from markupsafe import Markup
 
 from llmlab.engine.run import Run
@@ -7,6 +9,9 @@ from llmlab.engine.stream import Stream
 from llmlab.views.reply import growing_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import button
+
+# If a long reply were redrawn at every token, the browser could lag so far that Stop seemed dead.
+SHORT_REPLY, FRAME_SECONDS = 32, 0.15
 
 
 class GeneratingExplorer(Explorer):
@@ -32,8 +37,11 @@ class GeneratingExplorer(Explorer):
     def generate(self, stream: Stream) -> None:
         def follow() -> None:
             try:
+                next_frame = 0.0
                 for _ in stream:
-                    self.redraw()
+                    if len(stream.steps) <= SHORT_REPLY or time.monotonic() >= next_frame:
+                        self.redraw()
+                        next_frame = time.monotonic() + FRAME_SECONDS
                 self.finished(stream.result())
             finally:
                 self.stream, self.stop_button.disabled = None, True

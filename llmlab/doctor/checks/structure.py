@@ -16,7 +16,7 @@ from llmlab.doctor.balance import imbalances
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, ranked
 from llmlab.doctor.markers import markers_in
-from llmlab.errors import TemplateError
+from llmlab.errors import InputError, TemplateError
 from llmlab.templates.environment import LLAMA_CPP, READS_REASONING, REASONING
 from llmlab.templates.examples import ASKS, CHAT, REQUESTS, RESULTS, SYSTEM, THOUGHT
 from llmlab.templates.markers import turn_markers
@@ -63,7 +63,12 @@ def structure(exam: Exam) -> Iterator[Finding]:
         _thought,
         _in_the_other_engine,
     )
-    found = [each for check in checks for each in check(exam)]
+    found: list[Finding] = []
+    for check in checks:
+        try:
+            found += check(exam)
+        except InputError as error:  # an engine refuses the user's own variables
+            exam.gaps.append(f"some kinds of conversation ({str(error).split('. ')[0]})")
     yield from {finding.code: finding for finding in reversed(ranked(found))}.values()
 
 

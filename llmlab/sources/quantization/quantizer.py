@@ -12,7 +12,7 @@ import numpy as np
 from llmlab.arrays import Bytes
 from llmlab.checks import check_names
 from llmlab.errors import FileError, InputError, UnsupportedError, warn
-from llmlab.files import PathLike, as_path, check_output
+from llmlab.files import PathLike, as_path, check_not_input, check_output
 from llmlab.gguf import Tensor
 from llmlab.quant import dequantize, quantize
 from llmlab.quant.table import FORMATS, find_format
@@ -44,6 +44,7 @@ def quantize_model(
             f"llmlab reads {type} models but does not write them. Use llama-quantize."
         )
     check_names("quantization", [type], TYPES)
+    check_not_input(as_path(output), [as_path(source)] if source else [])  # --force would not help
     check_output(as_path(output), overwrite)
     original = open_source(source)
     file = original.with_metadata(overrides or {})  # a wrong one is refused before any work
