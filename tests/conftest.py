@@ -36,7 +36,9 @@ def smol():
 def corpus():
     """llama.cpp's public vocabularies and templates."""
     if not (named := os.environ.get("LLMLAB_CORPUS")):
-        pytest.skip("LLMLAB_CORPUS does not name a folder of public test files")
+        peers.missing("LLMLAB_CORPUS does not name a folder of public test files")
+    if named == "none":
+        pytest.skip("LLMLAB_CORPUS says that there are no public test files")
     for pattern in ("vocab/*.gguf", "templates/*.jinja"):  # or a loop over them would pass unseen
         if not any(Path(named).glob(pattern)):
             pytest.fail(f"LLMLAB_CORPUS names {named}, which has no {pattern}")
