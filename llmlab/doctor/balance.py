@@ -27,6 +27,9 @@ def imbalances(start: str, history: str, tail: str, turns: Turns, source: str) -
     yield from _half_cited(start, frame)
     yield from _incomplete_headers(written, turns)
     yield from _open_thoughts(_markers(history))
+    for tag in re.findall(r"<(tool_\w+)>", history):
+        if f"</{tag}>" not in source and f"<{tag}>" not in frame + "".join(END_OF_GENERATION):
+            yield f"<{tag}> is never closed"
 
 
 def _out_of_turn(

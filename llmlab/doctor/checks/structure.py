@@ -145,6 +145,12 @@ def _long_chat(exam: Exam) -> Iterator[Finding]:
     with suppress(TemplateError):  # some refuse a system message on purpose
         with_system = _tried(exam, "a system message")
         yield from _unpaired(exam, with_system, texts[0])
+        ends = turn_markers(with_system.between(SYSTEM["content"], texts[0]))[:1]
+        # In GLM that marker is the user's header, so it stands before the first question too.
+        around_question = chat.text.partition(texts[1])[0]
+        if ends and ends == turn_markers(gaps[1])[:1] and ends[0] not in around_question:
+            message = f"{ends[0]} ends the system's turn and the assistant's, but not the user's."
+            yield _warning("template-error", message, chat.evidence(), "write each turn alike")
 
 
 def _first_turn(tried: Tried, gaps: list[str]) -> Iterator[Finding]:
