@@ -20,7 +20,7 @@ from llmlab.doctor.checks.file import damaged, weights_damaged
 from llmlab.doctor.checks.messages import control_token_in_content
 from llmlab.doctor.checks.request import prompt_ends_mid_token
 from llmlab.doctor.checks.stop_strings import stop_string_hidden, stop_string_near_miss
-from llmlab.doctor.checks.structure import call_closer
+from llmlab.doctor.checks.tools import stop_after_call
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.examples import MOST_EXAMPLES
 from llmlab.doctor.finding import INFO, Finding, named, ranked, without_ids
@@ -298,7 +298,7 @@ def _facts(exam: Exam) -> Iterator[str]:
     if exam.dropped:
         yield f"llama.cpp drops {exam.dropped!r} from the prompt: the vocabulary cannot spell it."
     if exam.enders:
-        closer, call = exam.enders[0], call_closer(exam)
+        closer, call = exam.enders[0], stop_after_call(exam)
         also = f", and a tool call with {named(call)}" if call and call.id != closer.id else ""
         yield f"The template ends a reply with {named(closer)}{also}."
     elif exam.turns and (after := exam.turns.after_reply.rstrip(" ")).strip():

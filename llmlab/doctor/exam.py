@@ -4,7 +4,6 @@ import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +18,7 @@ from llmlab.engine.stand_in import StandIn
 from llmlab.errors import InputError, LLMLabError, TemplateError, UnsupportedError
 from llmlab.gguf.values import Stored
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
+from llmlab.templates.examples import SOME_DAY
 from llmlab.templates.markers import belongs_within_a_reply
 from llmlab.templates.messages import Message
 from llmlab.templates.rendered import Rendered, overlapping
@@ -51,7 +51,6 @@ TOOLS = [
         },
     }
 ]
-SOME_DAY = datetime(2000, 1, 1)
 
 
 @dataclass(frozen=True)

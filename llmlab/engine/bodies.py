@@ -14,8 +14,9 @@ from llmlab.templates.environment import DIALECTS, LLAMA_CPP, REASONING
 from llmlab.templates.template import RESERVED, Template
 
 ENGINES = DIALECTS
-_OF_THE_PROMPT = """messages tools chat_template_kwargs add_generation_prompt continue_final_message
-reasoning_effort"""
+# The fields that a prompt is made of.
+OF_THE_PROMPT = {"messages", "tools", "chat_template_kwargs", "reasoning_effort"}
+OF_THE_PROMPT |= {"add_generation_prompt", "continue_final_message"}
 # Fields that act after the prompt is made, or that ask for nothing.
 _OF_OPENAI = """model user store metadata service_tier stream stream_options n stop seed temperature
 top_p max_tokens max_completion_tokens presence_penalty frequency_penalty logit_bias logprobs
@@ -25,9 +26,9 @@ grammar json_schema reasoning_format reasoning_budget_tokens thinking_budget_tok
 post_sampling_probs return_tokens return_progress timings_per_token t_max_predict_ms preserved_tokens
 response_fields adaptive_target adaptive_decay"""
 KNOWN = {
-    LLAMA_CPP: {*f"{_OF_THE_PROMPT} {_OF_OPENAI} {_OF_LLAMA_CPP}".split(), *SETTINGS}
+    LLAMA_CPP: {*OF_THE_PROMPT, *f"{_OF_OPENAI} {_OF_LLAMA_CPP}".split(), *SETTINGS}
     - {"tfs_z", "cfg_scale", "cfg_negative_prompt"},
-    "transformers": {*f"{_OF_THE_PROMPT} {_OF_OPENAI} documents generation_config".split()},
+    "transformers": {*OF_THE_PROMPT, *f"{_OF_OPENAI} documents generation_config".split()},
 }
 _SUPPLIED = {"bos_token", "eos_token", "strftime_now", "raise_exception"}  # to every template
 _ROLES = ("system", "developer", "user", "assistant", "tool")

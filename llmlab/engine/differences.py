@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 from itertools import product
 from typing import Any
 
@@ -15,11 +14,10 @@ from llmlab.engine.stand_in import stand_in, template_keys
 from llmlab.errors import InputError, LLMLabError, gathering_warnings
 from llmlab.phrases import count, printable
 from llmlab.templates.environment import DIALECTS
-from llmlab.templates.examples import REQUESTS
+from llmlab.templates.examples import REQUESTS, SOME_DAY
 from llmlab.templates.template import Template
 
 Side = Model | Template | Mapping[str, str]  # the last is several templates, by name
-SOME_DAY = datetime(2000, 1, 1)
 BEFORE, AFTER = 24, 48  # characters that are shown around a difference
 # Keys that say who made a file and how it is stored. No prompt or reply depends on them.
 _LABEL = re.compile(r"general\.(?!architecture|sampling\.)|quantize\.|split\.|llmlab\.")

@@ -123,9 +123,6 @@ class Chat(Generation):
             yield "top_logprobs (beside n_probs)"
 
 
-# Of a chat's fields, those that `Model.request` reads.
-OF_THE_PROMPT = {"messages", "tools", "chat_template_kwargs", "reasoning_effort"}
-OF_THE_PROMPT |= {"add_generation_prompt", "continue_final_message"}
 # Names for one setting. The first that is given wins.
 SYNONYMS = (("n_predict", "max_completion_tokens", "max_tokens"), ("n_cmpl", "n"))
 # A field that would change the reply: the feature that it needs, and the values that leave it off.

@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import Any
 
 from llmlab.checks import check_text
+from llmlab.engine.bodies import OF_THE_PROMPT
 from llmlab.engine.context import Context
 from llmlab.engine.job import Job
 from llmlab.engine.prompt import Prompt, PromptLike, as_llama_cpp_reads, as_prompt
 from llmlab.errors import InputError, LongPromptError, ServerError, warn
 from llmlab.sampling.settings import RANDOM_SEED, SETTINGS
-from llmlab.server.fields import OF_THE_PROMPT, Chat, Completion, Generation
+from llmlab.server.fields import Chat, Completion, Generation
 from llmlab.stopping.strings import stop_strings
 from llmlab.tokenizer.tokenizer import Tokenizer
 

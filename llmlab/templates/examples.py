@@ -1,8 +1,10 @@
 """Requests of every shape that templates treat differently. No two fields have the same text."""
 
+from datetime import datetime
 from typing import Any
 
 Fields = dict[str, Any]
+SOME_DAY = datetime(2000, 1, 1)  # for the clock, so that two renders can be compared
 
 
 def _tool(name: str, description: str, **arguments: str) -> Fields:

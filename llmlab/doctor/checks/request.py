@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from llmlab.doctor.exam import SOME_DAY, Exam
+from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import WARNING, Evidence, Finding
 from llmlab.engine.bodies import ignored_settings
 from llmlab.engine.chat_prompt import make_prompt
@@ -14,6 +14,7 @@ from llmlab.engine.llama_cpp_chat import template_for, variables_for
 from llmlab.engine.prompt import Chat, Prompt
 from llmlab.errors import LLMLabError
 from llmlab.templates.environment import DIALECTS, REASONING, TRANSFORMERS
+from llmlab.templates.examples import SOME_DAY
 from llmlab.templates.messages import text_of
 from llmlab.tokenizer.tokenizer import Tokenizer
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from llmlab.engine.bodies import read_body
+from llmlab.engine.bodies import OF_THE_PROMPT, read_body
 from llmlab.engine.model import Model
 from llmlab.engine.prompt import Prompt
 from llmlab.engine.remote.link import Link
@@ -21,11 +21,6 @@ from llmlab.templates.messages import Message
 
 Json = Mapping[str, Any]
 Steps = Generator[Step, None, None]
-
-
-# The fields of a chat request that a template sees, beside its messages.
-OF_THE_PROMPT = {"tools", "chat_template_kwargs", "reasoning_effort"}
-OF_THE_PROMPT |= {"add_generation_prompt", "continue_final_message"}
 
 
 @dataclass(frozen=True)
