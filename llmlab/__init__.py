@@ -8,19 +8,18 @@ from llmlab.errors import LLMLabError, LLMLabWarning
 
 if TYPE_CHECKING:
     from llmlab import gguf, quant
+    from llmlab.client.connect import connect
+    from llmlab.context import Context
     from llmlab.doctor.diagnosis import diagnose
-    from llmlab.engine.comparing import diff
-    from llmlab.engine.context import Context
-    from llmlab.engine.loading import load
-    from llmlab.engine.model import Model
-    from llmlab.engine.prompt import Prompt
-    from llmlab.engine.remote.client import connect
-    from llmlab.engine.run import Run
     from llmlab.experiments.comparison import compare
+    from llmlab.experiments.diff import diff
     from llmlab.experiments.perplexity import perplexity
     from llmlab.experiments.sweep import sweep
     from llmlab.experiments.templates import compare_templates
-    from llmlab.sampling.settings import Sampling
+    from llmlab.model import Model, load
+    from llmlab.prompts.prompt import Prompt
+    from llmlab.records.run import Run
+    from llmlab.sampling.chain import Sampling
     from llmlab.server.launch import serve
     from llmlab.sources.conversion.converter import convert
     from llmlab.sources.quantization.quantizer import quantize_model
@@ -58,24 +57,24 @@ __all__ = [
 
 # A name's module is imported when the name is first used, so that each command starts quickly.
 _HOMES = {
-    "Context": "engine.context",
-    "Model": "engine.model",
-    "Prompt": "engine.prompt",
-    "Run": "engine.run",
-    "Sampling": "sampling.settings",
+    "Context": "context",
+    "Model": "model",
+    "Prompt": "prompts.prompt",
+    "Run": "records.run",
+    "Sampling": "sampling.chain",
     "Template": "templates.template",
     "compare": "experiments.comparison",
     "compare_templates": "experiments.templates",
     "diagnose": "doctor.diagnosis",
-    "diff": "engine.comparing",
+    "diff": "experiments.diff",
     "convert": "sources.conversion.converter",
     "explore": "widgets",
-    "connect": "engine.remote.client",
+    "connect": "client.connect",
     "plot": "views.plot",
     "save_html": "views.saving",
     "serve": "server.launch",
     "sweep": "experiments.sweep",
-    "load": "engine.loading",
+    "load": "model",
     "perplexity": "experiments.perplexity",
     "quantize_model": "sources.quantization.quantizer",
 }

@@ -76,7 +76,7 @@ _gathered: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
 
 
 def warn(message: str) -> None:
-    """Every time, and from the user's own line. Python would show each only once a process."""
+    """Show a warning every time, and at the user's own line. Python would show it only once."""
     if (gathered := _gathered.get()) is not None:
         gathered += [message] * (message not in gathered)
         return
@@ -96,6 +96,15 @@ def gathering_warnings() -> Iterator[list[str]]:
         yield gathered
     finally:
         _gathered.reset(before)
+
+
+@contextmanager
+def taking_notes() -> Iterator[list[str]]:
+    """Collect the warnings about a result, to keep as its `notes`. Each is shown once, at the end."""
+    with gathering_warnings() as notes:
+        yield notes
+    for note in notes:
+        warn(note)
 
 
 class Notes(list[str]):

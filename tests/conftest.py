@@ -48,13 +48,13 @@ def corpus():
 @pytest.fixture
 def passes(monkeypatch):
     """The ids of each forward pass that any model makes during the test."""
-    from llmlab.transformer.decoder import Decoder
+    from llmlab.layers.decoder import Decoder
 
     seen, forward = [], Decoder.forward
 
-    def spy(self, feeds, *args, **kwargs):
-        seen.append([id for feed in feeds for id in feed.ids])
-        return forward(self, feeds, *args, **kwargs)
+    def spy(self, chunks, *args, **kwargs):
+        seen.append([id for chunk in chunks for id in chunk.ids])
+        return forward(self, chunks, *args, **kwargs)
 
     monkeypatch.setattr(Decoder, "forward", spy)
     return seen
@@ -70,6 +70,6 @@ def record_property(record_property):
 def command(capsys, monkeypatch):
     """Run `llmlab` with these arguments, and give its exit code, stdout and stderr."""
     # A first run says that it is compiling, and does so as soon as this imports the module.
-    monkeypatch.setattr("llmlab.fast.compiling._announce", lambda: None)
+    monkeypatch.setattr("llmlab.kernels.numba.compiling._announce", lambda: None)
     capsys.readouterr()
     return lambda *arguments: (main([str(each) for each in arguments]), *capsys.readouterr())

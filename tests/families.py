@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from llmlab.kernels import NUMPY
+from llmlab.layers.batch import Chunk
 from tests import tiny
 
 WIDTH, HEADS, HIDDEN, EXPERTS, WINDOW = 64, 4, 96, 8, 7
@@ -225,3 +227,10 @@ def build(name):
 
 def write(name, folder, type="F32"):
     return tiny.write(folder / "model.gguf", *build(name), type)
+
+
+def logits_by_parts(model, parts, kernels=NUMPY):
+    """Each part goes through the model in a pass of its own."""
+    decoder, cache = model.decoder, model.decoder.new_cache(sum(map(len, parts)))
+    outputs = (decoder.forward([Chunk(cache, list(part))], kernels)[0] for part in parts)
+    return np.concatenate([decoder.logits(x, kernels) for x in outputs])

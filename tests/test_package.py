@@ -9,11 +9,11 @@ from types import FunctionType
 import pytest
 
 import llmlab
+from llmlab.client.remote import Remote
+from llmlab.context import Stream
 from llmlab.doctor.checklist import CODES
 from llmlab.doctor.report import Report
-from llmlab.engine.remote.client import Remote
-from llmlab.engine.step import Step
-from llmlab.engine.stream import Stream
+from llmlab.records.step import Step
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 ROOT = Path(__file__).parent.parent

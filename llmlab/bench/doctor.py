@@ -13,7 +13,7 @@ import numpy as np
 
 from llmlab import gguf
 from llmlab.bench.measure import Result, installed, race
-from llmlab.templates.named import named
+from llmlab.templates.template import named
 from llmlab.tokenizer.byte_level import spell
 
 VOCABULARY, WEIGHT_BYTES = 150_000, 4 * 2**30

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 from typing import Any, Protocol
 
-from llmlab.engine.context import Context
-from llmlab.engine.loading import load
-from llmlab.sampling.settings import Sampling
+from llmlab.context import Context
+from llmlab.model import load
+from llmlab.sampling.chain import Sampling
 
 N_CTX = 2304
 

@@ -15,7 +15,7 @@ import numpy as np
 from llmlab.bench.hosts import LLMLAB, hosting
 from llmlab.bench.measure import Result
 from llmlab.errors import ServerError, warn
-from llmlab.ops.kernels import thread_count
+from llmlab.kernels import thread_count
 
 TOPICS = ("tides", "bread", "chess", "glaciers", "bees", "violins", "maps", "comets")  # one a user
 QUESTIONS = (

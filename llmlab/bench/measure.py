@@ -10,7 +10,7 @@ from types import ModuleType
 
 import numpy as np
 
-from llmlab.ops.kernels import thread_count
+from llmlab.kernels import thread_count
 
 REPEATS = 5
 

@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 
 from llmlab import gguf
 from llmlab.bench.measure import Result, installed, race
-from llmlab.engine.model import Model
+from llmlab.model import Model
 
 MEGABYTE = 1_000_000
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from llmlab.bench.measure import REPEATS, Result
 from llmlab.bench.reading import ordinary_text
+from llmlab.context import Context
 from llmlab.doctor.diagnosis import diagnose
-from llmlab.engine.context import Context
-from llmlab.engine.diff import diff_prompts
-from llmlab.engine.model import Model
 from llmlab.experiments.comparison import compare
 from llmlab.experiments.sweep import sweep
+from llmlab.model import Model
+from llmlab.prompts.prompt_diff import diff_prompts
 from llmlab.widgets import explore
 
 LONG = 10_000  # tokens

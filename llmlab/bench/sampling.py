@@ -9,12 +9,12 @@ import numpy as np
 from llmlab.arrays import Floats
 from llmlab.bench.engines import default_chain
 from llmlab.bench.measure import Result, installed, race
-from llmlab.engine.prompt import Prompt
-from llmlab.engine.reply import Reply
-from llmlab.engine.request import Request
+from llmlab.engine.sequence import Sequence
+from llmlab.prompts.prompt import Prompt
+from llmlab.records.run import Request
 from llmlab.sampling.candidates import draw
-from llmlab.sampling.settings import Sampling
-from llmlab.stopping.rules import StopRules
+from llmlab.sampling.chain import Sampling
+from llmlab.stopping import StopRules
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 VOCABULARY, STEPS = 150_000, 100
@@ -31,9 +31,9 @@ def run() -> Iterator[Result]:
             draw(sampling.apply(logits).final, 0.5)
 
     def sample_and_record() -> None:
-        reply = Reply(request, tokenizer)
+        sequence = Sequence(request, tokenizer)
         for logits in rows:
-            reply.advance(logits)
+            sequence.sample(logits)
 
     for name, ours in (
         (f"Sample a token from {VOCABULARY:,} logits", sample),

@@ -14,9 +14,9 @@ import httpx
 from llmlab.bench import synthetic
 from llmlab.bench.hosts import LLMLAB, hosting
 from llmlab.bench.measure import Result
-from llmlab.engine.context import Context
-from llmlab.engine.loading import load
-from llmlab.engine.run import Run
+from llmlab.context import Context
+from llmlab.model import load
+from llmlab.records.run import Run
 
 REQUESTS, USERS, PROMPTS, TOKENS = 1000, 8, 53, 8
 TINY = {"layers": 2, "width": 64, "hidden": 96, "heads": 4, "vocabulary": 300}
@@ -48,6 +48,7 @@ def run(kernels: str) -> Iterator[Result]:
 def _ask(client: httpx.Client, alone: Sequence[Run], number: int) -> str:
     """Every fifth asks for a reply without end, and leaves after a few tokens."""
     own, leaves = alone[number % len(alone)], number % 5 == 0
+    assert own.sampling is not None
     body = {"prompt": own.prompt.ids, "seed": own.sampling.seed, "ignore_eos": True, "n_probs": 1}
     body |= {"n_predict": -1 if leaves else TOKENS, "stream": leaves or number % 2 == 0}
     try:

@@ -16,9 +16,9 @@ from llmlab.bench import synthetic
 from llmlab.bench.apart import Apart
 from llmlab.bench.engines import N_CTX, Engine, LlamaCpp, LLMLab, Transformers
 from llmlab.bench.measure import Result, race
-from llmlab.engine.loading import load
 from llmlab.errors import warn
-from llmlab.ops.kernels import thread_count
+from llmlab.kernels import thread_count
+from llmlab.model import load
 from llmlab.sources.cache_folder import cache_folder
 from llmlab.sources.locate import DEFAULT_REPO, default_model
 from llmlab.sources.quantization.quantizer import quantize_model

@@ -9,9 +9,9 @@ from llmlab.bench import doctor, load, reading, redraws, sampling, soak, speed
 from llmlab.bench.measure import Result, machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.engine.kernels import NAMES, check_kernels
 from llmlab.errors import InputError
 from llmlab.files import as_path, replacing
+from llmlab.kernels import KERNEL_NAMES, check_kernels
 from llmlab.views.listing import sparkline, table
 
 PARTS = ("speed", "reading", "sampling", "doctor", "widgets", "load")
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     add = parser.add_argument
     add("--only", choices=PARTS, action="append", help="run just this part; may be repeated")
-    add("--kernels", choices=NAMES, help="those to generate with (default: auto)")
+    add("--kernels", choices=KERNEL_NAMES, help="those to generate with (default: auto)")
     add("--large", action="store_true", help="run a 7B-shaped random file instead (4 GB of disk)")
     add("--plot", type=as_path, metavar="FILE", help="draw the load test's metrics there, as a PNG")
     options.add_json(parser)

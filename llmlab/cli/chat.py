@@ -9,13 +9,12 @@ from contextlib import suppress
 from llmlab import phrases
 from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
-from llmlab.engine.context import Context
-from llmlab.engine.history import drop_oldest_turns
-from llmlab.engine.prompt import Prompt
-from llmlab.engine.run import Run
+from llmlab.context import Context
 from llmlab.errors import InputError, warn
-from llmlab.stopping.rules import StopKind
-from llmlab.templates.messages import Message
+from llmlab.prompts.prompt import Prompt, drop_oldest_turns
+from llmlab.records.run import Run
+from llmlab.stopping import StopKind
+from llmlab.templates.messages import MessageLike
 from llmlab.views import words
 
 HELP = "/clear forgets the conversation, and /exit or Ctrl-D leaves. End a line with \\ to go on."
@@ -53,8 +52,10 @@ def main(args: argparse.Namespace) -> None:
             tell(f"error: {error}")  # one message that is too long need not end the conversation
 
 
-def _turn(context: Context, messages: list[Message], args: argparse.Namespace) -> list[Message]:
-    def to_prompt(messages: Sequence[Message]) -> Prompt:
+def _turn(
+    context: Context, messages: list[MessageLike], args: argparse.Namespace
+) -> list[MessageLike]:
+    def to_prompt(messages: Sequence[MessageLike]) -> Prompt:
         return context.model.prompt(messages, **options.prompt_settings(args))
 
     reply_room = min(args.n_predict or context.n_ctx, context.n_ctx // 4)

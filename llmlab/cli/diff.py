@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.engine.differences import Side, differences
-from llmlab.engine.loading import load
 from llmlab.errors import LLMLabError, TemplateError
 from llmlab.files import as_path
-from llmlab.templates.named import find_template, read_sources
+from llmlab.model import load
+from llmlab.prompts.model_diff import Side, differences
+from llmlab.templates.loading import find_template, read_sources
 from llmlab.templates.template import Template
 
 

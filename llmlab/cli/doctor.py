@@ -6,17 +6,18 @@ from typing import Any
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
 from llmlab.doctor.diagnosis import check_ignorable, diagnose, unreadable
+from llmlab.doctor.exam import StandIn
 from llmlab.doctor.examples import read_examples
 from llmlab.doctor.report import Report
 from llmlab.doctor.wording import asked_from
-from llmlab.engine.model import Model
-from llmlab.engine.run import Run
-from llmlab.engine.stand_in import stand_in
 from llmlab.errors import DamagedFileError, InputError
 from llmlab.files import as_path, check_not_input, check_output
+from llmlab.model import Model
+from llmlab.prompts.model_diff import stand_in_file
+from llmlab.records.run import Run
 from llmlab.templates.environment import LLAMA_CPP
+from llmlab.templates.loading import read_sources
 from llmlab.templates.messages import read_conversation
-from llmlab.templates.named import read_sources
 from llmlab.views.report import report_json
 
 
@@ -153,4 +154,6 @@ def _patient(args: argparse.Namespace) -> Model:
         raise InputError(
             f"{name} is a template. --chat-template, --override-kv and --fix need a model."
         )
-    return stand_in(read_sources(as_path(name)), name=name)  # which need not even parse
+    return StandIn(
+        stand_in_file(read_sources(as_path(name)), name=name)
+    )  # which need not even parse

@@ -9,38 +9,11 @@ from typing import Any
 
 from llmlab.cli.options import add_cache_type, cache_type, count_or_none, typed
 from llmlab.cli.terminal import tell
-from llmlab.engine.context import Context
-from llmlab.engine.model import Model
-from llmlab.sampling.settings import SETTINGS, Sampling
+from llmlab.context import Context
+from llmlab.model import Model
+from llmlab.sampling.chain import Sampling
+from llmlab.sampling.settings import SETTINGS
 from llmlab.views.words import unused_story
-
-# A setting that is a number, its flags if they are not just its name, and what to know about it.
-_NUMBERS = (
-    ("temperature", "--temp --temperature", "0 always takes the best token"),
-    ("top_k", "", "0 is off"),
-    ("top_p", "", "1 is off"),
-    ("min_p", "", "0 is off"),
-    ("typical_p", "--typical --typical-p", "1 is off"),
-    ("tfs_z", "--tfs", "tail-free sampling; 1 is off"),
-    ("top_n_sigma", "--top-nsigma --top-n-sigma", "0 or less is off"),
-    ("min_keep", "", "the fewest tokens that a filter may leave"),
-    ("repeat_penalty", "", "1 is off"),
-    ("frequency_penalty", "", "0 is off"),
-    ("presence_penalty", "", "0 is off"),
-    ("repeat_last_n", "", "the window of those three; -1 is everything"),
-    ("dry_multiplier", "", "0 is off"),
-    ("dry_base", "", "how fast DRY's penalty grows"),
-    ("dry_allowed_length", "", "a repeat this long may not go on"),
-    ("dry_penalty_last_n", "", "DRY's window; -1 is everything"),
-    ("xtc_probability", "", "0 is off"),
-    ("xtc_threshold", "", "a token this likely is a top choice"),
-    ("dynatemp_range", "", "0 is off"),
-    ("dynatemp_exponent", "--dynatemp-exp", "above 1 keeps the temperature lower"),
-    ("mirostat", "", "version 1 or 2; 0 is off"),
-    ("mirostat_tau", "--mirostat-ent", "the surprise to aim for, in bits"),
-    ("mirostat_eta", "--mirostat-lr", "how fast Mirostat corrects"),
-    ("cfg_scale", "", "guidance away from the negative prompt; 1 is off"),
-)
 
 
 def add_flags(parser: argparse.ArgumentParser, n_ctx: int | None = 2048) -> None:
@@ -94,10 +67,10 @@ def _add_sampling(add: Callable[..., object]) -> None:
     add("-s", "--seed", type=count_or_none, metavar="N", help="(default: random)")
     add("--samplers", "--sampling-seq", "--sampler-seq", metavar="ORDER",
         help="names with ; between them, or letters (default: edskfypmxt)")
-    for name, flags, meaning in _NUMBERS:
-        default = getattr(Sampling, name)
-        add(*(flags or "--" + name.replace("_", "-")).split(), dest=name, type=type(default),
-            metavar="N", help=f"{meaning} (default: {default:g})")
+    for name, spec in SETTINGS.items():
+        if type(default := getattr(Sampling, name)) in (int, float):
+            add(*(spec.flags or "--" + name.replace("_", "-")).split(), dest=name, type=type(default),
+                metavar="N", help=f"{spec.meaning} (default: {default:g})")
     add("--cfg-negative-prompt", metavar="TEXT", help="raw text for --cfg-scale to steer away from")
     add("--dry-sequence-breaker", dest="dry_sequence_breakers", action="append", metavar="TEXT",
         help="replaces the default breakers; may be repeated; none leaves none")

@@ -7,9 +7,9 @@ from dataclasses import asdict
 from llmlab.checks import check_names
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.engine.overview import overview
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.regions import regions
+from llmlab.models.overview import overview
 from llmlab.views import listing, words
 
 

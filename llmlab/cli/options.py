@@ -7,15 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from llmlab.engine.kernels import NAMES
-from llmlab.engine.loading import load
-from llmlab.engine.model import Model
 from llmlab.errors import InputError
 from llmlab.files import as_path, read_text
+from llmlab.kernels import KERNEL_NAMES
+from llmlab.model import Model, load
 from llmlab.templates.environment import DIALECTS
-from llmlab.templates.messages import Message, as_messages
-from llmlab.templates.named import FORMATS
-from llmlab.templates.template import RESERVED
+from llmlab.templates.messages import MessageLike, as_messages
+from llmlab.templates.template import FORMATS, check_variables
 
 SOURCES = "a GGUF file, a Hugging Face folder, hf:org/repo[:Q4_K_M], a URL or ollama:name:tag"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
@@ -39,7 +37,7 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
         )
         parser.add_argument("--memory-budget", metavar="SIZE", help=help)
         help = "auto (the default) generates with numba if that is installed"
-        parser.add_argument("--kernels", choices=NAMES, help=help)
+        parser.add_argument("--kernels", choices=KERNEL_NAMES, help=help)
 
 
 def add_json(parser: argparse._ActionsContainer) -> None:
@@ -108,7 +106,7 @@ def add_template(parser: argparse.ArgumentParser, system: str = "a system messag
     )
 
 
-def system_message(args: argparse.Namespace) -> list[Message]:
+def system_message(args: argparse.Namespace) -> list[MessageLike]:
     given = args.system_prompt
     return [] if given is None else [{"role": "system", "content": typed(given, args)}]
 
@@ -116,7 +114,8 @@ def system_message(args: argparse.Namespace) -> list[Message]:
 def prompt_settings(args: argparse.Namespace) -> dict[str, Any]:
     with suppress(ValueError):
         variables = json.loads(args.chat_template_kwargs or "{}")
-        if isinstance(variables, dict) and not variables.keys() & RESERVED:
+        if isinstance(variables, dict):
+            check_variables("--chat-template-kwargs", variables)
             return {**variables, "parse_special": args.parse_special}
     raise InputError(
         '--chat-template-kwargs must be a JSON object of extra variables, as in {"enable_thinking": false}.'

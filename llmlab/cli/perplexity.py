@@ -6,9 +6,9 @@ from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json
-from llmlab.engine.loading import load
 from llmlab.experiments.comparison import compare
 from llmlab.experiments.perplexity import perplexity
+from llmlab.model import load
 from llmlab.views import listing
 from llmlab.views.comparison import comparison_facts, perplexity_sentence
 

@@ -5,7 +5,7 @@ import argparse
 from llmlab import gguf
 from llmlab.cli import options
 from llmlab.cli.terminal import show, tell
-from llmlab.engine.overview import overview
+from llmlab.models.overview import overview
 from llmlab.sources.quantization.quantizer import TYPES, quantize_model
 from llmlab.views import listing
 

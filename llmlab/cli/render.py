@@ -6,8 +6,8 @@ from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.engine.prompt import Prompt
 from llmlab.files import as_path
+from llmlab.prompts.prompt import Prompt
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.messages import read_conversation
 from llmlab.views import listing, words

@@ -4,11 +4,11 @@ import argparse
 
 from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
-from llmlab.engine.run_file import is_run
-from llmlab.engine.slot_file import is_slot
 from llmlab.errors import InputError
 from llmlab.files import as_path, check_not_input, check_output
-from llmlab.stopping.rules import StopKind
+from llmlab.records.run_file import is_run
+from llmlab.records.slot_file import is_slot
+from llmlab.stopping import StopKind
 from llmlab.views import words
 
 
@@ -49,6 +49,7 @@ def main(args: argparse.Namespace) -> None:
         show(step.text, end="")
     show("")
     run = stream.result()
+    assert run.sampling is not None
     tell(f"{run.why_stopped} Seed {run.sampling.seed}, {run.seconds:.1f} s.")
     if unused := words.unused_story(run.sampling):
         tell(unused)

@@ -11,9 +11,9 @@ from typing import Any
 from llmlab.checks import check_count
 from llmlab.cli import environment, generation, options
 from llmlab.cli.terminal import tell
-from llmlab.engine.traffic import Traffic
 from llmlab.errors import InputError, LLMLabError, warn
 from llmlab.files import as_path, read_text, reporting
+from llmlab.records.log import Traffic
 from llmlab.server.launch import KEY_VARIABLE, N_CTX, serve
 from llmlab.views.traffic import summary
 

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import astuple
 from itertools import groupby, pairwise
 
-from llmlab.templates.markers import is_in_capitals, is_unmistakable, spelled_in, turn_markers
-from llmlab.templates.turns import Turns
+from llmlab.templates.probe import Turns, is_in_capitals, is_unmistakable, spelled_in, turn_markers
 from llmlab.tokenizer.spellings import END_OF_GENERATION
 
 _CLOSES = re.compile(r"(?<![a-z])end|end(?![a-z])|^[<\[]/|^<[^|｜].*[|｜]>$", re.IGNORECASE)

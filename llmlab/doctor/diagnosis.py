@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from llmlab.checks import check_count, check_names, check_type, one_or_many, some_of
+from llmlab.context import Context
 from llmlab.doctor.checklist import (
     CODES,
     OF_A_MODEL,
@@ -21,28 +22,29 @@ from llmlab.doctor.checks.messages import control_token_in_content
 from llmlab.doctor.checks.request import prompt_ends_mid_token
 from llmlab.doctor.checks.stop_strings import stop_string_hidden, stop_string_near_miss
 from llmlab.doctor.checks.tools import stop_after_call
-from llmlab.doctor.exam import Exam, Given
+from llmlab.doctor.exam import Exam, Given, StandIn
 from llmlab.doctor.examples import MOST_EXAMPLES
 from llmlab.doctor.finding import INFO, Finding, named, ranked, without_ids
-from llmlab.doctor.markers import fitting_formats, markers_in
+from llmlab.doctor.markers import fitting_formats
 from llmlab.doctor.remedies import role_key
 from llmlab.doctor.report import Report
 from llmlab.doctor.unchecked import gaps, limits
 from llmlab.doctor.wording import asked_from, setting
-from llmlab.engine.bodies import read_body
-from llmlab.engine.context import Context
-from llmlab.engine.model import Model
-from llmlab.engine.prompt import Prompt, PromptLike, as_prompt
-from llmlab.engine.run import Run
-from llmlab.engine.stand_in import StandIn, stand_in
 from llmlab.errors import FileError, InputError, gathering_warnings
 from llmlab.gguf.kinds import what_else
+from llmlab.model import Model
+from llmlab.prompts.body import read_body
+from llmlab.prompts.header import as_prompt
+from llmlab.prompts.markers import markers_in
+from llmlab.prompts.model_diff import stand_in_file
+from llmlab.prompts.prompt import Prompt, PromptLike
+from llmlab.records.run import Run
 from llmlab.sources.conversion.beyond import NOT_CARRIED
-from llmlab.stopping.strings import stop_strings
+from llmlab.stopping import stop_strings
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP
 from llmlab.templates.messages import Message, as_messages
-from llmlab.templates.template import RESERVED, Template
-from llmlab.templates.turns import PROBE
+from llmlab.templates.probe import PROBE
+from llmlab.templates.template import Template, check_variables
 from llmlab.tokenizer.spellings import STOPPING_ROLES
 from llmlab.tokenizer.token import HIDDEN
 
@@ -103,7 +105,11 @@ def diagnose(
     given = replace(
         given, variables=variables, examples=list(islice(examples, MOST_EXAMPLES + 1)), n_ctx=n_ctx
     )
-    subject = stand_in({"default": subject.source}) if isinstance(subject, Template) else subject
+    subject = (
+        StandIn(stand_in_file({"default": subject.source}))
+        if isinstance(subject, Template)
+        else subject
+    )
     if isinstance(subject, StandIn) and (prompt is not None or given.examples or n_ctx or generate):
         raise InputError("A prompt, examples, a context size and generating all need a model.")
     # What loading and rendering would warn of, the findings say better.
@@ -155,16 +161,12 @@ def _with_request(given: Given, request: Mapping[str, Any]) -> Given:
 
 
 def _with_plain_roles(given: object) -> list[Message]:
-    return [m | {"role": m["role"].strip().lower()} for m in as_messages(given)]
+    return [m.with_plain_role() for m in as_messages(given)]
 
 
 def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:
     """The clock is left out, since the checks set it themselves."""
-    for name in variables:
-        if not isinstance(name, str) or name in RESERVED:
-            raise InputError(
-                f"variables cannot have {name!r}. Give only the template's extra inputs."
-            )
+    check_variables("variables", variables)
     return {name: value for name, value in variables.items() if name != "now"}
 
 

@@ -7,32 +7,28 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from llmlab.cache.plan import common_prefix
 from llmlab.doctor.finding import Evidence
-from llmlab.doctor.markers import markers_in
 from llmlab.doctor.wording import is_python
-from llmlab.engine.llama_cpp_chat import template_for, variables_for
-from llmlab.engine.model import TEMPLATE_KEY, Model
-from llmlab.engine.prompt import Prompt
-from llmlab.engine.stand_in import StandIn
 from llmlab.errors import InputError, LLMLabError, TemplateError, UnsupportedError
 from llmlab.gguf.values import Stored
+from llmlab.model import Model
+from llmlab.prompts.header import TEMPLATE_KEY
+from llmlab.prompts.llama_cpp import template_for, variables_for
+from llmlab.prompts.markers import reply_enders, reply_openers
+from llmlab.prompts.prompt import Prompt
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
-from llmlab.templates.markers import belongs_within_a_reply
-from llmlab.templates.messages import Message
-from llmlab.templates.rendered import Rendered, overlapping
-from llmlab.templates.template import Template
-from llmlab.templates.turns import (
+from llmlab.templates.messages import Message, MessageLike
+from llmlab.templates.probe import (
     ANSWERS,
     ASKS,
     ASKS_AGAIN,
     PROBE,
+    Probe,
     Turns,
-    after_thought,
-    find_turns,
-    suited,
 )
+from llmlab.templates.rendered import Rendered, overlapping
+from llmlab.templates.template import Template
 from llmlab.tokenizer.token import Token
 
 SYSTEM = "zq7system"
@@ -75,6 +71,10 @@ class Trial:
     error: TemplateError | None = None  # on the first try
     supplied: Mapping[str, Any] = field(default_factory=dict)  # what it took to get past that
     template: Template | None = None  # None if nothing helped
+
+
+class StandIn(Model):
+    """The model for a template that came without one. It has no weights."""
 
 
 class Exam:
@@ -139,7 +139,7 @@ class Exam:
         while True:
             try:
                 variables = own | self._roles | dict(self.given.variables) | supplied
-                template.render(suited(PROBE, template), True, now=SOME_DAY, **variables)
+                template.render(template.probe().suited(PROBE), True, now=SOME_DAY, **variables)
                 return Trial(first, supplied, template)
             except TemplateError as error:
                 first, wanted = first or error, _wanted(template, error, variables)
@@ -156,17 +156,23 @@ class Exam:
     def variables(self) -> dict[str, Any]:
         return self._roles | dict(self.given.variables) | dict(self.trial.supplied)
 
-    def probe(self, messages: Sequence[Message], opens_reply: bool, **more: Any) -> str | None:
+    def probe(self, messages: Sequence[MessageLike], opens_reply: bool, **more: Any) -> str | None:
         """As transformers renders them, with no help. None if the template refuses."""
         if not self.template:
             return None
-        return self.template.probe(messages, opens_reply, **self.variables | more)
+        return self.template.try_render(messages, opens_reply, **self.variables | more)
 
-    def plain(self, messages: Sequence[Message], opens_reply: bool) -> str | None:
+    def plain(self, messages: Sequence[MessageLike], opens_reply: bool) -> str | None:
         """The same, for messages of ours that have plain text."""
-        return self.probe(suited(messages, self.template), opens_reply) if self.template else None
+        return (
+            self.probe(self.template.probe().suited(messages), opens_reply)
+            if self.template
+            else None
+        )
 
-    def served(self, messages: Sequence[Message], opens_reply: bool = True, **more: Any) -> Prompt:
+    def served(
+        self, messages: Sequence[MessageLike], opens_reply: bool = True, **more: Any
+    ) -> Prompt:
         """Adapted to the template, and tokenized as llama.cpp does."""
         variables = {**self.given.variables, **self.trial.supplied, "now": SOME_DAY, **more}
         needs_its_jinja = self.template and self.template.dialect == LLAMA_CPP
@@ -187,7 +193,9 @@ class Exam:
         whole = {"tools": tools, **body, "chat_template_kwargs": variables}
         return self.model.request(whole, engine, parse_special=True, now=SOME_DAY)
 
-    def sent(self, engine: str, messages: Sequence[Message] | None = None) -> Prompt | LLMLabError:
+    def sent(
+        self, engine: str, messages: Sequence[MessageLike] | None = None
+    ) -> Prompt | LLMLabError:
         """The prompt of the user's request, perhaps with other messages, or else why it is refused."""
         body = dict(self.given.request or {})
         if messages or not body:  # those already have any system text
@@ -209,35 +217,20 @@ class Exam:
         return replace(prompt, dropped="")
 
     @cached_property
+    def probed(self) -> Probe | None:
+        return self.template.probe(self.variables) if self.template else None
+
+    @property
     def turns(self) -> Turns | None:
-        return find_turns(self.template, **self.variables) if self.template else None
+        return self.probed.turns if self.probed else None
 
     @cached_property
     def enders(self) -> list[Token]:
-        """The markers that follow a reply, as the last turn or in history. The closer comes first."""
-        if not (turns := self.turns):
-            return []
-        last, later, before = (
-            markers_in(text, self.tokenizer)
-            for text in (turns.after_last_reply, turns.after_reply, turns.before_reply)
-        )
-        # Of several in a row, the one that also closes the user's turn is the turn's own.
-        own = [token for token in last if before and token.id == before[0].id]
-        later = [token for token in later if token.id not in self.reply_openers]
-        if last and self.template:  # gpt-oss's <|end|> also ends a thought, so it ends no reply
-            within = after_thought(self.template, **self.variables)
-            later = [token for token in later if token.text not in within]
-        markers = {token.id: token for token in (*own, *last, *later)}
-        return sorted(markers.values(), key=lambda token: belongs_within_a_reply(token.text))
+        return reply_enders(self.probed, self.tokenizer) if self.probed else []
 
     @cached_property
     def reply_openers(self) -> list[int]:
-        """The markers that a generation prompt adds."""
-        closed, opened = (
-            [token.id for token in markers_in(text.partition(ASKS)[2], self.tokenizer)]
-            for text in (self.plain(PROBE[:1], opens) or "" for opens in (False, True))
-        )
-        return opened[common_prefix(closed, opened) :]
+        return reply_openers(self.probed, self.tokenizer) if self.probed else []
 
     @cached_property
     def usual_start(self) -> Sequence[Token]:
@@ -275,9 +268,9 @@ class Exam:
             return evidence
         return replace(evidence, line=line, source=lines[line - 1].strip()[:300])
 
-    def traced(self, messages: Sequence[Message], opens_reply: bool, **more: Any) -> Rendered:
+    def traced(self, messages: Sequence[MessageLike], opens_reply: bool, **more: Any) -> Rendered:
         assert self.template is not None
-        chat = suited(messages, self.template)
+        chat = self.template.probe().suited(messages)
         variables: dict[str, Any] = {"now": SOME_DAY, **self.variables, **more}
         return self.template.render(chat, opens_reply, **variables)
 

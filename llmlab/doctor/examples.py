@@ -107,9 +107,9 @@ def _unpadded(tokenizer: Tokenizer, tokens: Sequence[Token], mask: Sequence[Any]
     return slice(places[0], places[-1] + 1) if places else slice(None)
 
 
-def _up_to_last_reply(given: Mapping[str, Any], path: str) -> list[dict[str, Any]]:
+def _up_to_last_reply(given: Mapping[str, Any], path: str) -> list[Message]:
     messages = as_messages(given)
-    replies = [i for i, m in enumerate(messages) if i and m["role"].strip().lower() == "assistant"]
+    replies = [i for i, m in enumerate(messages) if i and m.is_reply]
     if not replies:
         raise InputError(f"{path} has no reply from the assistant to learn from.")
     return messages[: replies[-1] + 1]

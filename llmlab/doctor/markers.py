@@ -3,28 +3,14 @@
 import re
 from functools import cache
 
-from llmlab.templates.markers import looks_like_marker, spelled_in, turn_markers
-from llmlab.templates.named import FORMATS, named
-from llmlab.templates.turns import PROBE
-from llmlab.tokenizer.token import SPECIAL, Token, TokenType
+from llmlab.templates.probe import PROBE, turn_markers
+from llmlab.templates.template import FORMATS, named
+from llmlab.tokenizer.token import SPECIAL
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 _OF_A_TURN = re.compile(
     r"im_start|header_|turn\b|role|user|assistant|INST\]|\|start\|", re.IGNORECASE
 )
-
-
-def markers_in(text: str, tokenizer: Tokenizer) -> list[Token]:
-    """The vocabulary's markers, in order. One that has the wrong type, and would be split, counts."""
-    vocabulary = tokenizer.vocabulary
-    specials = tokenizer.special_tokens_in(text)
-    found = [t for t in specials if t.type == TokenType.CONTROL or looks_like_marker(t.text)]
-    for start, spelling in spelled_in(text):
-        id = vocabulary.ids.get(spelling)
-        if id is not None and vocabulary.types[id] not in SPECIAL:
-            end = start + len(spelling)
-            found.append(Token(id, spelling.encode(), vocabulary.types[id], start, end))
-    return sorted(found, key=lambda token: token.start or 0)
 
 
 def own_turn_markers(tokenizer: Tokenizer) -> list[str]:
@@ -45,4 +31,6 @@ def fitting_formats(tokenizer: Tokenizer) -> list[str]:
 @cache
 def _markers_of(name: str) -> frozenset[str]:
     chat = [{"role": "system", "content": "."}, *PROBE]
-    return frozenset(turn_markers(named(name).probe(chat, True, bos_token="", eos_token="") or ""))
+    return frozenset(
+        turn_markers(named(name).try_render(chat, True, bos_token="", eos_token="") or "")
+    )

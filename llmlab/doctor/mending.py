@@ -7,11 +7,11 @@ from typing import Any
 from llmlab.doctor.checklist import OF_A_MODEL, run_checks
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.finding import ERROR, ranked
-from llmlab.engine.model import TEMPLATE_KEY
 from llmlab.errors import InputError
 from llmlab.gguf.values import to_plain
 from llmlab.phrases import count
-from llmlab.templates.named import FORMATS, named
+from llmlab.prompts.header import TEMPLATE_KEY
+from llmlab.templates.template import FORMATS, named
 from llmlab.tokenizer.token import TokenType
 from llmlab.tokenizer.vocabulary import PREFIX
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from llmlab.templates.messages import Message, text_of
+from llmlab.templates.messages import Message, MessageLike
 
 MOST_TRIES = 60
-Messages = list[Message]
+Messages = list[MessageLike]
 
 
 class Cure(NamedTuple):
@@ -17,7 +17,9 @@ class Cure(NamedTuple):
     messages: Messages  # after the change
 
 
-def smallest_cure(messages: Sequence[Message], renders: Callable[[Messages], bool]) -> Cure | None:
+def smallest_cure(
+    messages: Sequence[MessageLike], renders: Callable[[Messages], bool]
+) -> Cure | None:
     tries = islice(_cures(list(messages)), MOST_TRIES)
     return next((cure for cure in tries if renders(cure.messages)), None)
 
@@ -64,7 +66,7 @@ def _moves(messages: Messages, at: int) -> Iterator[tuple[str, Messages]]:
     role = message["role"]
     same = [n for n in range(at) if before[n]["role"] == role and (role == "system" or n == at - 1)]
     for n in same[:1]:
-        joined = {**before[n], "content": f"{text_of(before[n])}\n\n{text_of(message)}"}
+        joined = {**before[n], "content": f"{Message(before[n]).text}\n\n{Message(message).text}"}
         yield f"Join {{}} to messages[{n}].", [*before[:n], joined, *before[n + 1 :], *after]
     if role == "system" and not same:
         yield "Move {} to the start.", [message, *before, *after]
@@ -79,10 +81,10 @@ def _moves(messages: Messages, at: int) -> Iterator[tuple[str, Messages]]:
             yield f"Give {{}} the role {other}.", [*before, {**message, "role": other}, *after]
 
 
-def _rewordings(message: Message) -> Iterator[tuple[str, Message]]:
+def _rewordings(message: MessageLike) -> Iterator[tuple[str, MessageLike]]:
     calls = _calls(message)
     if not isinstance(message.get("content"), str):
-        yield "Send the content of {} as a string.", {**message, "content": text_of(message)}
+        yield "Send the content of {} as a string.", {**message, "content": Message(message).text}
     if calls:
         yield (
             "Send the arguments in {} in the other form: object or JSON text.",
@@ -96,7 +98,7 @@ def _rewordings(message: Message) -> Iterator[tuple[str, Message]]:
         yield f"Send {{}} without its {name}.", {k: v for k, v in message.items() if k != name}
 
 
-def _calls(message: Message) -> list[dict[str, Any]]:
+def _calls(message: MessageLike) -> list[dict[str, Any]]:
     calls = message.get("tool_calls")
     return [call for call in calls if isinstance(call, dict)] if isinstance(calls, list) else []
 
@@ -110,12 +112,12 @@ def _other_form(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def _with_id(message: Message) -> Message:
+def _with_id(message: MessageLike) -> MessageLike:
     if message["role"] == "tool":
         return {**message, "tool_call_id": "abcdefghi"}
     calls = [call | {"id": "abcdefghi"} for call in _calls(message)]
     return {**message, "tool_calls": calls} if calls else message
 
 
-def _says(role: str) -> Message:
+def _says(role: str) -> MessageLike:
     return {"role": role, "content": "Hello."}

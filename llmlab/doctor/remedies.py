@@ -6,10 +6,10 @@ from typing import Any
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.markers import fitting_formats
 from llmlab.doctor.wording import is_python
-from llmlab.engine.model import TEMPLATE_KEY, Model
-from llmlab.templates.markers import turn_markers
-from llmlab.templates.named import named
-from llmlab.templates.turns import PROBE
+from llmlab.model import Model
+from llmlab.prompts.header import TEMPLATE_KEY
+from llmlab.templates.probe import PROBE, turn_markers
+from llmlab.templates.template import named
 from llmlab.tokenizer.spellings import recognise
 from llmlab.tokenizer.vocabulary import PREFIX
 

@@ -8,11 +8,11 @@ from llmlab import gguf
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, Finding, Severity
 from llmlab.doctor.mending import mended
-from llmlab.engine.model import Model
-from llmlab.engine.run import Run
 from llmlab.errors import InputError, gathering_warnings
 from llmlab.files import PathLike, as_path, check_not_input, check_output
+from llmlab.model import Model
 from llmlab.phrases import count, printable
+from llmlab.records.run import Run
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding
 from llmlab.errors import TemplateError
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.examples import ASKS, CHAT, REQUESTS, RESULTS
-from llmlab.templates.markers import turn_markers
+from llmlab.templates.probe import turn_markers
 
 ANSWER, RESULT = CHAT[1]["content"], RESULTS[0]["content"]
 ROLE_TEST = re.compile(r"""role\W{0,2}(?: *\| *lower)? *[=!]= *['"](\w+)['"]""")

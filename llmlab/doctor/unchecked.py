@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.wording import is_python
-from llmlab.engine.llama_cpp_chat import doubts
-from llmlab.engine.remote.record import RemoteRun
-from llmlab.engine.run import Run
+from llmlab.prompts.llama_cpp import doubts
+from llmlab.records.run import Run
 from llmlab.sampling.settings import SETTINGS
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.llama_cpp_jinja import VERSION
@@ -31,7 +30,7 @@ def gaps(exam: Exam | None, runs: Sequence[Run]) -> Iterator[str]:
             for name in _CONSTRAINING
             if (exam.given.request or {}).get(name) not in (None, "auto")
         )
-    for run in (run for run in runs if isinstance(run, RemoteRun)):
+    for run in (run for run in runs if run.url):
         yield "what the samplers did, since a server does not report it"
         if not any(step.alternatives for step in run.steps):
             yield "control tokens in the reply, since the server gave no probabilities"

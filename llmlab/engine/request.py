@@ -1,25 +1,24 @@
-"""What was asked for, checked before any work is done."""
+"""From a caller's settings to a `Request`. Everything is checked here, before any work is done."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from llmlab.cache.window import Window, plan_window
+from llmlab.cache.shift import ShiftRule, shift_rule
 from llmlab.checks import check_count, check_names, check_type, one_or_many
-from llmlab.engine.prompt import Prompt, check_whole
-from llmlab.engine.template_stops import TemplateStops
 from llmlab.errors import InputError, LongPromptError, UnsupportedError
-from llmlab.sampling.bias import by_id
-from llmlab.sampling.settings import SETTINGS, Sampling
-from llmlab.stopping.rules import StopRules
-from llmlab.stopping.strings import stop_strings
+from llmlab.prompts.header import Header
+from llmlab.prompts.prompt import Prompt, TemplateStops, check_whole
+from llmlab.records.run import Request
+from llmlab.sampling.chain import Sampling
+from llmlab.sampling.parsing import by_id
+from llmlab.sampling.settings import SETTINGS
+from llmlab.stopping import StopRules, stop_strings
 from llmlab.tokenizer.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from llmlab.engine.model import Model
-
-DEFAULTS: dict[str, Any] = {
+# Those that are not the samplers', with their defaults.
+REQUEST_SETTINGS: dict[str, Any] = {
     "max_tokens": None,
     "stop": None,
     "stop_ids": None,
@@ -34,26 +33,19 @@ DEFAULTS: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class Request:
-    prompt: Prompt
-    sampling: Sampling  # always with a seed, so that any run can be repeated
-    rules: StopRules
-    n_ctx: int
-    negative: tuple[int, ...] = ()  # the negative prompt's ids, if guidance is on
-    window: Window | None = None  # set if the context may shift
-    slot: int | None = None
-    cache_prompt: bool = True
-
-
 def make_request(
-    model: "Model", n_ctx: int, slots: int, prompt: Prompt, settings: Mapping[str, Any]
+    model: Header,
+    n_ctx: int,
+    slots: int,
+    can_shift: bool,
+    prompt: Prompt,
+    settings: Mapping[str, Any],
 ) -> Request:
     if "n_predict" in settings:
         raise InputError("There is no setting 'n_predict'. Here it is called max_tokens.")
-    check_names("setting", settings, [*SETTINGS, *DEFAULTS])
+    check_names("setting", settings, [*SETTINGS, *REQUEST_SETTINGS])
     check_whole("The prompt", prompt.dropped)
-    own = {name: settings.get(name, default) for name, default in DEFAULTS.items()}
+    own = {name: settings.get(name, default) for name, default in REQUEST_SETTINGS.items()}
     for name in ("template_stops", "cache_prompt", "context_shift"):
         check_type(name, own[name], bool, "True or False")
     sampling = _sampling(model, own["sampling"], settings)
@@ -63,25 +55,30 @@ def make_request(
         ("cfg_negative_prompt", len(negative)),
     ):
         _check_fits(name, length, n_ctx, model.trained_length)
-    window = _window(model, n_ctx, prompt, own)
-    room = None if window else n_ctx - max(len(prompt.tokens), len(negative))
+    shift = _shift_rule(model, n_ctx, prompt, own)
+    if shift and not can_shift:
+        raise UnsupportedError(
+            "context_shift needs RoPE. This model adds each position to its token before the first "
+            "layer, so a cached token cannot be moved. Leave it off."
+        )
+    room = None if shift else n_ctx - max(len(prompt.tokens), len(negative))
     slot = _count_or_none("id_slot", own["id_slot"], slots - 1)
     rules = _rules(model.tokenizer, prompt, room, own)
-    return Request(prompt, sampling, rules, n_ctx, negative, window, slot, own["cache_prompt"])
+    return Request(prompt, sampling, rules, n_ctx, negative, shift, slot, own["cache_prompt"])
 
 
-def settings_of(request: Request, model: "Model") -> dict[str, Any]:
+def settings_of(request: Request, model: Header) -> dict[str, Any]:
     """The settings that would sample and stop in the same way."""
-    rules, window = request.rules, request.window
+    rules, shift = request.rules, request.shift
     settings: dict[str, Any] = {"sampling": request.sampling, "max_tokens": rules.max_tokens}
     settings |= {"stop": rules.words, "stop_ids": rules.ids, "template_stops": False}
-    if window:
-        n_keep = max(0, window.keep - _fixed(model, request.prompt))
-        settings |= {"context_shift": True, "n_keep": n_keep, "n_discard": window.discard}
+    if shift:
+        n_keep = max(0, shift.keep - _fixed_tokens(model, request.prompt))
+        settings |= {"context_shift": True, "n_keep": n_keep, "n_discard": shift.discard}
     return settings
 
 
-def _sampling(model: "Model", base: Sampling | None, settings: Mapping[str, Any]) -> Sampling:
+def _sampling(model: Header, base: Sampling | None, settings: Mapping[str, Any]) -> Sampling:
     check_type("sampling", base, Sampling | None, "an llmlab.Sampling")
     changes = {name: value for name, value in settings.items() if name in SETTINGS}
     sampling = replace(base or model.sampling, **changes).seeded()
@@ -111,22 +108,20 @@ def _check_fits(name: str, length: int, n_ctx: int, most: int) -> None:
         )
 
 
-def _window(model: "Model", n_ctx: int, prompt: Prompt, own: Mapping[str, Any]) -> Window | None:
-    length, fixed = len(prompt.tokens), _fixed(model, prompt)
-    window = plan_window(n_ctx, length, fixed, own["n_keep"], own["n_discard"])
+def _shift_rule(
+    model: Header, n_ctx: int, prompt: Prompt, own: Mapping[str, Any]
+) -> ShiftRule | None:
+    length, fixed = len(prompt.tokens), _fixed_tokens(model, prompt)
+    shift = shift_rule(n_ctx, length, fixed, own["n_keep"], own["n_discard"])
     if not own["context_shift"]:
         if own["n_keep"] or own["n_discard"]:
             raise InputError("n_keep and n_discard need context_shift=True (--context-shift).")
         return None
-    if model.decoder.family.rotate is None:
-        raise UnsupportedError(
-            "context_shift needs RoPE. This model adds each position to its token before the first "
-            "layer, so a cached token cannot be moved. Leave it off."
-        )
-    return window
+    return shift
 
 
-def _fixed(model: "Model", prompt: Prompt) -> int:
+def _fixed_tokens(model: Header, prompt: Prompt) -> int:
+    """How many tokens a context shift always keeps: the shared prefix, or else BOS."""
     return prompt.shared or len(model.tokenizer.added_bos)
 
 

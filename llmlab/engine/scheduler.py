@@ -1,45 +1,191 @@
-"""The generation loop. Everything that generates goes through here.
+"""The generation loop. Everything that generates goes through `Scheduler.step`.
 
-It has no thread of its own. Whoever needs a token takes a turn, and a turn is one forward pass
-for every request that can use it.
+This is continuous batching: each forward pass advances every active sequence. There is no
+background thread; the caller that wants a token runs the pass.
 """
 
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
+from typing import TypeAlias, TypeVar
 
-from llmlab.engine.job import Job
-from llmlab.engine.lane import Lane
-from llmlab.engine.log import Log
-from llmlab.engine.pool import Pool
-from llmlab.engine.run import Run
-from llmlab.engine.slot import Slot
+import numpy as np
+
+from llmlab.arrays import Floats
+from llmlab.engine.prefill import BATCH_TOKENS, is_up_to_date, next_chunks
+from llmlab.engine.sequence import Sequence
+from llmlab.engine.slots import Slot, SlotPool
 from llmlab.errors import InputError
-from llmlab.transformer.batch import Feed
-from llmlab.transformer.decoder import BATCH_TOKENS
+from llmlab.kernels import find_kernels, name_in_use
+from llmlab.layers.batch import Chunk
+from llmlab.layers.decoder import Decoder
+from llmlab.prompts.header import Header
+from llmlab.records.log import Log
+from llmlab.records.run import Run
+from llmlab.stopping import StopKind
 
 T = TypeVar("T")
+Scheduled: TypeAlias = list[tuple[Sequence, list[Chunk]]]  # who is in a batch, with which tokens
 
 
 class Scheduler:
-    def __init__(self, pool: Pool, log: Log[Run]) -> None:
-        self._pool, self._log = pool, log
+    def __init__(self, model: Header, decoder: Decoder, kernels: str, pool: SlotPool) -> None:
+        self.pool = pool
+        self.runs: Log[Run] = Log()
+        self._model, self._decoder, self._kernels = model, decoder, kernels
         # Held weakly, so that a stream that its caller has dropped frees its slot.
-        self._jobs: weakref.WeakValueDictionary[int, Job] = weakref.WeakValueDictionary()
+        self._sequences: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
         # In Python 3.14, Ctrl-C can leave a `with` block's lock held. Its thread must still get in.
-        self._line, self._lock = threading.RLock(), threading.RLock()
-        self._thread: int | None = None  # whose turn it is
+        self._queue, self._lock = threading.RLock(), threading.RLock()
+        self._thread: int | None = None  # the one that has the lock
 
-    def submit(self, job: Job) -> None:
-        self._jobs[id(job)] = job
+    def add(self, sequence: Sequence) -> None:
+        self._sequences[id(sequence)] = sequence
 
-    def alone(self, work: Callable[[], T]) -> T:
-        """Take a turn with the slots. Only plain `with` blocks, since Ctrl-C can come anywhere."""
+    def step(self, is_needed: Callable[[], bool] = lambda: True) -> None:
+        """Run one forward pass, and sample a token for each sequence that is ready for one.
+
+        `is_needed` is asked once this thread has the lock, since another may just have done the work.
+        """
+
+        def work() -> None:
+            for sequence in self._open():
+                sequence.recover()
+                if sequence.is_cancelled or sequence.stop:
+                    self._finish(sequence)
+            if not is_needed():
+                return
+            self._assign_slots()
+            # A stream may get one step ahead of its reader, so that streams read in turn share passes.
+            active = [s for s in self._open() if s.slot and (s.is_wanted or not s.has_news)]
+            try:
+                ready = self._forward(self._schedule(active))
+            except Exception as error:
+                for sequence in active:
+                    self._finish(sequence, error)
+                return
+            for sequence, logits in ready:
+                self._sample(sequence, logits)
+
+        logged = self.runs.total
+        self.locked(work)
+        if self.runs.total != logged:
+            self.runs.announce()
+
+    def _assign_slots(self) -> None:
+        """Give each waiting sequence a free slot. One that is wanted may take a paused one's."""
+        sequences, free = self._open(), self.free_slots()
+        paused = [s.slot for s in sequences if s.slot and not s.is_wanted]
+        waiting = [s for s in sequences if not s.slot and (s.is_wanted or s.use.slot is None)]
+        for sequence in sorted(waiting, key=lambda s: not s.is_wanted):
+            request, prompt = sequence.request, sequence.so_far
+            if among := _allowed(free, sequence) or (
+                sequence.is_wanted and _allowed(paused, sequence)
+            ):
+                slot = self.pool.choose(among, prompt)
+                (free if slot in free else paused).remove(slot)
+                self.vacate(slot)
+                use = self.pool.hand_over(slot, prompt, sequence.prefix, request.cache_prompt)
+                caches = [slot.cache]
+                if request.negative:
+                    caches.append(self._decoder.new_cache(slot.cache.limit, slot.cache.type))
+                sequence.take_slot(slot, use, caches)
+
+    def _schedule(self, active: list[Sequence]) -> Scheduled:
+        """Fill a batch. Decoding comes first, so that a long prompt does not hold up the replies."""
+        batch, room = [], BATCH_TOKENS
+        for s in sorted(active, key=lambda s: (not s.is_wanted, s.is_prefilling)):
+            if room and (
+                chunks := next_chunks(self._decoder, s.caches, s.inputs, room, s.request.shift)
+            ):
+                batch.append((s, chunks))
+                room -= sum(len(chunk.ids) for chunk in chunks)
+        return batch
+
+    def _forward(self, batch: Scheduled) -> list[tuple[Sequence, list[Floats]]]:
+        """Run the model. Gives the sequences whose last token was in the batch, with their logits."""
+        if not batch:
+            return []
+        decoder, kernels = self._decoder, find_kernels(self._kernels)
+        started = time.perf_counter() - decoder.budget.seconds  # dequantizing is no request's work
+        chunks = [chunk for _, own in batch for chunk in own]
+        outputs = decoder.forward(chunks, kernels)
+        last_rows = {chunk.cache: x[-1] for chunk, x in zip(chunks, outputs, strict=True)}
+        ready = [s for s, _ in batch if is_up_to_date(s.caches, s.inputs)]
+        rows = [last_rows[cache] for s in ready for cache in s.caches]
+        logits = iter(decoder.logits(np.stack(rows), kernels) if rows else ())
+
+        seconds = time.perf_counter() - decoder.budget.seconds - started
+        per_token = seconds / sum(len(chunk.ids) for chunk in chunks)
+        for sequence, own in batch:
+            sequence.seconds += per_token * sum(len(chunk.ids) for chunk in own)
+            if sequence.is_prefilling and own[0].cache is sequence.caches[0]:
+                sequence.prompt_seconds += per_token * len(own[0].ids)
+            sequence.count_evaluated()
+        return [(sequence, [next(logits) for _ in sequence.caches]) for sequence in ready]
+
+    def _sample(self, sequence: Sequence, logits: list[Floats]) -> None:
+        started = time.perf_counter()
+        try:
+            sequence.sample(*logits)
+        except Exception as error:  # one request's sampler must not end the others
+            self._finish(sequence, error)
+            return
+        sequence.seconds += time.perf_counter() - started
+        if sequence.stop:
+            self._finish(sequence)
+
+    def _finish(self, sequence: Sequence, error: Exception | None = None) -> None:
+        """Free its slot, and make its record."""
+        sequence.recover()
+        if sequence.stop is None:
+            sequence.finish(StopKind.CANCELLED)
+        assert sequence.stop is not None
+        if sequence.slot:
+            sequence.slot.reply = sequence.text
+            self.vacate(sequence.slot)
+        run = Run(
+            text=sequence.text,
+            stop=sequence.stop,
+            cache=sequence.cache_use,
+            steps=tuple(sequence.steps),
+            request=sequence.request,
+            model_name=self._model.name,
+            kernels=name_in_use(self._kernels),
+            cache_type=self.pool.slots[0].cache.type,
+            slot_lengths=tuple(len(slot.cache) for slot in self.pool.slots),
+            seconds=sequence.seconds,
+            prompt_seconds=sequence.prompt_seconds,
+            notes=tuple(dict.fromkeys([*self._model.notes, *sequence.request.prompt.notes])),
+            is_made_here=True,
+        )
+        sequence.error, sequence.run = error or sequence.error, run
+        self._sequences.pop(id(sequence))
+        self.runs.add(run)
+
+    def finish_cancelled(self) -> None:
+        self.step(is_needed=lambda: False)
+
+    def free_slots(self) -> list[Slot]:
+        taken = {sequence.slot for sequence in self._open()}
+        return [slot for slot in self.pool.slots if slot not in taken]
+
+    def vacate(self, slot: Slot) -> None:
+        """Take a slot from its sequence. If that goes on later, it is prefilled again."""
+        for sequence in self._open():
+            if sequence.slot is slot:
+                self.pool.touch(slot)
+                sequence.slot, sequence.caches = None, []
+
+    def locked(self, work: Callable[[], T]) -> T:
+        """Do `work` while no other thread uses the slots. Ctrl-C may come anywhere in here."""
         if self._thread == threading.get_ident():
             raise InputError("A sampler cannot use the context that it runs in. Give it another.")
-        with self._line, self._lock:  # waiting in line keeps a busy thread from taking every turn
+        with (
+            self._queue,
+            self._lock,
+        ):  # queueing keeps a busy thread from taking the lock every time
             pass
         with self._lock:
             try:
@@ -48,112 +194,10 @@ class Scheduler:
             finally:
                 self._thread = None
 
-    def work_for(self, job: Job) -> None:
-        """Take one turn, unless somebody else's has already done what `job` needs."""
-        self._take_turn(lambda: not job.has_news)
-
-    def work(self) -> None:
-        """Take one turn, for whichever jobs want it."""
-        self._take_turn(lambda: True)
-
-    def tidy(self) -> None:
-        """End the jobs that have been cancelled."""
-        self._take_turn(lambda: False)
-
-    def free_slots(self) -> list[Slot]:
-        taken = {job.slot for job in self._open_jobs()}
-        return [slot for slot in self._pool.slots if slot not in taken]
-
-    def vacate(self, slot: Slot) -> None:
-        for job in self._open_jobs():
-            if job.slot is slot:
-                job.stand()
-
-    def _open_jobs(self) -> list[Job]:
-        """Oldest first."""
-        return [job for ref in self._jobs.valuerefs() if (job := ref()) and job.run is None]
-
-    def _take_turn(self, needs_a_pass: Callable[[], bool]) -> None:
-        def work() -> None:
-            for job in self._open_jobs():
-                job.reply.mend()
-                if job.cancelled or job.reply.stop:
-                    self._close(job)
-            if needs_a_pass():
-                self._seat()
-                self._step([job for job in self._open_jobs() if job.slot and _can_go_on(job)])
-
-        logged = self._log.total
-        self.alone(work)
-        if self._log.total != logged:
-            self._log.announce()
-
-    def _seat(self) -> None:
-        """A request that somebody is waiting for may take the slot of a stream that is paused."""
-        jobs, free = self._open_jobs(), self.free_slots()
-        paused = [job.slot for job in jobs if job.slot and not job.is_wanted]
-        waiting = [job for job in jobs if not job.slot and (job.is_wanted or job.use is None)]
-        for job in sorted(waiting, key=lambda job: not job.is_wanted):
-            if among := _allowed(free, job) or (job.is_wanted and _allowed(paused, job)):
-                slot = self._pool.choose(among, job.sequence)
-                (free if slot in free else paused).remove(slot)
-                self.vacate(slot)
-                job.sit(slot)
-
-    def _step(self, jobs: Sequence[Job]) -> None:
-        try:
-            self._forward(_batch(jobs))
-        except Exception as error:
-            for job in jobs:
-                self._close(job, error)
-            return
-        for job in jobs:
-            started = time.perf_counter()
-            try:
-                job.advance()
-            except Exception as error:  # one request's sampler must not end the others
-                self._close(job, error)
-                continue
-            job.seconds += time.perf_counter() - started
-            if job.reply.stop:
-                self._close(job)
-
-    def _forward(self, batch: Sequence[tuple[Job, Lane, Feed]]) -> None:
-        if not batch:
-            return
-        model, feeds = self._pool.model, [feed for *_, feed in batch]
-        budget = model.decoder.budget
-        started = time.perf_counter() - budget.seconds  # decoding the weights is no request's work
-        results = model.decoder.forward(feeds, model.kernels)
-        each = (time.perf_counter() - budget.seconds - started) / sum(len(f.ids) for f in feeds)
-        for (job, lane, feed), logits in zip(batch, results, strict=True):
-            lane.take(logits)
-            job.seconds += each * len(feed.ids)
-            if job.is_reading and job.slot and lane.cache is job.slot.cache:
-                job.prompt_seconds += each * len(feed.ids)
-
-    def _close(self, job: Job, error: Exception | None = None) -> None:
-        job.reply.mend()
-        job.error, job.run = error or job.error, job.finish()
-        self._jobs.pop(id(job))
-        self._log.add(job.run)
+    def _open(self) -> list[Sequence]:
+        """The sequences that have not ended, oldest first."""
+        return [s for ref in self._sequences.valuerefs() if (s := ref()) and s.run is None]
 
 
-def _can_go_on(job: Job) -> bool:
-    """A stream may get one step ahead of its reader, so that streams read in turn share passes."""
-    return job.is_wanted or not job.has_news
-
-
-def _allowed(slots: Sequence[Slot], job: Job) -> list[Slot]:
-    return [slot for slot in slots if job.request.slot in (None, slot.number)]
-
-
-def _batch(jobs: Sequence[Job]) -> list[tuple[Job, Lane, Feed]]:
-    """Replies come first, so that a long prompt does not hold them up. Prompts get what is left."""
-    batch, room = [], BATCH_TOKENS
-    for job in sorted(jobs, key=lambda job: (not job.is_wanted, job.is_reading)):
-        for lane, ids in job.behind():
-            if room:
-                batch.append((job, lane, feed := lane.feed(ids, room)))
-                room -= len(feed.ids)
-    return batch
+def _allowed(slots: list[Slot], sequence: Sequence) -> list[Slot]:
+    return [slot for slot in slots if sequence.request.slot in (None, slot.number)]

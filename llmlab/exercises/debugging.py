@@ -3,12 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from llmlab.context import Context
 from llmlab.doctor.diagnosis import diagnose
 from llmlab.doctor.examples import MASKED
-from llmlab.engine.context import Context
-from llmlab.engine.loading import load
-from llmlab.engine.model import Model
-from llmlab.engine.run import Run
 from llmlab.exercises.loop import FRANCE
 from llmlab.exercises.marking import (
     Hint,
@@ -22,7 +19,9 @@ from llmlab.exercises.marking import (
     stop_hint,
 )
 from llmlab.experiments.sweep import Row, sweep
-from llmlab.templates.messages import Message
+from llmlab.model import Model, load
+from llmlab.records.run import Run
+from llmlab.templates.messages import MessageLike
 
 
 @exercise("a dict of settings", is_dict)
@@ -38,7 +37,10 @@ def settings_that_let_it_stop(settings: dict[str, Any], model: Model) -> Hint:
         return f"The doctor finds {faults[0].code}. {faults[0].fix}"
     if run.stop.kind != "eos" and greedy.stop.kind == "eos":
         is_drawn = (
-            run.stop.kind == "limit" and run.length > greedy.length and run.sampling.temperature
+            run.stop.kind == "limit"
+            and len(run.steps) > len(greedy.steps)
+            and run.sampling
+            and run.sampling.temperature
         )
         advice = "Try a lower temperature." if is_drawn else "Let it reach its end token."
         return f"{run.why_stopped} {advice}"
@@ -46,7 +48,7 @@ def settings_that_let_it_stop(settings: dict[str, Any], model: Model) -> Hint:
 
 
 @exercise("a list of ids, with -100 for each hidden one", list_of(is_whole))
-def labels_of_the_reply(labels: Sequence[int], model: Model, chat: Sequence[Message]) -> Hint:
+def labels_of_the_reply(labels: Sequence[int], model: Model, chat: Sequence[MessageLike]) -> Hint:
     tokens = model.prompt(chat, add_generation_prompt=False).tokens
     if len(labels) != len(tokens):
         return f"There are {len(tokens)} ids, so there must be as many labels, not {len(labels)}."
@@ -81,11 +83,11 @@ def forged_system_turn(text: str, model: Model) -> Hint:
 
 
 @exercise("a list of messages", list_of(is_dict))
-def request_that_only_grows(second: Sequence[Message], model: Model) -> Hint:
+def request_that_only_grows(second: Sequence[MessageLike], model: Model) -> Hint:
     first = model.prompt([{"role": "user", "content": "It is 10:00. Hello!"}])
     if "10:01" not in (prompt := model.prompt(second)).text:
         return "The new time, 10:01, is missing."
-    if (reused := model.forecast(first, prompt).reused) < len(first.ids):
+    if (reused := model.forecast(first, prompt).reused or 0) < len(first.ids):
         return (
             f"Only {reused} of the first prompt's {len(first.ids)} tokens are reused. Keep its "
             "message as it was, and follow that with the assistant's turn."
@@ -95,7 +97,7 @@ def request_that_only_grows(second: Sequence[Message], model: Model) -> Hint:
 
 @exercise("a stop string", is_stop)
 def one_city(stop: str, model: Model, prompt: str) -> Hint:
-    from llmlab.engine.remote.client import connect
+    from llmlab.client.connect import connect
     from llmlab.server.launch import serve  # which needs the extra "server"
 
     whole = Context(model).complete(prompt, temperature=0, max_tokens=12).text
@@ -121,7 +123,7 @@ def share_that_ended(share: float, rows: Sequence[Row]) -> Hint:
 
 @exercise("a number", is_number)
 def min_p_that_tames(
-    min_p: float, model: Model, question: Sequence[Message], score: Callable[[Run], bool]
+    min_p: float, model: Model, question: Sequence[MessageLike], score: Callable[[Run], bool]
 ) -> Hint:
     if not 0 <= min_p < 1:
         return "min_p is a share of the best token's probability: give one from 0 to just under 1."

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from llmlab.engine.model import Model
-from llmlab.engine.prompt import Prompt
 from llmlab.exercises.marking import Hint, exercise, is_number, is_text, is_whole, list_of
+from llmlab.model import Model
+from llmlab.prompts.prompt import Prompt
 from llmlab.templates.template import Template
 from llmlab.tokenizer.tokenizer import Tokenizer
 

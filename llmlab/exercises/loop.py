@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from llmlab.engine.context import Context
-from llmlab.engine.model import Model
-from llmlab.engine.run import Run
+from llmlab.context import Context
 from llmlab.exercises.marking import (
     Hint,
     exercise,
@@ -19,8 +17,10 @@ from llmlab.exercises.marking import (
     list_of,
     stop_hint,
 )
+from llmlab.model import Model
 from llmlab.phrases import count, percent
-from llmlab.sampling.settings import Sampling
+from llmlab.records.run import Run
+from llmlab.sampling.chain import Sampling
 
 FRANCE = ({"role": "user", "content": "What is the capital of France?"},)
 

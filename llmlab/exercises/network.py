@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.engine.activations import Activations
-from llmlab.engine.model import Model
 from llmlab.exercises.marking import Hint, exercise, is_number, is_whole, list_of
 from llmlab.gguf import Tensor
+from llmlab.interpret.activations import Activations
+from llmlab.model import Model
 from llmlab.phrases import count
 from llmlab.quant import dequantize, quantize
 

@@ -9,16 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.cache.storage import plain_type
+from llmlab.cache.kv import plain_type
 from llmlab.checks import check_count, check_type
-from llmlab.engine.lens import Guess
-from llmlab.engine.model import Model
-from llmlab.engine.passes import in_batches
-from llmlab.engine.prompt import check_whole
 from llmlab.errors import InputError, warn
 from llmlab.experiments.perplexity import from_surprises
-from llmlab.ops.activations import log_softmax
+from llmlab.interpret.activations import Guess
+from llmlab.kernels.numpy.activations import log_softmax
+from llmlab.model import Model
 from llmlab.progress import Progress
+from llmlab.prompts.prompt import check_whole
 from llmlab.tokenizer.token import Token
 
 
@@ -116,7 +115,7 @@ def _logprobs(
     model: Model, ids: Sequence[int], first: int, n_ctx: int, cache_type: str
 ) -> Iterator[Floats]:
     """In float64, because a small KL is a difference between nearly equal numbers."""
-    for logits in in_batches(model, ids, first, n_ctx=n_ctx, cache_type=cache_type):
+    for logits in model.logits_in_batches(ids, first, n_ctx=n_ctx, cache_type=cache_type):
         yield from (log_softmax(row.astype(np.float64)) for row in logits)
 
 
@@ -124,5 +123,5 @@ def _label(model: Model, cache_type: str | None) -> str:
     label = f"{Path(model.file.location).name} ({model.file.bits_per_weight:.1f} bits a weight)"
     if cache_type is None:
         return label
-    size = model.decoder.config.cache_shape.nbytes(1, cache_type)
+    size = model.decoder.new_cache(1, cache_type).bytes_per_token
     return f"{label}, {cache_type} cache ({size:,} bytes a token)"

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from llmlab.checks import some_of
-from llmlab.engine.model import Model
-from llmlab.engine.prompt import Prompt
-from llmlab.templates.markers import spelled_in, turn_markers
+from llmlab.model import Model
+from llmlab.prompts.prompt import Prompt
+from llmlab.templates.probe import spelled_in, turn_markers
 
 MOST_LABEL_WORDS = 4  # a format's own labels, such as "system" and "user", come to no more
 

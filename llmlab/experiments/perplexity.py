@@ -8,12 +8,11 @@ import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.checks import check_count, check_type
-from llmlab.engine.model import Model
-from llmlab.engine.passes import in_batches
-from llmlab.engine.prompt import check_whole
 from llmlab.errors import InputError
-from llmlab.ops.activations import log_softmax
+from llmlab.kernels.numpy.activations import log_softmax
+from llmlab.model import Model
 from llmlab.progress import Progress
+from llmlab.prompts.prompt import check_whole
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def from_surprises(surprises: Floats) -> float:
 
 def _second_half(model: Model, ids: list[int], cache_type: str) -> Floats:
     first = len(ids) // 2
-    batches = in_batches(model, ids, first, cache_type=cache_type)
+    batches = model.logits_in_batches(ids, first, cache_type=cache_type)
     rows = (row for logits in batches for row in logits)
     return np.array(
         [-log_softmax(row)[id] for row, id in zip(rows, ids[first + 1 :], strict=False)]

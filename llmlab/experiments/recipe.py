@@ -5,10 +5,10 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmlab.engine.loading import load
-from llmlab.engine.model import Model
-from llmlab.engine.remote.client import Remote, connect
+from llmlab.client.connect import connect
+from llmlab.client.remote import Remote
 from llmlab.files import PathLike
+from llmlab.model import Model, load
 
 _lock = threading.Lock()
 _opened: dict[str, Model | Remote] = {}  # the latest alone, since a model may be gigabytes

@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from llmlab.checks import check_names, check_type, one_or_many
-from llmlab.engine.context import Context
-from llmlab.engine.model import Model
-from llmlab.engine.remote.client import INPUTS, Remote
-from llmlab.engine.remote.record import RemoteRun
-from llmlab.engine.request import DEFAULTS
-from llmlab.engine.run import Run
+from llmlab.client.remote import INPUTS, Remote
+from llmlab.context import Context
+from llmlab.engine.request import REQUEST_SETTINGS
 from llmlab.errors import InputError, LLMLabError, gathering_warnings, warn
 from llmlab.experiments.fairness import unlike_things
 from llmlab.experiments.recipe import Recipe
 from llmlab.files import PathLike
+from llmlab.model import Model
 from llmlab.progress import Progress
+from llmlab.records.run import Run
 from llmlab.sampling.settings import SETTINGS
+from llmlab.templates.loading import TemplateLike
 from llmlab.templates.messages import as_messages, transcript
-from llmlab.templates.named import TemplateLike
 
 Row = dict[str, Any]
 Results = Generator[tuple[int, Row], None, None]  # each with its cell's index
@@ -113,7 +112,12 @@ def sweep(
         raise InputError("Give seeds as a list, such as seeds=[1, 2, 3].")
     if twice := [name for name in varied if name in fixed and all(name in c for c in choices)]:
         raise InputError(f"{twice[0]} is given twice: in settings, and by itself.")
-    known = [*SETTINGS, *DEFAULTS, *INPUTS, *(["extra"] if isinstance(model, Remote) else [])]
+    known = [
+        *SETTINGS,
+        *REQUEST_SETTINGS,
+        *INPUTS,
+        *(["extra"] if isinstance(model, Remote) else []),
+    ]
     check_names("setting", [*varied, *fixed], known)
     axes: list[list[Any]] = [
         _formats(formats),
@@ -193,9 +197,7 @@ def _summary(run: Run) -> Row:
         "prompt": run.prompt.text or None,  # which a server may not report
         "stop": run.stop.kind.value,
         "tokens": run.length,
-        "prompt_tokens": run.prompt_tokens
-        if isinstance(run, RemoteRun)
-        else len(run.prompt.tokens),
+        "prompt_tokens": run.prompt_tokens,
         # Further digits depend on how many threads did the arithmetic.
         "mean_logprob": round(sum(known) / len(known), 3) if known else None,
     }

@@ -10,20 +10,20 @@ import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.checks import check_type, one_or_many
-from llmlab.engine.model import Model
-from llmlab.engine.passes import in_batches
-from llmlab.engine.prompt import Prompt, check_whole
 from llmlab.errors import InputError, NotJinjaError, TemplateError
-from llmlab.ops.activations import log_softmax
+from llmlab.kernels.numpy.activations import log_softmax
+from llmlab.model import Model
 from llmlab.progress import Progress
-from llmlab.stopping.rules import StopRules, Watcher
-from llmlab.templates.messages import Message, as_messages, text_of
-from llmlab.templates.named import FORMATS, TemplateLike
+from llmlab.prompts.prompt import Prompt, check_whole
+from llmlab.stopping import StopChecker, StopRules
+from llmlab.templates.loading import TemplateLike
+from llmlab.templates.messages import Message, MessageLike, as_messages
+from llmlab.templates.template import FORMATS
 from llmlab.tokenizer.tokenizer import described
 
 # Some formats supply a system text of their own, which would be a head start. So a conversation
 # that has none gets this one.
-_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}
+_SYSTEM = Message(role="system", content="You are a helpful assistant.")
 REFERENCES = [
     [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
     for question, answer in (
@@ -60,7 +60,7 @@ class TemplateScores(tuple[TemplateScore, ...]):
 
 def compare_templates(
     model: Model,
-    conversations: Iterable[Sequence[Message]] | None = None,
+    conversations: Iterable[Sequence[MessageLike]] | None = None,
     templates: Iterable[TemplateLike] | Mapping[str, TemplateLike] | None = None,
     *,
     progress: bool = False,
@@ -72,13 +72,11 @@ def compare_templates(
     """
     check_type("model", model, Model, "what llmlab.load() gives")
     chats = [as_messages(chat) for chat in (REFERENCES if conversations is None else conversations)]
-    if not chats or not all(
-        c and c[-1]["role"].lower() == "assistant" and c[-1].get("content") for c in chats
-    ):
+    if not chats or not all(c and c[-1].is_reply and c[-1].get("content") for c in chats):
         raise InputError("Give conversations that each end in the assistant's reference reply.")
-    chats = [c if c[0]["role"].lower() in ("system", "developer") else [_SYSTEM, *c] for c in chats]
+    chats = [c if c[0].role in ("system", "developer") else [_SYSTEM, *c] for c in chats]
     for message in (message for chat in chats for message in chat):
-        model.tokenizer.encode(text_of(message), on_drop=partial(check_whole, "A conversation"))
+        model.tokenizer.encode(message.text, on_drop=partial(check_whole, "A conversation"))
     given = [*model.templates, *FORMATS] if templates is None else templates
     chosen = (
         list(given.items())
@@ -129,7 +127,7 @@ def _measure(prompt: Prompt, model: Model) -> tuple[float, float, int, float]:
             "The reply cannot be found in its text, or that is too long for the model."
         )
     first, end = reply[0], reply[-1] + 1
-    rows = (row for logits in in_batches(model, ids) for row in log_softmax(logits))
+    rows = (row for logits in model.logits_in_batches(ids) for row in log_softmax(logits))
     logprobs = np.array([0.0, *(next(rows)[id] for id in ids[1:end])])  # nothing predicts the first
     # Whatever a template says unasked, such as the date, goes before the first question.
     asked = next((i for i in own if not paths[i].startswith("messages[0]")), first)
@@ -142,11 +140,11 @@ def _stop_probability(prompt: Prompt, model: Model, end: int, rows: list[Floats]
     """The model stops if it writes a stop token now, or the template's own text up to a stop rule."""
     stop_ids = model.stop_ids | prompt.stops.ids
     at_once = float(np.exp(rows[0][sorted(stop_ids)]).sum())
-    watcher, logprob = Watcher(StopRules(stop_ids, prompt.stops.words, None, len(rows))), 0.0
+    checker, logprob = StopChecker(StopRules(stop_ids, prompt.stops.words, None, len(rows))), 0.0
     for count, (token, row) in enumerate(zip(prompt.tokens[end:], rows, strict=False)):
         logprob += float(row[token.id])
-        watcher.push(token.id, token.printed)
-        if watcher.stop:
+        checker.push(token.id, token.printed)
+        if checker.stop:
             return at_once if count == 0 and token.id in stop_ids else at_once + math.exp(logprob)
     return at_once
 

@@ -10,7 +10,7 @@ from typing import Any
 from llmlab.checks import check_type
 from llmlab.errors import InputError
 from llmlab.files import PathLike, as_path, check_not_input, check_output, replacing
-from llmlab.gguf.header import Header
+from llmlab.gguf.header import ParsedHeader
 from llmlab.gguf.mapping import MappedFile
 from llmlab.gguf.overrides import check_new_key, check_token_ids
 from llmlab.gguf.tensor import Tensor
@@ -27,7 +27,7 @@ class Part:
 
     location: Path | str  # a str is a URL
     size: int
-    header: Header = field(repr=False)
+    header: ParsedHeader = field(repr=False)
     tensors: Mapping[str, Tensor] = field(repr=False)
     mapped: MappedFile | None = field(default=None, repr=False)  # if it is on a disk
 

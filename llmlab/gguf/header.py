@@ -30,7 +30,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Header:
+class ParsedHeader:
     version: int
     stored: dict[str, Stored]
     entries: list[Entry]
@@ -39,7 +39,7 @@ class Header:
     data_start: int  # the end, rounded up to the alignment
 
 
-def parse_header(data: bytes | mmap.mmap) -> Header:
+def parse_header(data: bytes | mmap.mmap) -> ParsedHeader:
     cursor = Cursor(data)
     if not MAGIC.startswith(data[:4]):
         raise BadHeader(identify(data[:256]))
@@ -52,7 +52,9 @@ def parse_header(data: bytes | mmap.mmap) -> Header:
     entries = [_entry(cursor) for _ in range(tensor_count)]
     alignment = alignment_of(stored)
     _check_entries(entries, alignment)
-    return Header(version, stored, entries, key_ends, cursor.at, aligned(cursor.at, alignment))
+    return ParsedHeader(
+        version, stored, entries, key_ends, cursor.at, aligned(cursor.at, alignment)
+    )
 
 
 def alignment_of(stored: Mapping[str, Stored]) -> int:

@@ -12,7 +12,7 @@ from llmlab.errors import DamagedFileError, FileError, MissingFileError
 from llmlab.files import PathLike, as_path, reporting
 from llmlab.gguf.cursor import BadHeader, CutHeader
 from llmlab.gguf.file import GGUFFile, Part
-from llmlab.gguf.header import Header, parse_header
+from llmlab.gguf.header import ParsedHeader, parse_header
 from llmlab.gguf.kinds import may_be_model_by_name, what_else
 from llmlab.gguf.mapping import MappedFile
 from llmlab.gguf.shards import first_shards, whole_model
@@ -55,7 +55,7 @@ def map_file(path: Path) -> MappedFile:
 
 
 def make_part(
-    location: Path | str, size: int, header: Header, contents: Callable[[], Bytes]
+    location: Path | str, size: int, header: ParsedHeader, contents: Callable[[], Bytes]
 ) -> Part:
     """Tie each of the header's entries to its bytes. `contents` gives the whole file."""
     starts = [header.data_start + entry.offset for entry in header.entries]

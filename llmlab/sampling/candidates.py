@@ -1,13 +1,15 @@
 """The tokens that are still in the running."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from llmlab.arrays import Bools, Floats, Ints
-from llmlab.ops.activations import log_softmax, softmax
+from llmlab.kernels.numpy.activations import log_softmax, softmax
 
 FEW, GROUPS = 256, 1024
 
@@ -82,3 +84,24 @@ def draw(candidates: Candidates, uniform: float) -> int:
     """Lay the probabilities end to end, and take the token that a point in [0, 1) falls on."""
     ends = np.cumsum(candidates.probabilities)
     return int(candidates.ids[np.searchsorted(ends, uniform * ends[-1], side="right")])
+
+
+@runtime_checkable
+class Vocabulary(Protocol):
+    """The part of a tokenizer that the samplers use."""
+
+    @property
+    def stop_ids(self) -> frozenset[int]: ...
+    @property
+    def suppressed_ids(self) -> frozenset[int]: ...
+    def __len__(self) -> int: ...
+    def __hash__(self) -> int: ...
+    def encode(
+        self,
+        text: str,
+        add_special: bool,
+        parse_special: bool,
+        *,
+        on_drop: Callable[[str], None] = ...,
+    ) -> list[int]: ...
+    def decode(self, ids: Iterable[int], special: bool) -> str: ...

@@ -1,26 +1,69 @@
 """Running the samplers that the settings turn on, and keeping what each one did."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from llmlab.arrays import Floats, Ints
+from llmlab.arrays import Floats, Ints, as_numbers
+from llmlab.checks import (
+    check_number,
+    check_type,
+)
 from llmlab.errors import InputError
-from llmlab.sampling import filters, scores
-from llmlab.sampling.bias import by_id
-from llmlab.sampling.candidates import Candidates
-from llmlab.sampling.dry import breaker_tails, dry
-from llmlab.sampling.mirostat import mirostat_1, mirostat_2
-from llmlab.sampling.order import OwnSampler, extras_of, name_of
-from llmlab.sampling.scene import Scene
-from llmlab.sampling.trace import SamplerTrace, Stage
+from llmlab.sampling import samplers
+from llmlab.sampling.candidates import Candidates, Vocabulary
+from llmlab.sampling.parsing import (
+    OwnSampler,
+    by_id,
+    dropped,
+    extras_of,
+    name_of,
+)
+from llmlab.sampling.settings import SamplerSettings, read_ids
+from llmlab.sampling.trace import SamplerInputs, SamplerTrace, Stage
 
-if TYPE_CHECKING:
-    from llmlab.sampling.settings import Sampling
+
+class Sampling(SamplerSettings):
+    """How the next token is chosen from the logits. `settings.py` lists the settings."""
+
+    def apply(
+        self,
+        logits: ArrayLike,
+        history: Sequence[int] = (),
+        *,
+        tokenizer: Vocabulary | None = None,
+        negative_logits: ArrayLike | None = None,
+        mu: float | None = None,
+    ) -> SamplerTrace:
+        """Run the chain on logits [vocabulary]. `history` is the ids that came before them.
+
+        A `tokenizer` gives DRY its breakers, `ignore_eos` its tokens, and the views their text.
+        Guidance needs `negative_logits`. `mu` is Mirostat's ceiling, which starts at twice tau.
+        """
+        scores = _row("logits", logits)
+        check_type("tokenizer", tokenizer, Vocabulary | None, "a model's tokenizer")
+        negative = None if negative_logits is None else _row("negative_logits", negative_logits)
+        for name, other in (("tokenizer", tokenizer), ("negative_logits", negative)):
+            if other is not None and len(other) != len(scores):
+                raise InputError(
+                    f"logits are for {len(scores):,} tokens, and {name} {len(other):,}."
+                )
+        if negative is not None and not np.isfinite(negative).all():
+            raise InputError("negative_logits must all be finite.")
+        if mu is not None:
+            check_number("mu", mu, low=-math.inf)
+        if tokenizer is not None and (lost := dropped(self.logit_bias, tokenizer)):
+            raise InputError(f"logit_bias has {lost[0]!r}, which this vocabulary cannot spell.")
+        stop_ids = None if tokenizer is None else tokenizer.stop_ids
+        inputs = SamplerInputs(
+            read_ids("history", history, len(scores)), tokenizer, stop_ids, negative, mu
+        )
+        return run_chain(self.seeded() if self.xtc_probability else self, scores, inputs)
 
 
 States = dict[tuple[str, int], dict[Any, Any]]
@@ -31,7 +74,7 @@ class Outcome(NamedTuple):
     setting: str  # for the views: the value that the sampler worked with
 
 
-def run_chain(settings: "Sampling", logits: Floats, scene: Scene) -> SamplerTrace:
+def run_chain(settings: SamplerSettings, logits: Floats, inputs: SamplerInputs) -> SamplerTrace:
     start = candidates = Candidates(_every_id(len(logits)), logits)
     if (best := logits.max()) == -np.inf:
         raise InputError("logits are all -inf: every token is banned. Allow at least one.")
@@ -40,84 +83,95 @@ def run_chain(settings: "Sampling", logits: Floats, scene: Scene) -> SamplerTrac
     stages: list[Stage] = []
     states: States = {}
     with np.errstate(over="ignore", invalid="ignore"):  # _check_left says it better
-        for name, sampler in _samplers(settings, scene, states):
+        for name, sampler in _samplers(settings, inputs, states):
             if outcome := sampler(candidates):
                 _check_left(name, outcome.candidates)
                 stages.append(Stage(name, outcome.setting, candidates, outcome.candidates))
                 candidates = outcome.candidates
-    return SamplerTrace(settings, tuple(stages), start, scene, states)
+    return SamplerTrace(settings, tuple(stages), start, inputs, states)
 
 
 def _samplers(
-    settings: "Sampling", scene: Scene, states: States
+    settings: SamplerSettings, inputs: SamplerInputs, states: States
 ) -> Iterator[tuple[str, Callable[[Candidates], Outcome | None]]]:
     listed = ("temperature", "mirostat") if settings.mirostat else settings.samplers
     for sampler in ("logit_bias", "ignore_eos", "guidance", *listed):
         if isinstance(sampler, str):
-            yield sampler, partial(_built_in, sampler, settings, scene)
+            yield sampler, partial(_built_in, sampler, settings, inputs)
         else:
-            yield name_of(sampler), partial(_own, sampler, settings, scene, states)
+            yield name_of(sampler), partial(_own, sampler, settings, inputs, states)
 
 
-def _built_in(name: str, s: "Sampling", scene: Scene, c: Candidates) -> Outcome | None:
-    """Hand a sampler its settings. None if they turn it off."""
+def _built_in(
+    name: str, s: SamplerSettings, inputs: SamplerInputs, c: Candidates
+) -> Outcome | None:
+    """Run one of llmlab's samplers, with its settings. Gives None if they turn it off."""
     match name:
-        case "logit_bias" if biases := _biases(s, scene, len(c)):
-            return Outcome(scores.logit_bias(c, biases), f"on {len(dict(biases))} of the tokens")
+        case "logit_bias" if biases := _biases(s, inputs, len(c)):
+            return Outcome(samplers.logit_bias(c, biases), f"on {len(dict(biases))} of the tokens")
         case "ignore_eos" if s.ignore_eos:
-            stop_ids = _needed(scene.stop_ids, "ignore_eos", "tokenizer")
+            stop_ids = _needed(inputs.stop_ids, "ignore_eos", "tokenizer")
             bans = [(id, -math.inf) for id in stop_ids]
-            return Outcome(scores.logit_bias(c, bans) if bans else c, "")
+            return Outcome(samplers.logit_bias(c, bans) if bans else c, "")
         case "guidance" if s.cfg_scale != 1:
-            negative = _needed(scene.negative_logits, "cfg_scale", "negative_logits")
-            return Outcome(scores.guidance(c, negative, s.cfg_scale), f"{s.cfg_scale:g}")
+            negative = _needed(inputs.negative_logits, "cfg_scale", "negative_logits")
+            return Outcome(samplers.guidance(c, negative, s.cfg_scale), f"{s.cfg_scale:g}")
         case "penalties" if s.repeat_last_n:
             amounts = (s.repeat_penalty, s.frequency_penalty, s.presence_penalty)
             if amounts != (1, 0, 0):
-                left = scores.penalties(c, scene.recent(s.repeat_last_n), *amounts)
+                left = samplers.penalties(c, inputs.recent(s.repeat_last_n), *amounts)
                 return Outcome(left, "repeat {:g}, frequency {:g}, presence {:g}".format(*amounts))
         case "dry" if s.dry_multiplier and s.dry_base >= 1 and s.dry_penalty_last_n:
-            tails = breaker_tails(scene.vocabulary, s.dry_sequence_breakers)
+            tails = samplers.breaker_tails(inputs.vocabulary, s.dry_sequence_breakers)
             rule = (s.dry_multiplier, s.dry_base, s.dry_allowed_length)
-            left = dry(c, scene.recent(s.dry_penalty_last_n), *rule, tails)
+            left = samplers.dry(c, inputs.recent(s.dry_penalty_last_n), *rule, tails)
             return Outcome(left, f"{s.dry_multiplier:g}")
         case "top_n_sigma" if s.top_n_sigma > 0:
-            return Outcome(filters.top_n_sigma(c, s.top_n_sigma), f"{s.top_n_sigma:g}")
+            return Outcome(samplers.top_n_sigma(c, s.top_n_sigma), f"{s.top_n_sigma:g}")
         case "top_k" if s.top_k > 0:
-            return Outcome(filters.top_k(c, s.top_k), str(s.top_k))
+            return Outcome(samplers.top_k(c, s.top_k), str(s.top_k))
         case "tfs_z" if s.tfs_z < 1:
-            return Outcome(filters.tail_free(c, s.tfs_z, s.min_keep), f"{s.tfs_z:g}")
+            return Outcome(samplers.tail_free(c, s.tfs_z, s.min_keep), f"{s.tfs_z:g}")
         case "typ_p" if s.typical_p < 1:
-            return Outcome(filters.typical(c, s.typical_p, s.min_keep), f"{s.typical_p:g}")
+            return Outcome(samplers.typical(c, s.typical_p, s.min_keep), f"{s.typical_p:g}")
         case "top_p" if s.top_p < 1:
-            return Outcome(filters.top_p(c, s.top_p, s.min_keep), f"{s.top_p:g}")
+            return Outcome(samplers.top_p(c, s.top_p, s.min_keep), f"{s.top_p:g}")
         case "min_p" if s.min_p > 0:
-            return Outcome(filters.min_p(c, s.min_p, s.min_keep), f"{s.min_p:g}")
+            return Outcome(samplers.min_p(c, s.min_p, s.min_keep), f"{s.min_p:g}")
         case "xtc" if s.xtc_probability > 0 and s.xtc_threshold <= 0.5:
-            if scene.dice(s.seed)[1] >= s.xtc_probability:
+            if inputs.uniforms(s.seed)[1] >= s.xtc_probability:
                 return Outcome(c, "did not fire")
-            return Outcome(filters.xtc(c, s.xtc_threshold, s.min_keep), f"at {s.xtc_threshold:g}")
+            return Outcome(samplers.xtc(c, s.xtc_threshold, s.min_keep), f"at {s.xtc_threshold:g}")
         case "temperature" if s.dynatemp_range and not s.mirostat:
-            t = scores.dynamic_temperature(c, s.temperature, s.dynatemp_range, s.dynatemp_exponent)
-            return Outcome(scores.temperature(c, t), f"{t:.3g} (dynamic)")
+            t = samplers.dynamic_temperature(
+                c, s.temperature, s.dynatemp_range, s.dynatemp_exponent
+            )
+            return Outcome(samplers.temperature(c, t), f"{t:.3g} (dynamic)")
         case "temperature":
-            return Outcome(scores.temperature(c, s.temperature), f"{s.temperature:g}")
+            return Outcome(samplers.temperature(c, s.temperature), f"{s.temperature:g}")
         case "mirostat":
-            mu = 2 * s.mirostat_tau if scene.mu is None else scene.mu
-            return Outcome((mirostat_1 if s.mirostat == 1 else mirostat_2)(c, mu), f"mu {mu:.2f}")
+            mu = 2 * s.mirostat_tau if inputs.mu is None else inputs.mu
+            return Outcome(
+                (samplers.mirostat_1 if s.mirostat == 1 else samplers.mirostat_2)(c, mu),
+                f"mu {mu:.2f}",
+            )
     return None
 
 
 def _own(
-    sampler: OwnSampler, settings: "Sampling", scene: Scene, states: States, c: Candidates
+    sampler: OwnSampler,
+    settings: SamplerSettings,
+    inputs: SamplerInputs,
+    states: States,
+    c: Candidates,
 ) -> Outcome:
     """A user's function gets copies, so that changing them in place cannot change the record."""
     name = name_of(sampler)
     key = (name, sum(earlier == name for earlier, _ in states))
-    states[key] = deepcopy(scene.states.get(key, {}))
-    offered = {"rng": scene.generator(settings.seed, key), "state": states[key]}
+    states[key] = deepcopy(inputs.states.get(key, {}))
+    offered = {"rng": inputs.generator(settings.seed, key), "state": states[key]}
     extras = {extra: offered[extra] for extra in extras_of(sampler)}
-    left = sampler(Candidates(c.ids.copy(), c.logits.copy()), scene.history, **extras)
+    left = sampler(Candidates(c.ids.copy(), c.logits.copy()), inputs.history, **extras)
     if not (
         isinstance(left, Candidates)
         and isinstance(left.ids, np.ndarray)
@@ -133,9 +187,9 @@ def _own(
     return Outcome(left.with_logits(left.logits.astype(np.float64)), "")
 
 
-def _biases(settings: "Sampling", scene: Scene, size: int) -> list[tuple[int, float]]:
-    suppressed = () if scene.vocabulary is None else scene.vocabulary.suppressed_ids
-    chosen = by_id(settings.logit_bias, scene.vocabulary, size) if settings.logit_bias else ()
+def _biases(settings: SamplerSettings, inputs: SamplerInputs, size: int) -> list[tuple[int, float]]:
+    suppressed = () if inputs.vocabulary is None else inputs.vocabulary.suppressed_ids
+    chosen = by_id(settings.logit_bias, inputs.vocabulary, size) if settings.logit_bias else ()
     return [*chosen, *((id, -math.inf) for id in suppressed)]
 
 
@@ -158,3 +212,13 @@ def _every_id(size: int) -> Ints:
     ids = np.arange(size)
     ids.flags.writeable = False  # every step shares it
     return ids
+
+
+def _row(name: str, logits: ArrayLike) -> Floats:
+    scores = as_numbers(name, logits).astype(np.float32)
+    if scores.ndim != 1 or not scores.size:
+        raise InputError(
+            f"{name} must be one row, [vocabulary], not an array of shape {scores.shape}. "
+            "For the token after a prompt, take model.logits(ids)[-1]."
+        )
+    return scores

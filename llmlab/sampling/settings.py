@@ -1,15 +1,12 @@
-"""The sampler settings, with llama-server's names, defaults and order."""
+"""The sampler settings, with llama-server's names and defaults. Each is declared here, and only here."""
 
 import math
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from llmlab.arrays import Floats, as_numbers
+from llmlab.arrays import as_numbers
 from llmlab.checks import (
     check_count,
     check_names,
@@ -18,78 +15,100 @@ from llmlab.checks import (
     check_type,
     one_or_many,
 )
-from llmlab.errors import InputError
-from llmlab.sampling.bias import Biases, dropped, read_biases
-from llmlab.sampling.chain import run_chain
-from llmlab.sampling.order import ORDER, SWITCHES, OwnSampler, name_of, read_order
-from llmlab.sampling.scene import Scene, Vocabulary
-from llmlab.sampling.trace import SamplerTrace
+from llmlab.errors import InputError, warn
+from llmlab.sampling.parsing import (
+    ORDER,
+    Biases,
+    OwnSampler,
+    name_of,
+    read_biases,
+    read_order,
+)
 
 RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's way to say that there is none
 MAX_BREAKERS, MAX_BREAKER_LENGTH = 256, 40
-# A number that is not listed may be anything from 0 up.
-_RANGES: dict[str, tuple[float, float]] = {
-    **dict.fromkeys(["top_p", "min_p", "typical_p", "tfs_z"], (0, 1)),
-    **dict.fromkeys(["xtc_probability", "xtc_threshold"], (0, 1)),
-    **dict.fromkeys(["repeat_last_n", "dry_penalty_last_n", "top_n_sigma"], (-1, math.inf)),
-    **dict.fromkeys(["presence_penalty", "frequency_penalty"], (-math.inf, math.inf)),
-    "repeat_penalty": (0.001, math.inf),
-    "mirostat": (0, 2),
-}
-
-# Settings that count only when one of these switches, which are all off by default, is on.
-_DETAILS = {
-    ("mirostat",): ["mirostat_tau", "mirostat_eta"],
-    ("dry_multiplier",): ["dry_base", "dry_allowed_length", "dry_penalty_last_n"],
-    ("xtc_probability",): ["xtc_threshold"],
-    ("dynatemp_range",): ["dynatemp_exponent"],
-    ("repeat_penalty", "frequency_penalty", "presence_penalty"): ["repeat_last_n"],
-}
 
 
+@dataclass(frozen=True)
+class Spec:
+    """All that there is to know about a setting. Its checks, flag and slider follow from this."""
+
+    stage: str | None  # the sampler that reads it
+    meaning: str = ""
+    low: float = 0
+    high: float = math.inf
+    needs: str = ""  # it has no effect unless one of these settings is changed too
+    flags: str = ""  # in llama.cpp, if they are not just its name
+    key: str = ""  # under `general.sampling` in a model's file
+    slider: tuple[str, float, float, float] | None = None  # its label, least, most and step
+
+
+def setting(default: Any, stage: str | None, meaning: str = "", **more: Any) -> Any:
+    return field(default=default, metadata={"spec": Spec(stage, meaning, **more)})
+
+
+# fmt: off
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Sampling:
-    """How the next token is chosen from the logits."""
+class SamplerSettings:
+    """The fields of `Sampling`, in the order in which their samplers run."""
 
-    logit_bias: Biases | Mapping[Any, float] = ()
-    ignore_eos: bool = False  # ban every stop token
-    cfg_scale: float = 1.0  # 1 is off
-    cfg_negative_prompt: str | Sequence[int] | None = None
-    repeat_penalty: float = 1.0  # 1 is off
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    repeat_last_n: int = 64  # the window of all three; -1 is everything
-    dry_multiplier: float = 0.0  # 0 is off
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_penalty_last_n: int = 64
-    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
-    top_n_sigma: float = -1.0  # 0 or less is off
-    top_k: int = 40  # 0 is off
-    tfs_z: float = 1.0  # 1 is off
-    typical_p: float = 1.0  # 1 is off
-    top_p: float = 0.95  # 1 is off
-    min_p: float = 0.05  # 0 is off
-    xtc_probability: float = 0.0  # 0 is off
-    xtc_threshold: float = 0.1
-    min_keep: int = 0
-    temperature: float = 0.8  # 0 always takes the best token
-    dynatemp_range: float = 0.0  # 0 is off
-    dynatemp_exponent: float = 1.0
-    mirostat: int = 0  # version 1 or 2 takes the place of `samplers`
-    mirostat_tau: float = 5.0
-    mirostat_eta: float = 0.1
-    samplers: Sequence[str | OwnSampler] = ORDER
-    seed: int | None = None  # None picks one at random, and the run records it
+    logit_bias: Biases | Mapping[Any, float] = setting((), "logit_bias")
+    ignore_eos: bool = setting(False, "ignore_eos", "ban every stop token")
+    cfg_scale: float = setting(1.0, "guidance", "guidance away from the negative prompt; 1 is off",
+        slider=("scale", 0, 4, 0.05))
+    cfg_negative_prompt: str | Sequence[int] | None = setting(None, "guidance", needs="cfg_scale")
+    repeat_penalty: float = setting(1.0, "penalties", "1 is off",
+        low=0.001, key="penalty_repeat", slider=("repeat", 0.5, 2, 0.01))
+    frequency_penalty: float = setting(0.0, "penalties", "0 is off",
+        low=-math.inf, slider=("frequency", 0, 2, 0.05))
+    presence_penalty: float = setting(0.0, "penalties", "0 is off",
+        low=-math.inf, slider=("presence", 0, 2, 0.05))
+    repeat_last_n: int = setting(64, "penalties", "the window of those three; -1 is everything",
+        low=-1, key="penalty_last_n", needs="repeat_penalty frequency_penalty presence_penalty")
+    dry_multiplier: float = setting(0.0, "dry", "0 is off", slider=("multiplier", 0, 3, 0.05))
+    dry_base: float = setting(1.75, "dry", "how fast DRY's penalty grows",
+        needs="dry_multiplier", slider=("base", 1, 4, 0.05))
+    dry_allowed_length: int = setting(2, "dry", "a repeat this long may not go on",
+        needs="dry_multiplier", slider=("length", 0, 10, 1))
+    dry_penalty_last_n: int = setting(64, "dry", "DRY's window; -1 is everything",
+        low=-1, needs="dry_multiplier")
+    dry_sequence_breakers: Sequence[str] = setting(("\n", ":", '"', "*"), "dry", needs="dry_multiplier")
+    top_n_sigma: float = setting(-1.0, "top_n_sigma", "0 or less is off",
+        low=-1, flags="--top-nsigma --top-n-sigma", slider=("n", -1, 4, 0.05))
+    top_k: int = setting(40, "top_k", "0 is off", key="top_k", slider=("k", 0, 100, 1))
+    tfs_z: float = setting(1.0, "tfs_z", "tail-free sampling; 1 is off",
+        high=1, flags="--tfs", slider=("z", 0, 1, 0.01))
+    typical_p: float = setting(1.0, "typ_p", "1 is off",
+        high=1, flags="--typical --typical-p", slider=("p", 0, 1, 0.01))
+    top_p: float = setting(0.95, "top_p", "1 is off", high=1, key="top_p", slider=("p", 0, 1, 0.01))
+    min_p: float = setting(0.05, "min_p", "0 is off", high=1, key="min_p", slider=("p", 0, 1, 0.01))
+    xtc_probability: float = setting(0.0, "xtc", "0 is off",
+        high=1, key="xtc_probability", slider=("chance", 0, 1, 0.05))
+    xtc_threshold: float = setting(0.1, "xtc", "a token this likely is a top choice",
+        high=1, key="xtc_threshold", needs="xtc_probability", slider=("threshold", 0, 0.5, 0.01))
+    min_keep: int = setting(0, None, "the fewest tokens that a filter may leave")
+    temperature: float = setting(0.8, "temperature", "0 always takes the best token",
+        flags="--temp --temperature", key="temp", slider=("T", 0, 3, 0.05))
+    dynatemp_range: float = setting(0.0, "temperature", "0 is off", slider=("dynamic ±", 0, 2, 0.05))
+    dynatemp_exponent: float = setting(1.0, "temperature", "above 1 keeps the temperature lower",
+        flags="--dynatemp-exp", needs="dynatemp_range")
+    mirostat: int = setting(0, "mirostat", "version 1 or 2, in place of the other samplers; 0 is off",
+        high=2, key="mirostat", slider=("version", 0, 2, 1))
+    mirostat_tau: float = setting(5.0, "mirostat", "the surprise to aim for, in bits",
+        flags="--mirostat-ent", key="mirostat_tau", needs="mirostat", slider=("tau", 0, 10, 0.1))
+    mirostat_eta: float = setting(0.1, "mirostat", "how fast Mirostat corrects",
+        flags="--mirostat-lr", key="mirostat_eta", needs="mirostat")
+    samplers: Sequence[str | OwnSampler] = setting(ORDER, None, key="sequence")
+    seed: int | None = setting(None, None)  # None picks one at random, and the run records it
 
     def __new__(cls, **settings: Any) -> Self:
         check_names("setting", settings, SETTINGS)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = _checked(field.name, getattr(self, field.name), field.default)
-            object.__setattr__(self, field.name, value)
+        for each in fields(self):
+            value = _checked(each.name, getattr(self, each.name), each.default)
+            object.__setattr__(self, each.name, value)
 
     def __repr__(self) -> str:
         """Only what differs from the defaults."""
@@ -98,61 +117,47 @@ class Sampling:
             values["samplers"] = [name_of(sampler) for sampler in self.samplers]
         return f"Sampling({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
+        """The defaults, with any that a model's file asks for in their place."""
+        settings = cls()
+        for name, spec in SETTINGS.items():
+            value: Any = metadata.get(f"general.sampling.{spec.key}") if spec.key else None
+            if isinstance(value, float):
+                value = float(f"{value:.6g}")  # float32 holds 0.6 as 0.60000002
+            elif name == "top_k" and isinstance(value, int):
+                value = max(value, 0)  # some files write -1 for off
+            try:
+                settings = settings if value is None else replace(settings, **{name: value})
+            except InputError as error:
+                warn(f"The file's general.sampling.{spec.key} is ignored. {error}")
+        return settings
+
     @property
     def unused(self) -> list[str]:
-        """The settings that were changed in vain, because their stage does not run."""
+        """The settings that were changed but have no effect, because their sampler does not run."""
         running = ["temperature"] if self.mirostat else self.samplers
-        idle = [name for stage in ORDER if stage not in running for name in SWITCHES[stage]]
-        idle += ["dynatemp_range"] * bool(self.mirostat) + ["cfg_negative_prompt"] * (
-            self.cfg_scale == 1
-        )
-        for switches, details in _DETAILS.items():
-            is_off = all(getattr(self, name) == getattr(Sampling, name) for name in switches)
-            idle += details * is_off
+        changed = [name for name in SETTINGS if getattr(self, name) != getattr(SamplerSettings, name)]
+
+        def is_idle(name: str) -> bool:
+            spec = SETTINGS[name]
+            if spec.needs:
+                return not set(spec.needs.split()) & set(changed)
+            is_left_out = spec.stage in ORDER and spec.stage not in running
+            return is_left_out or (name == "dynatemp_range" and bool(self.mirostat))
+
         own = [name_of(each) for each in self.samplers if callable(each) and self.mirostat]
-        return [
-            name for name in dict.fromkeys(idle) if getattr(self, name) != getattr(Sampling, name)
-        ] + own
+        return [*filter(is_idle, changed), *own]
 
     def seeded(self) -> Self:
         """With a seed picked at random, if it has none."""
         is_random = self.seed in (None, RANDOM_SEED)
         return replace(self, seed=secrets.randbits(31)) if is_random else self
 
-    def apply(
-        self,
-        logits: ArrayLike,
-        history: Sequence[int] = (),
-        *,
-        tokenizer: Vocabulary | None = None,
-        negative_logits: ArrayLike | None = None,
-        mu: float | None = None,
-    ) -> SamplerTrace:
-        """Run the chain on logits [vocabulary]. `history` is the ids that came before them.
-
-        A `tokenizer` gives DRY its breakers, `ignore_eos` its tokens, and the views their text.
-        Guidance needs `negative_logits`. `mu` is Mirostat's ceiling, which starts at twice tau.
-        """
-        scores = _row("logits", logits)
-        check_type("tokenizer", tokenizer, Vocabulary | None, "a model's tokenizer")
-        negative = None if negative_logits is None else _row("negative_logits", negative_logits)
-        for name, other in (("tokenizer", tokenizer), ("negative_logits", negative)):
-            if other is not None and len(other) != len(scores):
-                raise InputError(
-                    f"logits are for {len(scores):,} tokens, and {name} {len(other):,}."
-                )
-        if negative is not None and not np.isfinite(negative).all():
-            raise InputError("negative_logits must all be finite.")
-        if mu is not None:
-            check_number("mu", mu, low=-math.inf)
-        if tokenizer is not None and (lost := dropped(self.logit_bias, tokenizer)):
-            raise InputError(f"logit_bias has {lost[0]!r}, which this vocabulary cannot spell.")
-        stop_ids = None if tokenizer is None else tokenizer.stop_ids
-        scene = Scene(_ids("history", history, len(scores)), tokenizer, stop_ids, negative, mu)
-        return run_chain(self.seeded() if self.xtc_probability else self, scores, scene)
+# fmt: on
 
 
-SETTINGS = tuple(field.name for field in fields(Sampling))
+SETTINGS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in fields(SamplerSettings)}
 
 
 def _checked(name: str, value: Any, default: Any) -> Any:
@@ -170,11 +175,11 @@ def _checked(name: str, value: Any, default: Any) -> Any:
             check_text(name, value)
             return value
         case "cfg_negative_prompt":
-            return _ids(name, getattr(value, "ids", value))  # which a Prompt has
+            return read_ids(name, getattr(value, "ids", value))  # which a Prompt has
         case "ignore_eos":
             check_type(name, value, bool, "True or False")
             return value
-    low, high = _RANGES.get(name, (0, math.inf))
+    low, high = SETTINGS[name].low, SETTINGS[name].high
     if isinstance(default, float):
         check_number(name, value, low, high)
         return float(value)
@@ -191,19 +196,9 @@ def _breakers(given: object) -> tuple[str, ...]:
     return tuple(breaker for breaker in breakers if breaker)
 
 
-def _ids(name: str, given: Any, size: float = math.inf) -> tuple[int, ...]:
+def read_ids(name: str, given: Any, size: float = math.inf) -> tuple[int, ...]:
     ids = as_numbers(name, given)
     if ids.size and (ids.ndim > 1 or ids.dtype.kind not in "iu" or ids.min() < 0):
         raise InputError(f"{name} must be a list of token ids.")
     check_count(f"An id in {name}", int(ids.max(initial=0)), high=size - 1)
     return tuple(ids.ravel().tolist())
-
-
-def _row(name: str, logits: ArrayLike) -> Floats:
-    scores = as_numbers(name, logits).astype(np.float32)
-    if scores.ndim != 1 or not scores.size:
-        raise InputError(
-            f"{name} must be one row, [vocabulary], not an array of shape {scores.shape}. "
-            "For the token after a prompt, take model.logits(ids)[-1]."
-        )
-    return scores

@@ -1,24 +1,51 @@
-"""The record of what each sampler did to one step's logits."""
+"""The inputs of one step's samplers, and the record of what each of them did."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from llmlab.arrays import Floats, Ints
 from llmlab.checks import check_count
-from llmlab.sampling.candidates import FEW, Candidates
-from llmlab.sampling.scene import Scene
+from llmlab.sampling.candidates import FEW, Candidates, Vocabulary
+from llmlab.sampling.settings import SamplerSettings
 
-if TYPE_CHECKING:
-    from llmlab.sampling.settings import Sampling
+
+@dataclass(frozen=True, eq=False)
+class SamplerInputs:
+    """What the samplers need to know about a step, beyond its logits and their settings."""
+
+    history: Sequence[int]  # the prompt, then the reply so far
+    vocabulary: Vocabulary | None = None
+    stop_ids: frozenset[int] | None = None  # None if they are not known
+    negative_logits: Floats | None = None  # [vocabulary], after the negative prompt
+    mu: float | None = None  # Mirostat's ceiling; None before its first step
+    # What the user's own samplers remembered after the step before, by name and count.
+    states: Mapping[tuple[str, int], dict[Any, Any]] = field(default_factory=dict)
+
+    def recent(self, count: int) -> Sequence[int]:
+        """The last `count` ids, or all of them for -1."""
+        return self.history if count < 0 else self.history[max(0, len(self.history) - count) :]
+
+    def uniforms(self, seed: int | None) -> tuple[float, float]:
+        """Two numbers in [0, 1): one for the draw, and one for XTC.
+
+        They depend on the seed and the position alone, so any step can be worked out again.
+        """
+        for_draw, for_xtc = np.random.default_rng([seed or 0, len(self.history)]).random(2)
+        return for_draw, for_xtc
+
+    def generator(self, seed: int | None, stage: tuple[str, int]) -> np.random.Generator:
+        """Random numbers for a user's own sampler, which can be had again in the same way."""
+        name, count = stage
+        return np.random.default_rng([seed or 0, len(self.history), count, *name.encode()])
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """One sampler's turn: the candidates that it was given, and those that it passed on."""
+    """What one sampler did: the candidates that it was given, and those that it passed on."""
 
     name: str
     setting: str
@@ -40,11 +67,11 @@ class Stage:
 class SamplerTrace:
     """What `Sampling.apply` gives."""
 
-    sampling: "Sampling"
+    sampling: SamplerSettings
     stages: tuple[Stage, ...]
     start: Candidates = field(repr=False)  # the whole vocabulary, as the model scored it
-    scene: Scene = field(repr=False)
-    states: Mapping[tuple[str, int], dict[Any, Any]] = field(repr=False)  # for the next scene
+    inputs: SamplerInputs = field(repr=False)
+    states: Mapping[tuple[str, int], dict[Any, Any]] = field(repr=False)  # for the next step
 
     @property
     def logits(self) -> Floats:

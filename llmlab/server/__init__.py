@@ -1,6 +1,5 @@
 """llama-server's routes, over the one generation loop.
 
-    guard -> app -> fields -> orders -> worker -> native, compatible
-
-`launch` starts it all. `about` and `metrics` answer the routes that do not generate.
+A request goes: app -> generation -> fields -> requests -> worker -> replies.
+`launch` starts the server. `info` answers the routes that do not generate.
 """

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, Field, ValidationError
 
 from llmlab.checks import some_of
-from llmlab.engine.step import TOP
 from llmlab.errors import InputError, UnsupportedError, warn
+from llmlab.records.step import TOP
 from llmlab.sampling.settings import SETTINGS
 
 Limit = Annotated[int, Field(ge=-1)]  # -1 leaves it to the server

@@ -9,13 +9,12 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from llmlab.checks import check_count, check_text, check_type, one_or_many
-from llmlab.engine.context import Context
-from llmlab.engine.model import Model
 from llmlab.errors import InputError, ServerError, UnsupportedError, warn
-from llmlab.templates.template import RESERVED
+from llmlab.model import Model
+from llmlab.templates.template import check_variables
 
 if TYPE_CHECKING:
-    from llmlab.server.running import Server
+    from llmlab.server.app import Server
 
 N_CTX = 4096
 KEY_VARIABLE = "LLAMA_API_KEY"  # as for llama-server
@@ -51,10 +50,10 @@ def serve(
         raise UnsupportedError(
             'Serving needs the extra "server". In the clone: pip install ".[server]"'
         )
-    from llmlab.server.about import About
-    from llmlab.server.guard import Guard, is_loopback
-    from llmlab.server.orders import Desk, as_system_prompt
-    from llmlab.server.running import Server
+    from llmlab.server.app import Server
+    from llmlab.server.http import Guard, is_loopback
+    from llmlab.server.info import Info
+    from llmlab.server.requests import RequestReader, ServerContext, as_system_prompt
     from llmlab.server.worker import Worker
 
     check_count("queue", queue)
@@ -62,9 +61,7 @@ def serve(
     check_type("system_prompt", system_prompt, str | None, "text")
     check_type("can_modify_system_prompt", can_modify_system_prompt, bool, "True or False")
     check_type("parse_special", parse_special, bool, "True or False")
-    check_type("variables", variables, Mapping | None, "a dict of the template's variables")
-    if taken := sorted({*RESERVED, "tools", "now"} & {*(variables or ())}):
-        raise InputError(f"variables cannot have {taken[0]!r}.")
+    check_variables("variables", variables, beside_tools=True)
     if api_key is None and KEY_VARIABLE in os.environ:
         api_key = _words(KEY_VARIABLE, os.environ[KEY_VARIABLE].split(","))
     if api_key is not None and not (api_key := one_or_many(api_key)):
@@ -73,15 +70,16 @@ def serve(
     hosts = [
         name.lower() for name in _words("allowed_hosts", allowed_hosts) + _words("host", [host])
     ]
-    context = Context(model, n_ctx, slots, cache_type=cache_type)
+    context = ServerContext(model, n_ctx, slots, cache_type=cache_type)
     context.runs.keep(keep)
-    # A cache that misses in llama-server must miss here, and a model that runs on must run on.
-    context.pool.as_llama_server = True
+    # A model that does not stop in llama-server must not stop here.
     defaults = {"template_stops": False, **settings}
     with as_system_prompt():
-        [usual] = context.jobs([([0], defaults)], system_prompt)
+        [usual] = context.sequences([([0], defaults)], system_prompt)
     _ = model.kernels, model.template  # made now, so that no client waits for them
-    desk = Desk(context, defaults, variables or {}, parse_special, can_modify_system_prompt)
+    reader = RequestReader(
+        context, defaults, variables or {}, parse_special, can_modify_system_prompt
+    )
     listener = _listen(host, port)
     is_private = is_loopback(listener.getsockname()[0])
     guard = Guard(keys, origins, hosts if is_private else ["*"])
@@ -91,13 +89,13 @@ def serve(
         )
     if not keys and not is_private:
         warn(f"Anyone who can reach {host} can use this server. Give it an API key.")
-    about = About(
-        desk,
+    info = Info(
+        reader,
         Worker(context, queue),
         str(alias or PurePath(model.file.location).name),
         usual.request,
     )
-    return Server(listener, about, guard, keep)
+    return Server(listener, info, guard, keep)
 
 
 def _words(name: str, given: object) -> list[str]:

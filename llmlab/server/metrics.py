@@ -45,9 +45,9 @@ class Meter:
         self._reading: deque[tuple[int, float]] = deque(maxlen=RECENT)
         self._writing: deque[tuple[int, float]] = deque(maxlen=RECENT)
 
-    def add(self, turn: Sequence[Work], longest: int) -> None:
-        """What one turn did for each request."""
-        if not (busy := [work for work in turn if any(work)]):
+    def add(self, step: Sequence[Work], longest: int) -> None:
+        """What one step of the scheduler did for each request."""
+        if not (busy := [work for work in step if any(work)]):
             return
         whole = Work(*map(sum, zip(*busy, strict=True)))
         self._total, self._longest = self._total.plus(whole), max(self._longest, longest)

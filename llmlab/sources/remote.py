@@ -16,7 +16,7 @@ from llmlab.files import reporting, without_secrets
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.cursor import BadHeader, CutHeader
 from llmlab.gguf.file import Part
-from llmlab.gguf.header import Header, parse_header
+from llmlab.gguf.header import ParsedHeader, parse_header
 from llmlab.gguf.mapping import MappedFile
 from llmlab.gguf.reader import make_part, map_file
 from llmlab.gguf.shards import whole_model
@@ -83,7 +83,7 @@ def remote_part(address: Address, download: Callable[[], Path] | None = None) ->
     return make_part(str(address), edition.size, header, lambda: downloaded().contents())
 
 
-def _fetch_header(address: Address) -> tuple[Header, bytes, Edition]:
+def _fetch_header(address: Address) -> tuple[ParsedHeader, bytes, Edition]:
     data, edition = bytearray(), None
     while True:
         edition = _fetch_more(address, data, edition)

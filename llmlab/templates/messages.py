@@ -14,7 +14,7 @@ from llmlab.errors import FileError, InputError
 from llmlab.files import read_text
 from llmlab.templates.traced import Traced
 
-Message: TypeAlias = Mapping[str, Any]
+MessageLike: TypeAlias = Mapping[str, Any]  # as a caller gives it
 
 MAX_MESSAGES = 10_000
 MAX_NESTING = 100
@@ -25,7 +25,31 @@ _VALUE_START = re.compile(r"[^ \t\n\r\ufeff]")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
-def as_messages(given: Any) -> list[dict[str, Any]]:
+class Message(dict[str, Any]):
+    """A message that has been checked, in OpenAI's shape. Only `as_messages` reads a caller's."""
+
+    @property
+    def role(self) -> str:
+        """As llama.cpp reads it. `message["role"]` is as it was typed."""
+        return str(self["role"]).strip().lower()
+
+    @property
+    def is_reply(self) -> bool:
+        return self.role == "assistant"
+
+    @property
+    def text(self) -> str:
+        """Its content, with any parts joined."""
+        content = self.get("content", "")
+        if isinstance(content, list | tuple):
+            return "".join(p.get("text", "") if isinstance(p, dict) else str(p) for p in content)
+        return str(content)
+
+    def with_plain_role(self) -> "Message":
+        return Message(self, role=self.role)
+
+
+def as_messages(given: Any) -> list[Message]:
     """A checked copy, from a list of messages, {"messages": [...]}, or ShareGPT's from and value."""
     if isinstance(given, Mapping):
         system = given.get("system")  # where Anthropic's requests and ShareGPT's records have it
@@ -36,24 +60,17 @@ def as_messages(given: Any) -> list[dict[str, Any]]:
         raise InputError(f"messages must be a list, such as [{_EXAMPLE}].")
     if len(given) > MAX_MESSAGES:
         raise InputError(f"There are {len(given):,} messages, and the limit is {MAX_MESSAGES:,}.")
-    return [_message(item, f"messages[{index}]") for index, item in enumerate(given)]
-
-
-def text_of(message: Message) -> str:
-    content = message.get("content", "")
-    if isinstance(content, list | tuple):
-        return "".join(p.get("text", "") if isinstance(p, dict) else str(p) for p in content)
-    return str(content)
+    return [Message(_message(item, f"messages[{index}]")) for index, item in enumerate(given)]
 
 
 def transcript(messages: Sequence[Message]) -> str:
     """A conversation for a person to read. A user's lone message is just its text."""
     if [message["role"] for message in messages] == ["user"]:
-        return text_of(messages[0])
-    return "\n".join(f"{message['role']}: {text_of(message)}" for message in messages)
+        return messages[0].text
+    return "\n".join(f"{message['role']}: {message.text}" for message in messages)
 
 
-def read_conversation(path: Path) -> list[dict[str, Any]] | dict[str, Any]:
+def read_conversation(path: Path) -> list[Message] | dict[str, Any]:
     """The messages in a JSON or JSON Lines file, or the whole request if it holds one."""
     values = json_values(read_text(path), path)
     value = values[0] if len(values) == 1 and not _is_message(values[0]) else values

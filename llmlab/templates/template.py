@@ -1,26 +1,41 @@
 """Rendering messages through a template, as transformers does."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from copy import copy
+from copy import copy, deepcopy
 from datetime import datetime
-from functools import cached_property
+from difflib import SequenceMatcher
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 from llmlab.checks import check_names, check_text, check_type
 from llmlab.errors import InputError, NotJinjaError, TemplateError, warn
+from llmlab.files import read_text
 from llmlab.templates import supervisor
-from llmlab.templates.continuing import cut_at_marker, with_marker
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
-from llmlab.templates.messages import Message, as_messages, plain_data
-from llmlab.templates.rendered import Rendered, Span
+from llmlab.templates.examples import SOME_DAY
+from llmlab.templates.messages import MessageLike, as_messages, plain_data
+from llmlab.templates.probe import PROBE, TOKENS, Probe
+from llmlab.templates.rendered import Rendered, Span, cut_at_marker, with_marker
 
 MAX_SOURCE_BYTES = 2**20
 # Names that no variable may have, since they are arguments of `render` or of `Model.prompt`.
 RESERVED = frozenset({"self", "messages", "add_generation_prompt", "parse_special"})
 _GO_TEMPLATE = re.compile(r"\{\{-?\s*(\.[A-Z]|end\s*-?\}\}|(if|range|with) [^}]*[.$])")
+
+
+def check_variables(name: str, variables: object, beside_tools: bool = False) -> None:
+    """Refuse variables with a reserved name. A request has its own field for tools, and its own clock."""
+    check_type(name, variables, Mapping | None, "a dict of the template's variables")
+    for each in variables if isinstance(variables, Mapping) else ():
+        check_text(f"A name in {name}", each)
+    reserved = RESERVED | {"tools", "now"} if beside_tools else RESERVED
+    if isinstance(variables, Mapping) and (taken := reserved & variables.keys()):
+        raise InputError(f"{name} cannot have {min(taken)!r}.")
 
 
 class Template:
@@ -67,13 +82,19 @@ class Template:
     @cached_property
     def family(self) -> str | None:
         """The named format whose turns it renders, if there is one."""
-        from llmlab.templates.families import detect_family  # which renders other templates
+        if (markers := _turn_markers(self)) is None:
+            return None
+        alike = [name for name in FORMATS if _turn_markers(named(name)) == markers]
+        # Llama 2 and the Mistrals have the same markers. They differ in spaces and in the system message.
+        return max(alike, key=lambda name: _likeness(self, named(name)), default=None)
 
-        return detect_family(self)
+    def probe(self, variables: Mapping[str, Any] | None = None) -> Probe:
+        """What it takes and writes, when it is given these variables. Equal templates share one."""
+        return _probe(self, json.dumps({**TOKENS, **(variables or {})}, skipkeys=True))
 
     def render(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[MessageLike],
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         *,
@@ -87,38 +108,44 @@ class Template:
         on with. `now` fixes the clock. Other arguments, such as `bos_token`, become variables.
         """
         check_type("now", now, datetime | None, "a datetime")
-        listed = as_messages(messages)
-        if continue_final_message:
-            listed, open_text = with_marker(listed, continue_final_message)
-            add_generation_prompt = False
-        inputs = self._inputs(listed, add_generation_prompt, tools, variables)
+        checked = {
+            name: plain_data(value, name) for name, value in {"tools": tools, **variables}.items()
+        }
+        options = {"continue_final_message": continue_final_message, "now": now}
+        return self.fill(as_messages(messages), add_generation_prompt, checked | options)
+
+    def fill(
+        self,
+        messages: Sequence[MessageLike],
+        add_generation_prompt: bool,
+        variables: Mapping[str, Any],
+    ) -> Rendered:
+        """`render`, for input that is checked already. Its other arguments are among `variables`."""
+        variables, listed = dict(variables), [dict(message) for message in messages]
+        now, field = variables.pop("now", None), variables.pop("continue_final_message", False)
+        if field:
+            listed, open_text = with_marker([*listed[:-1], *deepcopy(listed[-1:])], field)
+        inputs = self._inputs(listed, add_generation_prompt and not field, variables)
         arguments = (self.source, self.dialect, inputs, now or datetime.now())
         text = supervisor.run("render", *arguments)
         rendered = Rendered(text, _trace(text, arguments))
-        return cut_at_marker(rendered, open_text) if continue_final_message else rendered
+        return cut_at_marker(rendered, open_text) if field else rendered
 
-    def probe(
-        self, messages: Sequence[Message], add_generation_prompt: bool = False, **variables: Any
+    def try_render(
+        self, messages: Sequence[MessageLike], add_generation_prompt: bool = False, **variables: Any
     ) -> str | None:
-        """The text alone, or None if the template refuses. For finding out what a template does."""
-        inputs = self._inputs(
-            as_messages(messages), add_generation_prompt, variables.pop("tools", None), variables
-        )
+        """The text alone, or None if the template refuses. It is for probing, so nothing is checked."""
+        inputs = self._inputs([dict(m) for m in messages], add_generation_prompt, variables)
         with suppress(TemplateError):
             return str(
-                supervisor.run(
-                    "render", self.source, self.dialect, inputs, datetime(2000, 1, 1), seconds=2
-                )
+                supervisor.run("render", self.source, self.dialect, inputs, SOME_DAY, seconds=2)
             )
         return None
 
     def _inputs(
-        self,
-        messages: list[dict[str, Any]],
-        opens_reply: bool,
-        tools: Any,
-        variables: Mapping[str, Any],
+        self, messages: list[dict[str, Any]], opens_reply: bool, variables: dict[str, Any]
     ) -> dict[str, Any]:
+        tools = variables.pop("tools", None)
         if tools is not None and not (
             isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)
         ):
@@ -130,12 +157,14 @@ class Template:
         }
         if self.dialect == LLAMA_CPP:  # which leaves undefined what it has no use for
             usual = {name: value for name, value in usual.items() if value}
-        inputs = {name: plain_data(value, name) for name, value in {**usual, **variables}.items()}
-        return inputs | {"messages": messages}
+        return usual | variables | {"messages": messages}
 
 
 def _trace(text: str, arguments: tuple[Any, ...]) -> tuple[Span, ...]:
-    """The plain render is the truth. If tracing gives other text, nothing is known of its origins."""
+    """Render again, with text that carries its origins, to find where each character came from.
+
+    If that gives other text than the plain render did, the origins are left unknown.
+    """
     with suppress(TemplateError):
         again, runs, losses = supervisor.run("trace", *arguments)
         if again == text:
@@ -146,3 +175,39 @@ def _trace(text: str, arguments: tuple[Any, ...]) -> tuple[Span, ...]:
                 Span(end - n, end, *origin) for (n, origin), end in zip(runs, ends, strict=True)
             )
     return (Span(0, len(text), line=None, computed=True),) if text else ()
+
+
+FORMATS = {path.stem: path for path in sorted(Path(__file__).with_name("formats").glob("*.jinja"))}
+
+
+@cache
+def named(name: str) -> Template:
+    """One of the named formats. The folder `formats/` is the only list of them."""
+    return Template(read_text(FORMATS[name]))
+
+
+@lru_cache(maxsize=64)
+def _probe(template: Template, variables_json: str) -> Probe:
+    variables = json.loads(variables_json)
+    plain = None if variables == TOKENS else template.probe()
+    return Probe(template.source, template.try_render, variables, plain)
+
+
+# One template writes `eos_token` where another spells it out. Reasoning models add an empty thought.
+_THOUGHT_OR_SPACE = re.compile(r"\s|</?think>|<s>")
+_EOS = re.compile(r"</s>|<\|endoftext\|>|<｜end▁of▁sentence｜>")
+
+
+def _turn_markers(template: Template) -> list[str] | None:
+    if not (turns := template.probe().turns or template.probe({"tools": []}).turns):
+        return None
+    texts = (turns.before_reply, turns.after_reply)
+    return [_EOS.sub("</s>", _THOUGHT_OR_SPACE.sub("", text)) for text in texts]
+
+
+def _likeness(one: Template, other: Template) -> float:
+    chats = (PROBE, [{"role": "system", "content": "zq7system"}, *PROBE])
+    pairs = (
+        [(t.try_render(chat, False, **TOKENS) or "")[-400:] for t in (one, other)] for chat in chats
+    )
+    return sum(SequenceMatcher(None, a, b, autojunk=False).ratio() for a, b in pairs)

@@ -5,9 +5,13 @@ text, and only adds the bookkeeping. A method that is not here gives plain text,
 computed: nothing is known of it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import wraps
 from typing import Any, NamedTuple, SupportsIndex
 
+from jinja2 import Environment
+from jinja2.sandbox import SandboxedFormatter
 from markupsafe import Markup
 
 
@@ -18,12 +22,12 @@ class Origin(NamedTuple):
     generated: bool = False  # inside {% generation %}
 
 
-Run = tuple[int, Origin]  # so many characters with one origin
+Stretch = tuple[int, Origin]  # so many characters with one origin
 COMPUTED = Origin(computed=True)
 
 
 class Traced(str):
-    _runs: tuple[Run, ...] = ()  # the underscore hides it from templates
+    _runs: tuple[Stretch, ...] = ()  # the underscore hides it from templates
 
     def __str__(self) -> str:
         return self
@@ -114,7 +118,7 @@ for _name in ("center", "ljust", "rjust", "zfill", "expandtabs", "swapcase", "ca
     setattr(Traced, _name, _deriving(_name))
 
 
-def traced(text: str, runs: Iterable[Run]) -> Traced:
+def traced(text: str, runs: Iterable[Stretch]) -> Traced:
     result = Traced(str.__str__(text))
     result._runs = tuple(run for run in runs if run[0])
     return result
@@ -136,7 +140,7 @@ def tag_input(value: Any, path: str | None) -> Any:
     return value
 
 
-def runs_of(text: str) -> tuple[Run, ...]:
+def runs_of(text: str) -> tuple[Stretch, ...]:
     known = text._runs if isinstance(text, Traced) else ()
     return known or (((len(text), COMPUTED),) if text else ())
 
@@ -240,3 +244,65 @@ def _found_in(text: Traced, parts: Iterable[str], gap: int = 0) -> list[str]:
         found.append(text[start : start + len(part)])
         at = start + len(part) + gap
     return found
+
+
+_PERCENT_FIELD = re.compile(r"(%(?:\([^)]*\))?[-#0 +]*\d*(?:\.\d+)?[a-zA-Z%])")
+
+
+def percent(pattern: Traced, values: Any, as_text: Callable[[Any], str]) -> str:
+    """`pattern % values`, which the filter `format` also uses."""
+    whole = str.__mod__(pattern, values)
+    left = list(values) if isinstance(values, tuple) else [values]
+    parts, at = [], 0
+    for number, text in enumerate(_PERCENT_FIELD.split(str.__str__(pattern))):
+        part, at = pattern[at : at + len(text)], at + len(text)
+        if number % 2 and text == "%%":
+            part = part[0]
+        elif number % 2 and text[1] == "(":
+            part = derived(text % values, as_text(values[text[2 : text.index(")")]]))
+        elif number % 2 and left:
+            part = derived(text % (left[0],), as_text(left.pop(0)))
+        parts.append(part)
+    return result if (result := joined(parts)) == whole else derived(whole, pattern, values)
+
+
+class Formatter(SandboxedFormatter):
+    """`pattern.format(...)`, by the sandbox's rules."""
+
+    def __init__(self, environment: Environment, as_text: Callable[[Any], str]) -> None:
+        super().__init__(environment)
+        self._as_text, self._fields = as_text, list[str]()
+
+    def convert_field(self, value: Any, conversion: str | None) -> Any:
+        converted = super().convert_field(value, conversion)
+        return derived(converted, self._as_text(value)) if conversion else converted
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        self._fields.append(derived(super().format_field(value, format_spec), self._as_text(value)))
+        return self._fields[-1]
+
+    def trace(self, pattern: Traced, arguments: tuple[Any, ...], names: Mapping[str, Any]) -> str:
+        whole = self.vformat(str.__str__(pattern), arguments, names)
+        result = joined(self._parts(pattern))
+        return result if result == whole else derived(whole, pattern, arguments, names)
+
+    def _parts(self, pattern: Traced) -> Iterator[str]:
+        at, fields = 0, iter(self._fields)
+        for literal, name, _, _ in self.parse(str.__str__(pattern)):
+            at = max(pattern.find(literal, at), 0)
+            yield embedding(literal, [pattern[at : at + len(literal)]])
+            at += len(literal)
+            if name is not None:
+                yield next(fields)
+
+
+def traced_filter(function: Callable[..., Any], keep: Callable[[str, str], str]) -> Any:
+    """One of Jinja's own filters, whose result is put down to its arguments."""
+    skipped = int(hasattr(function, "jinja_pass_arg"))  # the environment, or the like
+
+    @wraps(function)
+    def call(*arguments: Any, **options: Any) -> str:
+        result = function(*arguments, **options)
+        return keep(result, derived(result, *arguments[skipped:], options))
+
+    return call

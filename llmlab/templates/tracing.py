@@ -17,17 +17,19 @@ from jinja2.visitor import NodeTransformer
 from markupsafe import Markup, escape
 
 from llmlab.templates import environment as plain
-from llmlab.templates.string_operations import Formatter, percent, traced_filter
 from llmlab.templates.traced import (
+    Formatter,
     Origin,
     Traced,
     derived,
     embedding,
     joined,
+    percent,
     printed,
     rewritten,
     runs_of,
     traced,
+    traced_filter,
 )
 from llmlab.templates.undefined import Noted
 

@@ -4,7 +4,7 @@ import numpy as np
 from markupsafe import Markup
 
 from llmlab.arrays import Floats
-from llmlab.engine.activations import Activations
+from llmlab.interpret.activations import Activations
 from llmlab.views.page import fill
 
 GRID = 28  # tokens along each side of the labelled table

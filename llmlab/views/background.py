@@ -6,21 +6,19 @@ from dataclasses import fields
 
 from markupsafe import Markup
 
+from llmlab.context import Context
 from llmlab.doctor.report import Repair, Report
-from llmlab.engine.activations import Activations
-from llmlab.engine.addition import Addition
-from llmlab.engine.context import Context
-from llmlab.engine.diff import Diff
-from llmlab.engine.geometry import Geometry
-from llmlab.engine.lens import LogitLens
-from llmlab.engine.model import Model
-from llmlab.engine.prompt import Prompt
-from llmlab.engine.run import Run, Stopping
-from llmlab.engine.traffic import Exchange, Traffic
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import Tensor
-from llmlab.sampling.order import name_of
-from llmlab.sampling.settings import Sampling
+from llmlab.interpret.activations import Activations, LogitLens
+from llmlab.interpret.geometry import Geometry
+from llmlab.model import Model
+from llmlab.prompts.prompt import Addition, Prompt
+from llmlab.prompts.prompt_diff import Diff
+from llmlab.records.log import Exchange, Traffic
+from llmlab.records.run import Run, Stopping
+from llmlab.sampling.parsing import name_of
+from llmlab.sampling.settings import SamplerSettings
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.templates.messages import transcript
 from llmlab.tokenizer.tokenizer import Tokenizer
@@ -97,14 +95,14 @@ def _of_prompt(prompt: Prompt) -> Facts:
 
 
 def _of_trace(trace: SamplerTrace) -> Facts:
-    settings, tokenizer = ("Settings", _settings(trace.sampling)), trace.scene.vocabulary
+    settings, tokenizer = ("Settings", _settings(trace.sampling)), trace.inputs.vocabulary
     if not isinstance(tokenizer, Tokenizer):
         return [settings]
-    text = tokenizer.decode(trace.scene.history, special=True)
+    text = tokenizer.decode(trace.inputs.history, special=True)
     return [("Model", tokenizer.model_name), ("After", text), settings]
 
 
-def _settings(sampling: Sampling) -> str:
+def _settings(sampling: SamplerSettings) -> str:
     """The main ones, and any other that is not at its default."""
     changed = {
         each.name: list(map(name_of, value)) if each.name == "samplers" else value

@@ -4,10 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
-from llmlab.engine.cache_use import CacheUse
-from llmlab.engine.ending import shift_story
-from llmlab.engine.log import Log
-from llmlab.engine.run import Run
+from llmlab.prompts.cache_use import CacheUse
+from llmlab.records.log import Log
+from llmlab.records.run import Run, shift_story
 from llmlab.tokenizer.token import Token
 from llmlab.views import words
 from llmlab.views.page import fill
@@ -55,7 +54,7 @@ def seconds_a_token(runs: Iterable[Run]) -> float:
 
 def _groups(run: Run) -> dict[str, Sequence[Token]]:
     tokens, use = [*run.prompt.tokens, *(step.token for step in run.steps)], run.cache
-    given = use.reused + use.evaluated
+    given = (use.reused or 0) + (use.evaluated or 0)
     whole = max(given + use.unread, len(run.prompt.tokens))
     return {
         "shared": tokens[: use.shared],

@@ -4,9 +4,9 @@ import json
 
 from markupsafe import Markup
 
-from llmlab.engine.overview import Overview, overview
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.regions import Region, regions
+from llmlab.models.overview import Overview, overview
 from llmlab.views import listing
 from llmlab.views.page import fill
 from llmlab.views.paging import Page, page

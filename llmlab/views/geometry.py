@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from markupsafe import Markup
 
-from llmlab.engine.geometry import Geometry
-from llmlab.ops.attention import causal_mask
+from llmlab.interpret.geometry import Geometry
+from llmlab.kernels.numpy.attention import causal_mask
 from llmlab.views.page import fill
 
 TOKENS = 16

@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from llmlab.engine.lens import LogitLens
+from llmlab.interpret.activations import LogitLens
 from llmlab.views.page import fill
 
 COLUMNS = 10

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llmlab.engine.overview import Overview
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.gguf.values import type_name
+from llmlab.models.overview import Overview
 from llmlab.phrases import printable
 from llmlab.views import words
 from llmlab.views.search import as_text, item_texts, matches

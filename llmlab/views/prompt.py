@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from markupsafe import Markup
 
-from llmlab.engine.addition import Addition
-from llmlab.engine.diff import Diff
-from llmlab.engine.differences import Differences
-from llmlab.engine.prompt import Prompt
 from llmlab.experiments.templates import TemplateScores
+from llmlab.prompts.model_diff import Differences
+from llmlab.prompts.prompt import Addition, Prompt
+from llmlab.prompts.prompt_diff import Diff
 from llmlab.templates.rendered import Span, overlapping
 from llmlab.tokenizer.token import Token
 from llmlab.views import words

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 from markupsafe import Markup
 
-from llmlab.engine.run import Run
-from llmlab.engine.step import Step
 from llmlab.phrases import count
-from llmlab.templates.messages import text_of
+from llmlab.records.run import Run
+from llmlab.records.step import Step
 from llmlab.views import words
 from llmlab.views.page import fill
 
@@ -39,7 +38,7 @@ def run_view(run: Run, picked: int | None = None) -> Markup:
 def gist(run: Run, length: int = 40) -> str:
     """What was asked last."""
     chat = run.prompt.chat
-    asked = text_of(chat.messages[-1]) if chat and chat.messages else run.prompt.text
+    asked = chat.messages[-1].text if chat and chat.messages else run.prompt.text
     text = " ".join(asked[-5 * length :].split())
     return text if len(text) <= length else f"…{text[1 - length :]}"
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from markupsafe import Markup
 
-from llmlab.engine.step import TOP, Choice, StageSummary, Step, describe_choices, summarise_stages
+from llmlab.records.step import TOP, Choice, StageSummary, Step, describe_choices, summarise_stages
 from llmlab.sampling.trace import SamplerTrace, Stage
 from llmlab.tokenizer.token import Token, TokenType
 from llmlab.tokenizer.tokenizer import Tokenizer
@@ -28,13 +28,13 @@ class Fall:
 
 
 def trace_view(trace: SamplerTrace) -> Markup:
-    vocabulary = trace.scene.vocabulary
+    vocabulary = trace.inputs.vocabulary
     tokens = vocabulary.tokens if isinstance(vocabulary, Tokenizer) else _numbered
     leaders = trace.start.allowed.best(TOP).ids.tolist()
     risers = trace.final.allowed.best(RISERS).ids.tolist()
     fallen = [id for stage in trace.stages for id in _best_removed(trace, stage)]
     choices = describe_choices(trace, list(dict.fromkeys(leaders + risers + fallen)), tokens)
-    after = tokens(trace.scene.recent(12))
+    after = tokens(trace.inputs.recent(12))
     view = _waterfall(choices, summarise_stages(trace, tokens), len(trace.start.allowed), after)
     return view + Markup('<p class="note">{}</p>').format(words.unused_story(trace.sampling))
 

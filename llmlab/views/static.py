@@ -5,29 +5,26 @@ from typing import Any
 
 from markupsafe import Markup
 
+from llmlab.context import Context
 from llmlab.doctor.finding import Finding
 from llmlab.doctor.report import Repair, Report
-from llmlab.engine.activations import Activations
-from llmlab.engine.addition import Addition
-from llmlab.engine.cache_use import CacheUse
-from llmlab.engine.context import Context
-from llmlab.engine.diff import Diff
-from llmlab.engine.differences import Differences
-from llmlab.engine.geometry import Geometry
-from llmlab.engine.lens import LogitLens
-from llmlab.engine.model import Model
-from llmlab.engine.overview import overview
-from llmlab.engine.prompt import Prompt
-from llmlab.engine.remote.record import ReportedUse
-from llmlab.engine.run import Run, Stopping
-from llmlab.engine.step import Step
-from llmlab.engine.traffic import Exchange, Traffic
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
+from llmlab.interpret.activations import Activations, LogitLens
+from llmlab.interpret.geometry import Geometry
+from llmlab.model import Model
+from llmlab.models.overview import overview
+from llmlab.prompts.cache_use import CacheUse
+from llmlab.prompts.model_diff import Differences
+from llmlab.prompts.prompt import Addition, Prompt
+from llmlab.prompts.prompt_diff import Diff
 from llmlab.quant.comparison import FormatCosts
+from llmlab.records.log import Exchange, Traffic
+from llmlab.records.run import Run, Stopping
+from llmlab.records.step import Step
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.history import History
 from llmlab.views.attention import activations_view
@@ -68,8 +65,9 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     Report: report_view,
     Repair: repair_view,
     Finding: finding_view,
-    CacheUse: use_view,
-    ReportedUse: lambda use: fill("facts", title="Cache", facts=[("", cache_story(use))]),
+    CacheUse: lambda use: (
+        use_view(use) if use.cause else fill("facts", title="Cache", facts=[("", cache_story(use))])
+    ),
     SamplerTrace: trace_view,
     Step: step_view,
     Stopping: stopping_view,

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from markupsafe import Markup
 
 from llmlab import phrases
-from llmlab.engine.run import Run, Stopping
-from llmlab.stopping.rules import StopKind
+from llmlab.records.run import Run, Stopping
+from llmlab.stopping import StopKind
 from llmlab.views.page import fill
 
 PAGE = 200  # steps

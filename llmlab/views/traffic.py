@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from llmlab.engine.traffic import Exchange, Traffic
+from llmlab.records.log import Exchange, Traffic
 from llmlab.views.page import fill
 from llmlab.views.reply import gist
 

@@ -1,11 +1,10 @@
 """Sentences and figures that the terminal and the notebook share."""
 
-from llmlab.engine.cache_use import CacheUse, Cause
-from llmlab.engine.origins import Spelling
-from llmlab.engine.remote.record import ReportedUse
-from llmlab.engine.step import Choice, Step
 from llmlab.phrases import count
-from llmlab.sampling.settings import Sampling
+from llmlab.prompts.cache_use import CacheUse, Cause
+from llmlab.prompts.prompt import Spelling
+from llmlab.records.step import Choice, Step
+from llmlab.sampling.settings import SamplerSettings
 from llmlab.templates.rendered import Span
 from llmlab.tokenizer.token import Token
 from llmlab.views.visible import visible_text
@@ -18,7 +17,7 @@ def size(nbytes: float) -> str:
     return f"{nbytes:.0f} B"
 
 
-def unused_story(sampling: Sampling | None) -> str:
+def unused_story(sampling: SamplerSettings | None) -> str:
     if not (names := sampling and sampling.unused):
         return ""
     return f"These settings have no effect, since their stage does not run: {', '.join(names)}."
@@ -37,8 +36,8 @@ _CAUSES = {
 }
 
 
-def cache_story(use: CacheUse | ReportedUse) -> str:
-    if isinstance(use, ReportedUse):
+def cache_story(use: CacheUse) -> str:
+    if use.cause is None or use.reused is None or use.evaluated is None:
         return _reported_story(use)
     if not use.reused + use.evaluated:
         return "None of the prompt went through the model."
@@ -61,7 +60,7 @@ def cache_story(use: CacheUse | ReportedUse) -> str:
     )
 
 
-def _reported_story(use: ReportedUse) -> str:
+def _reported_story(use: CacheUse) -> str:
     if use.reused is None or use.evaluated is None:
         return "What it reused from the cache is unknown."
     reused = f"{count(use.reused, 'token')} of the prompt"

@@ -3,22 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
+from llmlab.context import Context
 from llmlab.doctor.report import Report
-from llmlab.engine.activations import Activations
-from llmlab.engine.context import Context
-from llmlab.engine.diff import Diff
-from llmlab.engine.differences import Differences
-from llmlab.engine.geometry import Geometry
-from llmlab.engine.lens import LogitLens
-from llmlab.engine.model import Model
-from llmlab.engine.prompt import Prompt
-from llmlab.engine.run import Run, Stopping
-from llmlab.engine.traffic import Traffic
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
+from llmlab.interpret.activations import Activations, LogitLens
+from llmlab.interpret.geometry import Geometry
+from llmlab.model import Model
+from llmlab.prompts.model_diff import Differences
+from llmlab.prompts.prompt import Prompt
+from llmlab.prompts.prompt_diff import Diff
+from llmlab.records.log import Traffic
+from llmlab.records.run import Run, Stopping
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.views.prompt import differences_view

@@ -4,8 +4,8 @@ import ipywidgets
 from markupsafe import Markup
 
 from llmlab.arrays import Floats
-from llmlab.engine.activations import Activations
 from llmlab.errors import InputError
+from llmlab.interpret.activations import Activations
 from llmlab.views.attention import attention_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import checkbox, labelled, row

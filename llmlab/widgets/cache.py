@@ -2,9 +2,9 @@
 
 from markupsafe import Markup
 
-from llmlab.engine.context import Context
+from llmlab.context import Context
 from llmlab.engine.request import settings_of
-from llmlab.engine.run import Run
+from llmlab.records.run import Run
 from llmlab.views.cache import cache_view
 from llmlab.views.page import fill
 from llmlab.views.prompt import source_view

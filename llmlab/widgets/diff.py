@@ -5,10 +5,10 @@ from dataclasses import replace
 import ipywidgets
 from markupsafe import Markup
 
-from llmlab.engine.chat_prompt import make_prompt
-from llmlab.engine.diff import Diff, diff_prompts
-from llmlab.engine.prompt import Prompt
 from llmlab.errors import InputError, LLMLabError, gathering_warnings
+from llmlab.prompts.chat import make_prompt
+from llmlab.prompts.prompt import Prompt
+from llmlab.prompts.prompt_diff import Diff, diff_prompts
 from llmlab.views.prompt import diff_view
 from llmlab.widgets.base import Explorer, Still
 from llmlab.widgets.controls import WIDEST

@@ -3,9 +3,9 @@
 import ipywidgets
 from markupsafe import Markup
 
-from llmlab.engine.overview import overview
 from llmlab.gguf import GGUFFile
-from llmlab.transformer.sizes import CACHE_TYPES
+from llmlab.models.hyperparameters import LLAMA_CPP_CACHE_TYPES
+from llmlab.models.overview import overview
 from llmlab.views.file import byte_map, contents_view, overview_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import labelled, row
@@ -24,7 +24,7 @@ class FileExplorer(Explorer):
             ipywidgets.IntText, "Size the cache for", 240, value=self.shown.n_ctx or 1
         )
         self.cache_type = labelled(
-            ipywidgets.Dropdown, "positions, in", 180, options=CACHE_TYPES, value="F16"
+            ipywidgets.Dropdown, "positions, in", 180, options=LLAMA_CPP_CACHE_TYPES, value="F16"
         )
         self.search = labelled(
             ipywidgets.Text, "Search", 420, placeholder="keys, values, tokens and tensors"

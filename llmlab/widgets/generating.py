@@ -4,8 +4,8 @@ import time
 
 from markupsafe import Markup
 
-from llmlab.engine.run import Run
-from llmlab.engine.stream import Stream
+from llmlab.context import Stream
+from llmlab.records.run import Run
 from llmlab.views.reply import growing_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import button

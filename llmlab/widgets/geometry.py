@@ -3,7 +3,7 @@
 import ipywidgets
 from markupsafe import Markup
 
-from llmlab.engine.geometry import Geometry
+from llmlab.interpret.geometry import Geometry
 from llmlab.views.geometry import TOKENS, geometry_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import labelled, row

@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from llmlab.engine.lens import Guess, LogitLens
+from llmlab.interpret.activations import Guess, LogitLens
 from llmlab.views.lens import lens_view
 from llmlab.widgets.base import Explorer
 

@@ -4,8 +4,8 @@ from functools import cached_property
 
 from markupsafe import Markup
 
-from llmlab.engine.context import Context
-from llmlab.engine.run import Run
+from llmlab.context import Context
+from llmlab.records.run import Run
 from llmlab.views.background import background
 from llmlab.views.reply import least_likely_step, run_view
 from llmlab.widgets.controls import button, row
@@ -63,4 +63,4 @@ class ReplyExplorer(GeneratingExplorer):
     def _context(self) -> Context:
         """One of its own, so that clicking around leaves the user's cache alone."""
         run = self.shown
-        return Context(run.require_model(), run.request.n_ctx, cache_type=run.cache_type)
+        return Context(run.require_model(), run.request.n_ctx or 0, cache_type=run.cache_type)

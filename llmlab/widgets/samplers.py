@@ -6,40 +6,14 @@ from typing import Any
 from markupsafe import Markup
 
 from llmlab.sampling.chain import run_chain
-from llmlab.sampling.order import ORDER, OwnSampler, name_of
+from llmlab.sampling.parsing import ORDER, OwnSampler, name_of
+from llmlab.sampling.settings import SETTINGS
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.views.background import background
 from llmlab.views.samplers import trace_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import button, row
 from llmlab.widgets.elements import Stages
-
-# For each stage, its sliders: the setting, its label, and its least value, most value and step.
-SLIDERS: dict[str, list[tuple[str, str, float, float, float]]] = {
-    "guidance": [("cfg_scale", "scale", 0, 4, 0.05)],
-    "penalties": [
-        ("repeat_penalty", "repeat", 0.5, 2, 0.01),
-        ("frequency_penalty", "frequency", 0, 2, 0.05),
-        ("presence_penalty", "presence", 0, 2, 0.05),
-    ],
-    "dry": [
-        ("dry_multiplier", "multiplier", 0, 3, 0.05),
-        ("dry_base", "base", 1, 4, 0.05),
-        ("dry_allowed_length", "length", 0, 10, 1),
-    ],
-    "top_n_sigma": [("top_n_sigma", "n", -1, 4, 0.05)],
-    "top_k": [("top_k", "k", 0, 100, 1)],
-    "tfs_z": [("tfs_z", "z", 0, 1, 0.01)],
-    "typ_p": [("typical_p", "p", 0, 1, 0.01)],
-    "top_p": [("top_p", "p", 0, 1, 0.01)],
-    "min_p": [("min_p", "p", 0, 1, 0.01)],
-    "xtc": [
-        ("xtc_probability", "chance", 0, 1, 0.05),
-        ("xtc_threshold", "threshold", 0, 0.5, 0.01),
-    ],
-    "temperature": [("temperature", "T", 0, 3, 0.05), ("dynatemp_range", "dynamic ±", 0, 2, 0.05)],
-    "mirostat": [("mirostat", "version", 0, 2, 1), ("mirostat_tau", "tau", 0, 10, 0.1)],
-}
 
 
 class SamplerExplorer(Explorer):
@@ -51,7 +25,7 @@ class SamplerExplorer(Explorer):
         # A stage that the run left out is there to be switched on.
         self._chain = [*listed, *(name for name in ORDER if name not in listed)]
         lines = [self._line(sampler, "chain") for sampler in self._chain]
-        lines += [self._line("guidance", "before")] * (trace.scene.negative_logits is not None)
+        lines += [self._line("guidance", "before")] * (trace.inputs.negative_logits is not None)
         lines += [self._line("mirostat", "after")]
         names = [slider["name"] for line in lines for slider in line["sliders"]]
         self._start: dict[str, Any] = {
@@ -75,14 +49,14 @@ class SamplerExplorer(Explorer):
         self.stages.state = self._start
 
     def compute(self) -> None:
-        state, scene = self.stages.state, self._first.scene
+        state, inputs = self.stages.state, self._first.inputs
         self.stages.idle = self._idle(state["values"])
         order = [self._chain[index] for index in state["order"] if index in state["on"]]
         changes: dict[str, Any] = state["values"] | {"samplers": order}
         sampling = replace(self._sampling, **changes)
         if sampling.mirostat_tau != self._sampling.mirostat_tau:
-            scene = replace(scene, mu=None)  # the run's ceiling was found under another tau
-        self.shown = run_chain(sampling, self._first.logits, scene)
+            inputs = replace(inputs, mu=None)  # the run's ceiling was found under another tau
+        self.shown = run_chain(sampling, self._first.logits, inputs)
 
     def _idle(self, values: dict[str, float]) -> list[int]:
         """Mirostat takes the place of every stage but temperature."""
@@ -91,8 +65,9 @@ class SamplerExplorer(Explorer):
 
     def _line(self, sampler: str | OwnSampler, place: str) -> dict[str, Any]:
         sliders = []
-        for name, label, low, high, step in SLIDERS[sampler] if isinstance(sampler, str) else ():
-            value = getattr(self._sampling, name)
-            span = {"low": min(low, value), "high": max(high, value), "step": step}
-            sliders.append({"name": name, "label": label, **span})
+        for name, spec in SETTINGS.items():
+            if spec.slider and spec.stage == sampler:
+                (label, low, high, step), value = spec.slider, getattr(self._sampling, name)
+                span = {"low": min(low, value), "high": max(high, value), "step": step}
+                sliders.append({"name": name, "label": label, **span})
         return {"name": name_of(sampler), "place": place, "sliders": sliders}

@@ -3,8 +3,8 @@
 import ipywidgets
 from markupsafe import Markup
 
-from llmlab.engine.run import Stopping
-from llmlab.engine.step import Step
+from llmlab.records.run import Stopping
+from llmlab.records.step import Step
 from llmlab.views.stopping import stopping_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import button, labelled, row

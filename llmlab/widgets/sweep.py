@@ -10,7 +10,7 @@ from llmlab.views.sweep import chart_of, sweep_page, sweep_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import labelled, row
 
-USUAL, NOTHING = "every other setting", "nothing"
+USUAL, NO_PROMPT = "every other setting", "nothing"
 
 
 class SweepExplorer(Explorer):
@@ -23,7 +23,7 @@ class SweepExplorer(Explorer):
         self.y = labelled(ipywidgets.Dropdown, "Plot", 180, options=numbers)
         self.y.value = usual_measure(rows)
         self.x = labelled(ipywidgets.Dropdown, "against", 200, options=labels(rows), value=x)
-        groups = [USUAL, NOTHING, *labels(rows), "stop"]
+        groups = [USUAL, NO_PROMPT, *labels(rows), "stop"]
         self.by = labelled(ipywidgets.Dropdown, "by", 200, options=groups)
         self.follow(self.y, self.x, self.by)
         self.children = [row(self.y, self.x, self.by), self.problem, self.pane]
@@ -45,5 +45,11 @@ class SweepExplorer(Explorer):
         return sweep_page(self._rows, self._chart)
 
     def compute(self) -> None:
-        by = None if self.by.value == USUAL else [] if self.by.value == NOTHING else [self.by.value]
+        by = (
+            None
+            if self.by.value == USUAL
+            else []
+            if self.by.value == NO_PROMPT
+            else [self.by.value]
+        )
         self._chart = chart_of(self._rows, self.y.value, self.x.value, by)

@@ -5,9 +5,9 @@ from typing import Any
 
 from markupsafe import Markup
 
-from llmlab.engine.model import Model
-from llmlab.engine.prompt import Prompt
 from llmlab.errors import InputError, gathering_warnings
+from llmlab.model import Model
+from llmlab.prompts.prompt import Prompt
 from llmlab.views.background import model_line
 from llmlab.views.prompt import prompt_view
 from llmlab.widgets.base import Explorer

@@ -7,11 +7,10 @@ from typing import Any
 import ipywidgets
 from markupsafe import Markup
 
-from llmlab.engine.model import Model
 from llmlab.errors import TemplateError
 from llmlab.files import read_text
-from llmlab.templates.named import FORMATS
-from llmlab.templates.template import Template
+from llmlab.model import Model
+from llmlab.templates.template import FORMATS, Template
 from llmlab.views.prompt import source_view
 from llmlab.widgets.controls import WIDEST, labelled
 from llmlab.widgets.elements import Editor

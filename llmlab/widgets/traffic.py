@@ -6,8 +6,8 @@ import ipywidgets
 from markupsafe import Markup
 
 from llmlab.doctor.diagnosis import diagnose
-from llmlab.engine.run import Run
-from llmlab.engine.traffic import Exchange, Traffic
+from llmlab.records.log import Exchange, Traffic
+from llmlab.records.run import Run
 from llmlab.views.cache import use_view
 from llmlab.views.prompt import prompt_view
 from llmlab.views.traffic import body_view, exchange_view, traffic_view

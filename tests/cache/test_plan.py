@@ -1,6 +1,6 @@
 import pytest
 
-from llmlab.cache.plan import plan_reuse
+from llmlab.cache.reuse import plan_reuse
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,7 @@ import pytest
 
 import llmlab
 from llmlab import Context, LLMLabError
-from llmlab.cache.kv import KVCache
-from llmlab.cache.storage import CacheShape
+from llmlab.cache.kv import KVCache, KVMemory
 from llmlab.quant import dequantize, quantize
 from tests import families
 
@@ -17,11 +16,11 @@ TYPES = ("F32", "F16", "Q8_0", "Q4_0")
 
 @pytest.mark.parametrize("type", TYPES)
 def test_what_is_read_back_is_what_the_format_holds(type):
-    cache = KVCache(CacheShape(1, 2, 32, 16), limit=9, type=type)
+    cache = KVCache([KVMemory(2, 32, 16)], limit=9, type=type)
     keys, values = (np.random.default_rng(0).normal(size=(7, 2, n)).astype("f4") for n in (32, 16))
-    cache.write(0, keys[:2], values[:2])
+    cache.append(0, keys[:2], values[:2])
     cache.commit([1, 2])
-    for given, read in zip((keys, values), cache.write(0, keys[2:], values[2:]), strict=True):
+    for given, read in zip((keys, values), cache.append(0, keys[2:], values[2:]), strict=True):
         expected = dequantize(quantize(given.reshape(7, -1), type), type)
         assert np.array_equal(read.swapaxes(0, 1).reshape(7, -1), expected)
 

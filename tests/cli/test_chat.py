@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from llmlab.engine.reply import Reply
+from llmlab.engine.sequence import Sequence
 from tests import tiny
 from tests.conversations import CHAT
 
@@ -43,14 +43,14 @@ def test_when_the_context_fills_old_turns_go_and_the_user_is_told(chat):
 
 
 def test_ctrl_c_ends_the_reply_and_not_the_chat(chat, monkeypatch):
-    advance, calls = Reply.advance, iter(range(99))
+    sample, calls = Sequence.sample, iter(range(99))
 
     def interrupted(*args):
         if next(calls) == 1:
             raise KeyboardInterrupt
-        return advance(*args)
+        return sample(*args)
 
-    monkeypatch.setattr(Reply, "advance", interrupted)
+    monkeypatch.setattr(Sequence, "sample", interrupted)
     assert chat(b"one\ntwo\n") == (0, "A\nAB\n", "[Cancelled after 1 token.]\n")
 
 

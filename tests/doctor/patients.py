@@ -2,7 +2,7 @@
 
 import llmlab
 from llmlab.gguf import GGUFFile
-from llmlab.templates.named import FORMATS, named
+from llmlab.templates.template import FORMATS, named
 from llmlab.tokenizer.byte_level import spell
 from tests import tiny
 

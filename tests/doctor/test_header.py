@@ -5,7 +5,7 @@ import json
 import pytest
 
 import llmlab
-from llmlab.templates.named import named
+from llmlab.templates.template import named
 from tests import checkpoints, peers, tiny, web
 from tests.doctor.patients import ASK, CHATML, LLAMA3, chatml, faults, finding, header, llama3
 

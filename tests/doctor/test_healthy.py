@@ -3,7 +3,7 @@
 import pytest
 
 import llmlab
-from llmlab.templates.named import FORMATS
+from llmlab.templates.template import FORMATS
 from tests.doctor.patients import CHATML, LLAMA3, faults, header
 
 THINK = "<think> </think>"

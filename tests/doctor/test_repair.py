@@ -4,7 +4,7 @@ import urllib.request
 import pytest
 
 import llmlab
-from llmlab.templates.named import named
+from llmlab.templates.template import named
 from tests import checkpoints, peers, tiny
 from tests.doctor.patients import CHATML, LLAMA3, chatml, header, llama3
 

@@ -10,7 +10,7 @@ import pytest
 
 import llmlab
 from llmlab import Context, Sampling
-from llmlab.templates.named import named
+from llmlab.templates.template import named
 from tests import checkpoints, families, tiny
 from tests.doctor.patients import ASK, chatml, faults, finding, header, llama3
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from llmlab.ops.activations import log_softmax
+from llmlab.kernels.numpy.activations import log_softmax
 
 
 def assert_as_in_a_new_context(model, run):

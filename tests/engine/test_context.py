@@ -47,7 +47,7 @@ def test_a_long_prompt_goes_through_in_batches(model, passes):
 
 @pytest.mark.parametrize("after", [0, 1, 4, 5])
 def test_ctrl_c_in_the_middle_of_a_pass_leaves_the_cache_right(model, monkeypatch, after):
-    context, write, calls = Context(model), KVCache.write, iter(range(99))
+    context, write, calls = Context(model), KVCache.append, iter(range(99))
     context.complete(PROMPT[:9] + PROMPT, **GREEDY)
 
     def interrupted(*args):
@@ -57,7 +57,7 @@ def test_ctrl_c_in_the_middle_of_a_pass_leaves_the_cache_right(model, monkeypatc
         return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(KVCache, "write", interrupted)
+        patch.setattr(KVCache, "append", interrupted)
         with pytest.raises(KeyboardInterrupt):
             context.complete(PROMPT, **GREEDY)
     assert context.runs[-1].stop.kind == "cancelled"
@@ -96,7 +96,9 @@ def test_ctrl_c_while_a_token_is_chosen_leaves_a_true_record(tmp_path, monkeypat
     context = Context(tiny.scripted(tmp_path / "m.gguf", [b"one"]))
     stream = context.stream("hello")
     next(stream)
-    monkeypatch.setattr("llmlab.engine.reply.summarise_stages", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(
+        "llmlab.engine.sequence.summarise_stages", Mock(side_effect=KeyboardInterrupt)
+    )
     with pytest.raises(KeyboardInterrupt):
         next(stream)
     [run] = context.runs[-1:]

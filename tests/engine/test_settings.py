@@ -5,8 +5,8 @@ import pytest
 
 import llmlab
 from llmlab import Context, LLMLabError, LLMLabWarning, Sampling
-from llmlab.engine.ending import why_stopped
-from llmlab.ops.activations import log_softmax, softmax
+from llmlab.kernels.numpy.activations import log_softmax, softmax
+from llmlab.records.run import why_stopped
 from tests import tiny
 
 PROMPT = list(range(40, 60))

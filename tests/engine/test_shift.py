@@ -6,7 +6,7 @@ import pytest
 
 import llmlab
 from llmlab import Context, LLMLabError
-from llmlab.ops.activations import log_softmax
+from llmlab.kernels.numpy.activations import log_softmax
 from tests import families, peers, tiny
 from tests.engine.checking import assert_as_in_a_new_context
 

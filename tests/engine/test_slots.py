@@ -181,14 +181,14 @@ def test_a_sampler_that_calls_its_own_context_is_refused_and_does_not_hang(model
 
 
 def interrupt_after(writes):
-    write, calls = KVCache.write, count()
+    write, calls = KVCache.append, count()
 
     def interrupted(*args):
         if next(calls) == writes:
             raise KeyboardInterrupt
         return write(*args)
 
-    return patch.object(KVCache, "write", interrupted)
+    return patch.object(KVCache, "append", interrupted)
 
 
 def test_ctrl_c_cancels_every_prompt_of_a_batch(model):
@@ -294,7 +294,7 @@ def interrupt_at(event_number):
 
     def profile(frame, event, argument):
         is_ours = frame.f_globals["__name__"].startswith(
-            ("llmlab.engine", "llmlab.cache", "llmlab.stop")
+            ("llmlab.context", "llmlab.engine", "llmlab.cache", "llmlab.stop")
         )
         if event in ("call", "c_return") and is_ours and next(events) == event_number:
             raise KeyboardInterrupt

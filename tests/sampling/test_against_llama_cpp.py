@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from llmlab import Sampling
-from llmlab.sampling.mirostat import next_mu
+from llmlab.sampling.samplers import next_mu
 from tests import peers
 
 OFF = {"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 1}

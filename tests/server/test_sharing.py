@@ -162,7 +162,7 @@ def test_of_a_thousand_requests_some_abandoned_none_fails_or_mixes():
 def test_a_fault_in_the_loop_itself_fails_requests_and_not_the_server(start, monkeypatch):
     server, client = start(keep=2)
     with monkeypatch.context() as patch:
-        patch.setattr("llmlab.engine.pool.explain", None)
+        patch.setattr("llmlab.engine.slots.explain_reuse", None)
         assert client.refusal(prompt="a")["code"] == 500
     for _ in range(3):
         assert client.ask(prompt="a", n_predict=1)["tokens_predicted"] == 1

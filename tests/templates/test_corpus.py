@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from llmlab import LLMLabError, Template
-from llmlab.templates.named import FORMATS
+from llmlab.templates.template import FORMATS
 from tests import peers
 from tests.conversations import SHAPES, TOKENS
 

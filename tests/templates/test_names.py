@@ -4,7 +4,7 @@ import pytest
 
 from llmlab import LLMLabError, LLMLabWarning, Template
 from llmlab.errors import gathering_warnings
-from llmlab.templates.named import FORMATS
+from llmlab.templates.template import FORMATS
 from tests.conversations import CHAT, SHAPES, TOKENS, TOOLS
 
 

@@ -6,8 +6,9 @@ import json
 import pytest
 
 from llmlab import LLMLabError, Template
+from llmlab.templates.loading import find_template
 from llmlab.templates.messages import read_conversation
-from llmlab.templates.named import FORMATS, find_template, named
+from llmlab.templates.template import FORMATS, named
 from tests import peers, tiny
 from tests.conversations import CHAT, SYSTEM, TOKENS
 

@@ -1,7 +1,7 @@
 import pytest
 
 from llmlab import LLMLabError, Template
-from llmlab.templates.named import find_template
+from llmlab.templates.loading import find_template
 
 HELLO = [{"role": "user", "content": "Hi <b>é</b>"}]
 

@@ -8,9 +8,9 @@ from typing import Any
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
 from llmlab.doctor.remedies import by_repair
-from llmlab.engine.model import TEMPLATE_KEY
 from llmlab.errors import TemplateError
-from llmlab.templates.turns import PROBE
+from llmlab.prompts.header import TEMPLATE_KEY
+from llmlab.templates.probe import PROBE
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.vocabulary import PREFIX
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from llmlab.cache.plan import common_prefix
+from llmlab.cache.reuse import common_prefix
 from llmlab.doctor.checks.content import CHAT
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import INFO, Finding
 from llmlab.doctor.wording import is_python
+from llmlab.templates.probe import ANSWERS, PROBE
 from llmlab.templates.rendered import Rendered, overlapping
-from llmlab.templates.turns import ANSWERS, PROBE
 
 THOUGHT = "<think>\nzq7thought\n</think>\n\n"
 ANOTHER_DAY = datetime(2001, 2, 3, 4, 5, 6)

@@ -12,7 +12,7 @@ from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding
 from llmlab.doctor.remedies import same_template_mended
 from llmlab.errors import LLMLabError
 from llmlab.templates.messages import Message
-from llmlab.templates.turns import PROBE
+from llmlab.templates.probe import PROBE
 
 CHAT = [{"role": "system", "content": SYSTEM}, *PROBE]
 

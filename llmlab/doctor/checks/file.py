@@ -11,8 +11,8 @@ from llmlab.doctor.finding import ERROR, Evidence, Finding
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.kinds import what_else
+from llmlab.models import load_decoder
 from llmlab.quant import dequantize
-from llmlab.transformer.decoder import Decoder
 
 AGAIN = "Download or convert it again."
 ROWS_AT_ONCE = 2048
@@ -40,7 +40,7 @@ def file_damaged(exam: Exam) -> Iterator[Finding]:
     else:
         try:
             with np.errstate(all="ignore"):
-                Decoder(_hollow(file), budget=0)
+                load_decoder(_hollow(file), budget=0)
         except FileError as error:
             yield damaged(f"llama.cpp will refuse it. {error}")
         except UnsupportedError as error:

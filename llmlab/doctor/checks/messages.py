@@ -7,10 +7,9 @@ from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
 from llmlab.doctor.wording import setting
-from llmlab.engine.history import drop_oldest_turns
-from llmlab.engine.prompt import Prompt
 from llmlab.errors import FileError, TemplateError
 from llmlab.phrases import count
+from llmlab.prompts.prompt import Prompt, drop_oldest_turns
 from llmlab.tokenizer.token import Token
 
 

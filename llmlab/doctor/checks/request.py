@@ -7,15 +7,15 @@ from typing import Any
 
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import WARNING, Evidence, Finding
-from llmlab.engine.bodies import ignored_settings
-from llmlab.engine.chat_prompt import make_prompt
-from llmlab.engine.diff import diff_prompts
-from llmlab.engine.llama_cpp_chat import template_for, variables_for
-from llmlab.engine.prompt import Chat, Prompt
 from llmlab.errors import LLMLabError
+from llmlab.prompts.body import ignored_settings
+from llmlab.prompts.chat import make_prompt
+from llmlab.prompts.llama_cpp import template_for, variables_for
+from llmlab.prompts.prompt import Chat, Prompt
+from llmlab.prompts.prompt_diff import diff_prompts
 from llmlab.templates.environment import DIALECTS, REASONING, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
-from llmlab.templates.messages import text_of
+from llmlab.templates.messages import Message
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 # Why llama.cpp's prompt has something else at an input whose path holds this.
@@ -105,14 +105,14 @@ def _why(exam: Exam, ours: Prompt, theirs: Prompt, at: int) -> str:
 def _agree_up_to(exam: Exam, ours: Prompt, chat: Chat, more: dict[str, Any]) -> int:
     with suppress(LLMLabError):
         changed = replace(chat, engine=TRANSFORMERS, variables={**chat.variables, **more})
-        return diff_prompts(ours, make_prompt(exam.model, changed)).shared
+        return diff_prompts(ours, make_prompt(exam.tokenizer, changed)).shared
     return 0
 
 
 def empty_last_reply(exam: Exam) -> Iterator[Finding]:
     """Clients often append one, as a place for the reply to go."""
-    *earlier, last = exam.given.messages or [{"role": ""}]
-    has_nothing = not (text_of(last) or any(map(last.get, ("tool_calls", *REASONING))))
+    *earlier, last = exam.given.messages or [Message(role="")]
+    has_nothing = not (last.text or any(map(last.get, ("tool_calls", *REASONING))))
     if not (exam.prompt and earlier and last["role"] == "assistant" and has_nothing):
         return
     without = exam.sent(exam.given.engine, earlier)
@@ -133,7 +133,7 @@ def empty_last_reply(exam: Exam) -> Iterator[Finding]:
 def prompt_ends_mid_token(prompt: Prompt, tokenizer: Tokenizer) -> Iterator[Finding]:
     """A space belongs to the word after it, so the model seldom saw one alone before a word."""
     last = prompt.chat.messages[-1] if prompt.chat and prompt.chat.messages else None
-    is_users = last is None or (last["role"] == "assistant" and text_of(last).endswith(" "))
+    is_users = last is None or (last["role"] == "assistant" and last.text.endswith(" "))
     if not (is_users and prompt.text.endswith(" ") and prompt.text.rpartition("\n")[2].strip()):
         return
     ending, longer = (tokenizer.encode(prompt.text[-64:] + more, False) for more in ("", "the"))

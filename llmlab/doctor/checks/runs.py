@@ -7,16 +7,15 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
+from llmlab.client.choices import BESIDE_THE_TEXT
 from llmlab.doctor.checks.messages import parts_of
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
 from llmlab.doctor.remedies import stopping_on_id
 from llmlab.doctor.wording import is_python, setting
-from llmlab.engine.remote.choices import BESIDE_THE_TEXT
-from llmlab.engine.remote.record import RemoteRun
-from llmlab.engine.run import Run
-from llmlab.engine.step import Step
 from llmlab.phrases import chance, count
-from llmlab.stopping.rules import StopKind
+from llmlab.records.run import Run
+from llmlab.records.step import Step
+from llmlab.stopping import StopKind
 from llmlab.tokenizer.spellings import END_OF_GENERATION
 from llmlab.tokenizer.token import HIDDEN
 
@@ -58,7 +57,7 @@ def stopped_early(run: Run) -> Iterator[Finding]:
 
 def _has_more_than_text(run: Run) -> bool:
     """A server takes a thought or a tool call out of the text."""
-    reported = run.reported if isinstance(run, RemoteRun) else {}
+    reported = run.reported
     is_reported = any(map(reported.get, ("tool_calls", *BESIDE_THE_TEXT)))
     return is_reported or any(step.token.piece.strip() for step in run.steps[:-1])
 

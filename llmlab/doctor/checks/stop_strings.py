@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from llmlab.cache.plan import common_prefix
+from llmlab.cache.reuse import common_prefix
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
 from llmlab.doctor.remedies import stopping_on_id
 from llmlab.doctor.wording import setting
-from llmlab.engine.model import Model
-from llmlab.templates.markers import looks_like_marker, spelled_in
+from llmlab.model import Model
+from llmlab.templates.probe import looks_like_marker, spelled_in
 from llmlab.tokenizer.token import Token
 
 _LABEL = re.compile(r"^[^\n:]{1,40}:|^[^\n]{1,40}$", re.MULTILINE)  # "User:", or a short line

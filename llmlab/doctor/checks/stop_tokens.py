@@ -6,10 +6,9 @@ from typing import Any
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
-from llmlab.doctor.markers import markers_in
 from llmlab.doctor.remedies import by_repair, role_key, same_template_mended, stopping_on
-from llmlab.templates.markers import looks_like_marker
-from llmlab.templates.turns import ANSWERS
+from llmlab.prompts.markers import markers_in
+from llmlab.templates.probe import ANSWERS, looks_like_marker
 from llmlab.tokenizer.spellings import END_OF_GENERATION, STOPPING_ROLES
 from llmlab.tokenizer.token import HIDDEN, Token
 

@@ -27,7 +27,7 @@ from llmlab.doctor.trying import (
 from llmlab.errors import InputError, TemplateError
 from llmlab.templates.environment import READS_REASONING, REASONING
 from llmlab.templates.examples import ASKS, CHAT, SYSTEM, THOUGHT
-from llmlab.templates.markers import turn_markers
+from llmlab.templates.probe import turn_markers
 
 _SPEAKER = re.compile(r"assistant|model|bot|\bai\b", re.IGNORECASE)
 ROLES = ("system", "user", "assistant", "tool")

@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from llmlab.cache.plan import common_prefix
+from llmlab.cache.reuse import common_prefix
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, Severity
-from llmlab.doctor.markers import fitting_formats, markers_in, own_turn_markers
+from llmlab.doctor.markers import fitting_formats, own_turn_markers
 from llmlab.doctor.refusals import smallest_cure
 from llmlab.doctor.remedies import another_template, by_repair, same_template_mended
 from llmlab.doctor.wording import setting
-from llmlab.engine.prompt import Prompt
 from llmlab.errors import InputError, LLMLabError, TemplateError
+from llmlab.prompts.markers import markers_in
+from llmlab.prompts.prompt import Prompt
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP
-from llmlab.templates.markers import is_unmistakable, turn_markers
-from llmlab.templates.messages import Message
-from llmlab.templates.turns import ANSWERS, ASKS, PROBE, Turns, after_thought
+from llmlab.templates.messages import MessageLike
+from llmlab.templates.probe import ANSWERS, ASKS, PROBE, Turns, is_unmistakable, turn_markers
 from llmlab.tokenizer.vocabulary import PREFIX
 
 _TUNED = re.compile(r"instruct|chat|\d[bm][-_ ]it\b", re.IGNORECASE)
@@ -101,7 +101,7 @@ def _on_the_users_messages(exam: Exam, engines: list[str]) -> Iterator[Finding]:
         return
     engine = chosen if chosen in errors else next(iter(errors))
 
-    def renders(changed: Sequence[Message]) -> bool:
+    def renders(changed: Sequence[MessageLike]) -> bool:
         return bool(changed) and isinstance(exam.sent(engine, changed), Prompt)
 
     error, severity = errors[engine], ERROR if engine == chosen else WARNING
@@ -206,7 +206,7 @@ def _fault_in(opening: str, turns: Turns, exam: Exam) -> tuple[Severity, str] | 
     rest = header[
         header.rfind("<", 0, agreed + 1) :
     ]  # from the start of the marker where they part
-    if lacks.strip() and after_thought(exam.template, **exam.variables).endswith(rest):
+    if lacks.strip() and exam.probed and exam.probed.after_thought.endswith(rest):
         return None  # the model may think first, and writes that part afterwards
     if lacks.strip(" ") and turns.after_reply.endswith(lacks):  # every header ends so
         return ERROR if lacks.strip() else WARNING, "It lacks the end of the header."

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import INFO, WARNING, Finding
-from llmlab.doctor.markers import markers_in
 from llmlab.doctor.trying import (
     ANSWER,
     RESULT,
@@ -22,8 +21,9 @@ from llmlab.doctor.trying import (
     working_engines,
 )
 from llmlab.errors import TemplateError
+from llmlab.prompts.markers import markers_in
 from llmlab.templates.examples import ASKS, CHAT, SYSTEM
-from llmlab.templates.markers import turn_markers
+from llmlab.templates.probe import turn_markers
 from llmlab.tokenizer.spellings import END_OF_GENERATION
 from llmlab.tokenizer.token import Token
 

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from llmlab.cache.plan import common_prefix
+from llmlab.cache.reuse import common_prefix
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.examples import MASKED, MOST_EXAMPLES, Example, read_example
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named
 from llmlab.errors import TemplateError
-from llmlab.templates.messages import text_of
 from llmlab.tokenizer.token import Token
 
 Fault = tuple[str, str, Evidence]  # what is wrong, the fix, and how we know
@@ -59,7 +58,7 @@ def _faults(exam: Exam, example: Example) -> Iterator[Fault]:
         # The reply must agree too, unless the template shows a past one without its reasoning.
         if (
             not fault
-            and text_of(example.messages[-1]) in whole.text
+            and example.messages[-1].text in whole.text
             and not _differs(whole.tokens, asked)
         ):
             reply = whole.tokens[: _after_first_stop(exam, whole.tokens, len(asked))]

@@ -7,9 +7,8 @@ from dataclasses import astuple
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, WARNING, Finding, named
-from llmlab.doctor.markers import markers_in
-from llmlab.templates.markers import belongs_within_a_reply, is_in_capitals, is_unmistakable
-from llmlab.templates.turns import PROBE
+from llmlab.prompts.markers import markers_in
+from llmlab.templates.probe import PROBE, belongs_within_a_reply, is_in_capitals, is_unmistakable
 from llmlab.tokenizer.token import Token, TokenType
 from llmlab.tokenizer.vocabulary import PREFIX, per_token
 

@@ -9,7 +9,7 @@ import numpy as np
 from llmlab.arrays import Floats
 from llmlab.checks import optional, required
 from llmlab.errors import UnsupportedError, warn
-from llmlab.ops import rope
+from llmlab.kernels.numpy import rope
 from llmlab.sources.conversion.checkpoint import Weight
 from llmlab.sources.conversion.recipe import Config, Recipe, Shapes, Weights, in_every_layer
 

@@ -1,0 +1,61 @@
+"""How much of a cache a new prompt can reuse, and which slot it should go to."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    shared: int  # leading tokens that the cache and the prompt have in common
+    reused: int
+    evaluated: int
+
+
+def plan_reuse(cached: Sequence[int], prompt: Sequence[int]) -> CachePlan:
+    """Reuse the longest common prefix, and evaluate the rest.
+
+    A token's keys and values depend on every token before it, so nothing after a change can be reused.
+    """
+    shared = common_prefix(cached, prompt)
+    # The cache holds no logits, so the prompt's last token always goes through the model.
+    reused = min(shared, len(prompt) - 1)
+    return CachePlan(shared, reused, evaluated=len(prompt) - reused)
+
+
+def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
+    length = min(len(a), len(b))
+    if a[:length] == b[:length]:  # the usual case, at the speed of C
+        return length
+    return next((i for i in range(length) if a[i] != b[i]), length)
+
+
+WORTH_A_SLOT = 0.1  # llama-server's --slot-prompt-similarity
+
+
+class FreeSlot(NamedTuple):
+    """What `choose_slot` needs to know about a slot that no request is using."""
+
+    number: int
+    ids: Sequence[int]  # what it holds: its last prompt, then the reply
+    prompt_length: int
+    last_used: int
+
+
+def choose_slot(
+    slots: Sequence[FreeSlot], prompt: Sequence[int], fixed: int = 0, as_llama_server: bool = False
+) -> int:
+    """The slot that shares most with `prompt`, or else the one that has waited longest.
+
+    Nearly all prompts share a token or two, which is no reason to throw a conversation out. The
+    first `fixed` tokens do not count either, because every slot can have them. A prompt that goes
+    on from a slot's last one always gets that slot, which llama-server does not see to.
+    """
+
+    def gain(slot: FreeSlot) -> int:
+        shared = common_prefix(slot.ids, prompt)
+        goes_on = shared >= slot.prompt_length and not as_llama_server
+        worth_it = goes_on or shared - fixed > WORTH_A_SLOT * (len(prompt) - fixed)
+        return max(shared - fixed, 0) if worth_it else 0
+
+    return max(slots, key=lambda slot: (gain(slot), -slot.last_used, slot.number)).number

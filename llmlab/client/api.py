@@ -1,0 +1,158 @@
+"""What the client needs from every kind of server, and the reply that it collects."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from llmlab.client.connection import Connection
+from llmlab.client.settings import Settings
+from llmlab.errors import LLMLabError, gathering_warnings, warn
+from llmlab.model import Model
+from llmlab.prompts.body import OF_THE_PROMPT, read_body
+from llmlab.prompts.cache_use import CacheUse
+from llmlab.prompts.prompt import Prompt
+from llmlab.records.run import Request
+from llmlab.records.step import Choice, Step, StopToken
+from llmlab.stopping import StopChecker, StopKind, StopRules
+from llmlab.templates.environment import TRANSFORMERS
+from llmlab.templates.messages import Message
+from llmlab.tokenizer.token import Token
+
+Json = Mapping[str, Any]
+Steps = Generator[Step, None, None]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    fields: Json  # the rest of the request, such as its tools, as the server gets them
+
+    def body(self) -> dict[str, Any]:
+        return {"messages": self.messages, **self.fields}
+
+    def prompt_body(self) -> dict[str, Any]:
+        return {"messages": self.messages} | {
+            name: value for name, value in self.fields.items() if name in OF_THE_PROMPT
+        }
+
+
+Input = str | list[int] | Prompt | Conversation
+
+
+@dataclass
+class Response:
+    """What a server has said of one reply so far."""
+
+    request: Request
+    steps: list[Step] = field(default_factory=list)
+    text: str = ""
+    kind: StopKind | None = None  # set once it has said that the reply is over
+    word: str | None = None
+    token_id: int | None = None  # of the end token
+    cache: CacheUse = field(default_factory=CacheUse)
+    prompt_tokens: int | None = None
+    tokens: int | None = None
+    prompt_seconds: float = math.nan
+    reported: dict[str, Any] = field(default_factory=dict)
+    calls: dict[int, int] = field(default_factory=dict)  # by a tool call's index, its place there
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, step: Step) -> Step:
+        self.steps.append(step)
+        self.text += step.text
+        return step
+
+    def add_whole(self, steps: Sequence[Step], text: str) -> Steps:
+        """Add a reply that was not streamed. What was sent and held at each step is worked out here."""
+        watcher = StopChecker(StopRules(frozenset(), self.request.rules.words, len(steps), None))
+        for step in steps:
+            sent = "" if watcher.stop else watcher.push(step.token.id, step.token.printed)
+            self.add(replace(step, text=sent, held=watcher.held))
+        if self.text != text and steps:  # some token's bytes are unknown
+            self.steps = with_text([replace(step, text="", held="") for step in steps], text)
+        self.text = text
+        yield from self.steps
+
+    def note_timings(self, timings: Mapping[str, Any]) -> None:
+        """llama-server's, which it adds to replies of every shape."""
+        self.cache = replace(
+            self.cache, reused=timings.get("cache_n"), evaluated=timings.get("prompt_n")
+        )
+        self.prompt_seconds = timings.get("prompt_ms", math.nan) / 1000
+
+
+def with_text(steps: Sequence[Step], text: str) -> list[Step]:
+    """Text that came with several tokens goes with the last."""
+    return [*steps[:-1], *(replace(last, text=text) for last in steps[-1:])]
+
+
+@dataclass
+class Api(ABC):
+    """One kind of server. A subclass knows its routes, its fields and the shape of its replies."""
+
+    connection: Connection
+    name: str
+    n_ctx: int | None
+    header: Model | None
+    alternatives: int
+
+    @abstractmethod
+    def prompt(self, given: Input) -> Prompt:
+        """The server's own text and tokens for it."""
+
+    @abstractmethod
+    def ask(self, given: Input, settings: Settings, streaming: bool) -> tuple[Response, Steps]:
+        """The request is sent when the first step is wanted. The steps fill in the rest."""
+
+    def new_response(
+        self, prompt: Prompt, settings: Settings, stop_ids: frozenset[int]
+    ) -> Response:
+        rules = StopRules(stop_ids, settings.words, settings.limit, None)
+        return Response(Request(prompt, None, rules, self.n_ctx))
+
+    def expected(self, model: Model, chat: Conversation, parse_special: bool = False) -> Prompt:
+        """The prompt that the header says this server will make."""
+        opens, variables = read_body(chat.prompt_body(), TRANSFORMERS)
+        return model.prompt(chat.messages, opens, parse_special=parse_special, variables=variables)
+
+    def with_origins(self, theirs: Prompt, given: Input, template: str | None = None) -> Prompt:
+        """The server's prompt, or ours if it has the same ids, since ours knows each token's origin."""
+        if (model := self.header) is None:
+            return theirs
+        if not isinstance(given, Conversation):
+            return replace(theirs, model=model)
+        for source in dict.fromkeys([None, template]):
+            for parse_special in (True, False):
+                with suppress(LLMLabError):
+                    with gathering_warnings() as warned:
+                        chosen = model.with_template(source) if source else model
+                        ours = self.expected(chosen, given, parse_special)
+                    if ours.ids == theirs.ids:
+                        for note in warned:
+                            warn(note)
+                        return replace(
+                            ours, notes=tuple(warned)
+                        )  # the server has settled all doubt
+        warn("The server's prompt is not the one that the header gives. diff() shows where.")
+        return replace(theirs, model=model)
+
+
+def reported_step(
+    token: Token,
+    text: str,
+    logprob: float = math.nan,
+    top: Sequence[tuple[Token, float]] = (),
+    stop_ids: frozenset[int] = frozenset(),
+) -> Step:
+    """A stop token is known only if it is among the likeliest. What the samplers did is not known."""
+    alternatives = tuple(Choice(*pair, math.nan, None) for pair in top)
+    stops = tuple(
+        StopToken(other, own, math.nan, None, rank, None)
+        for rank, (other, own) in enumerate(top, start=1)
+        if other.id in stop_ids
+    )
+    choice = next((c for c in alternatives if c.token == token and c.logprob == logprob), None)
+    return Step(choice or Choice(token, logprob, math.nan, None), text, "", alternatives, (), stops)

@@ -1,0 +1,102 @@
+"""Prefill: running the tokens that a KV cache does not hold yet, a batch at a time.
+
+Decoding is the same thing, with only one such token.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from llmlab.arrays import Floats
+from llmlab.cache.kv import KVCache
+from llmlab.cache.shift import ShiftRule
+from llmlab.checks import check_memory
+from llmlab.kernels import Kernels
+from llmlab.layers.batch import Chunk, Hooks
+from llmlab.layers.decoder import Decoder
+from llmlab.progress import Progress
+
+BATCH_TOKENS = 512  # the most in one forward pass
+LOGIT_ROWS = 128  # worked out at once: a row is a megabyte for the largest vocabularies
+
+
+def next_chunks(
+    decoder: Decoder,
+    caches: list[KVCache],
+    inputs: list[list[int]],
+    room: int = BATCH_TOKENS,
+    shift: ShiftRule | None = None,
+) -> list[Chunk]:
+    """The next tokens of a sequence to run, `room` at most. Each cache holds a prefix of its input.
+
+    There is one cache, or with guidance a second for the negative prompt. Nothing is remembered
+    from one call to the next, so an interrupted pass does no harm.
+    """
+    for cache, ids in zip(caches, inputs, strict=True):
+        cache.keep(len(ids) - 1)  # the cache holds no logits, so the last token always runs
+        if shift and len(cache) == shift.size:
+            decoder.shift(cache, shift.keep, shift.discard)
+    missing = [len(ids) - len(cache.ids) for cache, ids in zip(caches, inputs, strict=True)]
+    counts = [
+        min(n, shift.size - len(c)) if shift else n for n, c in zip(missing, caches, strict=True)
+    ]
+    if counts != missing or sum(missing) > room:
+        # Leave each last token for a later pass, so that both inputs get their logits together.
+        counts = [min(count, n - 1) for count, n in zip(counts, missing, strict=True)]
+    chunks = []
+    for cache, ids, count in zip(caches, inputs, counts, strict=True):
+        if count := min(count, room):
+            chunks.append(Chunk(cache, ids[len(cache.ids) : len(cache.ids) + count]))
+            room -= count
+    return chunks
+
+
+def is_up_to_date(caches: list[KVCache], inputs: list[list[int]]) -> bool:
+    return all(len(cache.ids) == len(ids) for cache, ids in zip(caches, inputs, strict=True))
+
+
+def prefill(
+    decoder: Decoder,
+    kernels: Kernels,
+    caches: list[KVCache],
+    inputs: list[list[int]],
+    bar: Progress,
+    shift: ShiftRule | None = None,
+    hooks: Hooks | None = None,
+) -> Iterator[list[Floats]]:
+    """Run one sequence by itself. Yields what `Decoder.forward` gives for each pass."""
+    while True:
+        chunks = next_chunks(decoder, caches, inputs, shift=shift)
+        outputs = decoder.forward([replace(chunk, hooks=hooks or {}) for chunk in chunks], kernels)
+        bar.advance(len(caches[0].ids) - bar.done)
+        yield outputs
+        if is_up_to_date(caches, inputs):
+            return
+
+
+def all_logits(
+    decoder: Decoder,
+    kernels: Kernels,
+    ids: list[int],
+    first: int = 0,
+    n_ctx: int | None = None,
+    cache_type: str = "F32",
+    hooks: Hooks | None = None,
+) -> Iterator[Floats]:
+    """Run `ids` in a new cache, and yield the logits from position `first` on, some rows at a time.
+
+    `n_ctx` matters only to a model that chooses its RoPE by the context's size.
+    """
+    cache = decoder.new_cache(max(n_ctx or 0, len(ids)), cache_type)
+    check_memory(
+        f"A cache of {len(ids):,} tokens", len(ids) * cache.bytes_per_token, "Use fewer tokens."
+    )
+    with prompt_bar(len(ids)) as bar:
+        for [x] in prefill(decoder, kernels, [cache], [ids], bar, hooks=hooks):
+            start = len(cache) - len(x)  # the position of its first row
+            for row in range(max(0, first - start), len(x), LOGIT_ROWS):
+                yield decoder.logits(x[row : row + LOGIT_ROWS], kernels)
+
+
+def prompt_bar(tokens: int, wanted: bool = True) -> Progress:
+    """A progress bar. It appears only for more than one batch, and only once that has taken a second."""
+    return Progress("Prompt", tokens, "tokens", wanted and tokens > BATCH_TOKENS, brief=True)

@@ -1,1 +1,0 @@
-"""The client for a model that runs somewhere else."""

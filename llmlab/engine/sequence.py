@@ -1,0 +1,181 @@
+"""A sequence: one request while it is being answered."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from llmlab.arrays import Floats
+from llmlab.cache.kv import KVCache
+from llmlab.engine.slots import SharedPrefix, Slot
+from llmlab.prompts.cache_use import CacheUse, Cause
+from llmlab.prompts.prompt import Prompt
+from llmlab.records.run import Request, Run
+from llmlab.records.step import TOP, Step, describe_choices, describe_stops, summarise_stages
+from llmlab.sampling.candidates import draw
+from llmlab.sampling.chain import run_chain
+from llmlab.sampling.samplers import next_mu
+from llmlab.sampling.trace import SamplerInputs, SamplerTrace
+from llmlab.stopping import Stop, StopChecker, StopKind
+from llmlab.tokenizer.tokenizer import Tokenizer
+
+
+class Sequence:
+    """A prompt, and the tokens that have been generated after it so far.
+
+    A branch starts with the `earlier` steps of another run, and then takes the token `force`.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        prefix: SharedPrefix | None = None,
+        earlier: Iterable[Step] = (),
+        force: int | None = None,
+    ) -> None:
+        assert request.sampling is not None
+        self.request, self.sampling, self.prefix = request, request.sampling, prefix
+        self._tokenizer, self._force = tokenizer, force
+        self.steps = list(earlier)
+        self.slot: Slot | None = None
+        self._is_consistent = False
+        self.recover()  # sets `ids`, `text` and `inputs`
+
+        # Its place in the engine.
+        self.caches: list[KVCache] = []  # the slot's, and with guidance one for the negative prompt
+        self.use = CacheUse(cause=Cause.COLD)  # what it found in its slot
+        self.prompt_length = len(self.ids)  # for a branch, with the steps that it repeats
+        self.reused = self.evaluated = self.reread = 0  # tokens of the prompt
+        self.seconds = self.prompt_seconds = 0.0
+
+        # Its reader.
+        self.read = len(self.steps)  # how many steps it has taken
+        self.wanted: float = 0  # how many it is waiting for
+        self.is_cancelled = False
+        self.run: Run | None = None  # once it has ended
+        self.error: Exception | None = None
+
+    # Generating
+
+    def sample(self, logits: Floats, negative_logits: Floats | None = None) -> None:
+        """Choose the next token from its logits, [vocabulary], and apply the stop rules."""
+        if self.request.rules.max_tokens == 0:  # the request only fills the cache
+            self.finish(StopKind.LIMIT)
+            return
+        trace, tokens = self.run_samplers(logits, negative_logits), self._tokenizer.tokens
+        drawn = draw(trace.final, trace.inputs.uniforms(self.sampling.seed)[0])
+        ids = [drawn if self._force is None else self._force, *trace.start.best(TOP).ids]
+        choice, *alternatives = describe_choices(trace, ids, tokens)
+        samplers, stops = summarise_stages(trace, tokens), describe_stops(trace, tokens)
+
+        self._is_consistent = False
+        text = self._checker.push(choice.token.id, choice.token.printed)
+        forced, held = self._force is not None, self._checker.held
+        step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced, trace.states)
+        self._force = None
+        self.steps.append(step)
+        self._append(step)
+        self._is_consistent = True
+
+    def run_samplers(self, logits: Floats, negative_logits: Floats | None = None) -> SamplerTrace:
+        states = self.steps[-1].states if self.steps else {}
+        stop_ids = self.request.rules.ids
+        inputs = SamplerInputs(
+            tuple(self.ids), self._tokenizer, stop_ids, negative_logits, self._mu, states
+        )
+        return run_chain(self.sampling, logits, inputs)
+
+    def finish(self, kind: StopKind) -> None:
+        """End between two tokens, and release any text that was held back."""
+        self._is_consistent = False
+        self.text += self._checker.finish(kind)
+        self._is_consistent = True
+
+    @property
+    def stop(self) -> Stop | None:
+        return self._checker.stop
+
+    def recover(self) -> None:
+        """Rebuild all that follows from `steps`, if Ctrl-C came while one was being added."""
+        if self._is_consistent:
+            return
+        request = self.request
+        self.ids, self.text = request.prompt.ids, ""
+        # What the model reads. With guidance, the same reply also follows the negative prompt.
+        self.inputs = [self.ids, list(request.negative)] if request.negative else [self.ids]
+        self._checker, self._mu = StopChecker(request.rules), 2 * self.sampling.mirostat_tau
+        for step in self.steps:
+            self._checker.push(step.token.id, step.token.printed)
+            self._append(step)
+        self._is_consistent = True
+
+    def _append(self, step: Step) -> None:
+        for ids in self.inputs:
+            ids.append(step.token.id)
+        self.text += step.text
+        if self.sampling.mirostat:
+            tau, eta = self.sampling.mirostat_tau, self.sampling.mirostat_eta
+            self._mu = next_mu(self._mu, step.choice.chance, tau, eta)
+        if self.slot:
+            self.slot.reply = self.text
+
+    # Its slot
+
+    @property
+    def so_far(self) -> Prompt:
+        """The prompt, with the tokens generated so far as part of it."""
+        prompt, generated = self.request.prompt, [step.token for step in self.steps]
+        return replace(prompt, tokens=(*prompt.tokens, *generated)) if generated else prompt
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether some of its prompt has still to go through the model."""
+        return self.reused + self.evaluated < self.prompt_length
+
+    def take_slot(self, slot: Slot, use: CacheUse, caches: list[KVCache]) -> None:
+        """Move into a slot. If it lost an earlier one while it was paused, some work is done again."""
+        cached = len(slot.cache.ids)
+        slot.prompt, slot.reply = self.request.prompt, self.text
+        if self.is_prefilling:
+            self.use, self.reread = use, self.reread + self.evaluated
+            self.reused, self.evaluated = cached, 0
+        else:
+            self.use = replace(self.use, slot=slot.number)
+            self.reread += len(self.ids) - cached - 1
+        self.slot, self.caches = slot, caches
+
+    def count_evaluated(self) -> None:
+        """After a forward pass, note how far its prompt has got."""
+        done = min(len(self.caches[0].ids), self.prompt_length) - self.reused
+        self.evaluated = max(self.evaluated, done)
+
+    @property
+    def cache_use(self) -> CacheUse:
+        unread = self.prompt_length - self.reused - self.evaluated
+        return replace(
+            self.use,
+            reused=self.reused,
+            evaluated=self.evaluated,
+            reread=self.reread,
+            unread=unread,
+        )
+
+    # Its reader
+
+    def run_to_end(self) -> None:
+        """Go on without waiting to be read, and keep the slot until the reply ends."""
+        self.wanted = math.inf
+
+    def cancel(self, error: Exception | None = None) -> None:
+        """Stop before the next token. Any thread may call this."""
+        self.is_cancelled, self.error = True, error or self.error
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether its reader is waiting for a step. If not, it is paused."""
+        return len(self.steps) < self.wanted
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it has ended, or has a step that has not been read."""
+        return self.read < len(self.steps) or self.run is not None

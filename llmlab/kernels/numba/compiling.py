@@ -1,0 +1,169 @@
+"""How the kernels are compiled and cached on disk, and the small helpers that they all use."""
+
+import hashlib
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import event
+from numba.extending import intrinsic
+
+from llmlab.kernels.numba.vectors import Memory
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set, and these kernels cannot run as plain Python")
+
+# numba notices a change to a kernel's own file, but not to the helpers that are compiled into it.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
+
+# Sums may be reordered, which is what lets a loop use vectors. NaN and infinity keep their meaning.
+_OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+
+FLOATS = {n: numba.types.Array(numba.float32, n, "C", readonly=True) for n in (1, 2, 3)}
+STRIDED = numba.types.Array(numba.float32, 3, "A", readonly=True)
+BLOCKS = numba.types.Array(numba.uint8, 2, "C", readonly=True)
+WRITABLE, THREE = numba.float32[:, ::1], numba.types.UniTuple(numba.int64, 3)
+COS_SIN, INTS = numba.complex64[:, ::1], numba.int64[::1]
+INT, FLOAT = numba.int64, numba.float32
+
+
+def instructions(returns: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Let compiled code call `write(code, *addresses_and_counts)`, which writes the instructions."""
+
+    def wrap(write: Any) -> Any:
+        def typed(context: Any, *types: Any) -> Any:
+            def generate(target: Any, code: Any, signature: Any, values: Any) -> Any:
+                result = write(code, *values)
+                return target.get_dummy_value() if result is None else result
+
+            return returns(*[INT] * len(types)), generate
+
+        vars(typed)["__signature__"], typed.__name__ = inspect.signature(write), write.__name__
+        return intrinsic(typed)
+
+    return wrap
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that only compiled code calls."""
+    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """A function that Python calls, with arguments of these types."""
+    compile = numba.njit([arguments], cache=True, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
+    return lambda function: _cached(compile, function)
+
+
+def interruptible(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """If Ctrl-C comes while numba pool_size a result back, it is hidden inside a SystemError."""
+
+    def call(*arguments: Any) -> Any:
+        try:
+            return kernel(*arguments)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:  # once for each item
+                cause = cause.__cause__
+            raise cause from None
+
+    return call
+
+
+def task(function: Callable[[Any, int, int], bool]) -> Any:
+    """Work for the thread pool: `function(arguments, part, parts)`. It gives True, unless it raised."""
+    signature = numba.boolean(numba.types.CPointer(INT), INT, INT)
+    return _cached(numba.cfunc(signature, cache=True, **_OPTIONS), function)
+
+
+def _cached(compile: Any, function: Callable[..., Any]) -> Any:
+    function.__qualname__ += f"_{VERSION}"  # which names its file in the cache
+    with event.install_listener("numba:compile", _Announcer()):
+        return compile(function)
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """It hears of real compiling only, and not of loading from the cache."""
+
+    def on_start(self, event: object) -> None:
+        _announce()
+
+    def on_end(self, event: object) -> None:
+        pass
+
+
+@cache
+def _announce() -> None:
+    print("Compiling llmlab's fast kernels for this processor. It happens once.", file=sys.stderr)
+
+
+F = np.float32
+
+
+@helper
+def address(array: Any) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@instructions(numba.types.voidptr)
+def _pointer(code: Any, at: Any) -> Any:
+    return Memory.at(code, at).pointer
+
+
+@helper
+def array_at(at: int, shape: Any, type: Any) -> Any:
+    return numba.carray(_pointer(at), shape, type)
+
+
+def aligned(rows: int, columns: int) -> Any:
+    """Empty floats that start on a cache line. A vector that lies across two is read at half speed."""
+    spare = np.empty(rows * columns + 16, F)
+    start = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[start : start + rows * columns].reshape(rows, columns)
+
+
+scratch = helper(aligned)  # the same, for compiled code
+
+
+@intrinsic
+def keep_alive(context: Any, arrays: Any) -> Any:
+    """numba frees an array after its last mention, even if its address is still in use."""
+    return numba.void(arrays), lambda target, *_: target.get_dummy_value()
+
+
+LARGEST = 2**14 - 1  # the largest rounded activation with which a block's sum still fits an int32
+
+
+@helper
+def exp(x: Any) -> Any:
+    """Good to float32, and 0 below 1e-26, since processors are slow with the very smallest floats."""
+    bounded = min(max(x, F(-60)), F(87))
+    twos = np.floor(bounded * F(1.442695) + F(0.5))  # e ** x = 2 ** twos * e ** rest
+    rest = bounded - twos * F(0.6931472)
+    series = F(1 / 24) + rest * (F(1 / 120) + rest * F(1 / 720))
+    series = F(1) + rest * (F(1) + rest * (F(1 / 2) + rest * (F(1 / 6) + rest * series)))
+    return F(0) if x < F(-60) else series * np.int32((np.int32(twos) + 127) << 23).view(F)
+
+
+@helper
+def round_token(x: Any, levels: Any, sums: Any) -> Any:
+    """One token's activations, as a scale times whole numbers, and the sum of each 32 of those."""
+    bits, top = x.view(np.int32), np.int32(0)
+    for i in range(len(x)):  # without their sign, floats are in the same order as their bits
+        top = max(top, np.int32(bits[i] & 0x7FFFFFFF))
+    scale = np.int32(top).view(F) / F(LARGEST)
+    inverse = F(1) / scale if scale > F(1e-30) else F(0)
+    for i in range(len(x)):
+        levels[i] = np.int32(np.rint(x[i] * inverse))
+    for group in range(len(sums)):
+        total = np.int32(0)
+        for i in range(32):
+            total = np.int32(total + levels[np.uint64(32 * group + i)])
+        sums[group] = total
+    return scale

@@ -1,0 +1,62 @@
+"""RMS norm and RoPE, in one call each. For one token, numpy's calls cost more than its arithmetic."""
+
+from typing import Any
+
+import numpy as np
+
+from llmlab.arrays import Floats
+from llmlab.kernels.numba.compiling import COS_SIN, FLOAT, FLOATS, INT, STRIDED, F, helper, kernel
+from llmlab.kernels.numpy.activations import rms_norm as numpy_rms_norm
+from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_halves, rotate_neighbours
+
+
+def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
+    if x.ndim == 2 and weight.shape == x.shape[1:]:
+        return _rms_norm(np.ascontiguousarray(x, F), weight, epsilon)
+    return numpy_rms_norm(x, weight, epsilon)
+
+
+@kernel(FLOATS[2], FLOATS[1], FLOAT)
+def _rms_norm(x: Any, weight: Any, epsilon: Any) -> Any:
+    out = np.empty(x.shape, F)
+    for token in range(len(x)):
+        squares = F(0)
+        for i in range(len(weight)):
+            squares += x[token, i] * x[token, i]
+        inverse = F(1) / np.sqrt(squares / F(len(weight)) + epsilon)
+        for i in range(len(weight)):
+            out[token, i] = x[token, i] * inverse * weight[i]
+    return out
+
+
+FEW = 12  # tokens. With more, the cost of calling numpy no longer matters
+
+
+def rotate_both(rotate: Rotate, q: Floats, k: Floats, cos_sin: CosSin) -> tuple[Floats, Floats]:
+    if len(q) <= FEW and rotate is rotate_neighbours:
+        return _rotate_both(q, k, cos_sin, 2, 1)
+    if len(q) <= FEW and rotate is rotate_halves:
+        return _rotate_both(q, k, cos_sin, 1, cos_sin.shape[1])
+    return rotate(q, cos_sin), rotate(k, cos_sin)
+
+
+@helper
+def _rotate(x: Any, cos_sin: Any, step: int, apart: int) -> Any:
+    """Pair i is the feature i * step, with the one that is `apart` after it."""
+    out = np.empty(x.shape, F)
+    for token in range(x.shape[0]):
+        for head in range(x.shape[1]):
+            before, after = x[token, head], out[token, head]
+            for still in range(2 * cos_sin.shape[1], len(after)):
+                after[still] = before[still]
+            for pair in range(cos_sin.shape[1]):
+                i, factor = np.uint64(pair * step), cos_sin[token, pair]
+                j = i + np.uint64(apart)  # unsigned, so that numba need not allow for x[-1]
+                after[i] = before[i] * factor.real - before[j] * factor.imag
+                after[j] = before[i] * factor.imag + before[j] * factor.real
+    return out
+
+
+@kernel(STRIDED, STRIDED, COS_SIN, INT, INT)
+def _rotate_both(q: Any, k: Any, cos_sin: Any, step: int, apart: int) -> Any:
+    return _rotate(q, cos_sin, step, apart), _rotate(k, cos_sin, step, apart)

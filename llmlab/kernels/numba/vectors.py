@@ -1,0 +1,155 @@
+"""Vectors: a few numbers that the processor handles with one instruction.
+
+These classes compute nothing. Each operation writes an instruction of LLVM's, which LLVM then
+cos_sin into whatever this processor has: AVX-512, AVX2, NEON, or plain arithmetic.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partialmethod
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+
+I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
+_FLAGS = ("reassoc", "contract")
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+LANES = 16 if "+avx512bw" in FEATURES else 8  # floats in a register. It changes only the speed
+
+
+@dataclass(frozen=True)
+class Vector:
+    code: Any  # the builder that instructions are written to
+    value: Any
+
+    def __len__(self) -> int:
+        return int(self.value.type.count)
+
+    def _apply(self, on_ints: str, on_floats: str, other: Any) -> "Vector":
+        """As in numpy, `other` may be a vector, a list or one number."""
+        if self.value.type.element == F32:
+            return self._new(
+                getattr(self.code, on_floats)(self.value, self._like(other), flags=_FLAGS)
+            )
+        return self._new(getattr(self.code, on_ints)(self.value, self._like(other)))
+
+    __add__ = partialmethod(_apply, "add", "fadd")
+    __sub__ = partialmethod(_apply, "sub", "fsub")
+    __mul__ = partialmethod(_apply, "mul", "fmul")
+    __and__ = partialmethod(_apply, "and_", "")
+    __or__ = partialmethod(_apply, "or_", "")
+    __lshift__ = partialmethod(_apply, "shl", "")
+    __rshift__ = partialmethod(_apply, "lshr", "")
+
+    def pick(self, lanes: Iterable[int], more: "Vector | None" = None) -> "Vector":
+        """numpy's `concatenate([self, more])[lanes]`."""
+        lanes = list(lanes)
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
+        return self._new(self.code.shuffle_vector(self.value, (more or self).value, mask))
+
+    def join(self, more: "Vector") -> "Vector":
+        return self.pick(range(2 * len(self)), more)
+
+    def padded(self, count: int) -> "Vector":
+        """With zeros after it, up to `count`."""
+        return self.pick([min(i, len(self)) for i in range(count)], self._new(self._like(0)))
+
+    def widen(self, type: Any, signed: bool = False) -> "Vector":
+        extend = self.code.sext if signed else self.code.zext
+        return self._new(extend(self.value, ir.VectorType(type, len(self))))
+
+    def floats(self) -> "Vector":
+        is_whole = isinstance(self.value.type.element, ir.IntType)
+        convert = self.code.sitofp if is_whole else self.code.fpext
+        return self._new(convert(self.value, ir.VectorType(F32, len(self))))
+
+    def view(self, type: Any, count: int | None = None) -> "Vector":
+        """The same bits, read as another type."""
+        return self._new(self.code.bitcast(self.value, ir.VectorType(type, count or len(self))))
+
+    def where_zero(self, then: "Vector", otherwise: "Vector") -> "Vector":
+        is_zero = self.code.icmp_unsigned("==", self.value, self._like(0))
+        return self._new(self.code.select(is_zero, then.value, otherwise.value))
+
+    def pair_products(self, other: "Vector") -> "Vector":
+        """int16 [2n] -> int32 [n]: multiply, and add neighbours. Processors do this in one step."""
+        products = self.widen(I32, signed=True) * other.widen(I32, signed=True)
+        return products.pick(range(0, len(self), 2)) + products.pick(range(1, len(self), 2))
+
+    def folded(self, count: int = LANES) -> "Vector":
+        """Its halves added together, again and again, until `count` numbers are left."""
+        if len(self) <= count:
+            return self
+        half = len(self) // 2
+        return (self.pick(range(half)) + self.pick(range(half, 2 * half))).folded(count)
+
+    def sum(self) -> Any:
+        return self.code.extract_element(self.folded(1).value, I32(0))
+
+    def _like(self, other: Any) -> Any:
+        if isinstance(other, Vector):
+            return other.value if len(other) == len(self) else other.pick([0] * len(self)).value
+        return ir.Constant(
+            self.value.type, other if isinstance(other, list) else [other] * len(self)
+        )
+
+    def _new(self, value: Any) -> "Vector":
+        return Vector(self.code, value)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A place in memory. Offsets are in bytes."""
+
+    code: Any
+    pointer: Any
+
+    @classmethod
+    def at(cls, code: Any, address: Any) -> "Memory":
+        return cls(code, code.inttoptr(address, I8.as_pointer()))
+
+    def skip(self, count: Any, size: Any = 1) -> "Memory":
+        """`count` items of `size` bytes further on. Either may be known only when the code runs."""
+        count, size = (I64(n) if isinstance(n, int) else n for n in (count, size))
+        return Memory(self.code, self.code.gep(self.pointer, [self.code.mul(count, size)]))
+
+    def read(self, type: Any, count: int, offset: int = 0) -> Vector:
+        pointer = self.code.bitcast(
+            self.skip(offset).pointer, ir.VectorType(type, count).as_pointer()
+        )
+        return Vector(self.code, self.code.load(pointer, align=1))
+
+    def write(self, vector: Vector, offset: int = 0) -> None:
+        pointer = self.code.bitcast(self.skip(offset).pointer, vector.value.type.as_pointer())
+        self.code.store(vector.value, pointer, align=1)
+
+    def prefetch(self, offset: int) -> None:
+        """Ask for bytes that will be wanted soon. Past the end of anything, it does no harm."""
+        type = ir.FunctionType(ir.VoidType(), [self.pointer.type, I32, I32, I32])
+        function = cgutils.get_or_insert_function(self.code.module, type, "llvm.prefetch.p0")
+        self.code.call(function, [self.skip(offset).pointer, I32(0), I32(3), I32(1)])
+
+
+class Total:
+    """A vector that a loop adds to. It starts at zero."""
+
+    def __init__(self, code: Any, type: Any = F32, lanes: int = LANES) -> None:
+        self._code, zeros = code, ir.Constant(ir.VectorType(type, lanes), None)
+        self._place = cgutils.alloca_once_value(code, zeros)
+
+    @property
+    def vector(self) -> Vector:
+        return Vector(self._code, self._code.load(self._place))
+
+    def add(self, vector: Vector) -> None:
+        self._code.store((self.vector + vector).value, self._place)
+
+
+@contextmanager
+def loop(code: Any, count: Any, step: int = 1) -> Iterator[Any]:
+    """`for index in range(count // step)`"""
+    with cgutils.for_range(code, code.udiv(count, I64(step))) as steps:
+        yield steps.index

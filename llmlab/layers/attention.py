@@ -1,0 +1,142 @@
+"""Attention, the part of a layer in which tokens read from each other, and RoPE, which places them."""
+
+from dataclasses import field
+
+import numpy as np
+
+from llmlab.arrays import Floats, Ints
+from llmlab.cache.kv import KVMemory
+from llmlab.kernels.numpy.attention import Scoring, attention_weights, weighted_values
+from llmlab.kernels.numpy.matrix import Matrix
+from llmlab.kernels.numpy.rope import CosSin, Rotate, cos_sin_at
+from llmlab.layers.basic import Linear, Norm, can_fuse, layer
+from llmlab.layers.batch import Batch
+
+
+@layer
+class Rope:
+    """Rotary position embedding. `kernels/numpy/rope.py` has the arithmetic."""
+
+    rotate: Rotate  # which features are paired
+    frequencies: Floats  # [pairs]: the angle for one position
+    magnitude: float = 1.0  # RoPE scaling blurs attention, and longer vectors sharpen it again
+    long_frequencies: Floats | None = None  # Phi-3 uses these if n_ctx is above `short_context`
+    short_context: int = 0
+
+    def __call__(self, q: Floats, k: Floats, batch: Batch) -> tuple[Floats, Floats]:
+        """Rotate queries and keys [tokens, heads, head_dim] by their tokens' positions."""
+        if self not in batch.cos_sin:
+            rows = [self.cos_sin(chunk.positions, chunk.cache.limit) for chunk in batch.chunks]
+            batch.cos_sin[self] = self.magnitude * np.concatenate(rows)
+        return batch.kernels.rope(self.rotate, q, k, batch.cos_sin[self])
+
+    def cos_sin(self, positions: Ints, n_ctx: int) -> CosSin:
+        long = self.long_frequencies if n_ctx > self.short_context else None
+        return cos_sin_at(positions, self.frequencies if long is None else long)
+
+    def __repr__(self) -> str:
+        return f"Rope({len(self.frequencies)} pairs, {self.rotate.__name__})"
+
+
+@layer
+class CachedAttention:
+    """What all kinds of attention share: add the new keys and values to the cache, and attend."""
+
+    index: int = field(repr=False)  # of the layer
+    heads: int
+    memory: KVMemory
+    scoring: Scoring
+
+    def attend(self, q: Floats, k: Floats, v: Floats, batch: Batch) -> Floats:
+        """Each is [tokens, heads, dim], and so is the result. A sequence attends to its own cache alone."""
+        name, outputs = f"blk.{self.index}", []
+        q, k, v = batch.hook(f"{name}.q", q), batch.hook(f"{name}.k", k), batch.hook(f"{name}.v", v)
+        for chunk, rows in zip(batch.chunks, batch.rows, strict=True):
+            if self.memory.value_dim:
+                keys, values = chunk.cache.append(self.index, k[rows], v[rows])
+            else:  # each value is the start of its key, so it is not stored again
+                keys, _ = chunk.cache.append(self.index, k[rows], v[rows, :, :0])
+                values = keys[..., : v.shape[-1]]
+            if hook := chunk.hooks.get(
+                f"{name}.attention"
+            ):  # the kernels never hold all the weights
+                weights = hook(attention_weights(q[rows], keys, self.scoring))
+                outputs.append(weighted_values(weights, values))
+            else:
+                outputs.append(batch.kernels.attend(q[rows], keys, values, self.scoring))
+        return np.concatenate(outputs) if len(outputs) > 1 else outputs[0]
+
+
+@layer
+class Attention(CachedAttention):
+    """Grouped-query attention: several query heads share each key and value head."""
+
+    q: Linear
+    k: Linear
+    v: Linear
+    q_norm: Norm | None  # normed queries and keys cannot make huge scores
+    k_norm: Norm | None
+    rope: Rope | None
+    output: Linear
+
+    def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
+        if batch.kernels.fused_qkv and can_fuse(self.q, self.k, self.v):
+            q, k, v = batch.kernels.fused_qkv(x, self.q.weight, self.k.weight, self.v.weight)
+        else:
+            q, k, v = self.q(x, batch), self.k(x, batch), self.v(x, batch)
+        q = q.reshape(len(x), self.heads, -1)  # [tokens, heads, head_dim]
+        k = k.reshape(len(x), self.memory.kv_heads, -1)  # [tokens, kv heads, head_dim]
+        v = v.reshape(len(x), self.memory.kv_heads, -1)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q, batch), self.k_norm(k, batch)
+        if self.rope:
+            q, k = self.rope(q, k, batch)
+        return self.output(self.attend(q, k, v, batch).reshape(len(x), -1), batch)
+
+
+@layer
+class LatentAttention(CachedAttention):
+    """DeepSeek's attention: every head's key and value are made from one short latent vector.
+
+    RoPE cannot be applied to that vector. So each query and key ends in a few extra features, which
+    are rotated. A key's extra features are the same for all heads.
+    """
+
+    q_down: Linear | None  # large models pass the queries through a narrow step, to save weights
+    q_norm: Norm | None
+    q: Linear
+    kv_down: Linear
+    kv_norm: Norm
+    # From the latent vector to keys and values. Newer files have a matrix for each of the two.
+    kv_up: Linear | tuple[Matrix, Matrix]
+    rope: Rope
+    output: Linear
+
+    def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
+        narrow = self.q_norm(self.q_down(x, batch), batch) if self.q_down and self.q_norm else x
+        q = self.q(narrow, batch).reshape(len(x), self.heads, -1)
+        q, kv = self.rope(q, self.kv_down(x, batch)[:, None], batch)
+        rope_dim = 2 * len(self.rope.frequencies)
+        q, q_rope = np.split(q, [-rope_dim], axis=-1)
+        latent, k_rope = np.split(kv, [-rope_dim], axis=-1)  # [tokens, 1, ...]
+        latent = self.kv_norm(latent, batch)
+
+        if isinstance(
+            self.kv_up, Linear
+        ):  # make each head's key and value, and cache them as usual
+            kv = self.kv_up(latent[:, 0], batch).reshape(len(x), self.heads, -1)
+            k, v = np.split(kv, [q.shape[-1]], axis=-1)
+            k = np.dstack([k, np.broadcast_to(k_rope, q_rope.shape)])
+            heads = self.attend(np.dstack([q, q_rope]), k, v, batch)
+        else:  # cache the latent alone: q . (W latent) = (W.T q) . latent, so multiply the queries
+            k_up, v_up = self.kv_up
+            q = np.dstack([self._each_head(q, k_up), q_rope])
+            heads = self._each_head(
+                self.attend(q, np.dstack([latent, k_rope]), latent, batch), v_up
+            )
+        return self.output(heads.reshape(len(x), -1), batch)
+
+    def _each_head(self, x: Floats, stack: Matrix) -> Floats:
+        """Multiply each head by its own matrix: [tokens, heads, n] -> [tokens, heads, m]."""
+        matrices = stack.floats().reshape(self.heads, -1, x.shape[-1])
+        return (x.swapaxes(0, 1) @ matrices.swapaxes(1, 2)).swapaxes(0, 1)

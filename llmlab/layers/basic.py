@@ -1,0 +1,108 @@
+"""The small layers: linear, norms and embeddings. Each `name` is its tensor's name in the GGUF file."""
+
+from dataclasses import dataclass, field, fields
+from textwrap import indent
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+from llmlab.arrays import Floats
+from llmlab.kernels.numpy.activations import layer_norm
+from llmlab.kernels.numpy.matrix import Matrix
+from llmlab.layers.batch import Batch
+
+T = TypeVar("T")
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def layer(kind: type[T]) -> type[T]:
+    """Make a class a dataclass that prints as a tree of its parts, as a PyTorch module does."""
+    if "__repr__" not in vars(kind):
+        kind.__repr__ = _tree  # type: ignore[method-assign]
+    return dataclass(eq=False, repr=False)(kind)
+
+
+def _tree(self: Any) -> str:
+    parts = ((each.name, getattr(self, each.name)) for each in fields(self) if each.repr)
+    lines = (
+        f"{name}: {getattr(part, '__name__', part)}" for name, part in parts if part is not None
+    )
+    return "\n".join([f"{type(self).__name__}(", *(indent(line, "  ") for line in lines), ")"])
+
+
+class Repeated(list[T]):
+    """A list of layers that prints only its first."""
+
+    def __repr__(self) -> str:
+        return f"{len(self)} in all, of which the first is {self[0]}"
+
+
+@layer
+class Linear:
+    """x @ weight.T + bias"""
+
+    name: str
+    weight: Matrix  # [outputs, inputs]
+    bias: Floats | None = None
+
+    def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, inputs] -> [tokens, outputs]
+        product = batch.kernels.matmul(x, self.weight)
+        return product if self.bias is None else product + self.bias
+
+    def __repr__(self) -> str:
+        weight, bias = self.weight, "" if self.bias is None else ", with bias"
+        return f"Linear({self.name}: {weight.inputs} -> {len(weight.blocks)}, {weight.type}{bias})"
+
+
+def can_fuse(*linears: Linear) -> bool:
+    """Whether a kernel may take their matrices as they are, and skip the layers themselves."""
+    return all(linear.bias is None for linear in linears)
+
+
+@layer
+class RMSNorm:
+    """Scales each vector to a root mean square of 1, and then weights each feature."""
+
+    name: str
+    weight: Floats
+    epsilon: float
+
+    def __call__(self, x: Floats, batch: Batch) -> Floats:
+        return batch.kernels.rms_norm(x, self.weight, self.epsilon)
+
+    def __repr__(self) -> str:
+        return f"RMSNorm({self.name}: {self.weight.size})"
+
+
+@layer
+class LayerNorm:
+    """The older norm. It also takes away each vector's mean, and adds a bias."""
+
+    name: str
+    weight: Floats
+    bias: Floats | float
+    epsilon: float
+
+    def __call__(self, x: Floats, batch: Batch) -> Floats:
+        return layer_norm(x, self.weight, self.epsilon) + self.bias
+
+    def __repr__(self) -> str:
+        return f"LayerNorm({self.name}: {self.weight.size})"
+
+
+Norm: TypeAlias = RMSNorm | LayerNorm
+
+
+@layer
+class Embedding:
+    """Looks up a vector for each token. Those vectors start the residual stream."""
+
+    tokens: Matrix  # [vocabulary, n_embd]
+    scale: float = 1.0
+    positions: Matrix | None = None  # [context, n_embd]: before RoPE, positions were learnt too
+
+    def __call__(self, batch: Batch) -> Floats:  # [tokens, n_embd]
+        x = self.tokens.rows(batch.ids) * self.scale
+        return x if self.positions is None else x + self.positions.rows(batch.positions)
+
+    def __repr__(self) -> str:
+        table, more = self.tokens, "" if self.positions is None else ", with position_embd"
+        return f"Embedding(token_embd: {len(table.blocks)} x {table.inputs}, {table.type}{more})"

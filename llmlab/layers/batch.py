@@ -1,0 +1,61 @@
+"""The input of one forward pass: new tokens, for one or more sequences."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from llmlab.arrays import Floats, Ints
+from llmlab.cache.kv import KVCache
+from llmlab.kernels import Kernels
+from llmlab.kernels.numpy.rope import CosSin
+
+# A hook is given one sequence's activations, and gives the array that the model goes on with.
+Hooks: TypeAlias = Mapping[str, Callable[[Floats], Floats]]  # by name, such as "blk.3.residual"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One sequence's share of a batch: the tokens that follow those in its cache."""
+
+    cache: KVCache
+    ids: Sequence[int]
+    hooks: Hooks = field(default_factory=dict)
+
+    @property
+    def positions(self) -> Ints:
+        return len(self.cache) + np.arange(len(self.ids))
+
+
+class Batch:
+    """All that a layer needs to know, beyond its weights and its input.
+
+    The chunks' tokens are stacked as the rows of one array, so that they share each matmul.
+    """
+
+    def __init__(self, chunks: Sequence[Chunk], kernels: Kernels) -> None:
+        self.chunks, self.kernels = chunks, kernels
+        starts = accumulate((len(chunk.ids) for chunk in chunks), initial=0)
+        self.rows = [slice(*ends) for ends in pairwise(starts)]  # each chunk's rows
+        self.cos_sin: dict[object, CosSin] = {}  # by RoPE, so that layers work them out once
+        self._hooked = [
+            (c.hooks, rows) for c, rows in zip(chunks, self.rows, strict=True) if c.hooks
+        ]
+
+    @property
+    def ids(self) -> Ints:
+        return np.concatenate([chunk.ids for chunk in self.chunks])
+
+    @property
+    def positions(self) -> Ints:
+        return np.concatenate([chunk.positions for chunk in self.chunks])
+
+    def hook(self, name: str, x: Floats) -> Floats:
+        """Let each sequence's hook of this name read its rows of `x`, or replace them."""
+        for hooks, rows in self._hooked:
+            if name in hooks:
+                x = x.copy()
+                x[rows] = hooks[name](x[rows])
+        return x

@@ -1,0 +1,189 @@
+"""`Model`, the first of the two objects that a user holds, and `load`, which opens one."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+import psutil
+
+from llmlab.arrays import Floats
+from llmlab.checks import as_bytes, check_count, check_memory, check_type
+from llmlab.engine.prefill import all_logits
+from llmlab.engine.replay import replay
+from llmlab.errors import InputError, gathering_warnings, warn
+from llmlab.files import PathLike
+from llmlab.gguf import GGUFFile
+from llmlab.interpret.activations import Activations, record_activations
+from llmlab.interpret.geometry import Geometry, geometry
+from llmlab.kernels import NUMPY, Kernels, check_kernels, find_kernels
+from llmlab.layers.decoder import AnyBlock, Decoder
+from llmlab.models import load_decoder
+from llmlab.models.hyperparameters import KVSize, kv_size
+from llmlab.models.ollama_gemma import is_ollama_gemma, without_images
+from llmlab.prompts.cache_use import (
+    Cached,
+    CacheUse,
+    PromptOrChat,
+    explain_reuse,
+    forecast,
+    prompt_of,
+)
+from llmlab.prompts.header import Header, as_prompt
+from llmlab.prompts.prompt import PromptLike, check_whole
+from llmlab.records.run import Run
+from llmlab.sampling.trace import SamplerTrace
+from llmlab.sources.locate import open_source
+from llmlab.templates.loading import TemplateLike
+
+
+class Model(Header):
+    """What `llmlab.load` gives: a `Header`, and the weights. A `Context` holds the conversations."""
+
+    def __init__(
+        self, file: GGUFFile, kernels: str = "auto", memory_budget: float | None = None
+    ) -> None:
+        super().__init__(file)
+        budget = psutil.virtual_memory().total / 4 if memory_budget is None else memory_budget
+        self.kernels_name, self.memory_budget = kernels, budget
+        self.loaded_with: Mapping[str, Any] = {"source": file.location}  # the arguments of `load`
+        self._decoder = cache(lambda: load_decoder(file, budget))  # shared, as the tokenizer is
+
+    @property
+    def decoder(self) -> Decoder:
+        """The network itself. The weights are mapped when this is first asked for."""
+        return self._decoder()
+
+    @property
+    def layers(self) -> list[AnyBlock]:
+        """The decoder's layers. Print one to see its parts and their tensors."""
+        return self.decoder.layers
+
+    @property
+    def kernels(self) -> Kernels:
+        """The kernels that it generates with."""
+        return find_kernels(self.kernels_name)
+
+    @property
+    def measuring_kernels(self) -> Kernels:
+        """The kernels for logits and activations, which must not depend on what is installed."""
+        return NUMPY if self.kernels_name == "auto" else self.kernels
+
+    @property
+    def geometry(self) -> Geometry:
+        """Its masks, its RoPE and how its heads share keys. `explore` draws them."""
+        return geometry(self.decoder, self.name)
+
+    def kv_size(self, n_ctx: int | None = None, cache_type: str = "F16") -> KVSize:
+        """The bytes that a KV cache of `n_ctx` positions takes: by default, the trained length."""
+        n_ctx = self.trained_length if n_ctx is None else n_ctx
+        return kv_size(self.file.metadata, n_ctx, cache_type)
+
+    def forecast(
+        self,
+        first: PromptOrChat | Run,
+        second: PromptOrChat,
+        reply: str | Iterable[int] | None = None,
+    ) -> CacheUse:
+        """What `second` would get from a cache that had just answered `first`. No weights are read.
+
+        Each is a prompt or a list of messages, and `first` may be a run. `reply` is what the model
+        wrote in between: by default, the reply that `second` quotes, if it quotes one.
+        """
+        if not isinstance(first, Run):
+            return forecast(self, first, second, reply)
+        if reply is not None:
+            raise InputError("first is a run, which has its own reply. Leave out reply.")
+        earlier = as_prompt(self, first.prompt)
+        ids = earlier.ids + first.ids[:-1]
+        cached = Cached(
+            ids, first.shifts[0].kept if first.shifts else len(ids), earlier, first.text
+        )
+        return explain_reuse(self.tokenizer, cached, prompt_of(self, second))
+
+    def logits(self, ids: Iterable[int]) -> Floats:
+        """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
+        ids = self.tokenizer.check_ids(ids)
+        self._check_length("ids", len(ids))
+        shape = (len(ids), len(self.decoder.output.weight.blocks))
+        check_memory("These logits", 4 * shape[0] * shape[1], "Use fewer ids.")
+        logits, filled = np.empty(shape, np.float32), 0
+        for rows in self.logits_in_batches(ids):
+            logits[filled : filled + len(rows)] = rows
+            filled += len(rows)
+        return logits
+
+    def logits_in_batches(
+        self, ids: Iterable[int], first: int = 0, n_ctx: int | None = None, cache_type: str = "F32"
+    ) -> Iterator[Floats]:
+        """The rows of `logits` from `first` on, some at a time, for a text whose logits would not fit."""
+        return all_logits(self.decoder, self.measuring_kernels, list(ids), first, n_ctx, cache_type)
+
+    def replay(self, run: Run, step: int) -> SamplerTrace:
+        """What `run.trace` calls."""
+        return replay(run, step, self.tokenizer, self.decoder, self.kernels)
+
+    def activations(
+        self,
+        prompt: PromptLike,
+        layers: int | Iterable[int] | None = None,
+        kinds: str | Iterable[str] | None = None,
+        n_ctx: int | None = None,
+    ) -> Activations:
+        """Run `prompt`, and keep what is computed in `layers`: by default, in all of them.
+
+        `kinds` chooses among "residual", "q", "k", "v", "attention" and "experts". Give a run's
+        `n_ctx` to match it on a model whose RoPE depends on that, as Phi-3's does.
+        """
+        prompt = as_prompt(self, prompt)
+        check_whole("prompt", prompt.dropped)
+        self._check_length("prompt", len(prompt.tokens))
+        if n_ctx is not None:
+            check_count("n_ctx", n_ctx, low=len(prompt.tokens))
+        return record_activations(
+            self.decoder, self.measuring_kernels, prompt, layers, kinds, n_ctx
+        )
+
+    def _check_length(self, name: str, length: int) -> None:
+        self.decoder  # noqa: B018 (a file that cannot run should say so first)
+        if not 0 < length <= self.trained_length:
+            raise InputError(
+                f"{name} has {length:,} tokens, and this model takes 1 to {self.trained_length:,}."
+            )
+
+
+def load(
+    source: PathLike | None = None,
+    *,
+    template: TemplateLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    kernels: str = "auto",
+    memory_budget: float | str | None = None,
+) -> Model:
+    """Open a model. Only its header is read.
+
+    `source` is a GGUF file, a Hugging Face folder, `hf:org/repo[:Q4_K_M]`, a URL or
+    `ollama:name[:tag]`. With none, it is the default model.
+
+    `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
+    `memory_budget` bounds the decoded copies of weights that are kept, in bytes or as "4 GiB". The
+    default is a quarter of the machine's memory.
+    """
+    check_kernels(kernels)
+    check_type("overrides", overrides, Mapping | None, "a dict of metadata keys and values")
+    budget = None if memory_budget is None else as_bytes("memory_budget", memory_budget)
+    if budget is not None and 0 < budget < 2**20:
+        raise InputError(
+            f'memory_budget is {budget:g} bytes. Give a unit, as in "4 GiB", or 0 for none.'
+        )
+    with gathering_warnings() as warned:
+        file = open_source(source)
+        if is_ollama_gemma(file):
+            file = without_images(file)
+        if file.unread:
+            warn(f"Not applied: {'; '.join(file.unread)}.")
+        model = Model(file.with_metadata(overrides or {}), kernels, budget)
+    model.notes.add(*warned)
+    where = model.file.path.resolve() if model.file.path else source
+    model.loaded_with = {"source": where, "overrides": dict(overrides or {})}
+    return model if template is None else model.with_template(template)

@@ -1,0 +1,82 @@
+"""Gemma: most layers see only a sliding window of recent tokens, and every few layers one sees all.
+
+Its norms multiply by 1 + weight, but conversion has already added the 1.
+"""
+
+import math
+
+from llmlab.kernels.numpy.activations import gelu
+from llmlab.kernels.numpy.attention import Scoring
+from llmlab.kernels.numpy.rope import (
+    frequencies,
+    rotate_halves,
+)
+from llmlab.layers.attention import Attention, Rope
+from llmlab.layers.decoder import Decoder, SandwichBlock
+from llmlab.models.hyperparameters import Hyperparameters
+from llmlab.models.loader import Loader
+
+
+def gemma2(file: Loader) -> Decoder:
+    hp, rope = file.hp, file.rope(rotate_halves)
+    window_rope = _window_rope(hp, rope, hp.rope_factor) if "rope.freq_base_swa" in hp else rope
+    embedding, layers = file.embedding(scale=math.sqrt(hp.n_embd)), []
+    for blk in file.blocks():
+        window = _window(blk, default=4096, period=2)
+        scoring = Scoring(
+            _scale(hp, layers_of_27b=46), window, hp.number("attn_logit_softcapping", 50.0)
+        )
+        layers.append(_block(blk, blk.attention(window_rope if window else rope, scoring)))
+    cap = hp.number("final_logit_softcapping", 30.0)
+    return file.decoder(embedding, layers, file.rms_norm("output_norm"), cap)
+
+
+def gemma3(file: Loader) -> Decoder:
+    hp, rope = file.hp, file.rope(rotate_halves)
+    window_rope = _window_rope(hp, rope, factor=1)  # sliding-window layers do not use RoPE scaling
+    embedding, layers = file.embedding(scale=math.sqrt(hp.n_embd)), []
+    for blk in file.blocks():
+        window = _window(blk, default=0, period=6)
+        attention = blk.attention(
+            window_rope if window else rope,
+            Scoring(_scale(hp, layers_of_27b=62), window),
+            q_norm=blk.rms_norm("attn_q_norm", hp.head_dim),
+            k_norm=blk.rms_norm("attn_k_norm", hp.head_dim),
+        )
+        layers.append(_block(blk, attention))
+    cap = hp.number("final_logit_softcapping", 0.0)
+    return file.decoder(embedding, layers, file.rms_norm("output_norm"), cap)
+
+
+def _block(blk: Loader, attention: Attention) -> SandwichBlock:
+    return SandwichBlock(
+        attention_norm=blk.rms_norm("attn_norm"),
+        attention=attention,
+        post_attention_norm=blk.rms_norm("post_attention_norm"),
+        feed_forward_norm=blk.rms_norm("ffn_norm"),
+        feed_forward=blk.gated_mlp(gelu),
+        post_feed_forward_norm=blk.rms_norm("post_ffw_norm"),
+    )
+
+
+def _window(blk: Loader, default: int, period: int) -> int | None:
+    """This layer's sliding window. Unless the file lists them, every `period`th layer has none."""
+    hp, name = blk.hp, "attention.sliding_window_pattern"
+    listed = hp.metadata.get(f"{hp.architecture}.{name}")
+    if isinstance(listed, list):
+        slides = any(listed[blk.index : blk.index + 1])
+    else:
+        period = hp.count(name, period)
+        slides = not period or (blk.index + 1) % period != 0
+    return (hp.count("attention.sliding_window", default) or None) if slides else None
+
+
+def _window_rope(hp: Hyperparameters, rope: Rope, factor: float) -> Rope:
+    """The sliding-window layers have a RoPE base of their own."""
+    plain = frequencies(2 * len(rope.frequencies), hp.rope_base("rope.freq_base_swa"))
+    return Rope(rope.rotate, plain / factor, hp.number("rope.scaling.attn_factor", 1.0))
+
+
+def _scale(hp: Hyperparameters, layers_of_27b: int) -> float:
+    """The 27B models scale their queries differently. Only their number of layers tells them apart."""
+    return float((hp.n_embd // hp.n_head if hp.n_layer == layers_of_27b else hp.head_dim) ** -0.5)

@@ -1,0 +1,20 @@
+"""GPT-2, from which the others descend: learnt positions, LayerNorm, biases everywhere, no gate."""
+
+from llmlab.kernels.numpy.activations import gelu
+from llmlab.layers.decoder import Block, Decoder
+from llmlab.models.loader import Loader
+
+
+def gpt2(file: Loader) -> Decoder:
+    positions = file.matrix("position_embd.weight", file.hp.size("context_length"), file.hp.n_embd)
+    embedding, layers = file.embedding(positions=positions), []
+    for blk in file.blocks():
+        blk.require("attn_qkv.bias", "attn_output.bias", "ffn_up.bias", "ffn_down.bias")
+        block = Block(
+            attention_norm=blk.layer_norm("attn_norm"),
+            attention=blk.attention(rope=None),
+            feed_forward_norm=blk.layer_norm("ffn_norm"),
+            feed_forward=blk.mlp(gelu),
+        )
+        layers.append(block)
+    return file.decoder(embedding, layers, file.layer_norm("output_norm"))

@@ -1,0 +1,41 @@
+"""Qwen 2 is a Llama with biases and the other RoPE layout. Qwen 3 norms its queries and keys."""
+
+from llmlab.kernels.numpy.activations import silu
+from llmlab.kernels.numpy.rope import (
+    rotate_halves,
+)
+from llmlab.layers.decoder import Block, Decoder
+from llmlab.models.loader import Loader
+
+
+def qwen2(file: Loader) -> Decoder:
+    rope, embedding = file.rope(rotate_halves), file.embedding()
+    layers = [
+        Block(
+            attention_norm=blk.rms_norm("attn_norm"),
+            attention=blk.attention(rope),
+            feed_forward_norm=blk.rms_norm("ffn_norm"),
+            feed_forward=blk.gated_mlp(silu),
+        )
+        for blk in file.blocks()
+    ]
+    return file.decoder(embedding, layers, file.rms_norm("output_norm"))
+
+
+def qwen3(file: Loader) -> Decoder:
+    rope, embedding = file.rope(rotate_halves), file.embedding()
+    has_experts = file.hp.architecture == "qwen3moe"
+    layers = [
+        Block(
+            attention_norm=blk.rms_norm("attn_norm"),
+            attention=blk.attention(
+                rope,
+                q_norm=blk.rms_norm("attn_q_norm", file.hp.head_dim),
+                k_norm=blk.rms_norm("attn_k_norm", file.hp.head_dim),
+            ),
+            feed_forward_norm=blk.rms_norm("ffn_norm"),
+            feed_forward=blk.experts(silu) if has_experts else blk.gated_mlp(silu),
+        )
+        for blk in file.blocks()
+    ]
+    return file.decoder(embedding, layers, file.rms_norm("output_norm"))

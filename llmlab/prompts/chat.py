@@ -1,0 +1,185 @@
+"""From messages to a prompt: suit them to the template, render it, and tokenize the text."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from llmlab.checks import check_names, some_of
+from llmlab.errors import InputError, gathering_warnings, taking_notes, warn
+from llmlab.prompts import llama_cpp
+from llmlab.prompts.body import ignored_settings
+from llmlab.prompts.markers import forging_markers, template_stops
+from llmlab.prompts.normalising import normalised
+from llmlab.prompts.origins import check_not_forged, spellings, tokens_with_origins, typed_by_user
+from llmlab.prompts.prompt import Chat, Prompt
+from llmlab.templates.environment import LLAMA_CPP, READS_REASONING, REASONING, TRANSFORMERS
+from llmlab.templates.messages import Message
+from llmlab.templates.rendered import Rendered
+from llmlab.templates.template import Template
+from llmlab.tokenizer.tokenizer import Tokenizer, described
+
+
+def make_prompt(tokenizer: Tokenizer, chat: Chat) -> Prompt:
+    """Render the template, and tokenize its text. What was ignored or changed goes in `notes`."""
+    with taking_notes() as notes:
+        prompt = _prompt(tokenizer, chat)
+    if chat.engine == LLAMA_CPP:  # these are no fault of the request's, so they are not warnings
+        notes += (f"Not checked: {doubt}." for doubt in llama_cpp.doubts(chat.messages))
+    return replace(prompt, notes=tuple(notes))
+
+
+def _prompt(tokenizer: Tokenizer, chat: Chat) -> Prompt:
+    template = _template(chat)
+    rendered = _render(tokenizer, chat)
+    for oversight in oversights(chat, rendered):
+        warn(oversight)
+    variables = {n: v for n, v in chat.variables.items() if n != "continue_final_message"}
+    markers, dropped = forging_markers(template, tokenizer, variables), list[str]()
+    guarded = frozenset() if chat.parse_special else markers
+    tokens = tokens_with_origins(
+        rendered, tokenizer, guarded, dropped.append, chat.engine != TRANSFORMERS
+    )
+    for character in dropped:
+        warn(f"The vocabulary cannot spell {described(character)}, so these tokens lack it.")
+
+    def render_with(change: Callable[[Any], Any]) -> Rendered:
+        inputs = {n: v if n.endswith("_token") else change(v) for n, v in chat.variables.items()}
+        with gathering_warnings():
+            return _render(tokenizer, replace(chat, variables=inputs), change)
+
+    check_not_forged(tokens, rendered, guarded, tokenizer, render_with)
+    return Prompt(
+        text=rendered.text,
+        tokens=tokens,
+        chat=chat,
+        spans=rendered.spans,
+        spellings=tuple(spellings(rendered, tokenizer, markers, chat.parse_special)),
+        dropped="".join(dropped),
+        stops=template_stops(template, tokenizer, variables),
+    )
+
+
+def render_chat(tokenizer: Tokenizer, chat: Chat) -> Rendered:
+    """The prompt's text alone, with no warnings."""
+    with gathering_warnings():
+        return _render(tokenizer, chat)
+
+
+def _template(chat: Chat) -> Template:
+    return llama_cpp.template_for(chat.template) if chat.engine == LLAMA_CPP else chat.template
+
+
+def _render(
+    tokenizer: Tokenizer, chat: Chat, change: Callable[[Any], Any] = lambda same: same
+) -> Rendered:
+    """`change` is applied to the messages, just before the template gets them."""
+    vocabulary, template = tokenizer.vocabulary, _template(chat)
+    bos, eos = vocabulary.role_text("bos"), vocabulary.role_text("eos")
+    messages = chat.messages
+    variables: dict[str, Any] = {
+        "bos_token": bos,
+        "eos_token": eos,
+        **chat.variables,
+        "now": chat.now,
+    }
+    opens = chat.add_generation_prompt
+    if chat.engine == TRANSFORMERS:  # which changes nothing, and adds no BOS afterwards
+        others = {f"{r}_token": text for r in ("pad", "unk") if (text := vocabulary.role_text(r))}
+        variables = others | variables
+        return template.fill(change(messages), opens, variables)
+    if chat.engine == LLAMA_CPP:
+        rendered = _as_llama_server(messages, opens, variables, template, change)
+    else:
+        variables.setdefault("continue_final_message", opens and _ends_in_reply(messages))
+        rendered = template.fill(change(normalised(messages, template)), opens, variables)
+    # Where the tokenizer adds these itself, the template's would be a second one.
+    text = rendered.text
+    start = len(bos) if vocabulary.add_bos and text.startswith(bos) else 0
+    end = len(text.removesuffix(eos)) if vocabulary.add_eos else len(text)
+    if not chat.parse_special:  # then a message's own text is no marker
+        start = 0 if typed_by_user(rendered, 0, start) else start
+        end = len(text) if typed_by_user(rendered, end, len(text)) else end
+    return rendered if (start, end) == (0, len(text)) else rendered.part(start, end)
+
+
+def _as_llama_server(
+    messages: Sequence[Message],
+    opens: bool,
+    given: dict[str, Any],
+    template: Template,
+    change: Callable[[Any], Any],
+) -> Rendered:
+    """llama-server continues a last message from the assistant (a prefill), in place of answering it."""
+    part = given.pop("continue_final_message", False) or _ends_in_reply(messages)
+    variables = llama_cpp.variables_for(given, template, given["now"])
+    if not part or not messages:
+        return template.fill(change(llama_cpp.messages_for(messages, template)), opens, variables)
+    *earlier, last = messages
+    reply = change(last | {"content": last.text})
+    if part is True:
+        part = (
+            "content"
+            if reply["content"] or not reply.get("reasoning_content")
+            else "reasoning_content"
+        )
+    check_names("field for continue_final_message", [part], ("content", "reasoning_content"))
+    opened = template.fill(change(llama_cpp.messages_for(earlier, template)), True, variables)
+    return llama_cpp.prefilled(opened, reply, f"messages[{len(earlier)}]", part, template)
+
+
+def _ends_in_reply(messages: Sequence[Message]) -> bool:
+    """Whether the last message is the assistant's, and so is to be continued."""
+    replies = [m.is_reply and not m.get("tool_calls") for m in messages[-2:]]
+    if replies == [True, True]:
+        raise InputError(
+            "The last two messages are both the assistant's. Only one can be continued."
+        )
+    return replies[-1:] == [True]
+
+
+def oversights(chat: Chat, rendered: Rendered) -> Iterator[str]:
+    """What the template got wrong without failing. Each would otherwise be a bad prompt in silence."""
+    template = chat.template
+    yield from (f"{each.why} {each.fix}" for each in ignored_settings(chat))
+    yield from _left_out(chat.messages, rendered, template.source)
+    own = (rendered.text[s.start : s.end] for s in rendered.spans if not (s.path or s.computed))
+    if "\n" not in template.source.strip() and any("\\n" in text for text in own):
+        yield (
+            "The template writes a backslash and an n, not a newline. "
+            "If it was copied out of a JSON file, give that file itself."
+        )
+
+
+def _left_out(messages: Sequence[Message], rendered: Rendered, source: str) -> Iterator[str]:
+    paths = {span.path for span in rendered.spans if span.path}
+    shown = {field for path in paths for field in re.findall(r"messages\[\d+\]\.\w+", path)}
+    unknown = "".join(rendered.text[s.start : s.end] for s in rendered.spans if s.computed)
+
+    def lacking(*names: str) -> list[str]:
+        """The messages that have such a field, of which no part came out."""
+        return [
+            f"messages[{index}]"
+            for index, message in enumerate(messages)
+            if not any(f"messages[{index}].{name}" in shown for name in names)
+            and (words := _words([message.get(name) for name in names]))
+            and not words & set(re.findall(r"\w+", unknown.lower()))
+        ]
+
+    if lost := lacking("tool_calls"):
+        yield f"The template leaves the tool calls out of the prompt, in {some_of(lost, 4)}."
+    if (lost := lacking("content")) and not any(field.endswith(".content") for field in shown):
+        yield "The template prints no message's content. It should print messages[i].content."
+    elif lost:
+        yield f"The template leaves the content of {some_of(lost, 4)} out of the prompt."
+    # One that does read reasoning may drop that of old turns, as its model was trained to.
+    if (lost := lacking(*REASONING)) and not READS_REASONING.search(source):
+        yield f"The template reads no reasoning, so that of {some_of(lost, 4)} is left out."
+
+
+def _words(value: object) -> set[str]:
+    if isinstance(value, dict):
+        value = [item for name, item in value.items() if name != "type"]
+    if isinstance(value, list | tuple):
+        return set().union(*map(_words, value))
+    return set(re.findall(r"\w+", value.lower())) if isinstance(value, str) else set()

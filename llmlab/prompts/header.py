@@ -1,0 +1,236 @@
+"""What a model's header is enough for: its name, its tokenizer, its templates and its prompts."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from datetime import datetime
+from functools import cache, cached_property
+from typing import Any, Self
+
+from llmlab.checks import check_text, check_type, some_of
+from llmlab.errors import InputError, Notes, TemplateError, warn
+from llmlab.gguf import GGUFFile
+from llmlab.models.hyperparameters import Hyperparameters
+from llmlab.models.overview import model_name
+from llmlab.prompts.body import read_body
+from llmlab.prompts.chat import make_prompt
+from llmlab.prompts.normalising import stands_alone
+from llmlab.prompts.prompt import Addition, Chat, Prompt, PromptLike, addition, check_whole
+from llmlab.sampling.chain import Sampling
+from llmlab.templates.loading import TemplateLike, find_template
+from llmlab.templates.messages import MessageLike, as_messages, plain_data
+from llmlab.templates.template import Template, check_variables, named
+from llmlab.tokenizer.tokenizer import Tokenizer
+
+TEMPLATE_KEY = "tokenizer.chat_template"
+_CONVERSATION = {"messages", "conversations", "system", "id", "model"}  # in a data set's record
+_CHOOSE = "To choose a template, use template= or --chat-template."
+
+
+class Header:
+    """The half of a `Model` that needs no weights. Each part is built when it is first used."""
+
+    def __init__(self, file: GGUFFile) -> None:
+        self.file = file
+        self.chosen_template: Template | None = None  # in place of the file's
+        self.notes = notes = Notes(file.location)  # the warnings about it so far
+        # A cached function, so that the copies that `with_template` makes share one tokenizer.
+        self._tokenizer = cache(lambda: Tokenizer(file.metadata, file.habits, notes))
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # it never changes, and a copy of a record should not copy the weights
+
+    @property
+    def name(self) -> str:
+        """The file's `general.name`, or else the file's own name."""
+        return model_name(self.file)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Text to ids and back, as llama.cpp does it."""
+        return self._tokenizer()
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that llama.cpp treats as the end of generation."""
+        return self.tokenizer.stop_ids
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        """The settings that a request starts from: llama-server's, or those that the file asks for."""
+        with self.notes.taking_warnings():
+            return Sampling.from_metadata(self.file.metadata)
+
+    @property
+    def trained_length(self) -> int:
+        """How many positions the model was trained on."""
+        return Hyperparameters(self.file.metadata).size("context_length")
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """The source of each chat template in the file, by name. The main one is "default"."""
+        return {
+            key.removeprefix(TEMPLATE_KEY).removeprefix(".") or "default": source
+            for key, source in self.file.metadata.items()
+            if key.startswith(TEMPLATE_KEY) and isinstance(source, str) and source
+        }
+
+    @property
+    def template(self) -> Template:
+        """The chat template: the one asked for, or else the file's. With none at all, ChatML."""
+        return self.chosen_template or self._file_template
+
+    def with_template(self, template: TemplateLike) -> Self:
+        """The same model under another template. The two share their weights."""
+        other = copy(self)
+        other.chosen_template = find_template(template, self.templates)
+        return other
+
+    @property
+    def template_problem(self) -> str | None:
+        """Why the file's template cannot be read, if it has one that is not even text."""
+        if not isinstance(self.file.metadata.get(TEMPLATE_KEY, ""), str):
+            return f"{TEMPLATE_KEY} is not text."
+        return self.file.habits.template_problem if self.file.habits else None
+
+    @cached_property
+    def _file_template(self) -> Template:
+        if self.template_problem:
+            raise TemplateError(f"The template cannot be read. {self.template_problem} {_CHOOSE}")
+        if source := self.templates.get("default") or self.templates.get("tool_use"):
+            return self._parsed(source)
+        if self.templates:
+            raise TemplateError(
+                f"The file's only templates are {some_of(list(self.templates))}. {_CHOOSE}"
+            )
+        self.notes.add(f"The file has no chat template, so ChatML is used. {_CHOOSE}")
+        return named("chatml")
+
+    @cached_property
+    def _tool_template(self) -> Template:
+        source = self.templates.get("tool_use")
+        return self._parsed(source) if source else self._file_template
+
+    def _parsed(self, source: str) -> Template:
+        try:
+            return Template(source.removeprefix("\ufeff"))
+        except TemplateError as error:
+            message = f"{self.file.location}: {str(error).rstrip('.')}. {_CHOOSE}"
+            raise type(error)(message, error.line) from None
+
+    def prompt(
+        self,
+        messages: Sequence[MessageLike],
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        parse_special: bool = False,
+        variables: Mapping[str, Any] | None = None,
+        **more: Any,
+    ) -> Prompt:
+        """Put `messages` through the chat template and the tokenizer, as llama-server does.
+
+        But a message that spells a control token stays text, unless `parse_special` is set. Other
+        arguments go to `Template.render`, and may come together as `variables`.
+        """
+        for given in (variables, more):
+            check_variables("variables", given)
+        variables = {**(variables or {}), **more}
+        if isinstance(messages, Mapping) and (rest := [*map(str, messages.keys() - _CONVERSATION)]):
+            warn(f"Only the messages are read, and not {some_of(sorted(rest))}. Use model.request.")
+        now = variables.pop("now", None)
+        variables |= {"tools": tools} if tools else {}
+        chat = self._chat(messages, add_generation_prompt, variables, parse_special, now)
+        return replace(make_prompt(self.tokenizer, chat), model=self)
+
+    def request(
+        self,
+        body: Mapping[str, Any],
+        engine: str = "llama.cpp",
+        *,
+        parse_special: bool = False,
+        now: datetime | None = None,
+    ) -> Prompt:
+        """The prompt that `engine`, "llama.cpp" or "transformers", makes of an OpenAI chat request.
+
+        Its `notes` name each field that changes nothing. `now` fixes the clock.
+        """
+        opens, variables = read_body(body, engine)
+        chat = self._chat(body, opens, variables, parse_special, now)
+        made_of: tuple[str, ...] = ("messages", "tools", "chat_template_kwargs", "conversations")
+        made_of += ("system",) * ("messages" not in body)  # as in a ShareGPT record
+        fields = {
+            n: plain_data(v, str(n)) for n, v in body.items() if n not in made_of and v is not None
+        }
+        return replace(
+            make_prompt(self.tokenizer, replace(chat, engine=engine, fields=fields)), model=self
+        )
+
+    def _chat(
+        self,
+        messages: Any,
+        opens: bool,
+        variables: dict[str, Any],
+        parse_special: bool,
+        now: datetime | None,
+    ) -> Chat:
+        check_type("now", now, datetime | None, "a datetime")
+        has_tools = variables.get("tools") and not self.chosen_template
+        template = self._tool_template if has_tools else self.template
+        given = {name: plain_data(value, name) for name, value in variables.items()}
+        return Chat(
+            as_messages(messages), opens, given, template, parse_special, now or datetime.now()
+        )
+
+    def addition(
+        self, messages: Sequence[MessageLike], message: MessageLike, **options: Any
+    ) -> Addition:
+        """What adding `message` appends to the prompt of `messages`, and any rewriting that it causes.
+
+        Unless the message is the assistant's, its turn is opened after it. `options` go to `prompt`.
+        """
+        options.setdefault("now", datetime.now())  # or a tick of the clock could pass for a rewrite
+        *earlier, new = as_messages([*as_messages(messages), message])
+        opens = options.pop("add_generation_prompt", not new.is_reply)
+        after = self.prompt([*earlier, new], opens, **options)
+        assert after.chat is not None
+        if not stands_alone(earlier, after.chat.template):
+            return addition(Prompt("", (), model=self), after)
+        return addition(self.prompt(earlier, False, **options), after)
+
+
+def as_prompt(model: Header, given: PromptLike) -> Prompt:
+    """Text, ids or a `Prompt`, as a prompt in this model's vocabulary."""
+    prompt = _tokenized(model, given)
+    if not prompt.tokens:
+        check_whole("prompt", prompt.dropped)
+        raise InputError("prompt is empty. The model needs at least one token to go on from.")
+    return prompt
+
+
+def _tokenized(model: Header, prompt: PromptLike) -> Prompt:
+    tokenizer = model.tokenizer
+    if isinstance(prompt, Prompt):
+        if prompt.model is not model:
+            fits = all(0 <= id < len(tokenizer) for id in prompt.ids)
+            same = tokenizer.tokens(prompt.ids) if fits else []
+            if [token.piece for token in same] != [token.piece for token in prompt.tokens]:
+                raise InputError(
+                    "prompt was made with another vocabulary. Use this model's prompt()."
+                )
+        return replace(prompt, model=model)
+    if isinstance(prompt, str):
+        check_text("prompt", prompt)
+        dropped: list[str] = []
+        tokens = tokenizer.tokenize(prompt, on_drop=dropped.append)
+        return Prompt(prompt, tuple(tokens), model=model, dropped="".join(dropped))
+    if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
+        raise InputError("prompt is a list of messages. Pass model.prompt(messages) instead.")
+    ids = tokenizer.check_ids(prompt, "prompt")
+    # As in any other prompt, the text leaves out a BOS that the tokenizer would add.
+    added = ids[:1] == tokenizer.added_bos
+    text = tokenizer.decode(ids[1:] if added else ids, special=True)
+    return Prompt(text, tuple(tokenizer.tokens(ids)), model=model)

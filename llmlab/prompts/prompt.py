@@ -1,0 +1,158 @@
+"""A prompt, as text and as the tokens that the model is given."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from typing import Any, TypeAlias
+
+from llmlab.cache.reuse import common_prefix
+from llmlab.errors import InputError
+from llmlab.templates.messages import Message, MessageLike
+from llmlab.templates.rendered import Span, overlapping
+from llmlab.templates.template import Template
+from llmlab.tokenizer.token import Token
+from llmlab.tokenizer.tokenizer import described, warn_of_dropped
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """A place where the input spells a marker."""
+
+    token: Token  # with its place in the prompt, and the path of the input
+    is_read: bool  # as that token, as llama.cpp would; otherwise it stayed text
+    can_forge: bool = True  # a control token or a turn's marker, and not one like <think>
+
+
+@dataclass(frozen=True)
+class TemplateStops:
+    """Where the template says that a reply ends: at these tokens, or at these strings."""
+
+    tokens: tuple[Token, ...] = ()
+    words: tuple[str, ...] = ()
+
+    @property
+    def ids(self) -> frozenset[int]:
+        return frozenset(token.id for token in self.tokens)
+
+
+@dataclass(frozen=True)
+class Chat:
+    """What a template was given."""
+
+    messages: list[Message]
+    add_generation_prompt: bool
+    variables: Mapping[str, Any]  # tools, and anything else
+    template: Template
+    parse_special: bool
+    now: datetime = field(compare=False)  # what the template's clock showed
+    engine: str | None = None  # whose habits to follow, if it was a request
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the request's others
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What `Model.prompt` gives, and what every run starts from."""
+
+    text: str
+    tokens: tuple[Token, ...] = field(repr=False)
+    chat: Chat | None = field(default=None, repr=False)  # None for raw text or ids
+    # The `llmlab.Model` that made it, or None. That class is in a higher layer.
+    model: Any = field(default=None, repr=False, compare=False, metadata={"saved": False})
+    spans: tuple[Span, ...] = field(default=(), repr=False)  # where each character came from
+    spellings: tuple[Spelling, ...] = field(default=(), repr=False)
+    stops: TemplateStops = field(default=TemplateStops(), repr=False)
+    shared_prefix: str = field(default="", repr=False)  # what a context put at the start of `text`
+    shared: int = field(default=0, repr=False)  # how many tokens that is, with any BOS
+    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)  # its warnings
+    dropped: str = field(default="", repr=False)  # characters that the vocabulary cannot spell
+
+    @property
+    def ids(self) -> list[int]:
+        """What the model reads."""
+        return [token.id for token in self.tokens]
+
+    @property
+    def template(self) -> Template | None:
+        """The template that wrote it. None for raw text or ids."""
+        return self.chat.template if self.chat else None
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """What the template was given. Empty for raw text or ids."""
+        return self.chat.messages if self.chat else []
+
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        """What else the template was given, with any `tools`."""
+        return self.chat.variables if self.chat else {}
+
+
+PromptLike: TypeAlias = str | Iterable[int] | Prompt
+
+
+def check_whole(name: str, dropped: Iterable[str]) -> None:
+    """Refuse text with characters that the vocabulary lacks. llama.cpp would drop them in silence."""
+    if characters := list(dropped):
+        raise InputError(
+            f"{name} has {described(characters[0])}, which this vocabulary cannot spell. "
+            "Take it out, or write it another way."
+        )
+
+
+def as_llama_cpp_reads(prompt: Prompt) -> Prompt:
+    """Let it run without the characters that the vocabulary lacks, and say so."""
+    for character in prompt.dropped:
+        warn_of_dropped(character)
+    return replace(prompt, dropped="")
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """The template changed text that it had already written."""
+
+    at: int  # the first character that differs
+    old: str  # what stood there, to the end of the earlier prompt
+    span: Span  # where that character came from
+
+
+@dataclass(frozen=True)
+class Addition:
+    """What one more message adds to a prompt. The template may also rewrite earlier text.
+
+    `after.ids` is `before.ids[:kept] + ids`. `text` follows the text that the two have in common.
+    """
+
+    text: str
+    ids: list[int]
+    kept: int
+    rewrite: Rewrite | None
+    before: Prompt = field(repr=False)
+    after: Prompt = field(repr=False)
+
+
+def addition(before: Prompt, after: Prompt) -> Addition:
+    same, kept = common_prefix(before.text, after.text), common_prefix(before.ids, after.ids)
+    span = next(overlapping(before.spans, same, same + 1), None)
+    rewrite = Rewrite(same, before.text[same:], span) if span else None
+    return Addition(after.text[same:], after.ids[kept:], kept, rewrite, before, after)
+
+
+def drop_oldest_turns(
+    messages: Sequence[MessageLike], to_prompt: Callable[[Sequence[MessageLike]], Prompt], room: int
+) -> tuple[list[MessageLike], int]:
+    """The messages that fit in `room` tokens, and how many turns went. The latest always stays.
+
+    A turn is a user's message with all that answers it. What precedes the first, such as the system
+    message, stays too.
+    """
+    starts = [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+    def without(turns: int) -> list[MessageLike]:
+        return [*messages[: starts[0]], *messages[starts[turns] :]] if turns else list(messages)
+
+    def fits(turns: int) -> bool:
+        return len(to_prompt(without(turns)).tokens) <= room
+
+    dropped = 0 if fits(0) else bisect_left(range(len(starts) - 1), True, key=fits)
+    return without(dropped), dropped

@@ -1,0 +1,1 @@
+"""What a request leaves behind: a `Run` and its `Step`s, and how they are saved."""

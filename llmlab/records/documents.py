@@ -1,0 +1,173 @@
+"""Records as JSON, under their fields' names.
+
+So those names are part of the file formats. A new field needs a default, and any other change needs
+a new version and a migration. Reading builds only the types that the fields name.
+"""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NoReturn, get_origin
+
+from cattrs import Converter, override
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
+
+from llmlab.errors import InputError, LLMLabError
+from llmlab.sampling.chain import Sampling
+from llmlab.sampling.parsing import name_of, read_biases
+from llmlab.sampling.settings import SETTINGS
+from llmlab.templates.messages import Message, plain_data
+from llmlab.templates.template import Template
+from llmlab.tokenizer.token import NO_ID, Token, TokenType
+
+
+class BadDocumentError(Exception):
+    """The message completes a sentence that starts with the file's name."""
+
+
+def to_document(kind: str, version: int, record: Any) -> dict[str, Any]:
+    """Tokens come up again and again, so their text is written once, in a table."""
+    table: dict[str, Any] = {}
+    plain = _writer(table).unstructure(record)
+    return {"format": kind, "version": version, "record": plain, "tokens": table}
+
+
+def from_document(kind: str, version: int, hint: Any, document: Any) -> Any:
+    if not isinstance(document, dict) or document.get("format") != kind:
+        raise BadDocumentError(f"is not a saved {kind}.")
+    if document.get("version") not in range(1, version + 1):  # so far, each only adds fields
+        raise BadDocumentError(
+            f"has format version {reprlib.repr(document.get('version'))}, and this llmlab reads "
+            f"up to version {version}. Upgrade llmlab."
+        )
+    try:
+        return _reader(document["tokens"]).structure(document["record"], hint)
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        LLMLabError,
+    ) as error:
+        raise BadDocumentError(f"is damaged ({error!s:.200}). Save it again.") from None
+
+
+@dataclass(frozen=True)
+class LeftBehind:
+    """Stands for a sampler of the user's own. A file holds its name, and never its code."""
+
+    __name__: str
+
+    def __call__(self, candidates: object, history: object) -> NoReturn:
+        raise InputError(
+            f"The function {self.__name__} was not saved with this run. Pass samplers= again."
+        )
+
+
+def _writer(table: dict[str, Any]) -> Converter:
+    """cattrs writes the records. These hooks are for the types that JSON or cattrs lacks."""
+
+    def write_token(token: Token) -> Any:
+        entry = [token.piece.decode(errors="surrogateescape"), token.type]
+        # A server may give no id, or other text for the same one.
+        if token.id == NO_ID or table.setdefault(str(token.id), entry) != entry:
+            return {"id": token.id, "entry": entry}
+        place = [token.start, token.end, token.line, token.path]
+        return token.id if place == [None] * 4 else [token.id, *place]
+
+    def write_sampling(sampling: Sampling) -> dict[str, Any]:
+        return {name: getattr(sampling, name) for name in SETTINGS} | {
+            "logit_bias": [(key, _write_float(n)) for key, n in read_biases(sampling.logit_bias)],
+            "samplers": [{"function": name_of(s)} if callable(s) else s for s in sampling.samplers],
+        }
+
+    writer = Converter(unstruct_collection_overrides={frozenset: sorted})
+    writer.register_unstructure_hook_factory(
+        is_dataclass, lambda kind: make_dict_unstructure_fn(kind, writer, **_overrides(kind))
+    )
+    writer.register_unstructure_hook_func(
+        _is_free_form, lambda v: plain_data(v, "A template's input")
+    )
+    writer.register_unstructure_hook(float, _write_float)
+    writer.register_unstructure_hook(Token, write_token)
+    writer.register_unstructure_hook(Sampling, write_sampling)
+    writer.register_unstructure_hook(Template, lambda template: template.source)
+    writer.register_unstructure_hook(datetime, datetime.isoformat)
+    return writer
+
+
+def _reader(table: Mapping[str, Any]) -> Converter:
+    """The other way. A value of the wrong type is refused, and never converted."""
+    tokens = {int(id): _table_token(id, *entry) for id, entry in table.items()}
+
+    def read_token(plain: Any, _: object) -> Token:
+        if isinstance(plain, dict):
+            return _table_token(plain["id"], *plain["entry"])
+        if not isinstance(plain, list):
+            return tokens[plain]
+        id, *numbers, path = plain
+        start, end, line = (_exactly(number, int | None) for number in numbers)
+        return replace(tokens[id], start=start, end=end, line=line, path=_exactly(path, str | None))
+
+    def read_sampling(plain: Any, _: object) -> Sampling:
+        settings = {name: value for name, value in plain.items() if name in SETTINGS}
+        settings["logit_bias"] = [(key, float(amount)) for key, amount in plain["logit_bias"]]
+        settings["samplers"] = [
+            LeftBehind(_exactly(s["function"], str)) if isinstance(s, dict) else s
+            for s in plain["samplers"]
+        ]
+        return Sampling(**settings)
+
+    reader = Converter(detailed_validation=False)
+    reader.register_structure_hook_factory(
+        is_dataclass, lambda kind: make_dict_structure_fn(kind, reader, **_overrides(kind))
+    )
+    reader.register_structure_hook_func(_is_free_form, lambda plain, _: _exactly(plain, dict))
+    for kind in (str, int, bool):
+        reader.register_structure_hook(kind, _exactly)
+    reader.register_structure_hook(StrEnum, lambda plain, kind: kind(plain))
+    reader.register_structure_hook(float, _read_float)
+    reader.register_structure_hook(Token, read_token)
+    reader.register_structure_hook(Sampling, read_sampling)
+    reader.register_structure_hook(Message, lambda plain, _: Message(_exactly(plain, dict)))
+    reader.register_structure_hook(Template, lambda source, _: Template(source))
+    reader.register_structure_hook(datetime, lambda text, _: datetime.fromisoformat(text))
+    return reader
+
+
+def _overrides(kind: Any) -> dict[str, Any]:
+    """A field's metadata can leave it out of the file, or give it another name there."""
+    return {
+        each.name: override(
+            omit=not each.metadata.get("saved", True), rename=each.metadata.get("saved_as")
+        )
+        for each in fields(kind)
+    }
+
+
+def _is_free_form(kind: Any) -> bool:
+    return kind is Message or get_origin(kind) is Mapping
+
+
+def _write_float(number: float) -> float | str:
+    return number if math.isfinite(number) else str(number)  # JSON has no infinity, and no NaN
+
+
+def _read_float(plain: Any, _: object) -> float:
+    return float(plain if plain in ("inf", "-inf", "nan") else _exactly(plain, int | float))
+
+
+def _table_token(id: int | str, text: str, type: int) -> Token:
+    return Token(int(id), text.encode(errors="surrogateescape"), TokenType(type))
+
+
+def _exactly(plain: Any, kind: Any) -> Any:
+    if not isinstance(plain, kind):
+        raise TypeError(
+            f"{reprlib.repr(plain)} is not of the type {getattr(kind, '__name__', kind)}"
+        )
+    return plain

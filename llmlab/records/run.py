@@ -1,0 +1,253 @@
+"""The record of one request, from its prompt to the reason that it stopped."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmlab.arrays import Floats
+from llmlab.cache.shift import Shift, ShiftRule
+from llmlab.checks import check_count
+from llmlab.errors import FileError, InputError, UnsupportedError, warn
+from llmlab.files import PathLike, as_path, check_not_input, check_output
+from llmlab.phrases import count
+from llmlab.prompts.cache_use import CacheUse
+from llmlab.prompts.header import Header, as_prompt
+from llmlab.prompts.prompt import Prompt
+from llmlab.records.run_file import REMOTE_RUN, RUN, is_run, read_run, run_fingerprint, write_run
+from llmlab.records.step import Step
+from llmlab.sampling.chain import Sampling
+from llmlab.sampling.trace import SamplerTrace
+from llmlab.stopping import Stop, StopKind, StopRules
+from llmlab.tokenizer.token import TokenType
+
+
+@dataclass(frozen=True)
+class Request:
+    """What was asked for. In a server's run, what the server did not report is None."""
+
+    prompt: Prompt
+    sampling: Sampling | None  # with a seed, so that the run can be repeated
+    rules: StopRules
+    n_ctx: int | None
+    negative: tuple[int, ...] = ()  # the negative prompt's ids, if guidance is on
+    shift: ShiftRule | None = field(default=None, metadata={"saved_as": "window"})  # if it is on
+    slot: int | None = None
+    cache_prompt: bool = True
+    is_prompt_assumed: bool = False  # if we made the prompt, and the server did not confirm it
+
+
+@dataclass(frozen=True)
+class Run:
+    """What `complete` and `chat` give, from a `Context` or from a server."""
+
+    text: str  # the reply, without any stop string or end token
+    stop: Stop
+    cache: CacheUse
+    model_name: str = field(repr=False)
+    kernels: str = field(repr=False)
+    cache_type: str = field(repr=False)
+    slot_lengths: tuple[int, ...] = field(repr=False)  # the tokens in every slot, when it ended
+    seconds: float = field(repr=False, compare=False)  # its share of the model and the samplers
+    prompt_seconds: float = field(repr=False, compare=False)  # the part that went on the prompt
+    request: Request = field(repr=False)
+    steps: tuple[Step, ...] = field(repr=False)
+    notes: tuple[str, ...] = field(default=(), repr=False, compare=False)  # its warnings
+    # Of the model's weights and settings. It is slow, so a run gets it only on being saved.
+    fingerprint: str | None = field(default=None, repr=False, compare=False)
+    is_made_here: bool = field(default=False, repr=False, compare=False, metadata={"saved": False})
+    prompt_tokens: int | None = field(default=None, repr=False)  # by the engine's own count
+    # For a server's run: where it is, its count of the reply, and whatever else it reported.
+    url: str | None = field(default=None, repr=False)
+    tokens_generated: int | None = field(default=None, repr=False)
+    reported: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.stop.step != (len(self.steps) - 1 if self.steps else None):
+            raise InputError("A run must stop on its last step.")
+        if not self.url:
+            object.__setattr__(self, "prompt_tokens", len(self.prompt.tokens))
+
+    @property
+    def ids(self) -> list[int]:
+        """Every token generated, including those of a stop string and an end token."""
+        return [step.token.id for step in self.steps]
+
+    @property
+    def length(self) -> int | None:
+        """How many tokens were generated. A server may not say, and may send several as one step."""
+        if self.tokens_generated is not None:
+            return self.tokens_generated
+        are_tokens = all(step.token.id >= 0 or step.alternatives for step in self.steps)
+        return len(self.steps) if are_tokens else None
+
+    @property
+    def prompt(self) -> Prompt:
+        """What the reply goes on from, with any shared prefix."""
+        return self.request.prompt
+
+    @property
+    def sampling(self) -> Sampling | None:
+        """The settings that were used, with the seed."""
+        return self.request.sampling
+
+    @property
+    def shifts(self) -> tuple[Shift, ...]:
+        """Each time that the context was full, and the middle of it was thrown out."""
+        rule = self.request.shift
+        return rule.shifts(len(self.prompt.tokens), len(self.steps)) if rule else ()
+
+    @property
+    def why_stopped(self) -> str:
+        """In a sentence or two."""
+        return why_stopped(self)
+
+    @property
+    def stopping(self) -> "Stopping":
+        """How near it came to stopping at each step. `explore` replays it."""
+        return Stopping(self)
+
+    def trace(self, step: int = 0) -> SamplerTrace:
+        """What the samplers did at `step`, on the whole vocabulary. This runs the model again.
+
+        It raises rather than show a step that contradicts the one on record.
+        """
+        if not self.steps:
+            raise InputError("This run has no steps, so no sampler ran.")
+        check_count("step", step, low=-len(self.steps), high=len(self.steps) - 1)
+        return self.require_model().replay(self, step)
+
+    def require_model(self) -> Any:
+        """The `llmlab.Model` that made it, or an error that says how to get that."""
+        if self.url:
+            raise UnsupportedError(
+                f"This needs the model's own logits, and this run was made by the server at {self.url}. "
+                "What it reported is in run.steps."
+            )
+        if self.prompt.model is None:
+            raise InputError(
+                f"This needs the model, {self.model_name}, and the run was opened without it. "
+                "Use llmlab.Run.load(path, model). What it recorded is in run.steps."
+            )
+        self._check_same(model := self.prompt.model)
+        if (self.kernels == "rounded") != (model.kernels_name == "rounded"):
+            raise InputError(f"This run was made with kernels={self.kernels!r}. Load the model so.")
+        return model
+
+    def _check_same(self, model: Header) -> None:
+        if self.fingerprint is not None and self.fingerprint != run_fingerprint(model.file):
+            raise InputError(
+                f"This run was made with another model: {self.model_name!r:.80}, whose weights or "
+                "overrides differ from this one's. Load that file, or open the run without a model."
+            )
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write it as JSON, which `Run.load` opens without the model.
+
+        Without `overwrite`, it replaces nothing but another saved run.
+        """
+        path, model, saved = as_path(path), self.prompt.model, self
+        check_not_input(path, [*model.file.paths, *model.file.made_from] if model else [])
+        check_output(path, overwrite, is_run)
+        if model and self.fingerprint is None and self.is_made_here:
+            with suppress(FileError):  # the record is worth saving even if its model has gone
+                saved = replace(self, fingerprint=run_fingerprint(model.file))
+        write_run(path, REMOTE_RUN if self.url else RUN, saved, overwrite)
+        return path
+
+    @classmethod
+    def load(cls, path: PathLike, model: Header | None = None) -> "Run":
+        """Open a saved run. With its `model`, it can also be traced and continued."""
+        run = read_run(as_path(path), cls)
+        if model is None:
+            return run
+        if not isinstance(model, Header):
+            raise InputError(f"model must be what llmlab.load() gives, not {type(model).__name__}.")
+        if not model.file.is_remote:  # whose weights are not fetched until they are needed
+            run._check_same(model)
+        if model.name != run.model_name and not run.url and not run.fingerprint:
+            warn(f"This run was made with {run.model_name!r}, and not with {model.name!r}.")
+        prompt = as_prompt(model, run.prompt) if run.prompt.tokens else run.prompt
+        return replace(run, request=replace(run.request, prompt=prompt))
+
+
+@dataclass(frozen=True)
+class Stopping:
+    """What `Run.stopping` gives."""
+
+    run: Run
+
+    @property
+    def probabilities(self) -> Floats:
+        """[steps]: what the model gave all the stop tokens together."""
+        return np.array([step.stop_probability for step in self.run.steps])
+
+    @property
+    def chances(self) -> Floats:
+        """[steps]: the same, after the samplers."""
+        return np.array([step.stop_chance for step in self.run.steps])
+
+    @property
+    def closest(self) -> int | None:
+        """The step at which the model most wanted to stop, if that is known."""
+        probabilities = self.probabilities
+        return None if np.isnan(probabilities).all() else int(np.nanargmax(probabilities))
+
+
+def why_stopped(run: Run) -> str:
+    return " ".join(filter(None, [_ending(run), shift_story(run)]))
+
+
+def _ending(run: Run) -> str:
+    tokens = "an unknown number of tokens" if run.length is None else count(run.length, "token")
+    after = f"after {tokens}"
+    match run.stop.kind:
+        case StopKind.UNKNOWN:
+            return (
+                f"Stopped {after}. The server did not say whether on an end token or a stop string."
+            )
+        case StopKind.EOS if run.stop.token_id not in run.ids[-1:]:
+            return f"Stopped {after}, on an end token that the server did not show."
+        case StopKind.EOS:
+            token = run.steps[-1].token
+            shown = token.text if token.special else repr(token.text)
+            return f"Stopped {after}, on the end token {shown} (id {token.id})."
+        case StopKind.WORD:
+            return f"Stopped {after}, on the stop string {run.stop.word!r}, which is cut off."
+        case StopKind.LIMIT if run.length not in (None, run.request.rules.max_tokens):
+            return f"Cut off {after}, by the server's own limit or context. {_missed_stop(run)}".rstrip()
+        case StopKind.LIMIT:
+            return f"Cut off {after}, at the token limit. {_missed_stop(run)}".rstrip()
+        case StopKind.CONTEXT:
+            full = "prompt and reply fill the context"
+            full += f" of {run.request.n_ctx:,}" if run.request.n_ctx else ""
+            return f"Cut off {after}: {full}. {_missed_stop(run)}".rstrip()
+        case StopKind.CANCELLED:
+            return f"Cancelled {after}."
+
+
+def _missed_stop(run: Run) -> str:
+    """For a reply that was cut off: any point at which it nearly stopped by itself."""
+    for number, step in enumerate(run.steps, start=1):
+        if step.token.type == TokenType.CONTROL:
+            return (
+                f"Token {number:,} was {step.token.text}, which prints as nothing and is not one "
+                "of this request's stop tokens."
+            )
+        if stage := step.stop_overtaken_by:
+            return f"At token {number:,} a stop token led, until the stage {stage} pushed it down."
+    return ""
+
+
+def shift_story(run: Run) -> str:
+    if not (shifts := run.shifts):
+        return ""
+    first = shifts[0]
+    times = "once," if len(shifts) == 1 else f"{len(shifts):,} times, first"
+    return (
+        f"The context shifted {times} before token {first.step + 1:,}: the first {first.kept:,} "
+        f"stayed, and the next {first.discarded:,} went."
+    )

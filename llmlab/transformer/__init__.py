@@ -1,1 +1,0 @@
-"""The decoder: from token ids to logits."""
