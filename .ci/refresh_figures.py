@@ -22,7 +22,7 @@ def python(*arguments, **environment):
 pages = "".join(path.read_text() for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
 with tempfile.TemporaryDirectory() as temporary:
     folder = os.environ.get("LLMLAB_SCREENSHOTS", temporary)
-    browsing = ("pytest", "-q", "tests/widgets", "-k", "in_browser")
+    browsing = ("pytest", "-q", "tests/browser")
     python(*browsing, LLMLAB_SCREENSHOTS=folder, LLMLAB_REQUIRE_PEERS="1")
     python("llmlab", "bench", "--only", "load", "--plot", f"{folder}/load.png")
     for name in set(re.findall(r"figures/([\w-]+\.png)", pages)):

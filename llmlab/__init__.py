@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from llmlab import gguf, quant
     from llmlab.client.connect import connect
     from llmlab.context import Context
+    from llmlab.conversion.converter import convert
     from llmlab.doctor.diagnosis import diagnose
-    from llmlab.experiments.comparison import compare
     from llmlab.experiments.diff import diff
-    from llmlab.experiments.perplexity import perplexity
+    from llmlab.experiments.perplexity import compare, perplexity
     from llmlab.experiments.sweep import sweep
     from llmlab.experiments.templates import compare_templates
     from llmlab.model import Model, load
@@ -21,11 +21,10 @@ if TYPE_CHECKING:
     from llmlab.records.run import Run
     from llmlab.sampling.chain import Sampling
     from llmlab.server.launch import serve
-    from llmlab.sources.conversion.converter import convert
-    from llmlab.sources.quantization.quantizer import quantize_model
+    from llmlab.sources.quantizer import quantize_model
     from llmlab.templates.template import Template
-    from llmlab.views.plot import plot
     from llmlab.views.saving import save_html
+    from llmlab.views.sweep import plot
     from llmlab.widgets import explore
 
 __all__ = [
@@ -63,20 +62,20 @@ _HOMES = {
     "Run": "records.run",
     "Sampling": "sampling.chain",
     "Template": "templates.template",
-    "compare": "experiments.comparison",
+    "compare": "experiments.perplexity",
     "compare_templates": "experiments.templates",
     "diagnose": "doctor.diagnosis",
     "diff": "experiments.diff",
-    "convert": "sources.conversion.converter",
+    "convert": "conversion.converter",
     "explore": "widgets",
     "connect": "client.connect",
-    "plot": "views.plot",
+    "plot": "views.sweep",
     "save_html": "views.saving",
     "serve": "server.launch",
     "sweep": "experiments.sweep",
     "load": "model",
     "perplexity": "experiments.perplexity",
-    "quantize_model": "sources.quantization.quantizer",
+    "quantize_model": "sources.quantizer",
 }
 
 
@@ -95,4 +94,4 @@ def __dir__() -> list[str]:
 
 
 if "IPython" in sys.modules and (_shell := sys.modules["IPython"].get_ipython()):
-    importlib.import_module("llmlab.views.ipython").register(_shell)
+    importlib.import_module("llmlab.views.static").register(_shell)

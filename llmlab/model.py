@@ -19,8 +19,8 @@ from llmlab.interpret.geometry import Geometry, geometry
 from llmlab.kernels import NUMPY, Kernels, check_kernels, find_kernels
 from llmlab.layers.decoder import AnyBlock, Decoder
 from llmlab.models import load_decoder
+from llmlab.models.gemma import is_ollama_gemma, without_images
 from llmlab.models.hyperparameters import KVSize, kv_size
-from llmlab.models.ollama_gemma import is_ollama_gemma, without_images
 from llmlab.prompts.cache_use import (
     Cached,
     CacheUse,

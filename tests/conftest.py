@@ -1,4 +1,6 @@
 import os
+import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,29 @@ from tests import peers, tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+SLOW_FIXTURES = {"smol", "corpus"}  # the default model, and the public files
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Mark what is slow, keep each file's tests in one process, and run no lesson twice over."""
+    in_browser = shutil.which("chromium") and find_spec("playwright")
+    in_browser = in_browser and any(item.path.name == "test_course.py" for item in items)
+    repeats = []
+    for item in items:
+        is_notebook, fixtures = item.path.suffix == ".ipynb", getattr(item, "fixturenames", ())
+        is_browsing = item.path.parent.name == "browser"
+        if is_notebook or is_browsing or SLOW_FIXTURES.intersection(fixtures):
+            item.add_marker(pytest.mark.slow)
+        group = "browser" if is_browsing else f"{item.path.parent.name}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+        is_repeat = item.get_closest_marker("without_browser") or (
+            is_notebook and "tour" not in group
+        )
+        repeats += [item] * bool(in_browser and is_repeat)
+    config.hook.pytest_deselected(items=repeats)
+    items[:] = [item for item in items if item not in repeats]
 
 
 @pytest.fixture(scope="session")

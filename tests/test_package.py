@@ -3,9 +3,11 @@ import re
 import subprocess
 import sys
 from functools import cached_property
+from graphlib import TopologicalSorter
 from pathlib import Path
 from types import FunctionType
 
+import grimp
 import pytest
 
 import llmlab
@@ -55,6 +57,14 @@ def test_importing_under_ipython_does_not_load_matplotlib():
     assert python("-m", "IPython", "--no-banner", "-c", code).rstrip().endswith("True False")
 
 
+def test_no_import_goes_round_in_a_circle():
+    graph = grimp.build_graph(
+        "llmlab", cache_dir=None
+    )  # with those for types, and inside functions
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(TopologicalSorter(imports).static_order())) == len(graph.modules) > 100
+
+
 def test_the_readme_example_runs(smol):
     [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert "Paris" in python("-c", example)
@@ -96,7 +106,12 @@ def public_members():
     for package in (llmlab.gguf, llmlab.quant):
         yield from ((name, getattr(package, name)) for name in package.__all__)
     for kind in (each for each in classes if isinstance(each, type)):
-        for name, member in vars(kind).items():
+        for name, member in (
+            pair
+            for base in kind.__mro__
+            if "llmlab" in base.__module__
+            for pair in vars(base).items()
+        ):
             if name[0] != "_" and isinstance(
                 member, FunctionType | property | cached_property | classmethod | staticmethod
             ):

@@ -6,7 +6,7 @@ import numpy as np
 
 import llmlab
 from llmlab.gguf import Tensor
-from llmlab.tokenizer.byte_level import spell
+from llmlab.tokenizer.bpe import spell
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -1,21 +1,28 @@
-"""Eight users at once, each holding a conversation, beside llama-server if that is on PATH."""
+"""The server under load: eight users beside llama-server, and a thousand requests to a tiny model."""
 
+import json
 import shutil
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import httpx
 import numpy as np
 
-from llmlab.bench.hosts import LLMLAB, hosting
-from llmlab.bench.measure import Result
+from llmlab.bench import synthetic
+from llmlab.bench.measure import LLMLAB, Result, hosting
+from llmlab.context import Context
 from llmlab.errors import ServerError, warn
 from llmlab.kernels import thread_count
+from llmlab.model import load
+from llmlab.records.run import Run
 
 TOPICS = ("tides", "bread", "chess", "glaciers", "bees", "violins", "maps", "comets")  # one a user
 QUESTIONS = (
@@ -62,7 +69,7 @@ class Trial:
         }
 
 
-def run(path: Path, kernels: str) -> tuple[list[Result], Trial]:
+def load_test(path: Path, kernels: str) -> tuple[list[Result], Trial]:
     flags = (
         "-m",
         path,
@@ -120,3 +127,54 @@ def _converse(client: httpx.Client, topic: str) -> list[dict[str, Any]]:
 def _metrics(client: httpx.Client) -> dict[str, float]:
     lines = [line.split() for line in client.get("/metrics").text.splitlines()]
     return {line[0].removeprefix("llamacpp:"): float(line[1]) for line in lines if len(line) == 2}
+
+
+REQUESTS, USERS, PROMPTS, TOKENS = 1000, 8, 53, 8
+TINY = {"layers": 2, "width": 64, "hidden": 96, "heads": 4, "vocabulary": 300}
+
+
+def soak_test(kernels: str) -> Iterator[Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        path = synthetic.write_llama(Path(folder) / "tiny.gguf", "F32", TINY)
+        model = load(path, kernels=kernels)
+        # They share a start, so that slots are reused. Each is answered alone first.
+        prompts = [[3] * (5 + n % 3) + [4 + n] * (1 + n % 7) for n in range(PROMPTS)]
+        alone = [
+            Context(model).complete(p, max_tokens=TOKENS, seed=n, ignore_eos=True)
+            for n, p in enumerate(prompts)
+        ]
+        outcomes, sizes = Counter[str](), []
+        with (
+            hosting([*LLMLAB, "-m", path, "--kernels", kernels]) as (client, process),
+            ThreadPoolExecutor(USERS) as pool,
+        ):
+            for part in (range(REQUESTS // 4), range(REQUESTS // 4, REQUESTS)):
+                outcomes.update(pool.map(partial(_ask, client, alone), part))
+                sizes.append(process.memory_info().rss / 2**20)
+    for outcome in ("right", "abandoned", "failed", "mixed up"):
+        yield Result(f"{REQUESTS:,} requests: {outcome}", outcomes[outcome], "", None, "requests")
+    yield Result(f"{REQUESTS:,} requests: memory", sizes[1], "after a quarter", sizes[0], "MiB")
+
+
+def _ask(client: httpx.Client, alone: Sequence[Run], number: int) -> str:
+    """Every fifth asks for a reply without end, and leaves after a few tokens."""
+    own, leaves = alone[number % len(alone)], number % 5 == 0
+    assert own.sampling is not None
+    body = {"prompt": own.prompt.ids, "seed": own.sampling.seed, "ignore_eos": True, "n_probs": 1}
+    body |= {"n_predict": -1 if leaves else TOKENS, "stream": leaves or number % 2 == 0}
+    try:
+        with client.stream("POST", "/completion", json=body) as response:
+            response.raise_for_status()
+            lines = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+            replies = [json.loads(line) for line in islice(lines, 3 if leaves else None)]
+    except httpx.HTTPError:
+        return "failed"
+    if any("error" in reply for reply in replies):
+        return "failed"
+    got = [entry for reply in replies for entry in reply.get("completion_probabilities", ())]
+    steps = own.steps[: 3 if leaves else None]
+    is_own = len(got) == len(steps) and all(
+        entry["id"] == step.token.id and abs(entry["logprob"] - step.logprob) < 1e-3
+        for entry, step in zip(got, steps, strict=True)
+    )
+    return ("abandoned" if leaves else "right") if is_own else "mixed up"

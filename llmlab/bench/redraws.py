@@ -7,13 +7,13 @@ from statistics import median
 from typing import Any
 
 from llmlab.bench.measure import REPEATS, Result
-from llmlab.bench.reading import ordinary_text
+from llmlab.bench.stages import ordinary_text
 from llmlab.context import Context
 from llmlab.doctor.diagnosis import diagnose
-from llmlab.experiments.comparison import compare
+from llmlab.experiments.perplexity import compare
 from llmlab.experiments.sweep import sweep
 from llmlab.model import Model
-from llmlab.prompts.prompt_diff import diff_prompts
+from llmlab.prompts.diff import diff_prompts
 from llmlab.widgets import explore
 
 LONG = 10_000  # tokens

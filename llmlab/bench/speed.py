@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmlab.bench import synthetic
-from llmlab.bench.apart import Apart
-from llmlab.bench.engines import N_CTX, Engine, LlamaCpp, LLMLab, Transformers
+from llmlab.bench.engines import N_CTX, Apart, Engine, LlamaCpp, LLMLab, Transformers
 from llmlab.bench.measure import Result, race
+from llmlab.downloads.cache_folder import cache_folder
 from llmlab.errors import warn
 from llmlab.kernels import thread_count
 from llmlab.model import load
-from llmlab.sources.cache_folder import cache_folder
 from llmlab.sources.locate import DEFAULT_REPO, default_model
-from llmlab.sources.quantization.quantizer import quantize_model
+from llmlab.sources.quantizer import quantize_model
 
 
 class Work(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from llmlab import gguf
+from llmlab.conversion.mixes import MIXES, choose_types
 from llmlab.quant import quantize
 from llmlab.quant.table import find_format
-from llmlab.sources.quantization.mixes import MIXES, choose_types
 
 LLAMA_2_7B = {"layers": 32, "width": 4096, "hidden": 11_008, "heads": 32, "vocabulary": 32_000}
 LLAMA_3_1B = {

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from importlib.util import find_spec
 
-from llmlab.bench import doctor, load, reading, redraws, sampling, soak, speed
+from llmlab.bench import load, redraws, speed, stages
 from llmlab.bench.measure import Result, machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
@@ -85,9 +85,9 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
     elif "speed" in parts:
         yield from speed.of_file(path.name, path, args.kernels)
     others: dict[str, Callable[[], Iterable[Result]]] = {
-        "reading": lambda: reading.run(model, path),
-        "sampling": sampling.run,
-        "doctor": doctor.run,
+        "reading": lambda: stages.time_reading(model, path),
+        "sampling": stages.time_sampling,
+        "doctor": stages.time_doctor,
         "widgets": lambda: redraws.run(model) if model.file.tensors else (),
     }
     for part, run in others.items():
@@ -95,6 +95,6 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
     if "load" in parts and not (model.file.tensors and find_spec("uvicorn")):
         tell("The load test needs weights and the extra `server`, so it is left out.")
     elif "load" in parts:
-        results, trial = load.run(path, args.kernels)
+        results, trial = load.load_test(path, args.kernels)
         trials.append(trial)
-        yield from (*results, *soak.run(args.kernels))
+        yield from (*results, *load.soak_test(args.kernels))

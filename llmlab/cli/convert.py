@@ -4,7 +4,7 @@ import argparse
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show
-from llmlab.sources.conversion.converter import OUTTYPES, convert
+from llmlab.conversion.converter import OUTTYPES, convert
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from llmlab.cli.terminal import show, show_json, tell
 from llmlab.errors import LLMLabError, TemplateError
 from llmlab.files import as_path
 from llmlab.model import load
-from llmlab.prompts.model_diff import Side, differences
+from llmlab.prompts.diff import Side, differences
 from llmlab.templates.loading import find_template, read_sources
 from llmlab.templates.template import Template
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
+from llmlab.doctor.checks.training import read_examples
 from llmlab.doctor.diagnosis import check_ignorable, diagnose, unreadable
 from llmlab.doctor.exam import StandIn
-from llmlab.doctor.examples import read_examples
+from llmlab.doctor.finding import asked_from
 from llmlab.doctor.report import Report
-from llmlab.doctor.wording import asked_from
 from llmlab.errors import DamagedFileError, InputError
 from llmlab.files import as_path, check_not_input, check_output
 from llmlab.model import Model
-from llmlab.prompts.model_diff import stand_in_file
+from llmlab.prompts.diff import stand_in_file
 from llmlab.records.run import Run
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.loading import read_sources

@@ -8,7 +8,7 @@ from llmlab.checks import check_names
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
 from llmlab.gguf import GGUFFile
-from llmlab.gguf.regions import regions
+from llmlab.gguf.file import regions
 from llmlab.models.overview import overview
 from llmlab.views import listing, words
 

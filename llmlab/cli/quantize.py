@@ -6,7 +6,7 @@ from llmlab import gguf
 from llmlab.cli import options
 from llmlab.cli.terminal import show, tell
 from llmlab.models.overview import overview
-from llmlab.sources.quantization.quantizer import TYPES, quantize_model
+from llmlab.sources.quantizer import TYPES, quantize_model
 from llmlab.views import listing
 
 

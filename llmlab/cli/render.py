@@ -11,7 +11,7 @@ from llmlab.prompts.prompt import Prompt
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.messages import read_conversation
 from llmlab.views import listing, words
-from llmlab.views.visible import visible_text
+from llmlab.views.words import visible_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

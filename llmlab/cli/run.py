@@ -6,7 +6,7 @@ from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
 from llmlab.errors import InputError
 from llmlab.files import as_path, check_not_input, check_output
-from llmlab.records.run_file import is_run
+from llmlab.records.documents import is_run
 from llmlab.records.slot_file import is_slot
 from llmlab.stopping import StopKind
 from llmlab.views import words

@@ -5,8 +5,8 @@ import argparse
 from llmlab import phrases
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.views.merges import history_lines
-from llmlab.views.visible import visible_text
+from llmlab.views.prompt import history_lines
+from llmlab.views.words import visible_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -19,19 +19,19 @@ from llmlab.client.api import (
     Input,
     Json,
     Response,
+    Settings,
     Steps,
     reported_step,
     with_text,
 )
-from llmlab.client.choices import (
+from llmlab.client.connection import Connection
+from llmlab.client.openai import (
     choice_text,
     entries_of,
     note_counts,
     note_ending,
     note_other_fields,
 )
-from llmlab.client.connection import Connection
-from llmlab.client.settings import Settings
 from llmlab.errors import InputError, TemplateError, warn
 from llmlab.model import Model
 from llmlab.prompts.body import ignored_settings, read_body

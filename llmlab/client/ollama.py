@@ -3,9 +3,8 @@
 from typing import Any
 
 from llmlab.checks import some_of
-from llmlab.client.api import Conversation, Input, Json, Response, Steps
+from llmlab.client.api import Conversation, Input, Json, Response, Settings, Steps
 from llmlab.client.openai import STANDARD, OpenAIApi
-from llmlab.client.settings import Settings
 from llmlab.errors import UnsupportedError, warn
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt

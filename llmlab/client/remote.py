@@ -7,13 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from llmlab.checks import check_count, check_text, check_type
-from llmlab.client.api import Api, Conversation, Input, Response, Steps
-from llmlab.client.settings import Settings
+from llmlab.client.api import Api, Conversation, Input, Response, Settings, Steps
 from llmlab.errors import InputError, ServerError, taking_notes, warn
 from llmlab.phrases import count
+from llmlab.prompts.diff import Diff, line_up
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt, PromptLike
-from llmlab.prompts.prompt_diff import Diff, line_up
 from llmlab.records.run import Run
 from llmlab.records.step import Step
 from llmlab.sampling.settings import SETTINGS

@@ -1,24 +1,18 @@
-"""Every check, in the order in which its findings are reported."""
+"""Every check, in the order in which its findings are reported, and what a report did not check."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from llmlab.doctor.checks import (
-    bos,
-    caching,
-    content,
-    file,
-    messages,
-    request,
-    runs,
-    stop_tokens,
-    structure,
-    template,
-    vocabulary,
-)
+from llmlab.checks import some_of
+from llmlab.doctor.checks import content, file, request, runs, stopping, structure, template, tokens
 from llmlab.doctor.checks.training import training_mismatch
-from llmlab.doctor.exam import Exam
-from llmlab.doctor.finding import Finding
+from llmlab.doctor.exam import Exam, Given
+from llmlab.doctor.finding import Finding, is_python
 from llmlab.errors import TemplateError, UnsupportedError
+from llmlab.prompts.llama_cpp import doubts
+from llmlab.records.run import Run
+from llmlab.sampling.settings import SETTINGS
+from llmlab.templates.environment import LLAMA_CPP
+from llmlab.templates.llama_cpp_jinja import VERSION
 
 CODES = """clock-in-template closer-ignored closer-not-stop content-dropped content-mangled
 context-overflow control-token-in-content double-bos engines-differ file-damaged
@@ -29,19 +23,19 @@ stopped-early template-error template-mismatch template-missing training-mismatc
 
 # Within one severity, findings keep this order: causes before their symptoms.
 OF_ANY_PROMPT = (
-    stop_tokens.stop_is_text,
-    vocabulary.pretokenizer_missing,
-    bos.double_bos,
-    bos.missing_bos,
+    stopping.stop_is_text,
+    tokens.pretokenizer_missing,
+    tokens.double_bos,
+    tokens.missing_bos,
 )
 OF_A_MODEL = (
     file.file_damaged,
     template.template_missing,
     template.template_error,
     template.template_mismatch,
-    stop_tokens.closer_not_stop,
-    stop_tokens.no_closer,
-    vocabulary.marker_split,
+    stopping.closer_not_stop,
+    stopping.no_closer,
+    tokens.marker_split,
     template.generation_prompt,
     content.content_dropped,
     content.content_mangled,
@@ -51,20 +45,20 @@ OF_A_MODEL = (
     request.setting_ignored,
     request.stop_tokens_banned,
     request.engines_differ,
-    messages.context_overflow,
+    request.context_overflow,
     training_mismatch,
-    stop_tokens.pad_is_eos,
-    caching.history_rewritten,
-    caching.clock_in_template,
+    stopping.pad_is_eos,
+    content.history_rewritten,
+    content.clock_in_template,
 )
 _NEED_A_VOCABULARY = (
     file.file_damaged,
     template.template_missing,
     template.template_mismatch,
-    stop_tokens.closer_not_stop,
-    stop_tokens.pad_is_eos,
-    vocabulary.marker_split,
-    messages.context_overflow,
+    stopping.closer_not_stop,
+    stopping.pad_is_eos,
+    tokens.marker_split,
+    request.context_overflow,
     training_mismatch,
     *OF_ANY_PROMPT,
 )
@@ -89,3 +83,48 @@ def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]
         except (UnsupportedError, TemplateError) as error:
             exam.gaps.append(f"some of the rules ({str(error).rstrip('.')})")
     return findings
+
+
+# Fields of a request that do not change its prompt, and do change its reply.
+_CONSTRAINING = ("response_format", "json_schema", "grammar", "tool_choice")
+_OF_THE_REPLY = {*SETTINGS, "max_tokens", "max_completion_tokens", "n_predict"}
+
+
+def gaps(exam: Exam | None, runs: Sequence[Run]) -> Iterator[str]:
+    """What it was given, or usually checks, and could not."""
+    if exam is None:
+        yield "the model's file, since the run has no model with it"
+    elif not exam.has_model:
+        yield "stop tokens, BOS, and whether the markers are tokens, since those need a model"
+    if exam:
+        yield from exam.model.file.unread
+        yield from exam.gaps
+        yield from (
+            f"the request's {name}"
+            for name in _CONSTRAINING
+            if (exam.given.request or {}).get(name) not in (None, "auto")
+        )
+    for run in (run for run in runs if run.url):
+        yield "what the samplers did, since a server does not report it"
+        if not any(step.alternatives for step in run.steps):
+            yield "control tokens in the reply, since the server gave no probabilities"
+        if run.request.is_prompt_assumed:
+            yield "the server's own prompt, which it does not show: the header's was examined"
+
+
+def limits(exam: Exam | None, runs: Sequence[Run], given: Given, generate: bool) -> Iterator[str]:
+    """What it was not asked to check, or never does."""
+    if exam and exam.has_model and not generate:
+        how = "generate=True" if is_python() else "--run"
+        yield f"the weights{'' if runs else ' and what they write'} ({how} reads them)"
+    if exam and not (exam.given.messages or exam.given.prompt):
+        yield "your own requests"
+    if exam and (others := sorted(n for n, s in exam.model.templates.items() if s != exam.source)):
+        yield f"the file's other templates ({some_of(others)})"
+    if acting := [name for name in given.request or () if name in _OF_THE_REPLY]:
+        yield f"what the request's {some_of(acting)} will do to a reply"
+    if given.messages and given.engine == LLAMA_CPP:
+        yield from doubts(given.messages)
+    if given.ignore:
+        yield f"{some_of(sorted(given.ignore), 40)}, as you asked"
+    yield f"any engine but llama.cpp ({VERSION}) and transformers"

@@ -9,44 +9,42 @@ from typing import Any
 
 from llmlab.checks import check_count, check_names, check_type, one_or_many, some_of
 from llmlab.context import Context
+from llmlab.conversion.vocabulary import NOT_CARRIED
 from llmlab.doctor.checklist import (
     CODES,
     OF_A_MODEL,
     OF_A_RUN,
     OF_A_TEMPLATE,
     OF_ANY_PROMPT,
+    gaps,
+    limits,
     run_checks,
 )
 from llmlab.doctor.checks.file import damaged, weights_damaged
-from llmlab.doctor.checks.messages import control_token_in_content
-from llmlab.doctor.checks.request import prompt_ends_mid_token
-from llmlab.doctor.checks.stop_strings import stop_string_hidden, stop_string_near_miss
+from llmlab.doctor.checks.request import control_token_in_content, prompt_ends_mid_token
+from llmlab.doctor.checks.stopping import stop_string_hidden, stop_string_near_miss
 from llmlab.doctor.checks.tools import stop_after_call
+from llmlab.doctor.checks.training import MOST_EXAMPLES
 from llmlab.doctor.exam import Exam, Given, StandIn
-from llmlab.doctor.examples import MOST_EXAMPLES
-from llmlab.doctor.finding import INFO, Finding, named, ranked, without_ids
-from llmlab.doctor.markers import fitting_formats
-from llmlab.doctor.remedies import role_key
+from llmlab.doctor.finding import INFO, Finding, asked_from, named, ranked, setting, without_ids
+from llmlab.doctor.remedies import fitting_formats, role_key
 from llmlab.doctor.report import Report
-from llmlab.doctor.unchecked import gaps, limits
-from llmlab.doctor.wording import asked_from, setting
 from llmlab.errors import FileError, InputError, gathering_warnings
-from llmlab.gguf.kinds import what_else
+from llmlab.gguf.reader import what_else
 from llmlab.model import Model
 from llmlab.prompts.body import read_body
+from llmlab.prompts.diff import stand_in_file
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.markers import markers_in
-from llmlab.prompts.model_diff import stand_in_file
 from llmlab.prompts.prompt import Prompt, PromptLike
 from llmlab.records.run import Run
-from llmlab.sources.conversion.beyond import NOT_CARRIED
 from llmlab.stopping import stop_strings
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP
-from llmlab.templates.messages import Message, as_messages
+from llmlab.templates.messages import Message, MessageLike, as_messages
 from llmlab.templates.probe import PROBE
 from llmlab.templates.template import Template, check_variables
-from llmlab.tokenizer.spellings import STOPPING_ROLES
 from llmlab.tokenizer.token import HIDDEN
+from llmlab.tokenizer.vocabulary import STOPPING_ROLES
 
 QUESTIONS = (
     "What is the capital of France? Answer in one word.",
@@ -58,7 +56,7 @@ TRIAL_TOKENS = 128
 
 def diagnose(
     model_or_run: Model | Template | Run,
-    messages: Sequence[Message] | None = None,
+    messages: Sequence[MessageLike] | None = None,
     stop: str | Iterable[str] | None = None,
     *,
     prompt: PromptLike | None = None,

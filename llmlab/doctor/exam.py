@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from llmlab.doctor.finding import Evidence
-from llmlab.doctor.wording import is_python
+from llmlab.doctor.finding import Evidence, is_python
 from llmlab.errors import InputError, LLMLabError, TemplateError, UnsupportedError
 from llmlab.gguf.values import Stored
 from llmlab.model import Model

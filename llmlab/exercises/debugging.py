@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llmlab.context import Context
+from llmlab.doctor.checks.training import MASKED
 from llmlab.doctor.diagnosis import diagnose
-from llmlab.doctor.examples import MASKED
 from llmlab.exercises.loop import FRANCE
 from llmlab.exercises.marking import (
     Hint,

@@ -6,10 +6,9 @@ from typing import Any, overload
 
 from llmlab.checks import check_count, check_text, check_type, one_or_many
 from llmlab.errors import InputError
+from llmlab.prompts.diff import Diff, Differences, diff_prompts, differences
 from llmlab.prompts.header import Header, as_prompt
-from llmlab.prompts.model_diff import Differences, differences
 from llmlab.prompts.prompt import Prompt, PromptLike
-from llmlab.prompts.prompt_diff import Diff, diff_prompts
 from llmlab.templates.template import FORMATS, Template
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
 

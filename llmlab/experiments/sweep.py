@@ -1,7 +1,8 @@
 """A grid of formats, conversations, settings and seeds, with one row for each cell."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass
 from itertools import islice, product
@@ -9,20 +10,21 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from llmlab.checks import check_names, check_type, one_or_many
+from llmlab.checks import check_names, check_type, one_or_many, some_of
 from llmlab.client.remote import INPUTS, Remote
 from llmlab.context import Context
 from llmlab.engine.request import REQUEST_SETTINGS
 from llmlab.errors import InputError, LLMLabError, gathering_warnings, warn
-from llmlab.experiments.fairness import unlike_things
 from llmlab.experiments.recipe import Recipe
 from llmlab.files import PathLike
 from llmlab.model import Model
 from llmlab.progress import Progress
+from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Run
 from llmlab.sampling.settings import SETTINGS
 from llmlab.templates.loading import TemplateLike
 from llmlab.templates.messages import as_messages, transcript
+from llmlab.templates.probe import spelled_in, turn_markers
 
 Row = dict[str, Any]
 Results = Generator[tuple[int, Row], None, None]  # each with its cell's index
@@ -275,3 +277,26 @@ def _check_size(axes: Sequence[Sequence[object]]) -> None:
         raise InputError(
             f"The grid has {least}{size:,} cells, and it must have from 1 to {MAX_CELLS:,}."
         )
+
+
+MOST_LABEL_WORDS = 4  # a format's own labels, such as "system" and "user", come to no more
+
+
+def unlike_things(prompt: Prompt, model: Model) -> Iterator[str]:
+    """`model` has its own template, and `prompt` may have another."""
+    own = [(s, prompt.text[s.start : s.end]) for s in prompt.spans]
+    last = max((s.start for s, _ in own if ".content" in (s.path or "")), default=0)
+    written = "".join(" " if span.path else text for span, text in own)
+    opening = "".join(text for span, text in own if not span.path and span.end <= last)
+    for _, marker in spelled_in(opening):
+        opening = opening.replace(marker, "\n")
+    if added := [line for line in opening.splitlines() if len(line.split()) > MOST_LABEL_WORDS]:
+        yield f"This format adds text of its own: {added[0].strip()!r:.80}."
+    vocabulary = model.tokenizer.vocabulary
+    if absent := [marker for marker in turn_markers(written) if marker not in vocabulary.ids]:
+        yield f"The vocabulary lacks its markers {some_of(absent, 4)}, so they are read as text."
+    bos, template = vocabulary.role_text("bos"), prompt.template
+    opens_turns = bos and re.search(re.escape(bos), "".join(model.templates.values()))
+    writes_bos = template and "bos_token" in template.variables and bos not in template.source
+    if opens_turns and writes_bos and prompt.text.startswith(bos):
+        yield f"It starts with this model's BOS, {bos}, which opens a turn in the model's own format."

@@ -1,22 +1,24 @@
-"""Opening a file on disk: the header is parsed, and the weights stay where they are."""
+"""Opening a file on disk: the header is parsed, and the weights stay where they are.
+
+A model may be split: NAME-00001-of-00003.gguf has the metadata, and each shard some of the tensors.
+"""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from llmlab.arrays import Bytes
-from llmlab.checks import some_of
+from llmlab.checks import Named, optional, some_of
 from llmlab.errors import DamagedFileError, FileError, MissingFileError
 from llmlab.files import PathLike, as_path, reporting
-from llmlab.gguf.cursor import BadHeader, CutHeader
 from llmlab.gguf.file import GGUFFile, Part
 from llmlab.gguf.header import ParsedHeader, parse_header
-from llmlab.gguf.kinds import may_be_model_by_name, what_else
-from llmlab.gguf.mapping import MappedFile
-from llmlab.gguf.shards import first_shards, whole_model
-from llmlab.gguf.tensor import Tensor
+from llmlab.gguf.tensor import MappedFile, Tensor
+from llmlab.gguf.values import BadHeader, CutHeader, to_plain
 
 
 def read(path: PathLike) -> GGUFFile:
@@ -105,3 +107,111 @@ def _nearby(path: Path) -> str:
     folder = next((parent for parent in path.parents if os.access(parent, os.R_OK)), path.parent)
     names = sorted(other.name for other in folder.glob("*.gguf") if other != path)
     return f" The .gguf files in {folder.absolute()} are: {some_of(names)}." if names else ""
+
+
+_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf\Z)", re.IGNORECASE)
+
+
+def whole_model(name: str, open_part: Callable[[str], Part]) -> GGUFFile:
+    """The model that the file `name` is, or is any shard of."""
+    given = open_part(name)
+    count = _split_key(given, "count")
+    if count <= 1:
+        return GGUFFile(str(given.location), given.header.stored, _tensors([given]), (given,))
+    parts = _open_all(
+        _shard_names(name, given, count), lambda n: given if n == name else open_part(n)
+    )
+    tensors = _tensors(parts)
+    numbers = [(_split_key(part, "no"), _split_key(part, "count")) for part in parts]
+    in_order = numbers == [(number, count) for number in range(count)]
+    if not in_order or any(_split_key(part, "tensors.count") != len(tensors()) for part in parts):
+        raise DamagedFileError(
+            f"The shards of {given.location} are not of one set. Download them again."
+        )
+    # Joined, it is no longer split, and a copy of it must not say that it is.
+    stored = {k: v for k, v in parts[0].header.stored.items() if not k.startswith("split.")}
+    return GGUFFile(str(parts[0].location), stored, tensors, tuple(parts))
+
+
+def first_shards(names: Iterable[str]) -> list[str]:
+    """The names of the GGUF files, with one name for all the shards of a split one."""
+    first_of: dict[str, str] = {}
+    for name in sorted(name for name in names if name.lower().endswith(".gguf")):
+        first_of.setdefault(_SUFFIX.sub("", name), name)
+    return list(first_of.values())
+
+
+def _shard_names(name: str, given: Part, count: int) -> list[str]:
+    match = _SUFFIX.search(name)
+    if not match or int(match[2]) != count:
+        number = _split_key(given, "no") + 1
+        raise FileError(
+            f"{given.location} is shard {number} of {count}, and the others are found by name. "
+            f"Give it back its ending, -{number:05}-of-{count:05}.gguf."
+        )
+    return [_SUFFIX.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)]
+
+
+def _open_all(names: list[str], open_part: Callable[[str], Part]) -> list[Part]:
+    parts, missing = [], []
+    for name in names:
+        try:
+            parts.append(open_part(name))
+        except MissingFileError:
+            missing.append(name)
+    if missing:
+        raise DamagedFileError(
+            f"This model is split into {len(names)} files, and these are missing: "
+            f"{', '.join(missing)}. Put all of them in one folder."
+        )
+    return parts
+
+
+def _tensors(parts: Sequence[Part]) -> Callable[[], Named[Tensor]]:
+    tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+    named = Named("tensor", tensors)
+    return lambda: named
+
+
+def _split_key(part: Part, name: str) -> int:
+    stored: Any = part.header.stored
+    plain = {key: to_plain(stored[key]) for key in stored if key.startswith("split.")}
+    return optional(plain, f"split.{name}", 0)
+
+
+def what_else(file: GGUFFile) -> str | None:
+    """What a GGUF is, if it is not a model. Adapters, projectors and the like use the format too."""
+    metadata, names = file.metadata, [name for part in file.parts for name in part.tensors]
+    kind, architecture = metadata.get("general.type"), metadata.get("general.architecture")
+    if kind == "adapter" or any(name.endswith(".lora_a") for name in names):
+        return "a LoRA adapter, which holds only changes. Merge it with llama-export-lora first."
+    if kind in ("mmproj", "clip-vision") or architecture == "clip":
+        return "an mmproj, the image or audio encoder of a model. Open the language model itself."
+    if kind == "imatrix":
+        return "an imatrix, which holds statistics for quantizing. Open the model itself."
+    if kind == "llmlab slot":
+        return "a saved KV cache. Open its model, and give this file to context.restore_slot."
+    if architecture == "controlvector":
+        return "a control vector, which steers a model. Open the model itself."
+    if _is_draft(file, names):
+        return "a draft head, which guesses ahead from another model's layers. Open that model."
+    if file.parts and not names:
+        return "a vocabulary with no weights. Open the whole model."
+    return None
+
+
+def _is_draft(file: GGUFFile, names: list[str]) -> bool:
+    """EAGLE and DFlash name the layers that they read. An MTP file has only the extra layers."""
+    architecture = file.metadata.get("general.architecture")
+    layers, extra, targets = (
+        file.metadata.get(f"{architecture}.{key}")
+        for key in ("block_count", "nextn_predict_layers", "target_layers")
+    )
+    has_first = any(name.startswith("blk.0.") for name in names)
+    is_mtp = bool(extra and names) and (extra == layers or not has_first)
+    return architecture in ("eagle3", "dflash") or targets is not None or is_mtp
+
+
+def may_be_model_by_name(name: str) -> bool:
+    """For a file whose header cannot be read. A damaged model must not be passed over for another."""
+    return not re.search(r"(^|[/._-])mmproj|imatrix\.gguf$", name, re.IGNORECASE)

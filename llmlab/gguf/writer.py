@@ -8,10 +8,9 @@ import numpy as np
 
 from llmlab.errors import InputError
 from llmlab.files import PathLike, as_path, replacing
-from llmlab.gguf.cursor import BadHeader
 from llmlab.gguf.header import aligned, alignment_of, parse_header
 from llmlab.gguf.tensor import Tensor
-from llmlab.gguf.values import MAGIC, Stored, item_code, to_stored, type_code
+from llmlab.gguf.values import MAGIC, BadHeader, Stored, item_code, to_stored, type_code
 from llmlab.progress import Progress
 
 MAX_NAME_BYTES = 63  # llama.cpp refuses a longer tensor name

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from llmlab.checks import some_of
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.gguf import GGUFFile
-from llmlab.gguf.kinds import what_else
+from llmlab.gguf.reader import what_else
 from llmlab.kernels.numpy.matrix import Budget
 from llmlab.layers.decoder import Decoder
 from llmlab.models import deepseek, gemma, gpt2, llama, phi, qwen, stablelm
+from llmlab.models.gemma import IMAGE_TENSORS, is_ollama_gemma, ollama_gemma_metadata
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.loader import Loader
-from llmlab.models.ollama_gemma import IMAGE_TENSORS, is_ollama_gemma, ollama_gemma_metadata
 
 FAMILIES: dict[str, Callable[[Loader], Decoder]] = {  # by the value of `general.architecture`
     "llama": llama.llama,

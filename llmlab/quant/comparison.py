@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from llmlab.arrays import Floats, as_numbers
 from llmlab.checks import one_or_many
 from llmlab.errors import InputError
-from llmlab.quant.rows import dequantize, quantize
-from llmlab.quant.table import BLOCK_FORMATS, find_format
+from llmlab.quant.table import BLOCK_FORMATS, dequantize, find_format, quantize
 
 BLOCK = 256  # every format's block divides this
 SAMPLE_BLOCKS = 128

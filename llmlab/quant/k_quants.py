@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from llmlab.arrays import Bytes, Floats, Ints
-from llmlab.quant.bits import pack, unpack
 from llmlab.quant.fitting import (
     best_lines,
     fit_groups,
@@ -18,7 +17,7 @@ from llmlab.quant.fitting import (
     span,
     whole_numbers,
 )
-from llmlab.quant.format import Blocks, Format, Scaled, column, pack_blocks
+from llmlab.quant.format import Blocks, Format, Scaled, column, pack, pack_blocks, unpack
 
 _SCALE, _DEPTH = ("scale", "<f2"), ("depth", "<f2")
 Q2_K = np.dtype([("multipliers", "u1", 16), ("levels", "u1", 64), _SCALE, _DEPTH])
@@ -152,7 +151,7 @@ def _q4_k_fields(fit: _Lines) -> dict[str, np.ndarray]:
     return {"scale": fit.scale, "depth": fit.depth, "multipliers": sixes, "levels": levels}
 
 
-FORMATS = (
+K_FORMATS = (
     Format("Q8_K", 15, 256, Q8_K, decode_q8_k),
     Format("Q6_K", 14, 256, Q6_K, decode_q6_k, encode_q6_k),
     Format("Q5_K", 13, 256, Q5_K, decode_q5_k, encode_q5_k),

@@ -1,15 +1,41 @@
-"""Blocks of 32 weights that share one scale. The `_1` formats add an offset.
+"""The simplest formats: plain floats, and blocks of 32 weights that share one scale.
 
-Encoders map float32 [blocks, 32] to [blocks]. They round in float32 and in llama.cpp's order, so
-that they write the same bytes.
+The `_1` formats add an offset to the scale.
 """
 
+from typing import Any
+
+import ml_dtypes
 import numpy as np
 
 from llmlab.arrays import Bytes, Floats, Ints
-from llmlab.quant.bits import pack, unpack
 from llmlab.quant.fitting import extreme, reciprocal
-from llmlab.quant.format import Blocks, Format, Scaled, column, pack_blocks
+from llmlab.quant.format import Blocks, Format, Scaled, column, pack, pack_blocks, unpack
+
+
+def plain(name: str, id: int, number: Any) -> Format:
+    layout = np.dtype([("value", number)])
+    return Format(
+        name,
+        id,
+        block_size=1,
+        layout=layout,
+        decode=lambda blocks: Scaled(blocks["value"][:, None]),
+        encode=(lambda weights: weights.astype(number).view(layout)) if "F" in name else None,
+    )
+
+
+PLAIN_FORMATS = (
+    plain("F32", 0, "<f4"),
+    plain("F16", 1, "<f2"),
+    plain("BF16", 30, ml_dtypes.bfloat16),  # the top half of a float32
+    plain("F64", 28, "<f8"),
+    plain("I8", 24, "i1"),
+    plain("I16", 25, "<i2"),
+    plain("I32", 26, "<i4"),
+    plain("I64", 27, "<i8"),
+)
+
 
 Q8_0 = np.dtype([("scale", "<f2"), ("levels", "i1", 32)])
 Q8_1 = np.dtype([("scale", "<f2"), ("sum", "<f2"), ("levels", "i1", 32)])  # for activations
@@ -96,7 +122,7 @@ def _five_bit_fields(levels: Bytes) -> dict[str, Bytes]:
     return {"levels": pack(levels, bits=4, run=16), "high_bits": pack(levels >> 4, bits=1, run=1)}
 
 
-FORMATS = (
+SIMPLE_FORMATS = (
     Format("Q8_0", 8, 32, Q8_0, decode_q8, encode_q8_0),
     Format("Q8_1", 9, 32, Q8_1, decode_q8),
     Format("Q5_1", 7, 32, Q5_1, decode_q5_1, encode_q5_1),

@@ -3,9 +3,8 @@
 import numpy as np
 
 from llmlab.arrays import Bytes, Floats
-from llmlab.quant.bits import pack, unpack
 from llmlab.quant.fitting import fit_groups, span, whole_numbers
-from llmlab.quant.format import Blocks, Format, Scaled, column, pack_blocks
+from llmlab.quant.format import Blocks, Format, Scaled, column, pack, pack_blocks, unpack
 
 TQ1_0 = np.dtype([("first", "u1", 32), ("second", "u1", 16), ("last", "u1", 4), ("scale", "<f2")])
 TQ2_0 = np.dtype([("levels", "u1", 64), ("scale", "<f2")])
@@ -66,7 +65,7 @@ def _fit(weights: Floats, top: int = 1) -> tuple[Floats, Bytes]:
     return fit.scale, (snap(fit.targets[:, 0]) + 1).astype(np.uint8)
 
 
-FORMATS = (
+TERNARY_FORMATS = (
     Format("Q2_0", 42, 64, Q2_0, decode_q2_0, encode_q2_0),
     Format("TQ2_0", 35, 256, TQ2_0, decode_tq2_0, encode_tq2_0),
     Format("TQ1_0", 34, 256, TQ1_0, decode_tq1_0, encode_tq1_0),

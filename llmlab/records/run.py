@@ -17,7 +17,7 @@ from llmlab.phrases import count
 from llmlab.prompts.cache_use import CacheUse
 from llmlab.prompts.header import Header, as_prompt
 from llmlab.prompts.prompt import Prompt
-from llmlab.records.run_file import REMOTE_RUN, RUN, is_run, read_run, run_fingerprint, write_run
+from llmlab.records.documents import REMOTE_RUN, RUN, is_run, read_run, run_fingerprint, write_run
 from llmlab.records.step import Step
 from llmlab.sampling.chain import Sampling
 from llmlab.sampling.trace import SamplerTrace

@@ -20,8 +20,13 @@ from llmlab.gguf.writer import write_to
 from llmlab.prompts.cache_use import Cached
 from llmlab.prompts.header import Header
 from llmlab.quant.table import find_format
-from llmlab.records.documents import BadDocumentError, from_document, to_document
-from llmlab.records.run_file import checksum, fingerprint
+from llmlab.records.documents import (
+    BadDocumentError,
+    checksum,
+    fingerprint,
+    from_document,
+    to_document,
+)
 
 SLOT, SLOT_VERSION = "llmlab slot", 2
 KEY = "llmlab.slot."

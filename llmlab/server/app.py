@@ -23,8 +23,8 @@ from llmlab.records.log import Exchange, Traffic
 from llmlab.server.generation import Call, ReplyFormat
 from llmlab.server.http import Guard, Json, as_json, describe_error, parse_body, read_body
 from llmlab.server.info import Info
-from llmlab.server.metrics import as_prometheus
 from llmlab.server.replies import ChatCompletion, Native, TextCompletion
+from llmlab.server.worker import as_prometheus
 
 GENERATE: dict[str, type[ReplyFormat]] = {
     "/completion": Native,

@@ -1,1 +1,1 @@
-"""Finding a model, downloading it, and converting it to GGUF."""
+"""Opening whatever a user calls a model: a file, a folder, a repository, a URL or an Ollama name."""

@@ -15,10 +15,16 @@ import regex
 from llmlab.checks import check_text, required_list
 from llmlab.errors import InputError, Notes, UnsupportedError, warn
 from llmlab.habits import Habits
-from llmlab.tokenizer.algorithm import Algorithm, Piece
-from llmlab.tokenizer.byte_level import NO_PRETOKENIZER, ByteLevelBPE
-from llmlab.tokenizer.character_level import CharacterBPE, SentencePiece
-from llmlab.tokenizer.history import History, replay
+from llmlab.tokenizer.bpe import (
+    NO_PRETOKENIZER,
+    Algorithm,
+    ByteLevelBPE,
+    CharacterBPE,
+    History,
+    Piece,
+    SentencePiece,
+    replay,
+)
 from llmlab.tokenizer.pretokenizers import CHARACTER_LEVEL
 from llmlab.tokenizer.specials import Fragment, Special, cut_specials, find_specials
 from llmlab.tokenizer.token import HIDDEN, SPECIAL, Token, TokenType

@@ -5,12 +5,11 @@ import json
 from markupsafe import Markup
 
 from llmlab.gguf import GGUFFile
-from llmlab.gguf.regions import Region, regions
+from llmlab.gguf.file import Region, regions
 from llmlab.models.overview import Overview, overview
 from llmlab.views import listing
-from llmlab.views.page import fill
-from llmlab.views.paging import Page, page
-from llmlab.views.search import as_text, item_texts, matches
+from llmlab.views.listing import as_text, item_texts, matches
+from llmlab.views.page import Page, fill, page
 
 MOST_ROWS = 300
 MOST_REGIONS = 600

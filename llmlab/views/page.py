@@ -1,6 +1,13 @@
-"""Filling the HTML templates in `html/`. Every value is escaped unless it is already `Markup`."""
+"""Filling the HTML templates in `html/`, and showing long lists a page at a time.
+
+Every value is escaped unless it is already `Markup`.
+"""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +16,71 @@ from markupsafe import Markup
 
 from llmlab import phrases
 from llmlab.phrases import printable
-from llmlab.views import paging, words
-from llmlab.views.visible import visible
+from llmlab.views import words
+from llmlab.views.words import visible
+
+_opened: ContextVar["Pages | None"] = ContextVar("opened", default=None)
+
+
+@dataclass(frozen=True)
+class Page:
+    name: str
+    length: int  # of the whole list
+    size: int
+    number: int
+    is_live: bool  # whether it can be turned
+
+    @property
+    def items(self) -> range:
+        return range(self.length)[self.number * self.size :][: self.size]
+
+    @property
+    def last(self) -> int:
+        return max(self.length - 1, 0) // self.size
+
+    @property
+    def parts(self) -> list[range]:
+        """For tokens. If it cannot be turned, the two ends say more than any one page."""
+        if self.is_live or not self.last:
+            return [self.items]
+        return [range(self.size // 2), range(self.length - self.size // 2, self.length)]
+
+
+class Pages:
+    """The open page of each of a widget's lists. It stays open until another item is picked."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._picked: dict[str, int | None] = {}
+
+    def turn(self, name: str, number: int) -> None:
+        self._numbers[name] = number
+
+    def clear(self) -> None:
+        self._numbers.clear()
+        self._picked.clear()
+
+    def number(self, name: str, size: int, picked: int | None) -> int:
+        if picked is not None and picked != self._picked.get(name):
+            self._numbers[name] = picked // size
+        self._picked[name] = picked
+        return self._numbers.get(name, 0)
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        before = _opened.set(self)
+        try:
+            yield
+        finally:
+            _opened.reset(before)
+
+
+def page(name: str, length: int, size: int, picked: int | None = None) -> Page:
+    """The page that the user has turned to, or else the one that has the item `picked`."""
+    pages = _opened.get()
+    number = (pages or Pages()).number(name, size, picked)
+    return Page(name, length, size, min(number, max(length - 1, 0) // size), pages is not None)
+
 
 _FOLDER = Path(__file__).with_name("html")
 STYLE = (_FOLDER / "style.css").read_text(encoding="utf-8")
@@ -36,7 +106,7 @@ _ENVIRONMENT.filters |= {
     "divided": operator.floordiv,
     "thousands": "{:,}".format,
 }
-_ENVIRONMENT.globals["page"] = paging.page
+_ENVIRONMENT.globals["page"] = page
 
 
 def fill(template: str, /, **values: Any) -> Markup:

@@ -1,19 +1,19 @@
-"""A prompt, as text and as tokens, coloured by where each part came from."""
+"""A prompt as text and as tokens, coloured by where each part came from, and the merges of one token."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from markupsafe import Markup
 
 from llmlab.experiments.templates import TemplateScores
-from llmlab.prompts.model_diff import Differences
+from llmlab.prompts.diff import Diff, Differences
 from llmlab.prompts.prompt import Addition, Prompt
-from llmlab.prompts.prompt_diff import Diff
 from llmlab.templates.rendered import Span, overlapping
+from llmlab.tokenizer.bpe import History
 from llmlab.tokenizer.token import Token
 from llmlab.views import words
-from llmlab.views.page import fill
-from llmlab.views.paging import page
+from llmlab.views.page import fill, page
+from llmlab.views.words import visible_text
 
 MOST_CHARACTERS = 5000
 
@@ -87,3 +87,16 @@ def _stops(prompt: Prompt) -> list[str]:
         *(f"the token {t.text}" for t in prompt.stops.tokens),
         *(f"the text {w!r}" for w in prompt.stops.words),
     ]
+
+
+def tokens_view(text: str, tokens: Sequence[Token], picked: int) -> Markup:
+    return fill("tokenized", text=text, tokens=tokens, picked=picked)
+
+
+def history_view(history: History) -> Markup:
+    return fill("merges", history=history)
+
+
+def history_lines(history: History) -> list[str]:
+    states = [("", history.start), *((f"{m.rank:g}", m.pieces) for m in history.merges)]
+    return [f"{rank:>12}  {' '.join(map(visible_text, pieces))}" for rank, pieces in states]

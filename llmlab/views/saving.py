@@ -1,15 +1,121 @@
-"""A view as a file, to hand out."""
+"""A view as a file to hand out. It adds the model, what was asked and the settings, to stand alone."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
 
+from markupsafe import Markup
+
+from llmlab.context import Context
+from llmlab.doctor.report import Repair, Report
 from llmlab.errors import InputError
 from llmlab.experiments.sweep import Sweep, as_sweep
+from llmlab.experiments.templates import TemplateScores
 from llmlab.files import PathLike, as_path, first_bytes, replacing
-from llmlab.views.background import background
-from llmlab.views.page import document
+from llmlab.gguf import Tensor
+from llmlab.interpret.activations import Activations, LogitLens
+from llmlab.interpret.geometry import Geometry
+from llmlab.model import Model
+from llmlab.prompts.diff import Diff
+from llmlab.prompts.prompt import Addition, Prompt
+from llmlab.records.log import Exchange, Traffic
+from llmlab.records.run import Run, Stopping
+from llmlab.sampling.parsing import name_of
+from llmlab.sampling.settings import SamplerSettings
+from llmlab.sampling.trace import SamplerTrace
+from llmlab.templates.messages import transcript
+from llmlab.tokenizer.tokenizer import Tokenizer
+from llmlab.views.listing import Facts
+from llmlab.views.page import document, fill
+from llmlab.views.reply import stop_rules
 from llmlab.views.static import static_view
 from llmlab.views.sweep import sweep_page
+
+_ALWAYS_NAMED = ("temperature", "top_k", "top_p", "min_p", "seed")
+
+
+def background(thing: object) -> Markup:
+    match thing:
+        case Run() | Stopping():
+            return _section(_of_run(thing if isinstance(thing, Run) else thing.run))
+        case Context():
+            return _of_runs(thing.runs.numbered().items())
+        case Traffic():
+            return _of_runs((n, each.run) for n, each in thing.requests.numbered().items())
+        case Exchange():
+            return background(thing.run)
+        case Report() | Repair():
+            report = thing if isinstance(thing, Report) else thing.report
+            return Markup().join(map(background, report.runs))
+        case Prompt():
+            return _section(_of_prompt(thing))
+        case Activations() | LogitLens():
+            return background(thing.prompt)
+        case Addition():
+            return background(thing.after)
+        case Diff():
+            sides = zip(thing.names, (thing.left, thing.right), strict=True)
+            return Markup().join(_section(_of_prompt(prompt), name) for name, prompt in sides)
+        case TemplateScores():
+            chats = [("Conversation", transcript(chat)) for chat in thing.conversations]
+            return _section([("Model", thing.model_name), *chats])
+        case SamplerTrace():
+            return _section(_of_trace(thing))
+        case Geometry() | Tokenizer():
+            return _section([("Model", thing.model_name)])
+        case Tensor():
+            return _section([("Tensor", thing.name)])
+    return Markup()
+
+
+def model_line(model: Model) -> Markup:
+    return _section([("Model", model.name)])
+
+
+def _section(facts: Facts, title: str = "Made from") -> Markup:
+    return fill("facts", title=title, facts=[fact for fact in facts if fact[1]])
+
+
+def _of_runs(runs: Iterable[tuple[int, Run | None]]) -> Markup:
+    return Markup().join(_section(_of_run(run), f"Request {n}") for n, run in runs if run)
+
+
+def _of_run(run: Run) -> Facts:
+    return [
+        ("Model", run.model_name),
+        *_of_prompt(run.prompt)[1:],
+        ("Settings", _settings(run.sampling) if run.sampling else "unknown"),
+        ("Stop rules", ", ".join(stop_rules(run))),
+        ("Reply", run.text),
+    ]
+
+
+def _of_prompt(prompt: Prompt) -> Facts:
+    variables = ", ".join(f"{name}={value!r}" for name, value in prompt.variables.items())
+    return [
+        ("Model", prompt.model.name if prompt.model else ""),
+        ("Asked", transcript(prompt.messages) or prompt.text),
+        ("Variables", variables),
+    ]
+
+
+def _of_trace(trace: SamplerTrace) -> Facts:
+    settings, tokenizer = ("Settings", _settings(trace.sampling)), trace.inputs.vocabulary
+    if not isinstance(tokenizer, Tokenizer):
+        return [settings]
+    text = tokenizer.decode(trace.inputs.history, special=True)
+    return [("Model", tokenizer.model_name), ("After", text), settings]
+
+
+def _settings(sampling: SamplerSettings) -> str:
+    """The main ones, and any other that is not at its default."""
+    changed = {
+        each.name: list(map(name_of, value)) if each.name == "samplers" else value
+        for each in fields(sampling)
+        if (value := getattr(sampling, each.name)) != each.default or each.name in _ALWAYS_NAMED
+    }
+    return ", ".join(f"{name}={value!r}" for name, value in changed.items())
 
 
 def save_html(thing: object, path: PathLike, *, overwrite: bool = False) -> Path:

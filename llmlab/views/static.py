@@ -9,7 +9,7 @@ from llmlab.context import Context
 from llmlab.doctor.finding import Finding
 from llmlab.doctor.report import Repair, Report
 from llmlab.errors import InputError
-from llmlab.experiments.comparison import Comparison
+from llmlab.experiments.perplexity import Comparison
 from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
@@ -18,32 +18,32 @@ from llmlab.interpret.geometry import Geometry
 from llmlab.model import Model
 from llmlab.models.overview import overview
 from llmlab.prompts.cache_use import CacheUse
-from llmlab.prompts.model_diff import Differences
+from llmlab.prompts.diff import Diff, Differences
 from llmlab.prompts.prompt import Addition, Prompt
-from llmlab.prompts.prompt_diff import Diff
 from llmlab.quant.comparison import FormatCosts
 from llmlab.records.log import Exchange, Traffic
 from llmlab.records.run import Run, Stopping
 from llmlab.records.step import Step
 from llmlab.sampling.trace import SamplerTrace
-from llmlab.tokenizer.history import History
-from llmlab.views.attention import activations_view
-from llmlab.views.cache import cache_view, use_view
-from llmlab.views.comparison import comparison_view
+from llmlab.tokenizer.bpe import History
 from llmlab.views.file import file_view, overview_view
-from llmlab.views.geometry import geometry_view
-from llmlab.views.lens import lens_view
+from llmlab.views.interpret import activations_view, geometry_view, lens_view
 from llmlab.views.listing import tensor_facts
-from llmlab.views.merges import history_view
 from llmlab.views.page import fill, standalone
-from llmlab.views.prompt import addition_view, diff_view, differences_view, prompt_view, scores_view
-from llmlab.views.quantization import costs_view
-from llmlab.views.reply import run_view
+from llmlab.views.prompt import (
+    addition_view,
+    diff_view,
+    differences_view,
+    history_view,
+    prompt_view,
+    scores_view,
+)
+from llmlab.views.quantization import comparison_view, costs_view
+from llmlab.views.reply import run_view, stopping_view
 from llmlab.views.report import finding_view, repair_view, report_view
+from llmlab.views.requests import cache_view, exchange_view, traffic_view, use_view
 from llmlab.views.samplers import step_view, trace_view
-from llmlab.views.stopping import stopping_view
 from llmlab.views.sweep import sweep_view
-from llmlab.views.traffic import exchange_view, traffic_view
 from llmlab.views.words import cache_story
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
@@ -91,3 +91,9 @@ def static_view(thing: object) -> Markup:
 
 def static_html(thing: object) -> str:
     return standalone(static_view(thing))
+
+
+def register(shell: Any) -> None:
+    """Tell IPython about the views, so that records need no display methods of their own."""
+    for kind in VIEWS:
+        shell.display_formatter.formatters["text/html"].for_type(kind, static_html)

@@ -6,39 +6,30 @@ from typing import Any
 from llmlab.context import Context
 from llmlab.doctor.report import Report
 from llmlab.errors import InputError
-from llmlab.experiments.comparison import Comparison
+from llmlab.experiments.perplexity import Comparison
 from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.interpret.activations import Activations, LogitLens
 from llmlab.interpret.geometry import Geometry
 from llmlab.model import Model
-from llmlab.prompts.model_diff import Differences
+from llmlab.prompts.diff import Diff, Differences
 from llmlab.prompts.prompt import Prompt
-from llmlab.prompts.prompt_diff import Diff
 from llmlab.records.log import Traffic
 from llmlab.records.run import Run, Stopping
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.views.prompt import differences_view
-from llmlab.widgets.attention import AttentionExplorer
 from llmlab.widgets.base import Explorer, Still
-from llmlab.widgets.block import BlockExplorer
-from llmlab.widgets.cache import CacheExplorer
-from llmlab.widgets.comparison import ComparisonExplorer
-from llmlab.widgets.diff import explore_diff
-from llmlab.widgets.file import FileExplorer
-from llmlab.widgets.geometry import GeometryExplorer
-from llmlab.widgets.lens import LensExplorer
-from llmlab.widgets.reply import ReplyExplorer
+from llmlab.widgets.experiments import ComparisonExplorer, ScoresExplorer, SweepExplorer
+from llmlab.widgets.file import BlockExplorer, FileExplorer, TokenizerExplorer
+from llmlab.widgets.interpret import AttentionExplorer, GeometryExplorer, LensExplorer
+from llmlab.widgets.reply import ReplyExplorer, StoppingExplorer
 from llmlab.widgets.report import ReportExplorer
+from llmlab.widgets.requests import CacheExplorer, TrafficExplorer
 from llmlab.widgets.samplers import SamplerExplorer
-from llmlab.widgets.stopping import StoppingExplorer
-from llmlab.widgets.sweep import SweepExplorer
 from llmlab.widgets.template import TemplateExplorer
-from llmlab.widgets.template_scores import ScoresExplorer
-from llmlab.widgets.tokenizer import TokenizerExplorer
-from llmlab.widgets.traffic import TrafficExplorer
+from llmlab.widgets.template_editor import explore_diff
 
 __all__ = ["explore"]
 

@@ -11,10 +11,9 @@ from IPython.display import display, update_display
 from markupsafe import Markup
 
 from llmlab.errors import InputError, LLMLabError, gathering_warnings
-from llmlab.views.background import background
-from llmlab.views.page import fill, standalone
-from llmlab.views.paging import Pages
-from llmlab.widgets.elements import Pane
+from llmlab.views.page import Pages, fill, standalone
+from llmlab.views.saving import background
+from llmlab.widgets.controls import Pane
 
 
 class Explorer(ipywidgets.VBox):  # type: ignore[misc]

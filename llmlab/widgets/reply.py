@@ -1,15 +1,75 @@
-"""Token probabilities: click a token for its alternatives, and one of those to go on from it."""
+"""Widgets for a reply: click a token to go on from an alternative, or replay how it stopped."""
 
+import time
 from functools import cached_property
 
+import ipywidgets
 from markupsafe import Markup
 
-from llmlab.context import Context
-from llmlab.records.run import Run
-from llmlab.views.background import background
-from llmlab.views.reply import least_likely_step, run_view
-from llmlab.widgets.controls import button, row
-from llmlab.widgets.generating import GeneratingExplorer
+from llmlab.context import Context, Stream
+from llmlab.records.run import Run, Stopping
+from llmlab.records.step import Step
+from llmlab.views.reply import growing_view, least_likely_step, run_view, stopping_view
+from llmlab.views.saving import background
+from llmlab.widgets.base import Explorer
+from llmlab.widgets.controls import button, labelled, row
+
+# If a long reply were redrawn at every token, the browser could lag so far that Stop seemed dead.
+SHORT_REPLY, FRAME_SECONDS = 32, 0.15
+
+
+class GeneratingExplorer(Explorer):
+    def __init__(self, subject: object) -> None:
+        super().__init__(subject)
+        self.stream: Stream | None = None  # set while a reply is being made
+        self.stop_button = button("Stop", self.stop, "Stop generating")
+        self.stop_button.disabled = True
+
+    def view(self) -> Markup:
+        if (stream := self.stream) is None:
+            return self.view_at_rest()
+        if self.stop_button.disabled:
+            return growing_view(stream.steps, "Stopping…")
+        return growing_view(stream.steps, "Generating…" if stream.steps else "Reading the prompt…")
+
+    def view_at_rest(self) -> Markup:
+        raise NotImplementedError
+
+    def finished(self, run: Run) -> None:
+        """Called with each run that this widget made."""
+
+    def generate(self, stream: Stream) -> None:
+        def follow() -> None:
+            try:
+                next_frame = 0.0
+                for _ in stream:
+                    if len(stream.steps) <= SHORT_REPLY or time.monotonic() >= next_frame:
+                        self.redraw()
+                        next_frame = time.monotonic() + FRAME_SECONDS
+                self.finished(stream.result())
+            finally:
+                self.stream, self.stop_button.disabled = None, True
+
+        stream.progress = False  # from a thread, the bar would land in some other cell
+        self.stream, self.stop_button.disabled = stream, False
+        self.in_background(follow)
+
+    def stop(self) -> None:
+        """Cancel the reply that is being made, if there is one."""
+        if stream := self.stream:
+            stream.cancel()
+            self.stop_button.disabled = True
+            self.redraw()
+
+    def update_saved(self) -> None:
+        """Not at every token: a saved notebook keeps the last reply that was whole."""
+        if not self.stream:
+            super().update_saved()
+
+    def close(self) -> None:
+        if stream := getattr(self, "stream", None):  # ipywidgets also closes a half-made widget
+            stream.cancel()
+        super().close()
 
 
 class ReplyExplorer(GeneratingExplorer):
@@ -64,3 +124,33 @@ class ReplyExplorer(GeneratingExplorer):
         """One of its own, so that clicking around leaves the user's cache alone."""
         run = self.shown
         return Context(run.require_model(), run.request.n_ctx or 0, cache_type=run.cache_type)
+
+
+class StoppingExplorer(Explorer):
+    def __init__(self, stopping: Stopping) -> None:
+        super().__init__(stopping)
+        self._stopping, last = stopping, max(len(stopping.run.steps), 1)
+        self.token = labelled(ipywidgets.IntSlider, "Token", 380, value=last, min=1, max=last)
+        self.redraw_on(self.token)
+        play = ipywidgets.Play(value=last, min=1, max=last, interval=400, show_repeat=False)
+        ipywidgets.link((self.token, "value"), (play, "value"))
+        controls = row(
+            button("Previous", lambda: self.pick("step", self.token.value - 2)),
+            button("Next", lambda: self.pick("step", self.token.value)),
+            self.token,
+            play,
+        )
+        self.children = [controls, self.problem, self.pane]
+        self.redraw()
+
+    @property
+    def shown(self) -> Step | None:
+        """The step on show."""
+        steps = self._stopping.run.steps
+        return steps[self.token.value - 1] if steps else None
+
+    def view(self) -> Markup:
+        return stopping_view(self._stopping, self.token.value - 1)
+
+    def pick(self, kind: str, number: int) -> None:
+        self.token.value = number + 1  # the slider keeps it in range

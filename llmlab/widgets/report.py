@@ -11,8 +11,7 @@ from llmlab.progress import progress_to
 from llmlab.views.page import fill
 from llmlab.views.report import repair_view, report_view
 from llmlab.widgets.base import Explorer
-from llmlab.widgets.controls import button, labelled, row, show
-from llmlab.widgets.elements import Pane
+from llmlab.widgets.controls import Pane, button, labelled, row, show
 
 
 class ReportExplorer(Explorer):

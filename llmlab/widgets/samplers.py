@@ -9,11 +9,10 @@ from llmlab.sampling.chain import run_chain
 from llmlab.sampling.parsing import ORDER, OwnSampler, name_of
 from llmlab.sampling.settings import SETTINGS
 from llmlab.sampling.trace import SamplerTrace
-from llmlab.views.background import background
 from llmlab.views.samplers import trace_view
+from llmlab.views.saving import background
 from llmlab.widgets.base import Explorer
-from llmlab.widgets.controls import button, row
-from llmlab.widgets.elements import Stages
+from llmlab.widgets.controls import Stages, button, row
 
 
 class SamplerExplorer(Explorer):

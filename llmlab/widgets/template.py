@@ -8,8 +8,8 @@ from markupsafe import Markup
 from llmlab.errors import InputError, gathering_warnings
 from llmlab.model import Model
 from llmlab.prompts.prompt import Prompt
-from llmlab.views.background import model_line
 from llmlab.views.prompt import prompt_view
+from llmlab.views.saving import model_line
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import button, checkbox, row, show
 from llmlab.widgets.messages import MessageEditor

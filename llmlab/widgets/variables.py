@@ -13,8 +13,7 @@ from llmlab.errors import InputError
 from llmlab.templates.template import Template
 from llmlab.views.prompt import source_view
 from llmlab.widgets.base import dispose
-from llmlab.widgets.controls import WIDEST, button, labelled, row, show
-from llmlab.widgets.elements import Editor
+from llmlab.widgets.controls import WIDEST, Editor, button, labelled, row, show
 
 # Many templates ask whether a switch is defined at all, so "unset" is not the same as "false".
 POSITIONS = {"unset": None, "true": True, "false": False}

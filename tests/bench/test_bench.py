@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from llmlab.bench import doctor, load, measure, reading, redraws, sampling, soak, speed, synthetic
+from llmlab.bench import load, measure, redraws, speed, stages, synthetic
 from llmlab.cli import main
 from llmlab.cli.bench import PARTS
 from tests import peers
@@ -19,13 +19,12 @@ def small(monkeypatch, tmp_path):
     monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path))
     shape = {"layers": 2, "width": 256, "hidden": 512, "heads": 4, "kv_heads": 2, "vocabulary": 300}
     monkeypatch.setattr(synthetic, "LLAMA_2_7B", shape)
-    monkeypatch.setattr(soak, "REQUESTS", 20)
+    monkeypatch.setattr(load, "REQUESTS", 20)
     monkeypatch.setattr(load, "MAX_TOKENS", 8)
     monkeypatch.setattr(load, "QUESTIONS", ["{}?"])
     monkeypatch.setattr(speed, "TURNS", 1)
-    monkeypatch.setattr(reading, "MEGABYTE", 2000)
-    monkeypatch.setattr(sampling, "VOCABULARY", 3000)
-    monkeypatch.setattr(doctor, "VOCABULARY", 400)
+    monkeypatch.setattr(stages, "MEGABYTE", 2000)
+    monkeypatch.setattr(stages, "VOCABULARY", 3000)
 
 
 def test_every_part_runs_beside_its_peer(small, tmp_path, capsys):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from llmlab import LLMLabError
-from llmlab.doctor.examples import MOST_EXAMPLES, read_examples
+from llmlab.doctor.checks.training import MOST_EXAMPLES, read_examples
 from llmlab.files import read_text
 
 EXAMPLES = [{"text": f"café {n}"} for n in range(300)]

@@ -3,7 +3,7 @@
 import llmlab
 from llmlab.gguf import GGUFFile
 from llmlab.templates.template import FORMATS, named
-from llmlab.tokenizer.byte_level import spell
+from llmlab.tokenizer.bpe import spell
 from tests import tiny
 
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4

@@ -9,7 +9,7 @@ import pytest
 
 import llmlab
 from llmlab import LLMLabError, gguf
-from llmlab.gguf.regions import regions
+from llmlab.gguf.file import regions
 from llmlab.gguf.writer import write_to
 from tests import peers, tiny
 

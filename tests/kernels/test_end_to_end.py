@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import llmlab
-from llmlab.bench.reading import ordinary_text
+from llmlab.bench.stages import ordinary_text
 from tests import families, peers, tiny
 
 

@@ -19,6 +19,21 @@ class Lesson:
     """Its variables are this object's attributes. Each of `changes` is (old text, new text)."""
 
     def __init__(self, number, *changes):
+        self.read(number, *changes)
+        self.names, self.printed = {}, ""
+        self.results = [self.execute(source) for source in self.code]
+
+    @classmethod
+    def of_shell(cls, number, shell, printed):
+        """The lesson that an IPython shell has just run."""
+        lesson = cls.__new__(cls)
+        lesson.read(number)
+        lesson.names, lesson.printed = shell.user_ns, printed
+        lesson.results = list(shell.user_ns["Out"].values())
+        return lesson
+
+    def read(self, number, *changes):
+        self.number = number
         [path] = FOLDER.glob(f"{number:02}-*.ipynb")
         cells = nbformat.read(path, as_version=4).cells
         self.prose = "\n".join(cell.source for cell in cells if cell.cell_type == "markdown")
@@ -26,8 +41,6 @@ class Lesson:
         for old, new in changes:
             assert any(old in source for source in self.code), old
             self.code = [source.replace(old, new) for source in self.code]
-        self.names, self.printed = {}, ""
-        self.results = [self.execute(source) for source in self.code]
 
     def __getattr__(self, name):
         return self.names[name]

@@ -16,8 +16,8 @@ import pytest
 import llmlab
 from llmlab import LLMLabError
 from llmlab.cli import main
+from llmlab.downloads.cache_folder import cache_folder, fingerprint
 from llmlab.files import replacing
-from llmlab.sources.cache_folder import cache_folder, fingerprint
 from tests import tiny
 
 

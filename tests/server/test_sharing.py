@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 import llmlab
-from llmlab.bench import soak
+from llmlab.bench import load
 from tests.server.talk import ENDLESS, HELLO, until
 
 
@@ -156,7 +156,7 @@ def test_a_follower_that_fails_stops_nothing(start, caplog):
 
 
 def test_of_a_thousand_requests_some_abandoned_none_fails_or_mixes():
-    assert [result.ours for result in soak.run("numpy")][:4] == [800, 200, 0, 0]
+    assert [result.ours for result in load.soak_test("numpy")][:4] == [800, 200, 0, 0]
 
 
 def test_a_fault_in_the_loop_itself_fails_requests_and_not_the_server(start, monkeypatch):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import llmlab
-from llmlab.sources.conversion.pretokenizer import pretokenizer_name
+from llmlab.conversion.tokens import pretokenizer_name
 from tests import checkpoints, peers
 
 IDS = np.random.default_rng(2).integers(0, 267, 60).tolist()

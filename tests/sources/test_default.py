@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import llmlab
-from llmlab.sources import hub
+from llmlab.downloads import hub
 from tests import checkpoints, peers
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import llmlab
-from llmlab.sources.quantization.mixes import MIXES, choose_types
+from llmlab.conversion.mixes import MIXES, choose_types
 from tests import peers, texts, tiny
 
 LOSSY = [name for name in MIXES if name[0] == "Q" and name not in ("Q3_K", "Q4_K", "Q5_K")]

@@ -8,7 +8,7 @@ import pytest
 
 import llmlab
 from llmlab import LLMLabError
-from llmlab.sources.repos import choose
+from llmlab.sources.locate import choose
 from tests import peers, tiny, web
 
 HEADER = 600_000

@@ -8,7 +8,7 @@ import pytest
 
 import llmlab
 from llmlab import LLMLabError, LLMLabWarning
-from llmlab.sources.conversion import converter
+from llmlab.conversion import converter
 from tests import checkpoints, peers, tiny
 from tests.conversations import user
 

@@ -9,7 +9,7 @@ import pytest
 import regex
 
 import llmlab
-from llmlab.tokenizer.byte_level import spell
+from llmlab.tokenizer.bpe import spell
 from llmlab.tokenizer.pretokenizers import CHARACTER_LEVEL, PRETOKENIZERS
 from llmlab.tokenizer.tokenizer import Tokenizer
 from tests import peers, texts, tiny

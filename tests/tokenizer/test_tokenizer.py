@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmlab import LLMLabError, LLMLabWarning
-from llmlab.tokenizer.merging import merge
+from llmlab.tokenizer.bpe import merge
 from llmlab.tokenizer.tokenizer import Tokenizer
 from tests import tiny
 

@@ -8,11 +8,10 @@ from IPython.core.interactiveshell import InteractiveShell
 import llmlab
 from llmlab import phrases
 from llmlab.phrases import printable
-from llmlab.views.ipython import register
-from llmlab.views.paging import Pages
+from llmlab.views.page import Pages
 from llmlab.views.prompt import prompt_view
-from llmlab.views.static import static_html
-from llmlab.views.visible import visible
+from llmlab.views.static import register, static_html
+from llmlab.views.words import visible
 from tests import tiny
 
 MARKUP = '"><script>alert(1)</script>\x1b[2J'

@@ -10,7 +10,7 @@ from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, Evidence, Finding
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.gguf import GGUFFile
-from llmlab.gguf.kinds import what_else
+from llmlab.gguf.reader import what_else
 from llmlab.models import load_decoder
 from llmlab.quant import dequantize
 

@@ -7,17 +7,16 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from llmlab.client.choices import BESIDE_THE_TEXT
-from llmlab.doctor.checks.messages import parts_of
-from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
+from llmlab.client.openai import BESIDE_THE_TEXT
+from llmlab.doctor.checks.request import parts_of
+from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, is_python, named, setting
 from llmlab.doctor.remedies import stopping_on_id
-from llmlab.doctor.wording import is_python, setting
 from llmlab.phrases import chance, count
 from llmlab.records.run import Run
 from llmlab.records.step import Step
 from llmlab.stopping import StopKind
-from llmlab.tokenizer.spellings import END_OF_GENERATION
 from llmlab.tokenizer.token import HIDDEN
+from llmlab.tokenizer.vocabulary import END_OF_GENERATION
 
 NEAR = 0.05  # a stop token with this much probability came near
 NEAR_TIE = 0.1  # a gap in logits that a Q8_0 cache can close

@@ -6,11 +6,15 @@ from collections.abc import Iterator, Sequence
 from llmlab.cache.reuse import common_prefix
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
-from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, Severity
-from llmlab.doctor.markers import fitting_formats, own_turn_markers
+from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, Severity, setting
 from llmlab.doctor.refusals import smallest_cure
-from llmlab.doctor.remedies import another_template, by_repair, same_template_mended
-from llmlab.doctor.wording import setting
+from llmlab.doctor.remedies import (
+    another_template,
+    by_repair,
+    fitting_formats,
+    own_turn_markers,
+    same_template_mended,
+)
 from llmlab.errors import InputError, LLMLabError, TemplateError
 from llmlab.prompts.markers import markers_in
 from llmlab.prompts.prompt import Prompt

@@ -24,8 +24,8 @@ from llmlab.errors import TemplateError
 from llmlab.prompts.markers import markers_in
 from llmlab.templates.examples import ASKS, CHAT, SYSTEM
 from llmlab.templates.probe import turn_markers
-from llmlab.tokenizer.spellings import END_OF_GENERATION
 from llmlab.tokenizer.token import Token
+from llmlab.tokenizer.vocabulary import END_OF_GENERATION
 
 _WANTS_NULL = re.compile(r"content'?\]? is none")
 

@@ -1,17 +1,149 @@
-"""Multiplying by a matrix, straight from the blocks in the mapped file."""
+"""Multiplying by a matrix, straight from the blocks in the mapped file.
 
+With a few tokens the cost is reading the weights, so each row is used as it arrives. With many,
+`by_tiles.py` takes over.
+"""
+
+from functools import reduce
+from operator import add
 from typing import Any
 
+import numba
 import numpy as np
+from numba.core import cgutils
 
 from llmlab.arrays import Floats
-from llmlab.kernels.numba.by_rows import SOME_ROWS, multiply_by_rows
 from llmlab.kernels.numba.by_tiles import multiply_by_tiles
-from llmlab.kernels.numba.compiling import BLOCKS, FLOATS, INT, THREE, WRITABLE, F, exp, kernel
-from llmlab.kernels.numba.formats import NUMBERS
-from llmlab.kernels.numba.thread_pool import POOL
+from llmlab.kernels.numba.compiling import (
+    BLOCKS,
+    FLOATS,
+    INT,
+    THREE,
+    WRITABLE,
+    F,
+    address,
+    array_at,
+    exp,
+    instructions,
+    keep_alive,
+    kernel,
+    round_token,
+    scratch,
+    task,
+)
+from llmlab.kernels.numba.formats import (
+    FIRST_QUANTIZED,
+    FORMATS,
+    HALVES,
+    NUMBERS,
+    Block,
+    each_format,
+    read_block,
+    reorder,
+)
+from llmlab.kernels.numba.thread_pool import POOL, parallel_for, pool_size
+from llmlab.kernels.numba.vectors import F32, I16, I64, LANES, Memory, Total, Vector, loop
 from llmlab.kernels.numpy.matrix import Matrix
 from llmlab.kernels.numpy.matrix import matmul as numpy_matmul
+
+SHARED_BYTES, PART_BYTES = 2**15, 2**21  # a smaller matrix is not shared; long parts stream best
+BYTES = tuple(256 * f.nbytes // f.weights for f in FORMATS.values())  # for 256 weights
+
+
+def _block_times(block: Block, first: Any, x: Memory, sums: Memory) -> Vector:
+    """Floats that add up to the block's product with the activations from `first` on."""
+    if block.scales is None:
+        return (block.levels[0] * x.skip(first, 4).read(F32, 32)).folded()
+    rounded = [x.skip(first, 2).read(I16, 32, 64 * g) for g in range(len(block.levels))]
+    products = [both.folded() for both in map(Vector.pair_products, block.levels, rounded)]
+    if block.depths is None:
+        return reduce(add, products).floats() * block.scales
+    scaled = [product.floats() * block.scales.pick([g]) for g, product in enumerate(products)]
+    # A depth is the same for its whole group, so it needs only the sum of the group's activations.
+    lowered = block.depths * sums.skip(x.code.udiv(first, I64(32)), 4).read(F32, 8)
+    return reduce(add, scaled) - lowered.padded(LANES)
+
+
+def _products(rows: int, tokens: int) -> Any:
+    """Some rows of weights, `apart` bytes apart, times some tokens.
+
+    One sum must wait for each of its own additions. Several of them keep the processor busy.
+    """
+
+    @instructions(numba.types.UniTuple(numba.float32, rows * tokens))
+    def products(
+        code: Any, number: Any, row: Any, apart: Any, inputs: Any, halves: Any, x: Any, sums: Any
+    ) -> Any:
+        totals = [[Total(code) for _ in range(tokens)] for _ in range(rows)]
+        activations = Memory.at(code, x), Memory.at(code, sums)
+        for format in each_format(code, number):
+            with loop(code, inputs, format.weights) as index:
+                start = code.mul(index, I64(format.weights))
+                for n, own in enumerate(totals):
+                    block = read_block(format, Memory.at(code, row).skip(n, apart), index, halves)
+                    for token, total in enumerate(own):
+                        first = code.add(code.mul(I64(token), inputs), start)
+                        total.add(_block_times(block, first, *activations))
+        return cgutils.pack_array(code, [total.vector.sum() for own in totals for total in own])
+
+    return products
+
+
+four_rows, four_tokens = _products(rows=4, tokens=1), _products(rows=1, tokens=4)
+
+
+@task
+def some_rows(given: Any, part: int, parts: int) -> bool:
+    format, weights, rows, row_bytes, inputs, tokens, x, sums, scales, out = numba.carray(given, 10)
+    scale, product = array_at(scales, tokens, F), array_at(out, (tokens, rows), F)
+    start, end = rows * part // parts, rows * (part + 1) // parts
+    size = 2 if format >= FIRST_QUANTIZED else 4  # of an activation
+    # Read the rows as four long streams, which memory serves best. They overlap if need be.
+    gap = (end - start) // 4
+    for row in range(start, end - 3 * gap):
+        at, apart, token = weights + row * row_bytes, gap * row_bytes, 0
+        while token < tokens:
+            first = token * inputs
+            own = (inputs, address(HALVES), x + size * first, sums + first // 8)
+            if token + 4 <= tokens:
+                for n in range(4):
+                    totals = four_tokens(format, at + n * apart, 0, *own)
+                    for t in range(4):
+                        product[token + t, row + n * gap] = totals[t] * scale[token + t]
+                token += 4
+            else:
+                totals = four_rows(format, at, apart, *own)
+                for n in range(4):
+                    product[token, row + n * gap] = totals[n] * scale[token]
+                token += 1
+    return True
+
+
+SOME_ROWS = some_rows.address
+
+
+@kernel(INT, INT, FLOATS[2], BLOCKS, INT)
+def multiply_by_rows(board: int, job: int, x: Any, blocks: Any, format: int) -> Any:
+    """`job` is `SOME_ROWS`. An address cannot be compiled in, since the code outlives this process."""
+    (tokens, inputs), (rows, row_bytes) = x.shape, blocks.shape
+    if inputs * BYTES[format] != row_bytes * 256:
+        raise ValueError("The activations do not fit the matrix.")
+    levels, sums = scratch(tokens, inputs // 2), np.empty((tokens, inputs // 32), F)
+    scales, product = np.ones(tokens, F), np.empty((tokens, rows), F)
+    is_rounded = format >= FIRST_QUANTIZED
+    for token in range(tokens if is_rounded else 0):
+        scales[token] = round_token(x[token], levels[token].view(np.int16), sums[token])
+        reorder(format, address(levels[token]), inputs)
+    arguments = (
+        format, address(blocks), rows, row_bytes, inputs, tokens,
+        address(levels) if is_rounded else address(x), address(sums), address(scales), address(product),
+    )  # fmt: skip
+    parts = pool_size(board) * (1 + blocks.size * tokens // PART_BYTES)
+    parts = min(parts, 1 + rows // 16) if blocks.size > SHARED_BYTES else 1
+    parallel_for(board, job, np.array(arguments), parts)
+    keep_alive((x, levels, sums, scales))
+    return product
+
 
 FEW = 12  # tokens. With more, tiles are quicker, even part empty
 

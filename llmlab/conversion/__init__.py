@@ -1,0 +1,1 @@
+"""Writing GGUF files: from a Hugging Face checkpoint, and in a smaller format."""

@@ -1,0 +1,197 @@
+"""The two uses of a conversion: writing a GGUF, and opening a checkpoint as if it were one."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmlab import gguf
+from llmlab.checks import check_names
+from llmlab.conversion import gpt2, llama
+from llmlab.conversion.checkpoint import Checkpoint, Weight
+from llmlab.conversion.recipe import Recipe, sizes
+from llmlab.conversion.vocabulary import (
+    check_tokenizer,
+    fit_to_write,
+    habits_of,
+    template_metadata,
+    tokenizer_metadata,
+)
+from llmlab.downloads.cache_folder import cache_folder, fingerprint
+from llmlab.errors import FileError, InputError, LLMLabError, UnsupportedError, warn
+from llmlab.files import PathLike, as_path, check_output
+from llmlab.gguf.values import Stored, replacement
+from llmlab.habits import Habits
+from llmlab.quant.table import find_format
+
+OUTTYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7}  # with their `general.file_type`
+RECIPES = {  # by `model_type`
+    "llama": llama.LLAMA,
+    "mistral": llama.LLAMA,
+    "qwen2": llama.QWEN2,
+    "qwen3": llama.QWEN3,
+    "gpt2": gpt2.GPT2,
+}
+VERSION = 2  # raise it when a conversion that is in the cache must be made again
+
+
+def convert(
+    source: PathLike,
+    output: PathLike,
+    outtype: str = "f16",
+    *,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Path:
+    """Write a Hugging Face folder, or `hf:org/repo`, as a GGUF file, and give its path.
+
+    `outtype` is "f32", "f16", "bf16" or "q8_0".
+    """
+    outtype, output = str(outtype).lower(), as_path(output)
+    check_names("outtype", [outtype], OUTTYPES)
+    check_output(output, overwrite)
+    checkpoint = Checkpoint.open(source)
+    recipe = _recipe(checkpoint)
+    metadata = _model_metadata(checkpoint, recipe.architecture, recipe.metadata(checkpoint.config))
+    metadata |= {"general.file_type": OUTTYPES[outtype], **tokenizer_metadata(checkpoint)}
+    metadata |= template_metadata(checkpoint)
+    check_tokenizer(checkpoint, metadata)
+
+    def tensors() -> Mapping[str, gguf.Tensor]:
+        return {name: _tensor(name, w, outtype) for name, w in recipe.weights(checkpoint).items()}
+
+    file = _as_file(checkpoint, metadata, tensors, habits_of(checkpoint))
+    if file.unread:
+        warn(f"Not in the new file: {'; '.join(file.unread)}.")
+    return file.save(output, overwrite=overwrite, progress=progress)
+
+
+def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
+    """The metadata now, whatever the architecture, and the weights when they are first wanted."""
+    architecture, keys, refusal = checkpoint.model_type, sizes(checkpoint.config), None
+    try:
+        recipe = _recipe(checkpoint)
+        architecture, keys = recipe.architecture, recipe.metadata(checkpoint.config)
+    except LLMLabError as error:
+        refusal = error
+    metadata, habits = _model_metadata(checkpoint, architecture, keys), Habits(checkpoint.stop_ids)
+    try:
+        metadata |= tokenizer_metadata(checkpoint)
+        habits = habits_of(checkpoint)
+    except FileError as error:
+        warn(str(error))
+    try:
+        metadata |= template_metadata(checkpoint)
+    except FileError as error:
+        habits = replace(habits, template_problem=str(error))
+
+    @cache
+    def tensors() -> Mapping[str, gguf.Tensor]:
+        if refusal:
+            raise refusal
+        return _converted(checkpoint, recipe).tensors
+
+    return _as_file(checkpoint, metadata, tensors, habits)
+
+
+def _as_file(
+    checkpoint: Checkpoint,
+    metadata: Mapping[str, Any],
+    tensors: Callable[[], Mapping[str, gguf.Tensor]],
+    habits: Habits,
+) -> gguf.GGUFFile:
+    stored = {key: replacement(key, None, v) for key, v in metadata.items() if v is not None}
+    sampling, unread = sampling_metadata(checkpoint.generation_config)
+    return gguf.GGUFFile(
+        checkpoint.location,
+        stored | sampling,
+        tensors,
+        made_from=checkpoint.files,
+        habits=habits,
+        before_writing=fit_to_write,
+        unread=unread,
+    )
+
+
+def _converted(checkpoint: Checkpoint, recipe: Recipe) -> gguf.GGUFFile:
+    """The weights at their own precision, kept in the cache until the checkpoint changes."""
+    folder, which = cache_folder("converted"), fingerprint(checkpoint.location)
+    path = folder / f"{which}-{fingerprint(VERSION, checkpoint.config, checkpoint.stamp())}.gguf"
+    with suppress(FileError):
+        if not (file := gguf.read(path)).parts[0].missing_bytes:
+            return file
+    tensors = [_tensor(name, w, w.type) for name, w in recipe.weights(checkpoint).items()]
+    gguf.write(path, {"general.name": checkpoint.location}, tensors, overwrite=True, progress=True)
+    for outdated in set(folder.glob(f"{which}-*.gguf")) - {path}:
+        with suppress(OSError):  # it may still be open
+            outdated.unlink()
+    return gguf.read(path)
+
+
+def _recipe(checkpoint: Checkpoint) -> Recipe:
+    if checkpoint.model_type not in RECIPES:
+        raise UnsupportedError(
+            f"llmlab cannot convert the weights of a model of type {checkpoint.model_type!r}; it "
+            f"converts {', '.join(RECIPES)}. Use a GGUF of it, or llama.cpp's convert_hf_to_gguf.py."
+        )
+    return RECIPES[checkpoint.model_type]
+
+
+def _model_metadata(
+    checkpoint: Checkpoint, architecture: str, keys: Mapping[str, Any]
+) -> dict[str, Any]:
+    return {
+        "general.architecture": architecture,
+        "general.type": "model",
+        "general.name": checkpoint.name,
+        "general.quantization_version": 2,
+        **{f"{architecture}.{key}": value for key, value in keys.items()},
+    }
+
+
+def _tensor(name: str, weight: Weight, type: str) -> gguf.Tensor:
+    if len(weight.shape) == 1 or name == "position_embd.weight":  # few and delicate, so kept exact
+        type = "F32"
+    elif weight.shape[-1] % find_format(type).block_size:
+        type = "F16"
+    return gguf.Tensor.deferred(name, weight.shape, type, weight.load)
+
+
+_WHOLE, _REAL = np.int32(), np.float32()
+# Each setting's key under `general.sampling`, and a value of the type that llama.cpp writes.
+_KEYS: dict[str, tuple[str, Stored]] = {
+    "sequence": ("sequence", ""),
+    "temperature": ("temp", _REAL),
+    "repetition_penalty": ("penalty_repeat", _REAL),  # transformers' name for it
+    **{name: (name, _WHOLE) for name in ("top_k", "penalty_last_n", "mirostat")},
+    **{name: (name, _REAL) for name in ("top_p", "min_p", "xtc_probability", "xtc_threshold")},
+    **{name: (name, _REAL) for name in ("penalty_repeat", "mirostat_tau", "mirostat_eta")},
+}
+# Settings that change what is generated and are not carried over, with the value that is "off".
+_OTHERS: dict[str, Any] = {
+    "do_sample": True, "num_beams": 1, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0,
+    "eta_cutoff": 0, "penalty_alpha": 0, "guidance_scale": 1, "presence_penalty": 0,
+    "frequency_penalty": 0, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0,
+    "max_new_tokens": None, "stop_strings": [], "suppress_tokens": [], "begin_suppress_tokens": [],
+    "bad_words_ids": [], "sequence_bias": [], "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
+}  # fmt: skip
+
+
+def sampling_metadata(settings: Mapping[str, Any]) -> tuple[dict[str, Stored], tuple[str, ...]]:
+    """The keys, and the names of the settings that they leave out."""
+    metadata = {}
+    left_out = [name for name, off in _OTHERS.items() if settings.get(name) not in (None, off)]
+    for name, (key, usual) in _KEYS.items():
+        if settings.get(name) is not None:
+            try:
+                metadata[f"general.sampling.{key}"] = replacement(key, usual, settings[name])
+            except InputError:
+                left_out.append(name)
+    return metadata, tuple(
+        f"The setting {name}={settings[name]!r:.40} in generation_config.json" for name in left_out
+    )

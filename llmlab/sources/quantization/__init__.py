@@ -1,1 +1,0 @@
-"""Writing a model's weights in a smaller format."""

@@ -1,0 +1,96 @@
+"""Quantizing a whole model, a few rows at a time."""
+
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llmlab.arrays import Bytes
+from llmlab.checks import check_names
+from llmlab.conversion.mixes import MIXES, choose_types
+from llmlab.errors import FileError, InputError, UnsupportedError, warn
+from llmlab.files import PathLike, as_path, check_not_input, check_output
+from llmlab.gguf import Tensor
+from llmlab.quant import dequantize, quantize
+from llmlab.quant.table import FORMATS, find_format
+from llmlab.sources.locate import open_source
+from llmlab.tokenizer.vocabulary import read_vocabulary
+
+TYPES = (*MIXES, "COPY")
+WEIGHTS_A_TASK = 2**19
+
+
+def quantize_model(
+    source: PathLike | None,
+    output: PathLike,
+    type: str,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    allow_requantize: bool = False,
+    overwrite: bool = False,
+    progress: bool = False,
+) -> Path:
+    """Write `source`, which is anything that `load` takes, as a GGUF of `type`, such as "Q4_K_M".
+
+    "COPY" leaves the weights as they are. `overrides` change the metadata of the result.
+    """
+    type = str(type).upper()
+    if type not in TYPES and type in FORMATS:
+        raise UnsupportedError(
+            f"llmlab reads {type} models but does not write them. Use llama-quantize."
+        )
+    check_names("quantization", [type], TYPES)
+    check_not_input(as_path(output), [as_path(source)] if source else [])  # --force would not help
+    check_output(as_path(output), overwrite)
+    original = open_source(source)
+    file = original.with_metadata(overrides or {})  # a wrong one is refused before any work
+    if type != "COPY":
+        if not file.tensors:
+            raise FileError(f"{file.location} has no weights to quantize.")
+        types = choose_types(file.tensors, original.metadata, MIXES[type])
+        tensors = {
+            name: _as_type(tensor, types.get(name, tensor.type), allow_requantize)
+            for name, tensor in file.tensors.items()
+        }
+        labels = {"general.file_type": MIXES[type].file_type, "general.quantization_version": 2}
+        file = replace(
+            file.with_metadata(labels | dict(overrides or {})), find_tensors=lambda: tensors
+        )
+    if any(key.startswith("tokenizer.ggml.") for key in overrides or {}):
+        read_vocabulary(file.metadata)  # objects now, and not at the copy's first use
+    if file.unread:
+        warn(f"Not in the new file: {'; '.join(file.unread)}.")
+    return file.save(output, overwrite=overwrite, progress=progress)
+
+
+def _as_type(tensor: Tensor, type: str, allow_requantize: bool) -> Tensor:
+    if type == tensor.type:
+        return tensor
+    format = find_format(type)
+    if (
+        tensor.format
+        and min(tensor.format.block_size, format.block_size) > 1
+        and not allow_requantize
+    ):
+        raise InputError(
+            f"{tensor.name} is already quantized, as {tensor.type}, and doing it twice adds the two "
+            "errors together. Start from the F16 file, or pass --allow-requantize."
+        )
+    nbytes = format.row_bytes(tensor.size)
+    return Tensor(tensor.name, format.id, tensor.shape, nbytes, lambda: _recoded(tensor, type))
+
+
+def _recoded(tensor: Tensor, type: str) -> Bytes:
+    """numpy lets go of the interpreter while it works, so threads use every core."""
+    rows = tensor.blocks.reshape(-1, tensor.blocks.shape[-1])
+    tasks = np.array_split(rows, min(len(rows), 1 + tensor.size // WEIGHTS_A_TASK))
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            done = pool.map(lambda task: quantize(dequantize(task, tensor.type), type), tasks)
+            return np.concatenate(list(done)).reshape(-1)
+    except InputError as error:
+        raise InputError(f"Tensor {tensor.name}: {error}") from None

@@ -1,0 +1,127 @@
+"""Views of the inside of a model: attention weights, the logit lens, the mask and RoPE."""
+
+from typing import NamedTuple
+
+import numpy as np
+from markupsafe import Markup
+
+from llmlab.arrays import Floats
+from llmlab.interpret.activations import Activations, LogitLens
+from llmlab.interpret.geometry import Geometry
+from llmlab.kernels.numpy.attention import causal_mask
+from llmlab.views.page import fill
+
+GRID = 28  # tokens along each side of the labelled table
+STRIP = 400  # tokens up to the chosen one
+THUMBNAIL = 96  # pixels
+
+
+def activations_view(activations: Activations) -> Markup:
+    if layers := activations.layers_with("attention"):
+        return attention_view(
+            activations, layers[0], head=0, query=len(activations.prompt.tokens) - 1
+        )
+    facts = [(name, " × ".join(map(str, array.shape))) for name, array in activations.items()]
+    more = [("…", f"and {len(facts) - 40:,} more")] * (len(facts) > 40)
+    return fill("facts", title="Activations", facts=facts[:40] + more)
+
+
+def attention_view(
+    activations: Activations, layer: int, head: int, query: int, without_first: bool = False
+) -> Markup:
+    """`without_first` leaves out the first token, where heads park what they have no use for."""
+    from llmlab.views import figures  # matplotlib is slow to import
+
+    weights, tokens = activations[f"blk.{layer}.attention"], activations.prompt.tokens
+
+    def shades(rows: Floats) -> Floats:
+        if not without_first:
+            return rows
+        rest = np.concatenate([0 * rows[..., :1], rows[..., 1:]], axis=-1)
+        return rest / np.maximum(rest.sum(axis=-1, keepdims=True), 1e-30)
+
+    row, end = shades(weights[head, query]), min(len(tokens), max(query + 1, GRID))
+    near = sorted({0, *range(max(0, end - GRID), end)})  # the first token takes most of the weight
+    around = range(max(0, query - STRIP), min(len(tokens), query + STRIP // 4))
+    shares = activations.get(f"blk.{layer}.experts")
+    return fill(
+        "attention",
+        tokens=tokens,
+        layer=layer,
+        head=head,
+        query=query,
+        thumbnails=[figures.heat_map(_shrunk(shades(each))) for each in weights],
+        row=row.tolist(),
+        strip=sorted({0, *around}),
+        without_first=without_first,
+        top=[int(i) for i in np.argsort(-row)[:5] if row[i] > 0],
+        near=near,
+        grid=shades(weights[head, near])[:, near].tolist(),
+        experts=[]
+        if shares is None
+        else [(e, float(shares[query, e])) for e in np.flatnonzero(shares[query])],
+    )
+
+
+def _shrunk(weights: Floats) -> Floats:
+    """Each pixel keeps the largest weight that it covers, so that thin lines stay visible."""
+    edges = np.arange(0, len(weights), -(-len(weights) // THUMBNAIL))
+    return np.maximum.reduceat(np.maximum.reduceat(weights, edges, axis=0), edges, axis=1)
+
+
+COLUMNS = 10
+
+
+def lens_view(lens: LogitLens, picked: tuple[int, int] | None = None) -> Markup:
+    """`picked` is a layer and a position. The table shows the positions around it."""
+    layer, position = picked or (lens.layers[-1], lens.positions[-1])
+    end = max(lens.positions.index(position) + 1 + COLUMNS // 2, COLUMNS)
+    columns = lens.positions[:end][-COLUMNS:]
+    return fill(
+        "lens",
+        lens=lens,
+        tokens=lens.prompt.tokens,
+        columns=columns,
+        layer=layer,
+        position=position,
+    )
+
+
+TOKENS = 16
+DIALS = 8
+
+
+class Dial(NamedTuple):
+    features: tuple[int, int]
+    degrees: float
+    period: float  # positions for a whole turn
+
+
+def geometry_view(
+    geometry: Geometry, layer: int = 0, position: int = 5, window: int | None = None
+) -> Markup:
+    """`window` is the one to draw: a real one is far too long to see."""
+    group = geometry.heads // geometry.kv_heads
+    return fill(
+        "geometry",
+        geometry=geometry,
+        layer=layer,
+        position=position,
+        window=window,
+        mask=causal_mask(TOKENS, TOKENS, window).tolist(),
+        dials=_dials(geometry, layer, position),
+        groups=[range(kv * group, (kv + 1) * group) for kv in range(geometry.kv_heads)],
+    )
+
+
+def _dials(geometry: Geometry, layer: int, position: int) -> list[Dial]:
+    frequencies = geometry.frequencies[layer]
+    count = len(frequencies)
+    return [
+        Dial(
+            (2 * pair, 2 * pair + 1) if geometry.pairing == "neighbours" else (pair, pair + count),
+            float(np.degrees(position * frequencies[pair])),
+            float(2 * np.pi / frequencies[pair]),
+        )
+        for pair in range(0, count, max(1, count // DIALS))
+    ]
