@@ -66,7 +66,7 @@ def check_count(name: str, value: object, low: int = 0, high: float = math.inf) 
 
 
 def as_bytes(name: str, size: object) -> float:
-    """A number of bytes, or text such as "4 GiB" or "500M". Units are powers of 1,024."""
+    """A size in bytes, from a number or from text such as "4 GiB" or "500M". Units are powers of 1,024."""
     if not isinstance(size, str):
         check_number(name, size)
         return cast(float, size)
@@ -77,7 +77,7 @@ def as_bytes(name: str, size: object) -> float:
 
 
 def check_memory(what: str, nbytes: float, advice: str) -> None:
-    """Refuse now what would fail, or bring the machine to its knees, later."""
+    """Refuse an allocation that is larger than this machine's memory, before it is tried."""
     if nbytes > (memory := psutil.virtual_memory().total):
         raise InputError(
             f"{what} would take {nbytes / 2**30:,.1f} GiB, and this machine has "
@@ -121,7 +121,7 @@ def suggest(name: object, choices: Iterable[str]) -> str:
 
 
 class Named(Mapping[str, T]):
-    """A mapping that cannot be changed, and that answers a wrong name with the nearest right one."""
+    """A read-only mapping whose error for an unknown key suggests the nearest known one."""
 
     def __init__(self, what: str, items: Mapping[str, T]) -> None:
         self._what, self._items = what, items

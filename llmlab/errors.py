@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+_NOT_THE_USERS = ("llmlab", "contextlib", "functools")
+_gathered: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
+
 
 class LLMLabError(Exception):
     """Base of every error that a file, a prompt or a setting can cause."""
@@ -18,7 +21,7 @@ class FileError(LLMLabError):
 
 
 class MissingFileError(FileError):
-    """There is nothing under that name."""
+    """A file or a model does not exist."""
 
 
 class DamagedFileError(FileError):
@@ -26,7 +29,7 @@ class DamagedFileError(FileError):
 
 
 class UnsupportedError(LLMLabError):
-    """The input may be sound, but llmlab has no code for it."""
+    """The input may be valid, but llmlab does not support it."""
 
 
 class InputError(LLMLabError, ValueError):
@@ -71,12 +74,8 @@ class LLMLabWarning(UserWarning):
     """The work goes on, but the result may not be what was meant."""
 
 
-_NOT_THE_USERS = ("llmlab", "contextlib", "functools")
-_gathered: ContextVar[list[str] | None] = ContextVar("gathered", default=None)
-
-
 def warn(message: str) -> None:
-    """Show a warning every time, and at the user's own line. Python would show it only once."""
+    """Issue a warning, attributed to the user's own line. It shows every time, and not only once."""
     if (gathered := _gathered.get()) is not None:
         gathered += [message] * (message not in gathered)
         return
@@ -89,7 +88,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def gathering_warnings() -> Iterator[list[str]]:
-    """Keep this thread's warnings in a list. `warnings.catch_warnings` would take every thread's."""
+    """Collect this thread's warnings in a list. `warnings.catch_warnings` would take every thread's."""
     gathered: list[str] = []
     before = _gathered.set(gathered)
     try:
@@ -108,7 +107,7 @@ def taking_notes() -> Iterator[list[str]]:
 
 
 class Notes(list[str]):
-    """The warnings about one file. They name it, and are kept for the runs that are made with it."""
+    """The warnings about one file. Each names the file, is shown once, and is kept for its runs."""
 
     def __init__(self, location: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Reading and writing the user's files without ever harming one."""
+"""Reading and writing the user's files, with atomic writes and no accidental overwriting."""
 
 import codecs
 import json
@@ -27,7 +27,7 @@ def as_path(path: PathLike) -> Path:
 
 @contextmanager
 def reporting(action: str, path: Path) -> Iterator[None]:
-    """Turn the system's refusal into an error of ours that says what was being done."""
+    """Turn an `OSError` into a `FileError` that names the action and the path."""
     try:
         yield
     except OSError as error:
@@ -76,7 +76,7 @@ def check_not_input(output: Path, inputs: Iterable[Path]) -> None:
 def check_output(
     path: Path, overwrite: bool, is_own_kind: Callable[[Path], bool] | None = None
 ) -> None:
-    """Before any work: can `path` be written, with nothing lost that the user did not give up?"""
+    """Check that `path` can be written. Replacing a file needs `overwrite`, or `is_own_kind` to agree."""
     check_type("overwrite", overwrite, bool, "True or False")
     with reporting("write", path):
         if path.exists() and not path.is_file():
@@ -104,7 +104,7 @@ def replacing(
     *,
     private: bool = False,
 ) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename at the end, so that a failure leaves it as it was.
+    """Write `path` atomically: into a temporary file beside it, which is renamed at the end.
 
     A file that is replaced keeps its mode. A new one that is `private` is for its owner alone.
     """
@@ -128,7 +128,7 @@ def replacing(
 
 
 def sweep_partial_files(folder: Path) -> None:
-    """Remove what `replacing` left when its process was killed. A live one holds its lock."""
+    """Remove the temporary files of `replacing` that killed processes left. One in use is locked."""
     for path in folder.glob(PARTIAL):
         with suppress(OSError):
             with path.open("rb") as file:
@@ -157,7 +157,7 @@ def without_secrets(source: str) -> str:
 
 
 def first_bytes(path: Path, count: int) -> bytes:
-    """Nothing if there is no such file."""
+    """The first `count` bytes of a file, or none if there is no such file."""
     with reporting("read", path):
         if not path.is_file():
             return b""

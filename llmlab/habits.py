@@ -1,4 +1,4 @@
-"""What a Hugging Face checkpoint says of its tokenizer, beyond all that GGUF can hold."""
+"""The tokenizer settings of a Hugging Face checkpoint that GGUF has no keys for."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,7 @@ class Habits:
     lstrip: frozenset[int] = frozenset()  # tokens that swallow the white space before them
     rstrip: frozenset[int] = frozenset()  # or after them
     single_word: frozenset[int] = frozenset()  # tokens that are not found inside a word
-    nfc: bool = False  # whether an accent is first joined to its letter
-    # Where SentencePiece's space goes, unless there is one: before every text, or the first alone.
+    nfc: bool = False  # whether text is normalized to NFC, which joins accents to their letters
+    # Whether SentencePiece's leading space, if missing, goes before every fragment or the first.
     space_prefix: Literal["always", "first"] | None = None
     template_problem: str | None = None  # why its chat template could not be read

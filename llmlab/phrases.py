@@ -1,4 +1,4 @@
-"""Numbers and other people's text, as our sentences have them."""
+"""Formatting numbers and untrusted text for messages."""
 
 import math
 
@@ -13,7 +13,7 @@ def count(number: int, noun: str) -> str:
 
 
 def percent(share: float) -> str:
-    """Only certainty reads as 100%, and only impossibility as 0%."""
+    """A share as a percentage. It is never rounded to 0% or 100%."""
     if math.isnan(share):
         return "unknown"
     if 0 < share < 0.001:
@@ -22,7 +22,7 @@ def percent(share: float) -> str:
 
 
 def chance(share: float) -> str:
-    """Like `percent`, where it matters how small a small one is."""
+    """Like `percent`, but a share below 0.1% is written in scientific notation."""
     return f"{share:.1e}" if 0 < share < 0.001 else percent(share)
 
 

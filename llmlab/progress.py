@@ -1,6 +1,6 @@
 """Progress bars: one line of text, shown in the terminal, in the running cell, or in a widget.
 
-tqdm only writes the line. Its notebook bar is a widget, which a saved notebook shows as an error,
+tqdm only formats the line. Its notebook bar is a widget, which a saved notebook shows as an error,
 and its terminal bar takes a global lock, which Ctrl-C can leave held.
 """
 
@@ -33,7 +33,7 @@ def progress_to(watcher: Callable[[str], None]) -> Iterator[None]:
 
 
 class Line:
-    """A line of output that can be written again and again."""
+    """A line of output that is updated in place."""
 
     def __init__(self) -> None:
         self._watcher, self._width = _watcher.get(), 0
@@ -60,7 +60,7 @@ class Line:
 
 
 class Progress:
-    """A bar over `total` units of work. A `brief` one is slow to appear, and then goes."""
+    """A bar over `total` units of work. A `brief` one appears after a delay, and is erased at the end."""
 
     def __init__(
         self, label: str, total: int, unit: str, shown: bool, *, done: int = 0, brief: bool = False
@@ -87,7 +87,7 @@ class Progress:
             self._line.show(self._text())
 
     def over(self, items: Iterable[T]) -> Iterator[T]:
-        """The items, each counted as one unit."""
+        """Yield the items, and advance by one after each."""
         with self:
             for item in items:
                 yield item

@@ -1,1 +1,1 @@
-"""Timings, each taken beside a peer in the same run, since only the ratio carries to other machines."""
+"""Benchmarks. Each is timed beside a peer, since only the ratio carries over to other machines."""

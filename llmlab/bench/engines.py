@@ -17,14 +17,16 @@ from llmlab.model import load
 from llmlab.sampling.chain import Sampling
 
 N_CTX = 2304
+SETTLE = 0.2  # seconds: for the other engine's threads to stop spinning
+_worker: dict[str, Any] = {"peak": 0}  # the engine and its peak memory, in its own process
 
 
 class Engine(Protocol):
-    def read(self, tokens: int) -> float:
-        """Read a prompt into an empty cache."""
+    def prefill(self, tokens: int) -> float:
+        """The seconds that it takes to run a prompt of `tokens` into an empty KV cache."""
 
-    def write(self, tokens: int, depth: int, slots: int) -> float:
-        """Sample so many tokens in each slot, by the default chain, after `depth` that are cached."""
+    def decode(self, tokens: int, depth: int, slots: int) -> float:
+        """The seconds that it takes to generate `tokens` in each slot, after `depth` cached tokens."""
 
 
 def prompt(tokens: int, slot: int = 0) -> list[int]:
@@ -36,12 +38,12 @@ class LLMLab:
         self._model = load(path, kernels=kernels)
         self._deep: Context | None = None
 
-    def read(self, tokens: int) -> float:
+    def prefill(self, tokens: int) -> float:
         started = time.perf_counter()
         Context(self._model, N_CTX).complete(prompt(tokens), max_tokens=1)
         return time.perf_counter() - started
 
-    def write(self, tokens: int, depth: int, slots: int) -> float:
+    def decode(self, tokens: int, depth: int, slots: int) -> float:
         context = Context(self._model, N_CTX if depth else tokens + 1, slots)
         if depth:
             context = self._deep = self._deep or context
@@ -55,7 +57,7 @@ class LLMLab:
 
 
 class LlamaCpp:
-    """Through its C functions, with its own defaults: an F16 cache, and flash attention if it can."""
+    """llama.cpp through its C API, with its defaults: an F16 KV cache, and flash attention if it can."""
 
     def __init__(self, path: Path, threads: int) -> None:
         lib = self._lib = importlib.import_module("llama_cpp")
@@ -68,23 +70,21 @@ class LlamaCpp:
         settings.n_ctx, settings.n_seq_max, settings.kv_unified = N_CTX, 8, True
         settings.n_threads = settings.n_threads_batch = threads
         self._context = lib.llama_init_from_model(model, settings)
-        self._memory, self._batch = (
-            lib.llama_get_memory(self._context),
-            lib.llama_batch_init(N_CTX, 0, 1),
-        )
+        self._memory = lib.llama_get_memory(self._context)
+        self._batch = lib.llama_batch_init(N_CTX, 0, 1)
         self._chain, self._depth = default_chain(lib), 0
 
-    def read(self, tokens: int) -> float:
+    def prefill(self, tokens: int) -> float:
         self._go_to(0)
         started = time.perf_counter()
-        self._decode([(id, place, 0) for place, id in enumerate(prompt(tokens))], wanted=1)
+        self._run_batch([(id, place, 0) for place, id in enumerate(prompt(tokens))], wanted=1)
         return time.perf_counter() - started
 
-    def write(self, tokens: int, depth: int, slots: int) -> float:
+    def decode(self, tokens: int, depth: int, slots: int) -> float:
         self._go_to(depth)
         ids, started = prompt(slots), time.perf_counter()
         for step in range(tokens):
-            ids = self._decode([(id, depth + step, slot) for slot, id in enumerate(ids)], slots)
+            ids = self._run_batch([(id, depth + step, slot) for slot, id in enumerate(ids)], slots)
         return time.perf_counter() - started
 
     def _go_to(self, depth: int) -> None:
@@ -93,11 +93,11 @@ class LlamaCpp:
             return
         self._lib.llama_memory_clear(self._memory, True)
         if depth:
-            self._decode([(id, place, 0) for place, id in enumerate(prompt(depth))], wanted=1)
+            self._run_batch([(id, place, 0) for place, id in enumerate(prompt(depth))], wanted=1)
         self._depth = depth
 
-    def _decode(self, entries: list[tuple[int, int, int]], wanted: int) -> list[int]:
-        """Each entry is an id, its position and its slot. Samples after the last `wanted`."""
+    def _run_batch(self, entries: list[tuple[int, int, int]], wanted: int) -> list[int]:
+        """Run a batch of (id, position, slot), and sample a token after each of the last `wanted`."""
         batch, first = self._batch, len(entries) - wanted
         batch.n_tokens = len(entries)
         for i, (id, position, slot) in enumerate(entries):
@@ -124,7 +124,7 @@ def default_chain(lib: Any) -> Any:
 
 
 class Transformers:
-    """In float32, through `generate`. It is not timed at depth, or with several slots."""
+    """transformers' `generate`, in float32. It is not timed at depth, or with several slots."""
 
     def __init__(self, repo: str, threads: int) -> None:
         self._torch, transformers = map(importlib.import_module, ("torch", "transformers"))
@@ -135,10 +135,10 @@ class Transformers:
             repo, dtype=self._torch.float32
         )
 
-    def read(self, tokens: int) -> float:
+    def prefill(self, tokens: int) -> float:
         return self._generate(tokens, 1)
 
-    def write(self, tokens: int, depth: int, slots: int) -> float:
+    def decode(self, tokens: int, depth: int, slots: int) -> float:
         return self._generate(1, tokens)
 
     def _generate(self, given: int, tokens: int) -> float:
@@ -153,11 +153,7 @@ class Transformers:
         return time.perf_counter() - started
 
 
-SETTLE = 0.2  # seconds: for the other engine's threads to stop spinning
-_here: dict[str, Any] = {"peak": 0}  # in the engine's process
-
-
-class Apart:
+class EngineProcess:
     def __init__(self, make: Callable[[], Engine]) -> None:
         self._make, self._pool = make, ProcessPoolExecutor(1, get_context("spawn"))
 
@@ -174,7 +170,7 @@ class Apart:
 
     @property
     def peak_bytes(self) -> int:
-        """The resident size, which includes the mapped file."""
+        """The peak resident memory, which includes the memory-mapped file."""
         return self._pool.submit(_peak).result()
 
 
@@ -186,14 +182,14 @@ def _start(make: Callable[[], Engine]) -> None:
             time.sleep(0.1)
 
     threading.Thread(target=watch, daemon=True).start()
-    _here["engine"] = make()
-    _call("write", 1, 0, 1)  # reads the weights from the disk, and compiles or decodes what it must
+    _worker["engine"] = make()
+    _call("decode", 1, 0, 1)  # a warm-up: reads the weights, and compiles or dequantizes
 
 
 def _call(work: str, *arguments: int) -> float:
-    return getattr(_here["engine"], work)(*arguments)
+    return getattr(_worker["engine"], work)(*arguments)
 
 
 def _peak() -> int:
-    _here["peak"] = max(_here["peak"], psutil.Process().memory_info().rss)
-    return _here["peak"]
+    _worker["peak"] = max(_worker["peak"], psutil.Process().memory_info().rss)
+    return _worker["peak"]

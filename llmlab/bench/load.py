@@ -1,4 +1,4 @@
-"""The server under load: eight users beside llama-server, and a thousand requests to a tiny model."""
+"""The server under load: eight users at once beside llama-server, and a soak test on a tiny model."""
 
 import json
 import shutil
@@ -38,6 +38,8 @@ WATCHED = (
     "requests_processing",
     "kv_cache_usage_ratio",
 )
+REQUESTS, USERS, PROMPTS, TOKENS = 1000, 8, 53, 8  # for the soak test
+TINY = {"layers": 2, "width": 64, "hidden": 96, "heads": 4, "vocabulary": 300}
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Trial:
         return {name: [reading[name] for reading in self.readings] for name in WATCHED}
 
     def figures(self) -> dict[tuple[str, str], float]:
-        """By name and unit."""
+        """The trial's results, by name and unit."""
         latencies = [reply["latency"] for reply in self.replies]
         total = sum((Counter(reply["timings"]) for reply in self.replies), Counter[str]())
         return {
@@ -70,17 +72,8 @@ class Trial:
 
 
 def load_test(path: Path, kernels: str) -> tuple[list[Result], Trial]:
-    flags = (
-        "-m",
-        path,
-        "-np",
-        len(TOPICS),
-        "-c",
-        N_CTX * len(TOPICS),
-        "--metrics",
-        "--cache-ram",
-        0,
-    )
+    slots = len(TOPICS)
+    flags = ("-m", path, "-np", slots, "-c", N_CTX * slots, "--metrics", "--cache-ram", 0)
     ours, peer = _trial([*LLMLAB, *flags, "--kernels", kernels]), shutil.which("llama-server")
     try:
         theirs = _trial([peer, *flags, "-t", thread_count()]).figures() if peer else {}
@@ -129,11 +122,8 @@ def _metrics(client: httpx.Client) -> dict[str, float]:
     return {line[0].removeprefix("llamacpp:"): float(line[1]) for line in lines if len(line) == 2}
 
 
-REQUESTS, USERS, PROMPTS, TOKENS = 1000, 8, 53, 8
-TINY = {"layers": 2, "width": 64, "hidden": 96, "heads": 4, "vocabulary": 300}
-
-
 def soak_test(kernels: str) -> Iterator[Result]:
+    """Send a thousand requests, some abandoned. Does any fail, mix with another, or leak memory?"""
     with tempfile.TemporaryDirectory() as folder:
         path = synthetic.write_llama(Path(folder) / "tiny.gguf", "F32", TINY)
         model = load(path, kernels=kernels)
@@ -157,7 +147,7 @@ def soak_test(kernels: str) -> Iterator[Result]:
 
 
 def _ask(client: httpx.Client, alone: Sequence[Run], number: int) -> str:
-    """Every fifth asks for a reply without end, and leaves after a few tokens."""
+    """Send one request, and compare its reply with `alone`. Every fifth hangs up after three tokens."""
     own, leaves = alone[number % len(alone)], number % 5 == 0
     assert own.sampling is not None
     body = {"prompt": own.prompt.ids, "seed": own.sampling.seed, "ignore_eos": True, "n_probs": 1}

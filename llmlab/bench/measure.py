@@ -21,6 +21,7 @@ from llmlab.errors import ServerError
 from llmlab.kernels import thread_count
 
 REPEATS = 5
+LLMLAB = (sys.executable, "-m", "llmlab", "serve")
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Result:
 
     @property
     def ratio(self) -> float | None:
-        """Above 1, llmlab is ahead. More is better for a speed, and less for all else."""
+        """How many times better llmlab did than the peer. Above 1, llmlab is ahead."""
         if not self.theirs or self.unit == "requests":
             return None
         return self.ours / self.theirs if self.unit == "tok/s" else self.theirs / self.ours
@@ -53,7 +54,7 @@ def race(
     theirs: Callable[[], object] | None,
     turns: int = REPEATS,
 ) -> Result:
-    """The best of a few turns each. They alternate, so that a busy moment hits both alike."""
+    """Time both, and keep each one's best turn. They alternate, so that a busy moment hits both alike."""
     try:
         theirs and theirs()
     except Exception:  # a peer that refuses this input is left out
@@ -82,7 +83,7 @@ def machine() -> str:
 
 
 def bandwidth() -> float:
-    """Bytes a second. A token must read every weight, so this bounds how fast any engine generates."""
+    """Memory bandwidth, in bytes a second. Decoding reads every weight, so this bounds its speed."""
     arrays = [np.ones(2**26 // thread_count(), np.float32) for _ in range(2 * thread_count())]
     with ThreadPoolExecutor(thread_count()) as pool:
         seconds = min(_time(lambda: list(pool.map(np.max, arrays))) for _ in range(REPEATS))
@@ -95,9 +96,6 @@ def _time(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-LLMLAB = (sys.executable, "-m", "llmlab", "serve")
-
-
 class Host(NamedTuple):
     client: httpx.Client
     process: psutil.Process
@@ -105,6 +103,7 @@ class Host(NamedTuple):
 
 @contextmanager
 def hosting(command: Sequence[object]) -> Iterator[Host]:
+    """Run a server's command on a free port, wait until it is ready, and stop it after the block."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [*map(str, command), "--port", str(port)]

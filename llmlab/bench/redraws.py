@@ -1,4 +1,4 @@
-"""How long each widget takes to answer a control that does not run the model. Nothing is its peer."""
+"""How long each widget takes to redraw after a change that does not run the model. There is no peer."""
 
 import timeit
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Reading prompts and generating, beside llama.cpp and transformers."""
+"""The speed of prefill and decode, beside llama.cpp and transformers."""
 
 import subprocess
 import sys
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmlab.bench import synthetic
-from llmlab.bench.engines import N_CTX, Apart, Engine, LlamaCpp, LLMLab, Transformers
+from llmlab.bench.engines import N_CTX, Engine, EngineProcess, LlamaCpp, LLMLab, Transformers
 from llmlab.bench.measure import Result, race
 from llmlab.downloads.cache_folder import cache_folder
 from llmlab.errors import warn
@@ -26,7 +26,7 @@ from llmlab.sources.quantizer import quantize_model
 class Work(NamedTuple):
     name: str
     tokens: int
-    depth: int | None = None  # None reads a prompt, and any other generates
+    depth: int | None = None  # None times prefill. A number times decode, after that many tokens
     slots: int = 1
 
 
@@ -38,7 +38,7 @@ TURNS = 3
 
 
 def usual(kernels: str) -> Iterator[Result]:
-    """The default model in two quantizations, and a file with the shape of Llama 3.2 1B."""
+    """Time the default model in two quantizations, and a file with the shape of Llama 3.2 1B."""
     with tempfile.TemporaryDirectory(dir=cache_folder()) as name:
         folder, source = Path(name), default_model().location
         for mix in ("Q8_0", "Q4_0"):
@@ -84,11 +84,11 @@ def _beside(
     theirs: Callable[[], Engine] | None,
     works: Sequence[Work],
 ) -> Iterator[Result]:
-    """The best of a few turns each. They alternate, so that a busy moment hits both alike."""
+    """Compare two engines' speed and peak memory. They take turns, and each one's best counts."""
     with ExitStack() as stack:
-        engines = [stack.enter_context(Apart(ours))]
+        engines = [stack.enter_context(EngineProcess(ours))]
         try:
-            engines += [stack.enter_context(Apart(theirs))] if theirs else []
+            engines += [stack.enter_context(EngineProcess(theirs))] if theirs else []
         except (ValueError, OSError, BrokenExecutor) as error:
             warn(f"{peer} is left out: {error!s:.200}")
         results = {}
@@ -104,14 +104,14 @@ def _beside(
         yield Result(f"{label}: peak memory", peaks[0], peer, next(iter(peaks[1:]), None), "MiB")
 
 
-def _speed(engine: Apart, work: Work) -> float:
+def _speed(engine: EngineProcess, work: Work) -> float:
     if work.depth is None:
-        return work.tokens / engine.seconds("read", work.tokens)
-    return work.tokens * work.slots / engine.seconds("write", work.tokens, work.depth, work.slots)
+        return work.tokens / engine.seconds("prefill", work.tokens)
+    return work.tokens * work.slots / engine.seconds("decode", work.tokens, work.depth, work.slots)
 
 
 def _first_token(label: str, path: Path, kernels: str, has_peer: bool) -> Result:
-    """As whole processes, from starting Python."""
+    """The time to the first token, as whole processes, so that starting Python and loading count."""
 
     def python(*arguments: str) -> Callable[[], object]:
         return partial(

@@ -34,6 +34,8 @@ from llmlab.tokenizer.bpe import spell
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 MEGABYTE = 1_000_000
+VOCABULARY, STEPS = 150_000, 100  # a vocabulary of the size that new models have
+WEIGHT_BYTES = 4 * 2**30
 
 
 def time_reading(model: Model, path: Path) -> Iterator[Result]:
@@ -52,7 +54,7 @@ def time_reading(model: Model, path: Path) -> Iterator[Result]:
 
 
 def _llama_tokenizer(path: Path) -> Callable[[bytes], int] | None:
-    """The C function itself. The binding's method does the work twice for a long text."""
+    """llama.cpp's C tokenizer, called directly. The binding's method tokenizes a long text twice."""
     if (binding := installed("llama_cpp")) is None:
         return None
     try:
@@ -68,16 +70,13 @@ def _llama_tokenizer(path: Path) -> Callable[[bytes], int] | None:
 
 
 def ordinary_text(size: int) -> str:
-    """English and code that every Python has: its language reference, then its own modules."""
+    """`size` bytes of English and code, from Python's language reference and standard library."""
     text = "\n".join(dict.fromkeys(topics.values()))
     for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
         if len(text) >= size:
             break
         text += path.read_text(encoding="utf-8")
     return text.encode()[:size].decode(errors="ignore")
-
-
-VOCABULARY, STEPS = 150_000, 100
 
 
 def time_sampling() -> Iterator[Result]:
@@ -126,14 +125,11 @@ def _llama_chain(rows: Floats) -> Callable[[], None] | None:
     return sample
 
 
-WEIGHT_BYTES = 4 * 2**30
-
-
 def time_doctor() -> Iterator[Result]:
-    """No peer has a doctor. The gguf package's own dump, which only reads the header, gives a scale."""
+    """Time `llmlab doctor` as a whole process. No peer has a doctor, so gguf-dump gives a scale."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.gguf"
-        # The weights are a hole in the file, which takes no room on the disk.
+        # The file is sparse, so the weights take no room on the disk.
         weights = gguf.Tensor(
             "weights", 0, (WEIGHT_BYTES // 4,), WEIGHT_BYTES, lambda: np.empty(0, "u1")
         )
@@ -152,12 +148,10 @@ def time_doctor() -> Iterator[Result]:
 
 
 def header() -> dict[str, object]:
-    """The bytes, words of two to four letters with a merge for each, and ChatML."""
+    """Made-up metadata: a token for each byte, words of two to four letters with merges, and ChatML."""
     letters = ("".join(word) for size in (2, 3, 4) for word in product(ascii_letters, repeat=size))
-    words, markers = (
-        list(islice(letters, VOCABULARY - 259)),
-        ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
-    )
+    words = list(islice(letters, VOCABULARY - 259))
+    markers = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     keys = {
         "model": "gpt2",
         "pre": "qwen2",
@@ -167,7 +161,7 @@ def header() -> dict[str, object]:
         "bos_token_id": 0,
         "eos_token_id": 2,
     }
-    # Of an architecture that llmlab runs, the doctor would miss the real tensors.
+    # The architecture is made up. With a real one, the doctor would report missing tensors.
     described = {
         "general.architecture": "hollow",
         "tokenizer.chat_template": named("chatml").source,

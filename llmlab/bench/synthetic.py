@@ -27,7 +27,7 @@ def write_llama(path: Path, mix: str, size: Mapping[str, int]) -> Path:
 
 
 def _tiled(name: str, shape: tuple[int, ...], type: str) -> gguf.Tensor:
-    """Quantizing billions of weights would take many minutes, so a few are repeated."""
+    """A random tensor made by repeating a small sample. Quantizing it all would take many minutes."""
     format = find_format(type)
     nbytes = format.row_bytes(int(np.prod(shape)))
     centre = 1 if len(shape) == 1 else 0

@@ -65,7 +65,7 @@ class Checkpoint:
 
     @property
     def config(self) -> dict[str, Any]:
-        """A model that also sees or hears keeps its language model's settings one level down."""
+        """config.json, with a multimodal model's `text_config` merged into the top level."""
         return self._whole_config | optional(self._whole_config, "text_config", {})
 
     @cached_property
@@ -78,25 +78,25 @@ class Checkpoint:
 
     @property
     def template_files(self) -> dict[str, Path]:
-        """By name. Hidden ones, such as those that macOS leaves on a USB stick, are not templates."""
+        """The chat template files, by name. Hidden files, such as macOS leaves, are skipped."""
         others = sorted(self.folder.glob("additional_chat_templates/[!.]*.jinja"))
         named = {"default": self.folder / "chat_template.jinja"} | {p.stem: p for p in others}
         return {name: path for name, path in named.items() if path.is_file()}
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        """Those on which transformers' `generate` stops. The tokenizer's own EOS plays no part."""
+        """The ids on which transformers' `generate` stops. The tokenizer's own EOS plays no part."""
         listed = (self.generation_config or self.config).get("eos_token_id")
         return frozenset(id for id in one_or_many(listed) if isinstance(id, int))
 
     @property
     def files(self) -> tuple[Path, ...]:
-        """What no output may replace. A GGUF in the folder is an earlier output."""
+        """The checkpoint's files, which no output may overwrite. GGUFs in the folder do not count."""
         paths = [*self.folder.glob("*"), *self.template_files.values()]
         return tuple(path for path in paths if path.suffix != ".gguf")
 
     def stamp(self) -> object:
-        """Changes whenever the weights do."""
+        """A value that changes whenever the weights do."""
         if self.snapshot:
             return self.folder.name  # the commit
         # A copy can bring another file's mtime with it, but not its ctime.

@@ -1,4 +1,4 @@
-"""The two uses of a conversion: writing a GGUF, and opening a checkpoint as if it were one."""
+"""Converting a Hugging Face checkpoint: writing it as a GGUF, or opening it as if it were one."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -38,6 +38,26 @@ RECIPES = {  # by `model_type`
 }
 VERSION = 2  # raise it when a conversion that is in the cache must be made again
 
+_INT, _FLOAT = np.int32(), np.float32()
+# For each setting of generation_config.json, its key under `general.sampling` and the key's type.
+_SAMPLING_KEYS: dict[str, tuple[str, Stored]] = {
+    "sequence": ("sequence", ""),
+    "temperature": ("temp", _FLOAT),
+    "repetition_penalty": ("penalty_repeat", _FLOAT),  # transformers' name for it
+    **{name: (name, _INT) for name in ("top_k", "penalty_last_n", "mirostat")},
+    **{name: (name, _FLOAT) for name in ("top_p", "min_p", "xtc_probability", "xtc_threshold")},
+    **{name: (name, _FLOAT) for name in ("penalty_repeat", "mirostat_tau", "mirostat_eta")},
+}
+# Settings that change what is generated and are not carried over, with the value that is "off".
+_UNCONVERTED: dict[str, Any] = {
+    "do_sample": True, "num_beams": 1, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0,
+    "eta_cutoff": 0, "penalty_alpha": 0, "guidance_scale": 1, "presence_penalty": 0,
+    "frequency_penalty": 0, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0,
+    "max_new_tokens": None, "stop_strings": [], "suppress_tokens": [], "begin_suppress_tokens": [],
+    "bad_words_ids": [], "sequence_bias": [], "forced_bos_token_id": None,
+    "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
+}  # fmt: skip
+
 
 def convert(
     source: PathLike,
@@ -71,7 +91,7 @@ def convert(
 
 
 def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
-    """The metadata now, whatever the architecture, and the weights when they are first wanted."""
+    """Open a checkpoint of any architecture as a GGUF. The weights are converted on first use."""
     architecture, keys, refusal = checkpoint.model_type, sizes(checkpoint.config), None
     try:
         recipe = _recipe(checkpoint)
@@ -118,7 +138,7 @@ def _as_file(
 
 
 def _converted(checkpoint: Checkpoint, recipe: Recipe) -> gguf.GGUFFile:
-    """The weights at their own precision, kept in the cache until the checkpoint changes."""
+    """Convert the weights at their own precision. The result is cached until the checkpoint changes."""
     folder, which = cache_folder("converted"), fingerprint(checkpoint.location)
     path = folder / f"{which}-{fingerprint(VERSION, checkpoint.config, checkpoint.stamp())}.gguf"
     with suppress(FileError):
@@ -161,32 +181,11 @@ def _tensor(name: str, weight: Weight, type: str) -> gguf.Tensor:
     return gguf.Tensor.deferred(name, weight.shape, type, weight.load)
 
 
-_WHOLE, _REAL = np.int32(), np.float32()
-# Each setting's key under `general.sampling`, and a value of the type that llama.cpp writes.
-_KEYS: dict[str, tuple[str, Stored]] = {
-    "sequence": ("sequence", ""),
-    "temperature": ("temp", _REAL),
-    "repetition_penalty": ("penalty_repeat", _REAL),  # transformers' name for it
-    **{name: (name, _WHOLE) for name in ("top_k", "penalty_last_n", "mirostat")},
-    **{name: (name, _REAL) for name in ("top_p", "min_p", "xtc_probability", "xtc_threshold")},
-    **{name: (name, _REAL) for name in ("penalty_repeat", "mirostat_tau", "mirostat_eta")},
-}
-# Settings that change what is generated and are not carried over, with the value that is "off".
-_OTHERS: dict[str, Any] = {
-    "do_sample": True, "num_beams": 1, "typical_p": 1, "top_h": None, "epsilon_cutoff": 0,
-    "eta_cutoff": 0, "penalty_alpha": 0, "guidance_scale": 1, "presence_penalty": 0,
-    "frequency_penalty": 0, "no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0,
-    "max_new_tokens": None, "stop_strings": [], "suppress_tokens": [], "begin_suppress_tokens": [],
-    "bad_words_ids": [], "sequence_bias": [], "forced_bos_token_id": None,
-    "forced_eos_token_id": None, "exponential_decay_length_penalty": None,
-}  # fmt: skip
-
-
 def sampling_metadata(settings: Mapping[str, Any]) -> tuple[dict[str, Stored], tuple[str, ...]]:
-    """The keys, and the names of the settings that they leave out."""
+    """The sampling defaults of generation_config.json as GGUF metadata, and the settings left out."""
     metadata = {}
-    left_out = [name for name, off in _OTHERS.items() if settings.get(name) not in (None, off)]
-    for name, (key, usual) in _KEYS.items():
+    left_out = [name for name, off in _UNCONVERTED.items() if settings.get(name) not in (None, off)]
+    for name, (key, usual) in _SAMPLING_KEYS.items():
         if settings.get(name) is not None:
             try:
                 metadata[f"general.sampling.{key}"] = replacement(key, usual, settings[name])

@@ -1,4 +1,4 @@
-"""GPT-2's configuration and tensors, under GGUF's names."""
+"""GPT-2's hyperparameters and tensors, under GGUF's names."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -62,7 +62,7 @@ def shapes(config: Config) -> Shapes:
 
 
 def adapt(config: Config, weights: Weights) -> Iterator[tuple[str, Weight]]:
-    """GPT-2's layers keep their matrices as [inputs, outputs], the other way round from all others."""
+    """Transpose the layers' matrices, which GPT-2 alone stores as [inputs, outputs]."""
     for name, weight in weights.items():
         if name.startswith("blk.") and len(weight.shape) == 2:
             weight = Weight(weight.shape[::-1], weight.then(np.transpose).load, weight.type)

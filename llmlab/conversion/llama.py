@@ -1,4 +1,7 @@
-"""Llama's configuration and tensors, under GGUF's names. Qwen's differ only a little."""
+"""Llama's hyperparameters and tensors, under GGUF's names.
+
+Qwen's checkpoints are laid out as Llama's are, but their Q and K rows keep their order.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -53,10 +56,10 @@ def metadata(config: Config) -> dict[str, Any]:
         "vocab_size": required(config, "vocab_size", int),
         "attention.head_count": heads,
         "attention.head_count_kv": optional(config, "num_key_value_heads", heads),
-        "attention.key_length": head_width(config),
-        "attention.value_length": head_width(config),
+        "attention.key_length": head_dim(config),
+        "attention.value_length": head_dim(config),
         "attention.layer_norm_rms_epsilon": optional(config, "rms_norm_eps", 1e-6),
-        "rope.dimension_count": head_width(config),
+        "rope.dimension_count": head_dim(config),
         "rope.freq_base": required(scaling, "rope_theta", float),
     }
     if scaling["rope_type"] in ("linear", "yarn"):
@@ -77,7 +80,7 @@ def metadata(config: Config) -> dict[str, Any]:
 
 
 def shapes(config: Config) -> Shapes:
-    width, hidden, head = config["hidden_size"], config["intermediate_size"], head_width(config)
+    width, hidden, head = config["hidden_size"], config["intermediate_size"], head_dim(config)
     heads = config["num_attention_heads"]
     q, kv = heads * head, optional(config, "num_key_value_heads", heads) * head
     layer = {
@@ -93,8 +96,14 @@ def shapes(config: Config) -> Shapes:
     return wanted | in_every_layer(config["num_hidden_layers"], layer)
 
 
+def _qwen3_shapes(config: Config) -> Shapes:
+    head = (head_dim(config),)
+    norms = in_every_layer(config["num_hidden_layers"], {"attn_q_norm": head, "attn_k_norm": head})
+    return shapes(config) | norms
+
+
 def adapt(config: Config, weights: Weights) -> Iterator[tuple[str, Weight]]:
-    width, scaling = head_width(config), _rope_settings(config)
+    width, scaling = head_dim(config), _rope_settings(config)
     if scaling["rope_type"] == "llama3":
         yield "rope_freqs.weight", Weight((width // 2,), partial(llama3_factors, width, scaling))
     for name, weight in weights.items():
@@ -103,17 +112,15 @@ def adapt(config: Config, weights: Weights) -> Iterator[tuple[str, Weight]]:
 
 
 def interleave_halves(rows: Floats, width: int) -> Floats:
-    """RoPE pairs feature i with i + width / 2 in transformers, but with its neighbour in GGUF."""
+    """Reorder Q or K rows for RoPE: transformers pairs i with i + width / 2, and GGUF with i + 1."""
     halves = rows.reshape(-1, 2, width // 2, *rows.shape[1:])  # [heads, half, pair, inputs]
     return halves.swapaxes(1, 2).reshape(rows.shape)
 
 
 def llama3_factors(width: int, scaling: Mapping[str, Any]) -> Floats:
-    """How much each pair is slowed: fast pairs not at all, slow ones in full, others in between."""
-    low, high = (
-        optional(scaling, "low_freq_factor", 1.0),
-        optional(scaling, "high_freq_factor", 4.0),
-    )
+    """Llama 3's divisor for each RoPE frequency: 1 for high ones, `factor` for low, a blend between."""
+    low = optional(scaling, "low_freq_factor", 1.0)
+    high = optional(scaling, "high_freq_factor", 4.0)
     trained = optional(scaling, "original_max_position_embeddings", 8192)
     full_turns = trained * rope.frequencies(width, scaling["rope_theta"]) / (2 * np.pi)
     speed = np.interp(full_turns, [low, high], [1 / optional(scaling, "factor", 8.0), 1])
@@ -133,16 +140,14 @@ def _context_length(config: Config) -> int:
     return min(window, trained)
 
 
-def head_width(config: Config) -> int:
-    width, heads = (
-        required(config, "hidden_size", int),
-        required(config, "num_attention_heads", int),
-    )
+def head_dim(config: Config) -> int:
+    width = required(config, "hidden_size", int)
+    heads = required(config, "num_attention_heads", int)
     return optional(config, "head_dim", width // max(heads, 1))
 
 
 def _rope_settings(config: Config) -> dict[str, Any]:
-    """transformers has kept these in three different ways over the years."""
+    """RoPE's type, base and scaling, from any of the three layouts that config.json has had."""
     given: dict[str, Any] = optional(
         config, "rope_scaling", optional(config, "rope_parameters", {})
     )
@@ -151,18 +156,10 @@ def _rope_settings(config: Config) -> dict[str, Any]:
 
 
 LLAMA = Recipe(architecture="llama", names=NAMES, metadata=metadata, adapt=adapt, shapes=shapes)
-
-
-def _shapes_3(config: Config) -> Shapes:
-    head = (head_width(config),)
-    norms = in_every_layer(config["num_hidden_layers"], {"attn_q_norm": head, "attn_k_norm": head})
-    return shapes(config) | norms
-
-
 QWEN2 = replace(LLAMA, architecture="qwen2", adapt=lambda config, weights: iter(weights.items()))
 QWEN3 = replace(
     QWEN2,
     architecture="qwen3",
     names={**NAMES, "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
-    shapes=_shapes_3,
+    shapes=_qwen3_shapes,
 )

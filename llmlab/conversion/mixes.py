@@ -15,7 +15,7 @@ from llmlab.quant.table import find_format
 
 @dataclass(frozen=True)
 class Place:
-    """Where a tensor is, in what kind of model."""
+    """A tensor's position among the layers, which a mix's rules go by."""
 
     index: int  # among the tensors that have its role
     count: int
@@ -23,7 +23,7 @@ class Place:
 
     @property
     def sensitive(self) -> bool:
-        """The first and last eighths of the layers, and every third one between them."""
+        """Whether it gets more bits: true in the first and last eighths, and every third layer between."""
         eighth = self.count // 8
         return not eighth <= self.index < 7 * self.count // 8 or (self.index - eighth) % 3 == 2
 

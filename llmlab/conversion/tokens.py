@@ -16,20 +16,26 @@ from llmlab.tokenizer.pretokenizers import PRETOKENIZERS, Pretokenizer
 from llmlab.tokenizer.token import TokenType
 
 UNKNOWN_PRETOKENIZER = "unknown"
-LAST = -1e9  # the score of a token that no merge makes
+LOWEST_SCORE = -1e9  # the score of a token that no merge makes
+# A text that different pre-tokenizers split differently.
+PROBE = (
+    "Hello  world, it's THEY'RE don't I'LL camelCase HTTPServer naïve cafe\u0301 x1 a_b (a|b) `c`"
+    " 1 22 333 4444 1234567 3.14 ٣٤٥٦ ½ $5+6=~7^ !!! ?!\n/ .\n\n/x #tag\ttab \r\n \n  \n\n   end"
+    " 你好，世界。abc漢字かなカナ 한국어 Привет हिन्दी ไทย 😀👍🏽 …  "
+)
 
 
 class Entry(NamedTuple):
     text: str
     type: TokenType = TokenType.NORMAL
-    score: float = LAST
+    score: float = LOWEST_SCORE
 
 
 Table = tuple[dict[int, Entry], dict[str, Any]]  # the tokens by id, and keys that describe them
 
 
 def token_keys(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The keys that follow "tokenizer.ggml."."""
+    """The vocabulary as GGUF metadata, without the keys' prefix "tokenizer.ggml."."""
     entries, keys = _table(checkpoint)
     for id, token in added_tokens(checkpoint, settings):
         # llama.cpp looks for these in the raw text, where a SentencePiece's ▁ is still a space.
@@ -105,11 +111,11 @@ def _sentencepiece(path: Path) -> Table:
 
 
 def _sentencepiece_from_merges(tokenizer: Mapping[str, Any]) -> Table:
-    """tokenizer.json has lost the scores, but its merges are still in their order."""
+    """Rebuild SentencePiece's scores, which tokenizer.json lacks, from the order of its merges."""
     merges = _merges(tokenizer["model"])
     scores = {line.replace(" ", "", 1): -rank for rank, line in reversed(list(enumerate(merges)))}
     entries = {
-        id: entry._replace(score=scores.get(entry.text, LAST))
+        id: entry._replace(score=scores.get(entry.text, LOWEST_SCORE))
         for id, entry in _entries(tokenizer["model"]).items()
     }
     steps = [*steps_of(tokenizer.get("normalizer")), *steps_of(tokenizer.get("pre_tokenizer"))]
@@ -126,7 +132,7 @@ def steps_of(step: Mapping[str, Any] | None) -> list[Any]:
 
 
 def added_tokens(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Iterator[tuple[int, Any]]:
-    """Added tokens have been listed in three places over the years. The newest has the last word."""
+    """Each added token and its id, from the three files that may list them, oldest format first."""
     for text, id in checkpoint.optional_json("added_tokens.json").items():
         yield id, {"content": text}
     for id, token in settings.get("added_tokens_decoder", {}).items():
@@ -136,21 +142,17 @@ def added_tokens(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Iterato
 
 
 def _added_type(token: Mapping[str, Any]) -> TokenType:
-    """Publishers forget to flag their markers, so one that looks like <|this|> counts as well."""
+    """CONTROL if a token is flagged special or looks like <|this|>, since publishers forget the flag."""
     text = token["content"]
     is_marker = text[:2] + text[-2:] in ("<||>", "<｜｜>")
     return TokenType.CONTROL if token.get("special") or is_marker else TokenType.USER_DEFINED
 
 
-PROBE = (
-    "Hello  world, it's THEY'RE don't I'LL camelCase HTTPServer naïve cafe\u0301 x1 a_b (a|b) `c`"
-    " 1 22 333 4444 1234567 3.14 ٣٤٥٦ ½ $5+6=~7^ !!! ?!\n/ .\n\n/x #tag\ttab \r\n \n  \n\n   end"
-    " 你好，世界。abc漢字かなカナ 한국어 Привет हिन्दी ไทย 😀👍🏽 …  "
-)
-
-
 def pretokenizer_name(tokenizer: Mapping[str, Any]) -> str | None:
-    """None if llama.cpp has no name for it, as far as we know."""
+    """llama.cpp's name for the pre-tokenizer of a tokenizer.json, or None if we know of none.
+
+    One pattern can be written in many ways, so patterns are compared by how they split `PROBE`.
+    """
     patterns = list(_patterns(tokenizer.get("pre_tokenizer") or {}))
     if None in patterns:
         return None

@@ -15,59 +15,9 @@ from llmlab.tokenizer.specials import find_specials
 from llmlab.tokenizer.vocabulary import PREFIX, Vocabulary, read_vocabulary
 
 NOT_CARRIED = "llmlab.not_carried"
-
-
-def with_stop_ids(metadata: Mapping[str, Any], stop_ids: frozenset[int]) -> dict[str, int]:
-    """The keys that make llama.cpp stop on more of these. Beside EOS, it has just two to spare."""
-    vocabulary = read_vocabulary(metadata)
-    lacking = sorted(stop_ids.intersection(range(len(vocabulary.texts))) - vocabulary.stop_ids)
-    free = [key for role in ("eot", "eom") if (key := f"{PREFIX}{role}_token_id") not in metadata]
-    return dict(zip(free, lacking, strict=False))
-
-
-def fit_to_write(file: GGUFFile) -> GGUFFile:
-    """A checkpoint as its GGUF must be: able to stop, and naming whatever else it has lost."""
-    if (habits := file.habits) is None:
-        return file
-    if habits.template_problem:
-        raise UnsupportedError(
-            f"Not written, since the template would be lost. {habits.template_problem}"
-        )
-    vocabulary = read_vocabulary(file.metadata)
-    stop_ids = habits.stop_ids.intersection(range(len(vocabulary.texts)))
-    if lost := sorted(stop_ids - vocabulary.stop_ids):
-        raise UnsupportedError(
-            f"transformers stops on the ids {sorted(stop_ids)}, and GGUF has no key left for "
-            f"{lost}, so the file might not stop. Take the ids that do not end a reply out of "
-            "eos_token_id in generation_config.json."
-        )
-    differences = list(_differences(habits, vocabulary, file.metadata))
-    for difference in differences:
-        warn(f"{file.location}: {difference}")
-    return file.with_metadata({NOT_CARRIED: differences} if differences else {})
-
-
-def _differences(
-    habits: Habits, vocabulary: Vocabulary, metadata: Mapping[str, Any]
-) -> Iterator[str]:
-    ending = "GGUF cannot say so, and the ids of such a text differ from transformers'."
-    if habits.nfc:
-        yield f"The tokenizer joins accents to their letters (NFC). {ending}"
-    if habits.space_prefix == "first":
-        yield f"The tokenizer puts no space after a special token. {ending}"
-    by_name = find_specials(vocabulary, metadata)  # llama.cpp knows a few models' ways
-    for name, ids, carried in (
-        ("lstrip", habits.lstrip, {each.id for each in by_name if each.swallows_before}),
-        ("rstrip", habits.rstrip, {each.id for each in by_name if each.swallows_after}),
-        ("single_word", habits.single_word, set()),
-    ):
-        if texts := [vocabulary.texts[id] for id in sorted(ids - carried)]:
-            yield f"The tokenizer has {name} on {some_of(texts, 4)}. {ending}"
-
-
+TEMPLATE_KEY = "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _ADDS = ("add_bos_token", "add_eos_token")
-TEMPLATE_KEY = "tokenizer.chat_template"
 # GLM ends a reply with the next turn's header. llama.cpp's converter knows these by their spelling.
 _GLM_ENDS = {"eot_token_id": "<|user|>", "eom_token_id": "<|observation|>"}
 _GLM_TYPES = ("glm4_moe", "glm4v_moe", "glm_moe_dsa")
@@ -121,36 +71,10 @@ def template_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     return metadata | ({"tokenizer.chat_templates": list(named)} if named else {})
 
 
-@contextmanager
-def _trusting_layout(checkpoint: Checkpoint) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise FileError(
-            f"The tokenizer files of {checkpoint.name} are not as transformers writes them "
-            f"({error!r}). Save them again with save_pretrained."
-        ) from error
-
-
-def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None:
-    """Before a file is written: would it give the ids that the checkpoint does?"""
-    vocabulary = read_vocabulary(metadata)
-    if vocabulary.model in ("t5", "bert") or vocabulary.pre.startswith(UNKNOWN_PRETOKENIZER):
-        raise UnsupportedError(
-            "This tokenizer cuts or rewrites text in a way that llmlab knows no GGUF name for, "
-            "so a converted file would give wrong ids."
-        )
-    if len(vocabulary.texts) > (rows := required(checkpoint.config, "vocab_size", int)):
-        raise FileError(
-            f"The tokenizer has {len(vocabulary.texts):,} tokens, but vocab_size is {rows:,}. After "
-            "adding tokens, call resize_token_embeddings and save the model again."
-        )
-
-
 def _roles(
     checkpoint: Checkpoint, settings: Mapping[str, Any], tokens: list[str]
 ) -> dict[str, int]:
-    """The tokenizer's own choice comes first, as in llama.cpp's converter, then config.json's."""
+    """The ids of BOS, EOS, UNK and PAD. As in llama.cpp's converter, the tokenizer overrides config.json."""
     # The pad token may be named in two more places.
     texts = {"pad_token": (checkpoint.tokenizer.get("padding") or {}).get("pad_token"), **settings}
     ids = {"pad_token_id": checkpoint.generation_config.get("pad_token_id")}
@@ -168,6 +92,14 @@ def _roles(
     if checkpoint.model_type.startswith(_GLM_TYPES):
         roles |= {key: tokens.index(text) for key, text in _GLM_ENDS.items() if text in tokens}
     return roles
+
+
+def with_stop_ids(metadata: Mapping[str, Any], stop_ids: frozenset[int]) -> dict[str, int]:
+    """Put stop ids that llama.cpp would miss under the EOT and EOM keys, where those are free."""
+    vocabulary = read_vocabulary(metadata)
+    lacking = sorted(stop_ids.intersection(range(len(vocabulary.texts))) - vocabulary.stop_ids)
+    free = [key for role in ("eot", "eom") if (key := f"{PREFIX}{role}_token_id") not in metadata]
+    return dict(zip(free, lacking, strict=False))
 
 
 def _added_around(
@@ -216,7 +148,7 @@ def _post_processed(tokenizer: Mapping[str, Any]) -> tuple[list[str], list[str]]
 
 
 def _templates(checkpoint: Checkpoint) -> dict[str, Any]:
-    """As in transformers, chat_template.jinja sets aside every template that is inside JSON."""
+    """The chat templates by name. As in transformers, chat_template.jinja overrides all those in JSON."""
     named = {name: read_text(path) for name, path in checkpoint.template_files.items()}
     if "default" in named:
         return named
@@ -225,3 +157,69 @@ def _templates(checkpoint: Checkpoint) -> dict[str, Any]:
     if isinstance(given, list):
         given = {each["name"]: each["template"] for each in given}
     return ({"default": given} if isinstance(given, str) else dict(given)) | named
+
+
+@contextmanager
+def _trusting_layout(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+        raise FileError(
+            f"The tokenizer files of {checkpoint.name} are not as transformers writes them "
+            f"({error!r}). Save them again with save_pretrained."
+        ) from error
+
+
+def check_tokenizer(checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> None:
+    """Refuse a tokenizer whose GGUF would give wrong ids, or that has more tokens than embeddings."""
+    vocabulary = read_vocabulary(metadata)
+    if vocabulary.model in ("t5", "bert") or vocabulary.pre.startswith(UNKNOWN_PRETOKENIZER):
+        raise UnsupportedError(
+            "This tokenizer cuts or rewrites text in a way that llmlab knows no GGUF name for, "
+            "so a converted file would give wrong ids."
+        )
+    if len(vocabulary.texts) > (rows := required(checkpoint.config, "vocab_size", int)):
+        raise FileError(
+            f"The tokenizer has {len(vocabulary.texts):,} tokens, but vocab_size is {rows:,}. After "
+            "adding tokens, call resize_token_embeddings and save the model again."
+        )
+
+
+def fit_to_write(file: GGUFFile) -> GGUFFile:
+    """Refuse to save a checkpoint that would lose its template or a stop id. Record any other loss."""
+    if (habits := file.habits) is None:
+        return file
+    if habits.template_problem:
+        raise UnsupportedError(
+            f"Not written, since the template would be lost. {habits.template_problem}"
+        )
+    vocabulary = read_vocabulary(file.metadata)
+    stop_ids = habits.stop_ids.intersection(range(len(vocabulary.texts)))
+    if lost := sorted(stop_ids - vocabulary.stop_ids):
+        raise UnsupportedError(
+            f"transformers stops on the ids {sorted(stop_ids)}, and GGUF has no key left for "
+            f"{lost}, so the file might not stop. Take the ids that do not end a reply out of "
+            "eos_token_id in generation_config.json."
+        )
+    differences = list(_differences(habits, vocabulary, file.metadata))
+    for difference in differences:
+        warn(f"{file.location}: {difference}")
+    return file.with_metadata({NOT_CARRIED: differences} if differences else {})
+
+
+def _differences(
+    habits: Habits, vocabulary: Vocabulary, metadata: Mapping[str, Any]
+) -> Iterator[str]:
+    ending = "GGUF cannot say so, and the ids of such a text differ from transformers'."
+    if habits.nfc:
+        yield f"The tokenizer joins accents to their letters (NFC). {ending}"
+    if habits.space_prefix == "first":
+        yield f"The tokenizer puts no space after a special token. {ending}"
+    by_name = find_specials(vocabulary, metadata)  # llama.cpp knows a few models' ways
+    for name, ids, carried in (
+        ("lstrip", habits.lstrip, {each.id for each in by_name if each.swallows_before}),
+        ("rstrip", habits.rstrip, {each.id for each in by_name if each.swallows_after}),
+        ("single_word", habits.single_word, set()),
+    ):
+        if texts := [vocabulary.texts[id] for id in sorted(ids - carried)]:
+            yield f"The tokenizer has {name} on {some_of(texts, 4)}. {ending}"

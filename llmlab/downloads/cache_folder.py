@@ -25,7 +25,7 @@ def cache_folder(name: str = "") -> Path:
 
 
 def _sweep_old_downloads(folder: Path) -> None:
-    """One that broke off is kept for a while, so that it can go on. Its name is a fingerprint."""
+    """Delete partial downloads that are more than a week old. Newer ones can still be resumed."""
     for download in folder.glob("[0-9a-f]" * FINGERPRINT_DIGITS + ".partial"):
         with suppress(OSError):
             if time.time() - download.stat().st_mtime > RESUMABLE_SECONDS:

@@ -1,4 +1,4 @@
-"""Downloads from Hugging Face. Its own library keeps the files, in a folder for each commit."""
+"""Downloads from Hugging Face. `huggingface_hub` caches the files, in a folder for each commit."""
 
 import errno
 import io
@@ -34,7 +34,7 @@ _USE_LOCAL = 'A model on disk needs no network: give its path, as in llmlab.load
 
 
 class Unreachable(FileError):
-    """The hub will not say what a repository holds, so a copy that is here may stand in."""
+    """The hub cannot be reached or refuses to answer, so a cached copy may be used instead."""
 
 
 class UnreadHeader(FileError):
@@ -53,7 +53,7 @@ class Name:
 
     @classmethod
     def parse(cls, text: str) -> "Name":
-        """What follows `hf:`. A file may come after a slash too, if there is no revision."""
+        """Parse `org/repo[@revision][:tag]` or `org/repo/file`, which is what follows `hf:`."""
         path, _, tag = text.strip().lstrip("/").partition(":")
         path, _, revision = path.partition("@")
         owner_and_repo, rest = path.split("/")[:2], path.split("/")[2:]
@@ -68,9 +68,7 @@ class Snapshot:
     folder: Path  # named after the commit. It has the files that have been downloaded
     files: tuple[str, ...]
     is_model: dict[str, bool]  # for each GGUF whose header has been read
-    is_listed: bool = (
-        True  # if not, the hub was not asked, and `files` are only those in the folder
-    )
+    is_listed: bool = True  # False if the hub was not asked, so `files` are only the cached ones
     refusal: str = ""  # why the hub may refuse to send a file
 
     @property
@@ -79,7 +77,7 @@ class Snapshot:
 
     @property
     def checkpoint_file(self) -> str:
-        """A file that is here once the checkpoint has been downloaded."""
+        """The last weights file, whose presence shows a downloaded checkpoint; else config.json."""
         weights = [f for f in self.files if re.fullmatch(r"model[^/]*\.safetensors", f)]
         return max(weights, default=CONFIG)
 
@@ -94,10 +92,10 @@ class Snapshot:
 
 
 def find(name: Name, meant: Callable[[Snapshot], str]) -> tuple[Snapshot, str]:
-    """The commit that `name` means, and the file in it that `meant` picks.
+    """Resolve `name` to a commit, and to the file in it that `meant` picks.
 
-    Each commit's list of files is kept, so that without the hub a name still means what it did, and
-    never some other file that happens to be here.
+    Each commit's list of files is cached, so that offline a name still means the same file, and never
+    some other one that happens to have been downloaded.
     """
     known = _read_listings(name)
     try:
@@ -134,7 +132,7 @@ def _ask(name: Name) -> Snapshot:
 def _recall(
     name: Name, known: list[Snapshot], meant: Callable[[Snapshot], str], error: Unreachable
 ) -> tuple[Snapshot, str]:
-    """The newest commit whose file is here. A checkpoint's header alone is better than nothing."""
+    """Resolve a name offline: the newest commit whose file is cached, or a checkpoint's config alone."""
     if not known:
         raise FileError(f"{error} There is no copy here. {_USE_LOCAL}")
     if found := _downloaded(known, meant, newest=known[0]):
@@ -167,12 +165,12 @@ def _downloaded(
 
 
 def _listings(name: Name) -> Path:
-    """Beside the files that it describes, so that it lasts as long as they do."""
+    """Where the lists of files are cached: in the repository's folder, so that they go when it does."""
     return _storage(name.repo) / f"llmlab-{fingerprint(name.revision)}.json"
 
 
 def _read_listings(name: Name) -> list[Snapshot]:
-    """Newest first."""
+    """The cached list of files for each commit, newest first."""
     snapshots = _storage(name.repo) / "snapshots"
     saved = read_json_object(_listings(name)) if _listings(name).is_file() else {}
     return [
@@ -191,7 +189,7 @@ def _write_listings(name: Name, snapshots: list[Snapshot]) -> None:
 
 
 def _listing_of_another_program(name: Name) -> list[Snapshot]:
-    """All that is known of such a download is the files that it left."""
+    """List the files that another program has left in the cache, for want of a list of our own."""
     ref = _storage(name.repo) / "refs" / name.revision
     commit = read_text(ref).strip() if ref.is_file() else name.revision
     folder = _storage(name.repo) / "snapshots" / commit
@@ -239,7 +237,7 @@ def _gated(repo: str) -> str:
 
 @contextmanager
 def _explaining(repo: str) -> Iterator[None]:
-    """Turn the hub's errors into ours. The library would also log each of its retries."""
+    """Turn the hub's errors into ours, and keep the library from logging each retry."""
     retries = logging.getLogger("huggingface_hub.utils._http")
     level = retries.level
     retries.setLevel(logging.ERROR)

@@ -47,7 +47,7 @@ class Address:
 
 @dataclass(frozen=True)
 class Edition:
-    """Enough to tell whether the file on the server is still the same one."""
+    """A file's size and its ETag or date, which tell whether it has changed on the server."""
 
     size: int
     stamp: str
@@ -69,7 +69,7 @@ def open_url(url: str) -> GGUFFile:
 
 
 def remote_part(address: Address, download: Callable[[], Path] | None = None) -> Part:
-    """`download` fetches the whole file, for a host that has a cache of its own."""
+    """Open a remote file by its header. `download`, if given, replaces our own download of the rest."""
     header, start, edition = _fetch_header(address)
 
     @cache
@@ -100,7 +100,7 @@ def _fetch_header(address: Address) -> tuple[ParsedHeader, bytes, Edition]:
 
 
 def _fetch_more(address: Address, data: bytearray, known: Edition | None) -> Edition:
-    """At least double `data`, or reach the end. A server may send less than it is asked for."""
+    """Extend `data` to at least twice its length, or to the end. A server may send less than asked."""
     enough, wanted = max(1024, 2 * len(data)), max(FIRST_BYTES, 2 * len(data))
     while True:
         had = len(data)
@@ -117,7 +117,7 @@ def _fetch_more(address: Address, data: bytearray, known: Edition | None) -> Edi
 
 
 def _download(address: Address, edition: Edition, header: bytes) -> Path:
-    """Fetch the whole file into the cache, going on from where an earlier try broke off."""
+    """Download the whole file into the cache, resuming an earlier attempt if there is one."""
     # With a stamp, a link that is signed afresh is the same file. Without one, nothing says so.
     name = _SIGNATURE.sub("", address.url) if edition.stamp else address.url
     path = cache_folder("downloads") / f"{fingerprint(name, edition, header)}.gguf"
@@ -188,12 +188,12 @@ def _described(
         return Edition(int(ranged[2]), stamp), int(ranged[1])
     if response.status_code == 206:
         raise _bad_range(address)
-    # A page that is made on request has no length, and will be named for what it is.
+    # A generated page has no length. Let it through, so that the header's parser says what it is.
     return Edition(int(headers.get("Content-Length", 0)), stamp), 0
 
 
 def _whole_length(address: Address) -> int:
-    """Ask for the whole file, and hang up after the headers. A signed link may refuse HEAD."""
+    """Get the file's size from a GET that is closed after its headers. A signed link may refuse HEAD."""
     with _request(address, {}) as response:
         if response.status_code == 206 or "Content-Length" not in response.headers:
             raise _no_length(address)

@@ -1,4 +1,4 @@
-"""A GGUF file: metadata, and tensors that stay where they are until they are used."""
+"""An open GGUF file: its metadata, its lazily read tensors, and a map of where its bytes lie."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,11 +20,12 @@ from llmlab.gguf.writer import write_to
 from llmlab.habits import Habits
 
 STOP_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
+FIXED_BYTES = 24  # magic, version and the two counts
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One file on a disk or a server. A split model has several."""
+    """One file, on a disk or a server. A split model has one for each shard."""
 
     location: Path | str  # a str is a URL
     size: int
@@ -34,14 +35,14 @@ class Part:
 
     @property
     def missing_bytes(self) -> int:
-        """More than 0 if the file was cut short. GGUF has no checksum, so nothing else shows it."""
+        """How many bytes a truncated file lacks. GGUF has no checksum, so nothing else shows it."""
         ends = ((tensor.offset or 0) + tensor.nbytes for tensor in self.tensors.values())
         return max(0, max(ends, default=0) - self.size)
 
 
 @dataclass(frozen=True, eq=False)
 class GGUFFile:
-    """What `llmlab.gguf.read` gives."""
+    """A model's metadata and tensors, as `llmlab.gguf.read` gives them."""
 
     location: str  # where it came from, for messages
     stored: Mapping[str, Stored] = field(repr=False)  # the metadata, with the file's own types
@@ -61,7 +62,7 @@ class GGUFFile:
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
-        """By name, in the file's order. For a Hugging Face checkpoint, this converts the weights."""
+        """The tensors by name, in the file's order. A Hugging Face checkpoint is converted first."""
         return self.find_tensors()
 
     @property
@@ -71,7 +72,7 @@ class GGUFFile:
 
     @property
     def paths(self) -> list[Path]:
-        """Its shards, if they are on this machine."""
+        """The paths of all its shards, if they are on this machine."""
         return [part.location for part in self.parts if isinstance(part.location, Path)]
 
     @property
@@ -81,7 +82,7 @@ class GGUFFile:
 
     @property
     def version(self) -> int:
-        """Of the GGUF format."""
+        """The version of the GGUF format."""
         return self.parts[0].header.version if self.parts else 3
 
     @property
@@ -91,7 +92,7 @@ class GGUFFile:
 
     @property
     def bits_per_weight(self) -> float:
-        """The mean over all tensors, scales included."""
+        """The mean number of bits for each weight, over all tensors, scales included."""
         return 8 * sum(tensor.nbytes for tensor in self.tensors.values()) / max(self.parameters, 1)
 
     def with_metadata(self, changes: Mapping[str, Any]) -> "GGUFFile":
@@ -139,9 +140,6 @@ class GGUFFile:
         return path
 
 
-FIXED_BYTES = 24  # magic, version and the two counts
-
-
 @dataclass(frozen=True)
 class Region:
     name: str
@@ -156,7 +154,7 @@ class Region:
 
 
 def regions(part: Part) -> list[Region]:
-    """The header, then each layer or lone tensor, with what is inside each."""
+    """A file's byte map: the header, then each layer or lone tensor, with what is inside each."""
     tensors = [
         Region(tensor.name, tensor.type, tensor.offset or 0, (tensor.offset or 0) + tensor.nbytes)
         for tensor in part.tensors.values()

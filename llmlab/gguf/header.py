@@ -1,4 +1,4 @@
-"""The layout of a header: magic, version, two counts, metadata, tensor descriptions, padding."""
+"""Parsing a header: magic, version, two counts, metadata, tensor descriptions, padding."""
 
 import math
 import mmap
@@ -15,6 +15,24 @@ MAX_TENSORS = 65_536
 MAX_KEYS = 16_384
 MAX_DIMENSIONS = 4
 DEFAULT_ALIGNMENT = 32
+
+_AGAIN = "Download it again from the direct link: on Hugging Face, one with /resolve/, not /blob/."
+_CONVERT = "Give the folder that holds config.json and the safetensors weights."
+_TEXT = rb"(?:\xef\xbb\xbf)?\s*"
+# Files that are often mistaken for a GGUF, by their first bytes.
+_OTHER_FILES = {
+    rb"version https://git-lfs": "is a git-lfs pointer, not the model. Run `git lfs pull` in its folder.",
+    rb"lmgg|fmgg|tjgg|algg": "is in the old GGML/GGJT format, which GGUF replaced. Get a GGUF of the model.",
+    rb"PK\x03\x04|\x80[\x02-\x05]": "is a PyTorch pickle or a zip archive. A pickle can run code, so "
+    f"llmlab never opens one. {_CONVERT}",
+    rb'.{4}\0{4}\{\s*"': f"is a safetensors file, which holds weights alone. {_CONVERT}",
+    _TEXT + rb"<": f"is an HTML or XML page, not a model. {_AGAIN}",
+    _TEXT + rb"[{\[]": "is JSON, not a model. If it is a config.json, give its folder. If it is "
+    "a server's error reply, download the model again.",
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd": "is a compressed archive. Unpack it first.",
+    rb"\0{16}": "begins with zeros, as a download does before its data arrives. Let it finish.",
+    rb"[ -~\s]{8,}\Z": f"is text, such as a server's error reply, and not a model. {_AGAIN}",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -107,7 +125,7 @@ def _entry(cursor: Cursor) -> Entry:
 
 
 def _check_entries(entries: list[Entry], alignment: int) -> None:
-    """Tensors lie end to end, in order. Anything else would give one the bytes of another."""
+    """Check that names are unique and that the tensors lie end to end, so that none overlaps another."""
     names: set[str] = set()
     expected, exact = 0, True
     for entry in entries:
@@ -123,28 +141,9 @@ def _check_entries(entries: list[Entry], alignment: int) -> None:
         exact = entry.nbytes is not None
 
 
-_AGAIN = "Download it again from the direct link: on Hugging Face, one with /resolve/, not /blob/."
-_CONVERT = "Give the folder that holds config.json and the safetensors weights."
-_TEXT = rb"(?:\xef\xbb\xbf)?\s*"
-
-_SIGNS = {
-    rb"version https://git-lfs": "is a git-lfs pointer, not the model. Run `git lfs pull` in its folder.",
-    rb"lmgg|fmgg|tjgg|algg": "is in the old GGML/GGJT format, which GGUF replaced. Get a GGUF of the model.",
-    rb"PK\x03\x04|\x80[\x02-\x05]": "is a PyTorch pickle or a zip archive. A pickle can run code, so "
-    f"llmlab never opens one. {_CONVERT}",
-    rb'.{4}\0{4}\{\s*"': f"is a safetensors file, which holds weights alone. {_CONVERT}",
-    _TEXT + rb"<": f"is an HTML or XML page, not a model. {_AGAIN}",
-    _TEXT + rb"[{\[]": "is JSON, not a model. If it is a config.json, give its folder. If it is "
-    "a server's error reply, download the model again.",
-    rb"\x1f\x8b|\x28\xb5\x2f\xfd": "is a compressed archive. Unpack it first.",
-    rb"\0{16}": "begins with zeros, as a download does before its data arrives. Let it finish.",
-    rb"[ -~\s]{8,}\Z": f"is text, such as a server's error reply, and not a model. {_AGAIN}",
-}  # fmt: skip
-
-
 def identify(start: bytes) -> str:
-    """What a file that begins with these bytes is, as the end of a sentence."""
-    for sign, verdict in _SIGNS.items():
+    """Say what a file that is not a GGUF is, from its first bytes, as the end of a sentence."""
+    for sign, verdict in _OTHER_FILES.items():
         if re.match(sign, start, re.DOTALL):
             return verdict
     return "is not a GGUF file: it does not begin with the letters GGUF. Check the name."

@@ -38,7 +38,7 @@ def check_new_key(key: str, stored: Mapping[str, Stored], architecture: str) -> 
 
 
 def check_token_ids(changed: Collection[str], stored: Mapping[str, Stored]) -> None:
-    """llama.cpp would ignore an id past the vocabulary, and stop on its own default instead."""
+    """Refuse a token id outside the vocabulary. llama.cpp would ignore it, and use its default."""
     if not isinstance(tokens := stored.get("tokenizer.ggml.tokens"), list):
         return
     for key in changed:
@@ -58,7 +58,7 @@ def _is_foreign(key: str, architecture: str) -> bool:
 
 
 def _nearest(key: str, known: list[str]) -> str | None:
-    """The one that has most of its words, in any order. Of several, the one spelled most like it."""
+    """The known key that shares the most words with `key`. Ties go to the closest spelling."""
     plain = key.strip().lower()
     for theirs, ours in OTHER_NAMES.items():
         plain = re.sub(rf"\b{theirs}$", ours, plain)
@@ -77,7 +77,7 @@ def _words(key: str) -> list[str]:
 
 
 def _is_same_word(a: str, b: str) -> bool:
-    """Misspelt, or cut short as "temp" is."""
+    """Whether two words match, allowing for a misspelling or an abbreviation such as "temp"."""
     short, long = sorted((a, b), key=len)
     return _is_like(a, b) or (len(short) >= 3 and long.startswith(short))
 

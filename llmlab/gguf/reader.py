@@ -1,6 +1,7 @@
-"""Opening a file on disk: the header is parsed, and the weights stay where they are.
+"""Opening a GGUF on disk, and telling a model from the other kinds of GGUF, such as adapters.
 
-A model may be split: NAME-00001-of-00003.gguf has the metadata, and each shard some of the tensors.
+Only the header is parsed, and the weights are memory-mapped. A model may be split into shards:
+NAME-00001-of-00003.gguf has the metadata, and each shard has some of the tensors.
 """
 
 import os
@@ -19,6 +20,8 @@ from llmlab.gguf.file import GGUFFile, Part
 from llmlab.gguf.header import ParsedHeader, parse_header
 from llmlab.gguf.tensor import MappedFile, Tensor
 from llmlab.gguf.values import BadHeader, CutHeader, to_plain
+
+_SHARD_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf\Z)", re.IGNORECASE)
 
 
 def read(path: PathLike) -> GGUFFile:
@@ -56,10 +59,16 @@ def map_file(path: Path) -> MappedFile:
         return MappedFile(path)
 
 
+def _nearby(path: Path) -> str:
+    folder = next((parent for parent in path.parents if os.access(parent, os.R_OK)), path.parent)
+    names = sorted(other.name for other in folder.glob("*.gguf") if other != path)
+    return f" The .gguf files in {folder.absolute()} are: {some_of(names)}." if names else ""
+
+
 def make_part(
     location: Path | str, size: int, header: ParsedHeader, contents: Callable[[], Bytes]
 ) -> Part:
-    """Tie each of the header's entries to its bytes. `contents` gives the whole file."""
+    """A `Part` with a lazily read tensor for each entry of the header. `contents` gives the whole file."""
     starts = [header.data_start + entry.offset for entry in header.entries]
     ends = [
         # A tensor of unknown type reaches to the next one, so that it can still be copied.
@@ -84,36 +93,8 @@ def make_part(
     return Part(location, size, header, {tensor.name: tensor for tensor in tensors})
 
 
-def _only_model(folder: Path) -> Path:
-    names = first_shards(path.name for path in folder.iterdir())
-    names = [name for name in names if _may_be_model(folder / name)] or names
-    if len(names) > 1:
-        raise FileError(f"The folder {folder} holds several models: {some_of(names)}. Name one.")
-    if not names:
-        below = [str(path.relative_to(folder)) for path in sorted(folder.glob("*/*.gguf"))]
-        found = f" Further down are: {some_of(below)}." if below else ""
-        raise FileError(f"The folder {folder} holds no .gguf file and no config.json.{found}")
-    return folder / names[0]
-
-
-def _may_be_model(path: Path) -> bool:
-    try:
-        return path.is_file() and not what_else(read(path))
-    except FileError:
-        return may_be_model_by_name(path.name)
-
-
-def _nearby(path: Path) -> str:
-    folder = next((parent for parent in path.parents if os.access(parent, os.R_OK)), path.parent)
-    names = sorted(other.name for other in folder.glob("*.gguf") if other != path)
-    return f" The .gguf files in {folder.absolute()} are: {some_of(names)}." if names else ""
-
-
-_SUFFIX = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf\Z)", re.IGNORECASE)
-
-
 def whole_model(name: str, open_part: Callable[[str], Part]) -> GGUFFile:
-    """The model that the file `name` is, or is any shard of."""
+    """Open the file `name` with `open_part`, and if it is a shard, all the other shards too."""
     given = open_part(name)
     count = _split_key(given, "count")
     if count <= 1:
@@ -137,19 +118,21 @@ def first_shards(names: Iterable[str]) -> list[str]:
     """The names of the GGUF files, with one name for all the shards of a split one."""
     first_of: dict[str, str] = {}
     for name in sorted(name for name in names if name.lower().endswith(".gguf")):
-        first_of.setdefault(_SUFFIX.sub("", name), name)
+        first_of.setdefault(_SHARD_SUFFIX.sub("", name), name)
     return list(first_of.values())
 
 
 def _shard_names(name: str, given: Part, count: int) -> list[str]:
-    match = _SUFFIX.search(name)
+    match = _SHARD_SUFFIX.search(name)
     if not match or int(match[2]) != count:
         number = _split_key(given, "no") + 1
         raise FileError(
             f"{given.location} is shard {number} of {count}, and the others are found by name. "
             f"Give it back its ending, -{number:05}-of-{count:05}.gguf."
         )
-    return [_SUFFIX.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)]
+    return [
+        _SHARD_SUFFIX.sub(f"-{number:05}-of-{count:05}", name) for number in range(1, count + 1)
+    ]
 
 
 def _open_all(names: list[str], open_part: Callable[[str], Part]) -> list[Part]:
@@ -179,8 +162,27 @@ def _split_key(part: Part, name: str) -> int:
     return optional(plain, f"split.{name}", 0)
 
 
+def _only_model(folder: Path) -> Path:
+    names = first_shards(path.name for path in folder.iterdir())
+    names = [name for name in names if _may_be_model(folder / name)] or names
+    if len(names) > 1:
+        raise FileError(f"The folder {folder} holds several models: {some_of(names)}. Name one.")
+    if not names:
+        below = [str(path.relative_to(folder)) for path in sorted(folder.glob("*/*.gguf"))]
+        found = f" Further down are: {some_of(below)}." if below else ""
+        raise FileError(f"The folder {folder} holds no .gguf file and no config.json.{found}")
+    return folder / names[0]
+
+
+def _may_be_model(path: Path) -> bool:
+    try:
+        return path.is_file() and not what_else(read(path))
+    except FileError:
+        return may_be_model_by_name(path.name)
+
+
 def what_else(file: GGUFFile) -> str | None:
-    """What a GGUF is, if it is not a model. Adapters, projectors and the like use the format too."""
+    """Describe a GGUF that is not a model, such as an adapter or a projector. None for a model."""
     metadata, names = file.metadata, [name for part in file.parts for name in part.tensors]
     kind, architecture = metadata.get("general.type"), metadata.get("general.architecture")
     if kind == "adapter" or any(name.endswith(".lora_a") for name in names):
@@ -201,7 +203,7 @@ def what_else(file: GGUFFile) -> str | None:
 
 
 def _is_draft(file: GGUFFile, names: list[str]) -> bool:
-    """EAGLE and DFlash name the layers that they read. An MTP file has only the extra layers."""
+    """Whether it is a draft head. EAGLE and DFlash name target layers; MTP has only the extra layers."""
     architecture = file.metadata.get("general.architecture")
     layers, extra, targets = (
         file.metadata.get(f"{architecture}.{key}")
@@ -213,5 +215,5 @@ def _is_draft(file: GGUFFile, names: list[str]) -> bool:
 
 
 def may_be_model_by_name(name: str) -> bool:
-    """For a file whose header cannot be read. A damaged model must not be passed over for another."""
+    """Guess from the name when a header is unreadable, so that a damaged model is not passed over."""
     return not re.search(r"(^|[/._-])mmproj|imatrix\.gguf$", name, re.IGNORECASE)

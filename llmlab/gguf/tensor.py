@@ -1,4 +1,4 @@
-"""A tensor whose bytes stay in the mapped file. The system reads a page only when it is touched."""
+"""Tensors that are read on demand, and the memory-mapped file that holds their bytes."""
 
 import hashlib
 import math
@@ -19,6 +19,8 @@ from llmlab.errors import FileError, InputError, UnsupportedError
 from llmlab.quant import dequantize, quantize
 from llmlab.quant.format import Format
 from llmlab.quant.table import FORMATS_BY_ID, find_format
+
+PIECE_BYTES, SPREAD_PIECES = 4096, 256  # the size and number of the pieces that are hashed
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,11 +88,11 @@ class Tensor:
         return dequantize(self.blocks, self.type).reshape(self.shape)
 
 
-PIECE_BYTES, SPREAD_PIECES = 4096, 256
-
-
 class MappedFile:
-    """A digest of the whole file would take seconds, so it keeps digests of pieces all over it."""
+    """A memory-mapped file: the system reads a page from disk only when it is touched.
+
+    To notice changes, it hashes small pieces all over the file. Hashing it all would take seconds.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -104,7 +106,7 @@ class MappedFile:
         self.watch([*range(0, size, step), max(0, size - PIECE_BYTES)])
 
     def watch(self, offsets: Iterable[int]) -> None:
-        """Remember the piece at each offset, to compare with later."""
+        """Hash the piece at each offset, for `check_unchanged` to compare with later."""
         inside = (offset for offset in offsets if offset < len(self.data))
         self._digests |= {offset: self._digest(offset) for offset in inside}
 
@@ -113,10 +115,10 @@ class MappedFile:
         return np.frombuffer(self.data, np.uint8)
 
     def check_unchanged(self) -> None:
-        """A map follows its file. Written over, that gives other weights; cut short, a crash."""
+        """Raise if the file has changed. The map would give other weights, or crash if truncated."""
         then, now = self._seen, os.fstat(self._descriptor)
         is_same = (then.st_size, then.st_mtime_ns) == (now.st_size, now.st_mtime_ns)
-        # A copy can bring its own mtime, but it moves ctime. So does a new name, link or mode.
+        # Copying over a file can keep mtime, but changes ctime. So does a rename, link or chmod.
         if is_same and now.st_ctime_ns != then.st_ctime_ns:
             is_same = all(self._digest(at) == digest for at, digest in self._digests.items())
         if not is_same:

@@ -1,4 +1,8 @@
-"""Metadata values: the types that they have in a file, and a cursor that reads them safely."""
+"""Metadata values: their types in a file, and a cursor that reads them within limits.
+
+A *stored* value carries its GGUF type: it is a numpy scalar, a numpy array, a `str`, or a list of
+strings or of arrays. A *plain* value is the same in ordinary Python.
+"""
 
 import mmap
 import re
@@ -14,6 +18,9 @@ from llmlab.errors import InputError
 Stored: TypeAlias = np.generic | np.ndarray | str | list[Any]
 
 MAGIC = b"GGUF"
+MAX_HEADER_BYTES = 128 * 2**20
+MAX_ARRAY_ITEMS = 4_194_304
+MAX_NESTING = 4
 STRING, ARRAY = 8, 9
 NUMBERS: dict[int, np.dtype[Any]] = {
     code: np.dtype(name)
@@ -33,14 +40,14 @@ _USUAL: dict[str, Stored] = {
 
 
 def type_code(value: Stored) -> int:
-    """The number that announces this value's type in a file."""
+    """GGUF's code for this value's type."""
     if isinstance(value, str):
         return STRING
     return _CODES[value.dtype] if isinstance(value, np.generic) else ARRAY
 
 
 def item_code(array: np.ndarray | list[Any]) -> int:
-    """The number that announces the type of an array's items."""
+    """GGUF's code for the type of an array's items."""
     if isinstance(array, np.ndarray):
         return _CODES[array.dtype]
     return type_code(array[0]) if array else STRING
@@ -69,10 +76,26 @@ def to_stored(key: str, value: Any) -> Stored:
     return _numbers(key, [value], whole_types=("<u4", "<i4", "<u8", "<i8"))[0]
 
 
-def replacement(key: str, old: Stored | None, value: Any) -> Stored:
-    """`value` in the type that the key has or usually has, since llama.cpp insists on each key's type.
+def _numbers(key: str, values: Any, whole_types: tuple[str, ...]) -> np.ndarray:
+    if all(isinstance(value, bool | np.bool_) for value in values):
+        return np.array(values, bool)
+    if all(isinstance(value, int | np.integer) for value in values):
+        for name in whole_types:
+            if np.iinfo(name).min <= min(values) and max(values) <= np.iinfo(name).max:
+                return np.array(values, name)
+    elif all(isinstance(value, int | float | np.integer | np.floating) for value in values):
+        with suppress(FloatingPointError, OverflowError), np.errstate(over="raise"):
+            return np.array(values, "<f4")
+    raise InputError(
+        f"GGUF cannot store {reprlib.repr(values)} under {key}. It holds text, true or false, "
+        "whole numbers of up to 64 bits, float32 numbers, and lists of one of those."
+    )
 
-    A numpy value is taken to mean its own type.
+
+def replacement(key: str, old: Stored | None, value: Any) -> Stored:
+    """Convert `value` to the type that the key has or usually has. llama.cpp refuses any other.
+
+    A numpy value keeps its own type.
     """
     new = to_stored(key, value)
     if old is None and not isinstance(value, list | tuple):
@@ -92,7 +115,7 @@ def replacement(key: str, old: Stored | None, value: Any) -> Stored:
 
 
 def type_name(value: Stored) -> str:
-    """Such as "uint32", or "string[49152]"."""
+    """The value's type for display, such as "uint32" or "string[49152]"."""
     if isinstance(value, str):
         return "string"
     if isinstance(value, np.generic):
@@ -102,33 +125,12 @@ def type_name(value: Stored) -> str:
     return f"{item}[{len(value)}]"
 
 
-def _numbers(key: str, values: Any, whole_types: tuple[str, ...]) -> np.ndarray:
-    if all(isinstance(value, bool | np.bool_) for value in values):
-        return np.array(values, bool)
-    if all(isinstance(value, int | np.integer) for value in values):
-        for name in whole_types:
-            if np.iinfo(name).min <= min(values) and max(values) <= np.iinfo(name).max:
-                return np.array(values, name)
-    elif all(isinstance(value, int | float | np.integer | np.floating) for value in values):
-        with suppress(FloatingPointError, OverflowError), np.errstate(over="raise"):
-            return np.array(values, "<f4")
-    raise InputError(
-        f"GGUF cannot store {reprlib.repr(values)} under {key}. It holds text, true or false, "
-        "whole numbers of up to 64 bits, float32 numbers, and lists of one of those."
-    )
-
-
-MAX_HEADER_BYTES = 128 * 2**20
-MAX_ARRAY_ITEMS = 4_194_304
-MAX_NESTING = 4
-
-
 class BadHeader(Exception):
-    """The message says what is wrong, as the end of a sentence that begins with the file's name."""
+    """A header cannot be parsed. The message ends a sentence that begins with the file's name."""
 
 
 class CutHeader(BadHeader):
-    """The header goes on past the bytes at hand."""
+    """The data ends before the header does."""
 
 
 def check_limit(what: str, found: int, limit: int) -> None:
@@ -140,6 +142,8 @@ def check_limit(what: str, found: int, limit: int) -> None:
 
 
 class Cursor:
+    """Reads a header's values in order, never past the end of the data or the limits above."""
+
     def __init__(self, data: bytes | mmap.mmap) -> None:
         self.data = data
         self.at = 0
@@ -157,7 +161,7 @@ class Cursor:
         return self._strings(1)[0]
 
     def value(self, code: int) -> Stored:
-        """One value of the type that `code` announces."""
+        """Read one value of the type `code`."""
         return self._items(code, count=1, depth=0)[0]
 
     def _items(self, code: int, count: int, depth: int) -> np.ndarray | list[Stored] | list[str]:
@@ -179,7 +183,7 @@ class Cursor:
         return self._items(code, count, depth)
 
     def _strings(self, count: int) -> list[str]:
-        """Nearly all of a header is its vocabulary, so this loop sets the time to open a file."""
+        """Read `count` strings. Most of a header is its vocabulary, so this is the hot loop."""
         data, at, end, length_at = self.data, self.at, self._end, struct.Struct("<Q").unpack_from
         strings = []
         for _ in range(count):

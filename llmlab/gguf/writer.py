@@ -41,7 +41,7 @@ def write_to(
     padded: bool = False,
     progress: bool = False,
 ) -> None:
-    """`padded` pads the header even if no tensor follows it."""
+    """Write a GGUF to an open file. `padded` pads the header even if no tensor follows it."""
     tensors = list(tensors)
     stored = {key: to_stored(key, value) for key, value in metadata.items()}
     try:
@@ -76,7 +76,7 @@ def _header(
 
 
 def _description(tensor: Tensor, offset: int) -> bytes:
-    name, dimensions = _value(tensor.name), tensor.shape[::-1]  # the file lists the fastest first
+    name, dimensions = _value(tensor.name), tensor.shape[::-1]  # innermost dimension first
     if len(name) - 8 > MAX_NAME_BYTES:
         raise InputError(f"The tensor name {tensor.name!r} is over {MAX_NAME_BYTES} bytes long.")
     count = len(dimensions)

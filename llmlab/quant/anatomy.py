@@ -17,7 +17,7 @@ class Block:
 
     @property
     def fields(self) -> dict[str, bytes]:
-        """Its bytes, divided as the decoder divides them."""
+        """The bytes of each field of the block, by name."""
         record = np.frombuffer(self.data, self.format.layout)
         return {name: record[name].tobytes() for name in self.format.layout.names or ()}
 
@@ -31,7 +31,7 @@ class Block:
 
     @property
     def multipliers(self) -> dict[str, list[float]]:
-        """For the block's "scale" and "depth", what each group multiplies it by, if it does."""
+        """Each group's multiplier of the block's "scale" and "depth". Empty if the format has none."""
         names, unit = self.format.layout.names or (), _decoded(self.format, self._bytes[None])
         if "scale" not in names or unit.scales is None or unit.scales.size == 1:
             return {}
@@ -47,7 +47,7 @@ class Block:
         return np.flatnonzero(_wiring(self.format)[0][:, weight]).tolist()
 
     def multiplier_bits(self, weight: int) -> list[int]:
-        """The bits that make the multipliers of its group."""
+        """The bits that make the multipliers of one weight's group."""
         groups = _wiring(self.format)[1]
         return np.flatnonzero(
             groups[:, weight * groups.shape[1] // self.format.block_size]
@@ -59,7 +59,7 @@ class Block:
         return {n: int(row.argmax()) for n, row in enumerate(nibbles) if row.sum() == 1}
 
     def stored_number(self, weight: int) -> int | None:
-        """The whole number that a level's bits spell, if the level is that less a constant."""
+        """The integer that a weight's bits spell. None unless its level is that minus a constant."""
         bits = self.level_bits(weight)
         is_set = np.unpackbits(self._bytes, bitorder="little")[bits].astype(bool)
         flipped = _decoded(self.format, _flips(self._bytes)[bits]).levels[:, weight].astype(float)
@@ -75,9 +75,9 @@ class Block:
 
 @cache
 def _wiring(format: Format) -> tuple[Bools, Bools]:
-    """Which bits make which levels [bits, weights], and which multipliers [bits, groups].
+    """Which bits affect which levels [bits, weights], and which multipliers [bits, groups].
 
-    The decoder is asked, so that no layout is written down twice: flip each bit, and see what moves.
+    It flips each bit and sees what the decoder changes, so that no layout is written down twice.
     """
     levels, groups = [], []
     for data in np.random.default_rng(0).integers(0, 256, (16, format.layout.itemsize), np.uint8):
@@ -95,7 +95,7 @@ def _flips(data: Bytes) -> Bytes:
 
 
 def _decoded(format: Format, data: Bytes) -> Scaled:
-    """With the block's own factors at 1, so that each group's scale is just its multiplier."""
+    """Decode with the block's scale, depth and offset set to 1, so that only the multipliers remain."""
     blocks = data.copy().view(format.layout)[:, 0]
     for name in {"scale", "depth", "offset"} & set(format.layout.names or ()):
         blocks[name] = 1

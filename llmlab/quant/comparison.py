@@ -1,4 +1,4 @@
-"""What each format would do to the same weights."""
+"""Comparing formats: the size and the error that each one gives on the same weights."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ SAMPLE_BLOCKS = 128
 @dataclass(frozen=True)
 class Cost:
     bits: float  # for each weight, with its share of the scales
-    error: float  # root mean square, as a share of the weights' own
+    error: float  # the RMS error, divided by the RMS of the weights
 
 
 @dataclass(frozen=True, eq=False)

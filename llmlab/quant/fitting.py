@@ -23,15 +23,16 @@ class Fit(NamedTuple):
 
 
 def fit_groups(groups: Floats, snap: Snap, peaks: Iterable[float], multipliers: Floats) -> Fit:
-    """Fit weights [blocks, groups, group]. `multipliers` must be in rising order."""
+    """Choose the scales for weights [blocks, groups, group]. `multipliers` must be in rising order."""
     scale, choices = share_scale(best_scales(groups, snap, peaks), multipliers)
     return Fit(scale, choices, groups * reciprocal(scale * multipliers[choices])[..., None])
 
 
 def best_scales(groups: Floats, snap: Snap, peaks: Iterable[float]) -> Floats:
-    """[..., group] -> [...]. Each try starts by putting a group's largest weight at one peak.
+    """The scale with the least weighted squared error for each group: [..., group] -> [...].
 
-    A negative peak means that the format's scales may have either sign.
+    Each try starts by mapping the group's largest weight to one of `peaks`. A negative peak means
+    that the format's scales may have either sign.
     """
     largest, importance = extreme(groups), _importance(groups)
     scales, best_gain = np.zeros((2, *groups.shape[:-1]), np.float32)
@@ -46,9 +47,10 @@ def best_scales(groups: Floats, snap: Snap, peaks: Iterable[float]) -> Floats:
 
 
 def best_lines(groups: Floats, top: int, stretches: Iterable[float]) -> tuple[Floats, Floats]:
-    """The scales and depths [...] for which weight = scale * level - depth, with levels 0 to `top`.
+    """The best scale and depth for each group, where weight = scale * level - depth.
 
-    A depth cannot be negative. Each try starts by spreading a group over `top` + stretch levels.
+    Levels run from 0 to `top`, and a depth is never negative. Each try starts by spreading the group
+    over `top` + stretch levels.
     """
     lowest = np.minimum(groups.min(axis=-1, keepdims=True), 0)
     unit = (groups - lowest) * reciprocal(groups.max(axis=-1, keepdims=True) - lowest)  # 0 to 1
@@ -72,7 +74,7 @@ def best_lines(groups: Floats, top: int, stretches: Iterable[float]) -> tuple[Fl
 
 
 def share_scale(scales: Floats, multipliers: Floats) -> tuple[Floats, Ints]:
-    """Scales [blocks, groups] as one float16 for each block, and a multiplier for each group."""
+    """Quantize scales [blocks, groups] to one float16 for each block and a multiplier for each group."""
     shared = (extreme(scales) / extreme(multipliers)).astype(np.float16).astype(np.float32)
     return shared, nearest(multipliers, scales * reciprocal(shared))
 
@@ -87,7 +89,7 @@ def whole_numbers(low: int, high: int) -> Snap:
 
 
 def span(low: float, high: float, step: float = 1) -> Floats:
-    """From `low` to `high`, with both ends."""
+    """Like `np.arange`, but in float32 and with `high` included."""
     return np.arange(low, high + step / 2, step).astype(np.float32)
 
 
@@ -98,10 +100,10 @@ def extreme(weights: Floats) -> Floats:
 
 
 def reciprocal(scale: Floats) -> Floats:
-    """1 / scale, or 0 where a block is all but zero."""
+    """1 / scale, or 0 where the scale is almost zero."""
     return np.divide(1, scale, out=np.zeros_like(scale), where=np.abs(scale) > 1e-30)
 
 
 def _importance(groups: Floats) -> Floats:
-    """An error in a large weight tends to cost a model more, so it counts for more."""
+    """How much each weight's error counts. An error in a large weight tends to cost a model more."""
     return np.abs(groups) + np.sqrt(np.vecdot(groups, groups) / groups.shape[-1])[..., None]

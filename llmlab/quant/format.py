@@ -13,7 +13,7 @@ Blocks: TypeAlias = NDArray[Any]  # [blocks], of a format's structured dtype
 
 
 class Scaled(NamedTuple):
-    """What a block comes down to in every format: weight = scale * level + offset.
+    """A decoded block, in the form that all formats share: weight = scale * level + offset.
 
     A block is divided into equal groups, and the weights of a group share a scale and an offset.
     """
@@ -34,7 +34,7 @@ class Scaled(NamedTuple):
 
 @dataclass(frozen=True)
 class Format:
-    """A row of weights is stored as blocks of `block_size` weights, each laid out as `layout`."""
+    """A storage format: rows are stored as blocks of `block_size` weights, each laid out as `layout`."""
 
     name: str
     id: int  # the number that stands for it in a GGUF file
@@ -60,12 +60,16 @@ def pack_blocks(layout: np.dtype[Any], **fields: NDArray[Any]) -> Blocks:
 
 
 def column(blocks: Blocks, name: str) -> Floats:
-    """A field that has one value a block, as float32 [blocks, 1]."""
+    """Read a field that has one value for each block, as float32 [blocks, 1]."""
     return blocks[name].astype(np.float32)[:, None]
 
 
 def unpack(packed: Bytes, bits: int, run: int) -> Bytes:
-    """[blocks, bytes] -> [blocks, numbers], for numbers of `bits` bits in runs of `run`."""
+    """Unpack numbers of `bits` bits each: [blocks, bytes] -> [blocks, numbers].
+
+    GGUF rarely puts neighbours in one byte. `run` bytes hold `run` numbers in their lowest bits, the
+    next `run` in the bits above, and so on, because SIMD unpacks that with one shift and one mask.
+    """
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     runs = packed.reshape(len(packed), -1, 1, run)  # [blocks, runs of bytes, 1, run]
     numbers: Bytes = (runs >> shifts) & np.uint8(2**bits - 1)
@@ -75,15 +79,14 @@ def unpack(packed: Bytes, bits: int, run: int) -> Bytes:
 def pack(numbers: Ints | Floats | Bools, bits: int, run: int) -> Bytes:
     """The reverse of `unpack`. Only the lowest `bits` bits of each number are kept."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    runs = numbers.astype(np.uint8).reshape(len(numbers), -1, len(shifts), run) & np.uint8(
-        2**bits - 1
-    )
+    lowest = numbers.astype(np.uint8) & np.uint8(2**bits - 1)
+    runs = lowest.reshape(len(numbers), -1, len(shifts), run)
     packed: Bytes = np.bitwise_or.reduce(runs << shifts, axis=2)
     return packed.reshape(len(numbers), -1)
 
 
 def split_words(words: Ints, bits: int, count: int) -> Ints:
-    """[..., words] -> [..., words * count]: the `count` lowest fields of each, lowest first."""
+    """Split each word into `count` bit fields, lowest first: [..., words] -> [..., words * count]."""
     shifts = (bits * np.arange(count)).astype(words.dtype)
     return ((words[..., None] >> shifts) & (2**bits - 1)).reshape(*words.shape[:-1], -1)
 

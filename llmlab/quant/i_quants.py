@@ -26,6 +26,28 @@ from llmlab.quant.format import (
     unpack,
 )
 
+IQ3_XXS = np.dtype([("scale", "<f2"), ("indices", "u1", 64), ("signs_and_multipliers", "<u4", 8)])
+IQ3_S = np.dtype([
+    ("scale", "<f2"), ("indices", "u1", 64), ("high_bits", "u1", 8), ("signs", "u1", 32),
+    ("multipliers", "u1", 4),
+])  # fmt: skip
+_IQ2_XXS_GROUP = np.dtype([("indices", "u1", 4), ("signs", "<u4")])
+IQ2_XXS = np.dtype([("scale", "<f2"), ("groups", _IQ2_XXS_GROUP, 8)])
+IQ2_XS = np.dtype([("scale", "<f2"), ("indices_and_signs", "<u2", 32), ("multipliers", "u1", 8)])
+IQ2_S = np.dtype([
+    ("scale", "<f2"), ("indices", "u1", 32), ("signs", "u1", 32), ("high_bits", "u1", 8),
+    ("multipliers", "u1", 8),
+])  # fmt: skip
+# A group's word holds the 3 high bits of its four indices, a 3-bit multiplier and the shift's sign.
+IQ1_S = np.dtype([("scale", "<f2"), ("indices", "u1", 32), ("groups", "<u2", 8)])
+# Each word holds four 3-bit multipliers, and a quarter of the block's float16 scale.
+IQ1_M = np.dtype([("indices", "u1", 32), ("high_bits", "u1", 16), ("scales", "<u2", 4)])
+
+IQ3_XXS_MULTIPLIERS, IQ3_S_MULTIPLIERS = span(0.5, 15.5) / 2, span(1, 31, 2)
+IQ2_MULTIPLIERS = span(0.5, 15.5) / 4
+IQ1_MULTIPLIERS, IQ1_PEAKS = span(1, 15, 2), span(1.2, 2.4, 0.4)
+IQ1_SHIFT = np.float32(0.125)
+
 
 @cache
 def _grids() -> dict[str, Any]:
@@ -34,7 +56,7 @@ def _grids() -> dict[str, Any]:
 
 @cache
 def grid(name: str) -> Floats:
-    """A codebook, [entries, 4 or 8]."""
+    """The codebook with that name, as [entries, 4 or 8]."""
     digits = [list(map(int, entry)) for entry in _grids()[name]["entries"].split()]
     return np.array(_grids()[name]["values"], np.float32)[digits]
 
@@ -49,7 +71,7 @@ def nearest_vectors(book: Floats, x: Floats) -> Ints:
 
 @dataclass(frozen=True)
 class SignedBook:
-    """A codebook of magnitudes, with the signs stored apart, 8 weights to a byte."""
+    """A codebook of magnitudes. The signs are stored separately, one bit for each weight."""
 
     name: str
     even_signs: bool  # only 7 signs of 8 are stored; the last makes the count of minuses even
@@ -87,23 +109,20 @@ class SignedBook:
         return nearest_vectors(grid(self.name), np.where(negative, -x, x)), negative
 
 
+IQ3_XXS_BOOK = SignedBook("IQ3_XXS", even_signs=True)
+IQ3_S_BOOK = SignedBook("IQ3_S", even_signs=False)
+IQ2_XXS_BOOK = SignedBook("IQ2_XXS", even_signs=True)
+IQ2_XS_BOOK = SignedBook("IQ2_XS", even_signs=True)
+IQ2_S_BOOK = SignedBook("IQ2_S", even_signs=False)
+
+
 def split_sign_words(words: Ints) -> tuple[Ints, Ints]:
-    """The XXS formats give a group one 32-bit word: four sets of 7 signs, then its multiplier."""
+    """The signs and the multiplier in an XXS group's 32-bit word: four sets of 7 bits, then 4 bits."""
     return split_words(words, bits=7, count=4), words >> 28
 
 
 def join_sign_words(signs: Ints, choices: Ints) -> Ints:
     return join_words(signs, bits=7, count=4) | choices << 28
-
-
-IQ3_XXS = np.dtype([("scale", "<f2"), ("indices", "u1", 64), ("signs_and_multipliers", "<u4", 8)])
-IQ3_S = np.dtype([
-    ("scale", "<f2"), ("indices", "u1", 64), ("high_bits", "u1", 8), ("signs", "u1", 32),
-    ("multipliers", "u1", 4),
-])  # fmt: skip
-
-IQ3_XXS_BOOK, IQ3_XXS_MULTIPLIERS = SignedBook("IQ3_XXS", even_signs=True), span(0.5, 15.5) / 2
-IQ3_S_BOOK, IQ3_S_MULTIPLIERS = SignedBook("IQ3_S", even_signs=False), span(1, 31, 2)
 
 
 def decode_iq3_xxs(blocks: Blocks) -> Scaled:
@@ -120,9 +139,8 @@ def encode_iq3_xxs(weights: Floats) -> Blocks:
 
 def decode_iq3_s(blocks: Blocks) -> Scaled:
     indices = blocks["indices"] | unpack(blocks["high_bits"], bits=1, run=1).astype(int) << 8
-    scales = (
-        column(blocks, "scale") * IQ3_S_MULTIPLIERS[unpack(blocks["multipliers"], bits=4, run=1)]
-    )
+    choices = unpack(blocks["multipliers"], bits=4, run=1)
+    scales = column(blocks, "scale") * IQ3_S_MULTIPLIERS[choices]
     return Scaled(IQ3_S_BOOK.levels(indices, blocks["signs"]), scales)
 
 
@@ -138,42 +156,22 @@ def encode_iq3_s(weights: Floats) -> Blocks:
     )
 
 
-IQ3_FORMATS = (
-    Format("IQ3_S", 21, 256, IQ3_S, decode_iq3_s, encode_iq3_s),
-    Format("IQ3_XXS", 18, 256, IQ3_XXS, decode_iq3_xxs, encode_iq3_xxs),
-)
-
-
-_GROUP = np.dtype([("indices", "u1", 4), ("signs", "<u4")])
-IQ2_XXS = np.dtype([("scale", "<f2"), ("groups", _GROUP, 8)])
-IQ2_XS = np.dtype([("scale", "<f2"), ("indices_and_signs", "<u2", 32), ("multipliers", "u1", 8)])
-IQ2_S = np.dtype([
-    ("scale", "<f2"), ("indices", "u1", 32), ("signs", "u1", 32), ("high_bits", "u1", 8),
-    ("multipliers", "u1", 8),
-])  # fmt: skip
-
-IQ2_XXS_BOOK = SignedBook("IQ2_XXS", even_signs=True)
-IQ2_XS_BOOK = SignedBook("IQ2_XS", even_signs=True)
-IQ2_S_BOOK = SignedBook("IQ2_S", even_signs=False)
-IQ2_MULTIPLIERS = span(0.5, 15.5) / 4
-
-
 def decode_iq2_xxs(blocks: Blocks) -> Scaled:
     signs, choices = split_sign_words(blocks["groups"]["signs"])
     indices = blocks["groups"]["indices"].reshape(len(blocks), -1)
-    return Scaled(IQ2_XXS_BOOK.levels(indices, signs), _scales(blocks, choices))
+    return Scaled(IQ2_XXS_BOOK.levels(indices, signs), _iq2_scales(blocks, choices))
 
 
 def encode_iq2_xxs(weights: Floats) -> Blocks:
     fit, indices, signs = IQ2_XXS_BOOK.fit(weights, 32, IQ2_MULTIPLIERS)
     words = join_sign_words(signs, fit.choices).reshape(-1)
-    groups = pack_blocks(_GROUP, signs=words, indices=indices)
+    groups = pack_blocks(_IQ2_XXS_GROUP, signs=words, indices=indices)
     return pack_blocks(IQ2_XXS, scale=fit.scale, groups=groups)
 
 
 def decode_iq2_xs(blocks: Blocks) -> Scaled:
     words, choices = blocks["indices_and_signs"], unpack(blocks["multipliers"], bits=4, run=1)
-    return Scaled(IQ2_XS_BOOK.levels(words & 511, words >> 9), _scales(blocks, choices))
+    return Scaled(IQ2_XS_BOOK.levels(words & 511, words >> 9), _iq2_scales(blocks, choices))
 
 
 def encode_iq2_xs(weights: Floats) -> Blocks:
@@ -185,7 +183,7 @@ def encode_iq2_xs(weights: Floats) -> Blocks:
 def decode_iq2_s(blocks: Blocks) -> Scaled:
     indices = blocks["indices"] | unpack(blocks["high_bits"], bits=2, run=1).astype(int) << 8
     choices = unpack(blocks["multipliers"], bits=4, run=1)
-    return Scaled(IQ2_S_BOOK.levels(indices, blocks["signs"]), _scales(blocks, choices))
+    return Scaled(IQ2_S_BOOK.levels(indices, blocks["signs"]), _iq2_scales(blocks, choices))
 
 
 def encode_iq2_s(weights: Floats) -> Blocks:
@@ -200,47 +198,31 @@ def encode_iq2_s(weights: Floats) -> Blocks:
     )
 
 
-def _scales(blocks: Blocks, choices: Ints) -> Floats:
+def _iq2_scales(blocks: Blocks, choices: Ints) -> Floats:
     return column(blocks, "scale") * IQ2_MULTIPLIERS[choices]
 
 
-IQ2_FORMATS = (
-    Format("IQ2_S", 22, 256, IQ2_S, decode_iq2_s, encode_iq2_s),
-    Format("IQ2_XS", 17, 256, IQ2_XS, decode_iq2_xs, encode_iq2_xs),
-    Format("IQ2_XXS", 16, 256, IQ2_XXS, decode_iq2_xxs, encode_iq2_xxs),
-)
-
-
-# A group's word holds the 3 high bits of its four indices, a 3-bit multiplier and the shift's sign.
-IQ1_S = np.dtype([("scale", "<f2"), ("indices", "u1", 32), ("groups", "<u2", 8)])
-# Each word holds four 3-bit multipliers, and a quarter of the block's float16 scale.
-IQ1_M = np.dtype([("indices", "u1", 32), ("high_bits", "u1", 16), ("scales", "<u2", 4)])
-
-SHIFT = np.float32(0.125)
-IQ1_MULTIPLIERS, IQ1_PEAKS = span(1, 15, 2), span(1.2, 2.4, 0.4)
-
-
 @cache
-def _book() -> Floats:
-    """[4096, 8]: bit 11 of an index says that the shift is down."""
-    return np.vstack([grid("IQ1") + SHIFT, grid("IQ1") - SHIFT])
+def _iq1_book() -> Floats:
+    """IQ1's codebook shifted up, then shifted down: [4096, 8]. Bit 11 of an index picks the shift."""
+    return np.vstack([grid("IQ1") + IQ1_SHIFT, grid("IQ1") - IQ1_SHIFT])
 
 
 def decode_iq1_s(blocks: Blocks) -> Scaled:
     words = blocks["groups"]
     high = split_words(words, bits=3, count=4) | np.repeat(words >> 15, 4, axis=1) << 3
     scales = column(blocks, "scale") * IQ1_MULTIPLIERS[words >> 12 & 7]
-    return Scaled(_book()[blocks["indices"] | high << 8].reshape(len(blocks), -1), scales)
+    return Scaled(_iq1_book()[blocks["indices"] | high << 8].reshape(len(blocks), -1), scales)
 
 
 def encode_iq1_s(weights: Floats) -> Blocks:
-    def indices_of(x: Floats) -> Ints:  # a group has one shift, the way that its weights lean
+    def indices_of(x: Floats) -> Ints:  # a group shifts down if its weights sum to less than 0
         down = x.sum(axis=-1, keepdims=True) < 0
-        return nearest_vectors(grid("IQ1"), x - np.where(down, -SHIFT, SHIFT)) + 2048 * down
+        return nearest_vectors(grid("IQ1"), x - np.where(down, -IQ1_SHIFT, IQ1_SHIFT)) + 2048 * down
 
     groups = weights.reshape(-1, 8, 32)
     fit = fit_groups(
-        groups, lambda x: _book()[indices_of(x)].reshape(x.shape), IQ1_PEAKS, IQ1_MULTIPLIERS
+        groups, lambda x: _iq1_book()[indices_of(x)].reshape(x.shape), IQ1_PEAKS, IQ1_MULTIPLIERS
     )
     indices = indices_of(fit.targets)  # [blocks, 8, 4]
     high = join_words(indices >> 8, bits=3, count=4)[..., 0]
@@ -251,25 +233,29 @@ def encode_iq1_s(weights: Floats) -> Blocks:
 def decode_iq1_m(blocks: Blocks) -> Scaled:
     indices = blocks["indices"] | unpack(blocks["high_bits"], bits=4, run=1).astype(int) << 8
     scale = join_words(blocks["scales"] >> 12, bits=4, count=4).astype("<u2").view("<f2")
-    scales = (
-        scale.astype(np.float32) * IQ1_MULTIPLIERS[split_words(blocks["scales"], bits=3, count=4)]
-    )
-    return Scaled(_book()[indices].reshape(len(blocks), -1), scales)
+    choices = split_words(blocks["scales"], bits=3, count=4)
+    scales = scale.astype(np.float32) * IQ1_MULTIPLIERS[choices]
+    return Scaled(_iq1_book()[indices].reshape(len(blocks), -1), scales)
 
 
 def encode_iq1_m(weights: Floats) -> Blocks:
     def snap(x: Floats) -> Floats:
-        return _book()[nearest_vectors(_book(), x)].reshape(x.shape)
+        return _iq1_book()[nearest_vectors(_iq1_book(), x)].reshape(x.shape)
 
     fit = fit_groups(weights.reshape(-1, 16, 16), snap, IQ1_PEAKS, IQ1_MULTIPLIERS)
-    indices = nearest_vectors(_book(), fit.targets)
+    indices = nearest_vectors(_iq1_book(), fit.targets)
     quarters = split_words(fit.scale.astype("<f2").view("<u2"), bits=4, count=4)
     words = join_words(fit.choices, bits=3, count=4) | quarters << 12
     high_bits = pack(indices >> 8, bits=4, run=1)
     return pack_blocks(IQ1_M, indices=indices & 255, high_bits=high_bits, scales=words)
 
 
-IQ1_FORMATS = (
+CODEBOOK_FORMATS = (
+    Format("IQ3_S", 21, 256, IQ3_S, decode_iq3_s, encode_iq3_s),
+    Format("IQ3_XXS", 18, 256, IQ3_XXS, decode_iq3_xxs, encode_iq3_xxs),
+    Format("IQ2_S", 22, 256, IQ2_S, decode_iq2_s, encode_iq2_s),
+    Format("IQ2_XS", 17, 256, IQ2_XS, decode_iq2_xs, encode_iq2_xs),
+    Format("IQ2_XXS", 16, 256, IQ2_XXS, decode_iq2_xxs, encode_iq2_xxs),
     Format("IQ1_M", 29, 256, IQ1_M, decode_iq1_m, encode_iq1_m),
     Format("IQ1_S", 19, 256, IQ1_S, decode_iq1_s, encode_iq1_s),
 )

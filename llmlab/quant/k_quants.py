@@ -1,7 +1,7 @@
 """K-quants: blocks of 256 weights, in groups of 16 or 32, whose scales are quantized in turn.
 
 A group's scale is the block's scale times a small whole multiplier. In Q2_K, Q4_K and Q5_K a group
-also has a depth, stored the same way, which says how far below zero its levels start.
+also has a depth (llama.cpp's "min"), stored the same way: how far below zero its levels start.
 """
 
 from typing import NamedTuple
@@ -132,9 +132,10 @@ def _fit_lines(weights: Floats, groups: int, top: int, top_multiplier: int) -> _
 
 
 def _unpack_sixes(packed: Bytes) -> tuple[Bytes, Bytes]:
-    """Sixteen 6-bit multipliers in 12 bytes. Groups 0 to 3 have a byte each for scale and depth.
+    """Unpack 12 bytes into sixteen 6-bit multipliers: eight for the scale, and eight for the depth.
 
-    Groups 4 to 7 share the last four bytes, and keep their top bits in the room left in the others.
+    Groups 0 to 3 use the low 6 bits of the first eight bytes. Groups 4 to 7 keep their low 4 bits in
+    the last four bytes, and their top 2 bits in the spare bits of the first eight.
     """
     scales, depths, shared = np.hsplit(packed, 3)
     return (

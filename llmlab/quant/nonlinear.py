@@ -1,6 +1,7 @@
 """Four bits a weight, with levels that lie closer together near zero, where most weights are.
 
-IQ4 has a table of levels. FP4 has four-bit floats, which recent GPUs multiply directly.
+IQ4 has a table of levels. FP4 has four-bit floats, which recent GPUs multiply directly, and
+one-byte floats as scales.
 """
 
 import ml_dtypes
@@ -19,27 +20,37 @@ IQ4_XS = np.dtype(
 IQ4_LEVELS = np.array(
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], np.float32
 )
-PEAKS = span(-135, -100, 5)
+IQ4_PEAKS = span(-135, -100, 5)
+
+MXFP4 = np.dtype([("scale", "u1"), ("levels", "u1", 16)])
+NVFP4 = np.dtype([("scales", "u1", 4), ("levels", "u1", 32)])
+
+# A sign, two bits of exponent and one of mantissa. They are doubled here, and the scales halved.
+FP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
+MX_SCALES = np.ldexp(np.float32(1), np.arange(256) - 128)  # MXFP4's scales are powers of two
+_E4M3 = np.arange(128, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+# NVFP4's scales are E4M3 floats. ggml ignores their sign bit, and reads the NaNs as 0 and 480.
+NV_SCALES = np.hstack([_E4M3[:127], 0, _E4M3[:127], 480]).astype(np.float32) / 2
 
 
-def decode_nl(blocks: Blocks) -> Scaled:
+def decode_iq4_nl(blocks: Blocks) -> Scaled:
     return Scaled(IQ4_LEVELS[unpack(blocks["indices"], bits=4, run=16)], column(blocks, "scale"))
 
 
-def encode_nl(weights: Floats) -> Blocks:
-    fit = fit_groups(weights[:, None], _snap, PEAKS, multipliers=span(1, 1))
+def encode_iq4_nl(weights: Floats) -> Blocks:
+    fit = fit_groups(weights[:, None], _snap_iq4, IQ4_PEAKS, multipliers=span(1, 1))
     indices = pack(nearest(IQ4_LEVELS, fit.targets), bits=4, run=16)
     return pack_blocks(IQ4_NL, scale=fit.scale, indices=indices)
 
 
-def decode_xs(blocks: Blocks) -> Scaled:
+def decode_iq4_xs(blocks: Blocks) -> Scaled:
     choices = unpack(blocks["multipliers"], 4, run=1) | unpack(blocks["high_bits"], 2, run=1) << 4
     scales = column(blocks, "scale") * (choices.view(np.int8) - 32)
     return Scaled(IQ4_LEVELS[unpack(blocks["indices"], bits=4, run=16)], scales)
 
 
-def encode_xs(weights: Floats) -> Blocks:
-    fit = fit_groups(weights.reshape(-1, 8, 32), _snap, PEAKS, multipliers=span(-32, 31))
+def encode_iq4_xs(weights: Floats) -> Blocks:
+    fit = fit_groups(weights.reshape(-1, 8, 32), _snap_iq4, IQ4_PEAKS, multipliers=span(-32, 31))
     return pack_blocks(
         IQ4_XS,
         scale=fit.scale,
@@ -49,37 +60,19 @@ def encode_xs(weights: Floats) -> Blocks:
     )
 
 
-def _snap(x: Floats) -> Floats:
+def _snap_iq4(x: Floats) -> Floats:
     return IQ4_LEVELS[nearest(IQ4_LEVELS, x)]
 
 
-IQ4_FORMATS = (
-    Format("IQ4_NL", 20, 32, IQ4_NL, decode_nl, encode_nl),
-    Format("IQ4_XS", 23, 256, IQ4_XS, decode_xs, encode_xs),
-)
-
-
-MXFP4 = np.dtype([("scale", "u1"), ("levels", "u1", 16)])
-NVFP4 = np.dtype([("scales", "u1", 4), ("levels", "u1", 32)])
-
-# A sign, two bits of exponent and one of mantissa. They are doubled here, and the scales halved.
-FP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
-MX_SCALES = np.ldexp(np.float32(1), np.arange(256) - 128)  # powers of two alone
-_E4M3 = np.arange(128, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-# ggml ignores the top bit. It reads the code for NaN as 0, or with that bit set as the next number.
-NV_SCALES = np.hstack([_E4M3[:127], 0, _E4M3[:127], 480]).astype(np.float32) / 2
-
-
 def decode_mxfp4(blocks: Blocks) -> Scaled:
-    return Scaled(
-        FP4_LEVELS[unpack(blocks["levels"], 4, run=16)], MX_SCALES[blocks["scale"]][:, None]
-    )
+    levels = FP4_LEVELS[unpack(blocks["levels"], bits=4, run=16)]
+    return Scaled(levels, MX_SCALES[blocks["scale"]][:, None])
 
 
 def encode_mxfp4(weights: Floats) -> Blocks:
     _, exponents = np.frexp(np.abs(weights).max(axis=1))
     codes = np.clip(exponents + 124, 0, 255)  # puts the largest weight between 8 and 16
-    levels = _nearest_levels(weights / MX_SCALES[codes][:, None])
+    levels = _nearest_fp4(weights / MX_SCALES[codes][:, None])
     return pack_blocks(MXFP4, scale=codes, levels=pack(levels, bits=4, run=16))
 
 
@@ -90,14 +83,18 @@ def decode_nvfp4(blocks: Blocks) -> Scaled:
 def encode_nvfp4(weights: Floats) -> Blocks:
     groups = weights.reshape(-1, 4, 16)
     codes = 1 + nearest(NV_SCALES[1:127], np.abs(groups).max(axis=-1) / 12)
-    levels = _nearest_levels(groups / NV_SCALES[codes][..., None])
+    levels = _nearest_fp4(groups / NV_SCALES[codes][..., None])
     return pack_blocks(NVFP4, scales=codes, levels=pack(levels, bits=4, run=8))
 
 
-def _nearest_levels(x: Floats) -> Ints:
+def _nearest_fp4(x: Floats) -> Ints:
     return nearest(FP4_LEVELS[:8], np.abs(x)) + 8 * (x < 0)
 
 
+IQ4_FORMATS = (
+    Format("IQ4_NL", 20, 32, IQ4_NL, decode_iq4_nl, encode_iq4_nl),
+    Format("IQ4_XS", 23, 256, IQ4_XS, decode_iq4_xs, encode_iq4_xs),
+)
 FP4_FORMATS = (
     Format("NVFP4", 40, 64, NVFP4, decode_nvfp4, encode_nvfp4),
     Format("MXFP4", 39, 32, MXFP4, decode_mxfp4, encode_mxfp4),

@@ -1,6 +1,7 @@
-"""The simplest formats: plain floats, and blocks of 32 weights that share one scale.
+"""The simplest formats: plain numbers, and blocks of 32 weights that share one scale.
 
-The `_1` formats add an offset to the scale.
+The `_1` formats add an offset. Encoders map float32 [blocks, 32] to [blocks]. They round in float32
+and in llama.cpp's order, so that they write the same bytes.
 """
 
 from typing import Any
@@ -11,31 +12,6 @@ import numpy as np
 from llmlab.arrays import Bytes, Floats, Ints
 from llmlab.quant.fitting import extreme, reciprocal
 from llmlab.quant.format import Blocks, Format, Scaled, column, pack, pack_blocks, unpack
-
-
-def plain(name: str, id: int, number: Any) -> Format:
-    layout = np.dtype([("value", number)])
-    return Format(
-        name,
-        id,
-        block_size=1,
-        layout=layout,
-        decode=lambda blocks: Scaled(blocks["value"][:, None]),
-        encode=(lambda weights: weights.astype(number).view(layout)) if "F" in name else None,
-    )
-
-
-PLAIN_FORMATS = (
-    plain("F32", 0, "<f4"),
-    plain("F16", 1, "<f2"),
-    plain("BF16", 30, ml_dtypes.bfloat16),  # the top half of a float32
-    plain("F64", 28, "<f8"),
-    plain("I8", 24, "i1"),
-    plain("I16", 25, "<i2"),
-    plain("I32", 26, "<i4"),
-    plain("I64", 27, "<i8"),
-)
-
 
 Q8_0 = np.dtype([("scale", "<f2"), ("levels", "i1", 32)])
 Q8_1 = np.dtype([("scale", "<f2"), ("sum", "<f2"), ("levels", "i1", 32)])  # for activations
@@ -91,20 +67,20 @@ def encode_q5_1(weights: Floats) -> Blocks:
 
 
 def round_half_away(x: Floats) -> Floats:
-    """C's rounding. numpy's would send 2.5 to 2."""
+    """Round halves away from zero, as C's `roundf` does. numpy would round 2.5 to 2."""
     whole = np.trunc(x)
     return whole + np.trunc(2 * (x - whole))
 
 
 def _around_zero(weights: Floats, count: int) -> tuple[Floats, Bytes]:
-    """Levels run from -8 to 7, say. The scale's sign puts the largest weight on the longer side."""
+    """Symmetric quantization to `count` levels, such as -8 to 7. The largest weight maps to -8."""
     scale = extreme(weights) / -(count // 2)
     levels = np.trunc(weights * reciprocal(scale) + (count // 2 + 0.5))
     return scale, np.minimum(levels, count - 1).astype(np.uint8)
 
 
 def _from_lowest(weights: Floats, count: int) -> tuple[Floats, Floats, Bytes]:
-    """The first level is the block's lowest weight, and the last its highest."""
+    """Asymmetric quantization: `count` levels, from the block's lowest weight to its highest."""
     lowest, highest = weights.min(axis=1, keepdims=True), weights.max(axis=1, keepdims=True)
     scale = (highest - lowest) / (count - 1)
     return scale, lowest, ((weights - lowest) * reciprocal(scale) + 0.5).astype(np.uint8)
@@ -122,6 +98,29 @@ def _five_bit_fields(levels: Bytes) -> dict[str, Bytes]:
     return {"levels": pack(levels, bits=4, run=16), "high_bits": pack(levels >> 4, bits=1, run=1)}
 
 
+def plain(name: str, id: int, number: Any) -> Format:
+    """An unquantized format: a block is one number. Only the float types can be written."""
+    layout = np.dtype([("value", number)])
+    return Format(
+        name,
+        id,
+        block_size=1,
+        layout=layout,
+        decode=lambda blocks: Scaled(blocks["value"][:, None]),
+        encode=(lambda weights: weights.astype(number).view(layout)) if "F" in name else None,
+    )
+
+
+PLAIN_FORMATS = (
+    plain("F32", 0, "<f4"),
+    plain("F16", 1, "<f2"),
+    plain("BF16", 30, ml_dtypes.bfloat16),  # the top half of a float32
+    plain("F64", 28, "<f8"),
+    plain("I8", 24, "i1"),
+    plain("I16", 25, "<i2"),
+    plain("I32", 26, "<i4"),
+    plain("I64", 27, "<i8"),
+)
 SIMPLE_FORMATS = (
     Format("Q8_0", 8, 32, Q8_0, decode_q8, encode_q8_0),
     Format("Q8_1", 9, 32, Q8_1, decode_q8),

@@ -1,4 +1,4 @@
-"""Every storage format, by name and by number, and whole arrays to and from their stored bytes."""
+"""The table of storage formats, and `quantize` and `dequantize` for whole arrays."""
 
 from collections.abc import Iterator
 
@@ -9,29 +9,27 @@ from llmlab.arrays import Bytes, Floats, as_numbers
 from llmlab.checks import suggest
 from llmlab.errors import InputError, UnsupportedError
 from llmlab.quant.format import Format
-from llmlab.quant.i_quants import IQ1_FORMATS, IQ2_FORMATS, IQ3_FORMATS
+from llmlab.quant.i_quants import CODEBOOK_FORMATS
 from llmlab.quant.k_quants import K_FORMATS
 from llmlab.quant.nonlinear import FP4_FORMATS, IQ4_FORMATS
 from llmlab.quant.simple import PLAIN_FORMATS, SIMPLE_FORMATS
 from llmlab.quant.ternary import TERNARY_FORMATS
 
-_ALL = [*PLAIN_FORMATS, *SIMPLE_FORMATS, *K_FORMATS, *IQ4_FORMATS, *IQ3_FORMATS, *IQ2_FORMATS]
-_ALL += [*IQ1_FORMATS, *TERNARY_FORMATS, *FP4_FORMATS]
+_ALL = [*PLAIN_FORMATS, *SIMPLE_FORMATS, *K_FORMATS, *IQ4_FORMATS, *CODEBOOK_FORMATS]
+_ALL += [*TERNARY_FORMATS, *FP4_FORMATS]
 FORMATS: dict[str, Format] = {format.name: format for format in _ALL}
 FORMATS_BY_ID = {format.id: format for format in FORMATS.values()}
-# Those that llmlab can write, apart from plain numbers.
+# The quantized formats that llmlab can write.
 BLOCK_FORMATS = [format for format in FORMATS.values() if format.encode and format.block_size > 1]
+PIECE = 1 << 17  # weights at a time: the temporary arrays then stay in the processor's cache
 
 
 def find_format(name: str) -> Format:
-    """The format of that name, in any case."""
+    """The format with that name, in upper or lower case."""
     format = FORMATS.get(str(name).upper())
     if format is None:
         raise InputError(f"There is no tensor type {name!r}. {suggest(name, FORMATS)}")
     return format
-
-
-PIECE = 1 << 17  # weights at a time: the temporary arrays then stay in the processor's cache
 
 
 def quantize(array: ArrayLike, type: str) -> Bytes:

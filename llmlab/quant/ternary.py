@@ -16,7 +16,7 @@ _POWERS = np.array([1, 3, 9, 27, 81], np.uint8)[:, None]
 
 
 def decode_tq1_0(blocks: Blocks) -> Scaled:
-    """A byte is a fraction in base 3. Multiplying by 3 drops a digit and brings up the next."""
+    """Each byte holds up to five digits, as a base-3 fraction. Multiplying by 3 brings up the next."""
     shifted = [blocks[name][:, None, :] * _POWERS[:count] for name, count in _DIGITS_A_BYTE.items()]
     fractions = np.hstack([part.reshape(len(blocks), -1) for part in shifted]).astype(np.int16)
     return Scaled((fractions * 3 >> 8) - 1, column(blocks, "scale"))

@@ -1,4 +1,7 @@
-"""From what a user calls a model to an open file: a path, a URL, `hf:org/repo[@revision][:Q4_K_M]`."""
+"""Opening a model by name: a path, a URL, `hf:org/repo[@revision][:Q4_K_M]` or `ollama:name`.
+
+The libraries for the network and for conversion are slow to import, so they are imported on use.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -6,14 +9,11 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from llmlab import gguf
 from llmlab.checks import some_of
-from llmlab.conversion.checkpoint import Checkpoint
-from llmlab.conversion.converter import open_checkpoint
-from llmlab.downloads import hub
 from llmlab.downloads.cache_folder import cache_folder
-from llmlab.downloads.url import Address, FetchError, remote_part
 from llmlab.errors import FileError, MissingFileError
 from llmlab.files import PathLike, as_path, reporting
 from llmlab.gguf import GGUFFile
@@ -21,18 +21,20 @@ from llmlab.gguf.file import Part
 from llmlab.gguf.reader import first_shards, may_be_model_by_name, read_part, what_else, whole_model
 from llmlab.sources import ollama
 
+if TYPE_CHECKING:
+    from llmlab.downloads.hub import Snapshot
+
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+USUAL_TAGS = ("Q4_K_M", "Q8_0")  # tried in turn when none is given
 
 
-def open_source(source: PathLike | None) -> gguf.GGUFFile:
-    """The libraries for the network and for conversion are slow to import, so each way in waits."""
+def open_source(source: PathLike | None) -> GGUFFile:
+    """Open anything that `llmlab.load` takes. None means the default model."""
     if source is None:
         return default_model()
     scheme, colon, name = source.strip().partition(":") if isinstance(source, str) else ("", "", "")
     match scheme.lower() + colon:
         case "hf:":
-            pass
-
             return open_repo(name)
         case "http:" | "https:":
             from llmlab.downloads.url import open_url
@@ -43,8 +45,8 @@ def open_source(source: PathLike | None) -> gguf.GGUFFile:
     return _open_path(source)
 
 
-def default_model() -> gguf.GGUFFile:
-    """The first call downloads and converts it. Later ones just open the result."""
+def default_model() -> GGUFFile:
+    """Open the default model. The first call downloads and converts it."""
     path = cache_folder() / f"{DEFAULT_REPO.replace('/', '--')}-f16.gguf"
     with suppress(FileError):  # a copy that is missing or cut short is made again
         if not (file := gguf.read(path)).parts[0].missing_bytes:
@@ -54,7 +56,7 @@ def default_model() -> gguf.GGUFFile:
     return gguf.read(convert(f"hf:{DEFAULT_REPO}", path, "f16", overwrite=True, progress=True))
 
 
-def _open_path(source: PathLike) -> gguf.GGUFFile:
+def _open_path(source: PathLike) -> GGUFFile:
     path = as_path(source)
     with reporting("read", path):
         # A folder of GGUF files often has the config.json of the model that they were made from.
@@ -75,10 +77,13 @@ def _open_path(source: PathLike) -> gguf.GGUFFile:
         raise MissingFileError(f"{error} If it is not a file, try {others}") from None
 
 
-USUAL_TAGS = ("Q4_K_M", "Q8_0")  # tried in turn when none is given
-
-
 def open_repo(text: str) -> GGUFFile:
+    """Open the GGUF or the checkpoint on Hugging Face that `hf:` + `text` names."""
+    from llmlab.conversion.checkpoint import Checkpoint
+    from llmlab.conversion.converter import open_checkpoint
+    from llmlab.downloads import hub
+    from llmlab.downloads.url import FetchError
+
     name, open_gguf = hub.Name.parse(text), cache(_open_gguf)
 
     def meant(snapshot: hub.Snapshot) -> str:
@@ -133,19 +138,21 @@ def choose(repo: str, files: Sequence[str], tag: str, is_model: Callable[[str], 
 
 
 def _is_sure(tag: str, here: Sequence[str]) -> bool:
-    """Whether a name picks the same file from those that are here as it would from all."""
+    """Whether `tag` picks the same file from the cached ones as it would from the whole repository."""
     if tag:
         return tag in here or not tag.lower().endswith(".gguf")
-    return hub.CONFIG not in here and bool(_tagged(first_shards(here), USUAL_TAGS[0]))
+    return "config.json" not in here and bool(_tagged(first_shards(here), USUAL_TAGS[0]))
 
 
 def _tagged(ggufs: Sequence[str], tag: str) -> list[str]:
-    """Q4_K must not find Q4_K_M, nor F16 find BF16."""
+    """The files whose name has `tag` as a whole word: Q4_K does not match Q4_K_M, nor F16 BF16."""
     whole_word = re.compile(rf"(^|[./_-]){re.escape(tag)}[./-]", re.IGNORECASE)
     return [file for file in ggufs if whole_word.search(file)]
 
 
-def _open_gguf(snapshot: hub.Snapshot, name: str) -> GGUFFile:
+def _open_gguf(snapshot: "Snapshot", name: str) -> GGUFFile:
+    from llmlab.downloads.url import Address, remote_part
+
     def open_part(file: str) -> Part:
         if (snapshot.folder / file).is_file():
             return read_part(snapshot.folder / file)

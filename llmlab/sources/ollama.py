@@ -35,7 +35,7 @@ _LAYERS = {  # by the end of their media type
 
 
 class Name(NamedTuple):
-    """[[host/]namespace/]model[:tag]. These are also the four parts of a manifest's path."""
+    """An Ollama name, [[host/]namespace/]model[:tag]. Its parts are also its manifest's path."""
 
     host: str
     namespace: str
@@ -52,7 +52,7 @@ class Name(NamedTuple):
         return cls(parts[1] or HOST, parts[2] or NAMESPACE, parts[3], parts[4] or TAG)
 
     def __str__(self) -> str:
-        """As `ollama list` writes it."""
+        """The name as `ollama list` writes it."""
         if self.host.lower() != HOST:
             return f"{self.host}/{self.namespace}/{self.model}:{self.tag}"
         owner = "" if self.namespace.lower() == NAMESPACE else f"{self.namespace}/"
@@ -80,7 +80,7 @@ def open_model(text: str) -> gguf.GGUFFile:
 
 
 def _find(name: Name) -> tuple[Path, Path]:
-    """The store that has `name`, and its manifest. Ollama takes no notice of case."""
+    """The store that has `name`, and its manifest. Names are case-insensitive, as in Ollama."""
     chosen = os.environ.get("OLLAMA_MODELS")
     stores, known = [as_path(store) for store in ([chosen] if chosen else STORES)], []
     for store in stores:

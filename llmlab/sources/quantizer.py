@@ -61,7 +61,7 @@ def quantize_model(
             file.with_metadata(labels | dict(overrides or {})), find_tensors=lambda: tensors
         )
     if any(key.startswith("tokenizer.ggml.") for key in overrides or {}):
-        read_vocabulary(file.metadata)  # objects now, and not at the copy's first use
+        read_vocabulary(file.metadata)  # fails here, and not when the copy is first used
     if file.unread:
         warn(f"Not in the new file: {'; '.join(file.unread)}.")
     return file.save(output, overwrite=overwrite, progress=progress)
@@ -85,7 +85,7 @@ def _as_type(tensor: Tensor, type: str, allow_requantize: bool) -> Tensor:
 
 
 def _recoded(tensor: Tensor, type: str) -> Bytes:
-    """numpy lets go of the interpreter while it works, so threads use every core."""
+    """The tensor's bytes in the format `type`. numpy releases the GIL, so a thread pool uses every core."""
     rows = tensor.blocks.reshape(-1, tensor.blocks.shape[-1])
     tasks = np.array_split(rows, min(len(rows), 1 + tensor.size // WEIGHTS_A_TASK))
     try:

@@ -1,7 +1,7 @@
-"""Byte-pair encoding: spell a word, join the best-ranked pair of neighbours again and again, look it up.
+"""Byte-pair encoding (BPE): join the best-ranked pair of neighbouring symbols until none is left.
 
 Byte-level BPE, as in GPT-2, merges UTF-8 bytes, so it can spell any text. The others merge whole
-characters, write a space as ▁, and fall back on bytes.
+characters, write a space as ▁, and fall back on byte tokens.
 """
 
 import re
@@ -19,10 +19,27 @@ from llmlab.tokenizer.vocabulary import PREFIX, Vocabulary, per_token
 
 Rank: TypeAlias = Callable[[str, str], float | None]  # lower goes first; None never joins
 Join: TypeAlias = tuple[float, int, int, int]  # rank, then word[start:middle] + word[middle:end]
+Piece: TypeAlias = tuple[int | None, int]  # an id, or None if there is no token; its size in bytes
+
+SPACE = "▁"  # how a character-level vocabulary writes a space
+# A byte-level vocabulary writes each byte as one visible character. Most stand for themselves, and
+# the rest move up past 255, which is why a space is written Ġ and a newline Ċ.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_MOVED = [byte for byte in range(256) if byte not in _VISIBLE]
+_CHARACTER_OF = {byte: chr(256 + n) for n, byte in enumerate(_MOVED)}
+_BYTE_OF = {chr(byte).translate(_CHARACTER_OF): bytes([byte]) for byte in range(256)}
+
+_FIX = (
+    f"Name the right one with --override-kv {PREFIX}pre=str:NAME, "
+    f"or overrides={{'{PREFIX}pre': 'NAME'}}."
+)
+NO_PRETOKENIZER = (
+    f"The file names no pre-tokenizer, so 'default' is used and ids may be wrong. {_FIX}"
+)
 
 
 def merge(word: str, rank: Rank) -> tuple[list[str], list[Join]]:
-    """The symbols that the characters of `word` end up in, and the joins that made them.
+    """Run BPE on `word`. Gives the final symbols, and the joins that made them, in order.
 
     Looking at every pair again after each join would be quadratic. A heap keeps the waiting
     pairs in order instead, with the leftmost first among equals.
@@ -51,10 +68,9 @@ def merge(word: str, rank: Rank) -> tuple[list[str], list[Join]]:
     return [word[start:end] for start, end in enumerate(end_of) if end >= 0], joins
 
 
-Piece: TypeAlias = tuple[int | None, int]  # an id, or None if there is no token; its size in bytes
-
-
 class Algorithm(ABC):
+    """What all BPE tokenizers do: spell a word, merge its characters, and look the results up."""
+
     def __init__(self, vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = vocabulary
         self.metadata = metadata
@@ -77,7 +93,7 @@ class Algorithm(ABC):
 
     @cached_property
     def rank(self) -> Rank:
-        """Merges were learnt most common first. A line that comes twice keeps its first rank."""
+        """Ranks a pair by its line in the list of merges. A repeated line keeps its first rank."""
         absent = self.vocabulary.pre == "kimi-k2" and PREFIX + "merges" not in self.metadata
         lines = [] if absent else required_list(self.metadata, PREFIX + "merges", str)
         line_number = dict(zip(reversed(lines), reversed(range(len(lines))), strict=True)).get
@@ -94,29 +110,12 @@ class Algorithm(ABC):
         return self.pieces(word, merge(spelling, self.rank)[0])
 
 
-# The vocabulary writes each byte as one visible character. Most stand for themselves, and the
-# rest move up past 255, which is why a space is written Ġ and a newline Ċ.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_MOVED = [byte for byte in range(256) if byte not in _VISIBLE]
-_CHARACTER_OF = {byte: chr(256 + n) for n, byte in enumerate(_MOVED)}
-_BYTE_OF = {chr(byte).translate(_CHARACTER_OF): bytes([byte]) for byte in range(256)}
-
-
 def spell(data: bytes) -> str:
     return data.decode("latin-1").translate(_CHARACTER_OF)
 
 
 def unspell(spelling: str) -> bytes:
     return b"".join(_BYTE_OF.get(c) or c.encode("utf-8", "surrogateescape") for c in spelling)
-
-
-_FIX = (
-    f"Name the right one with --override-kv {PREFIX}pre=str:NAME, "
-    f"or overrides={{'{PREFIX}pre': 'NAME'}}."
-)
-NO_PRETOKENIZER = (
-    f"The file names no pre-tokenizer, so 'default' is used and ids may be wrong. {_FIX}"
-)
 
 
 class ByteLevelBPE(Algorithm):
@@ -145,9 +144,6 @@ class ByteLevelBPE(Algorithm):
                 f"llmlab does not know the pre-tokenizer {name!r}. {_FIX} {suggest(name, PRETOKENIZERS)}"
             )
         return PRETOKENIZERS[name or "default"]
-
-
-SPACE = "▁"
 
 
 class CharacterLevel(Algorithm):
@@ -179,11 +175,12 @@ class CharacterLevel(Algorithm):
 
     @cached_property
     def _word_starts(self) -> re.Pattern[str]:
-        """These tokenizers merge a whole text at once, with no words. That is slow.
+        """A pattern that splits a text, for speed, only at places that no merge can cross.
 
-        But a merge can only join two characters if some token has them side by side. So cutting
-        before a space changes nothing, except after a character that some token has there. Often
-        no token has a newline beside anything, and then that can be cut out too.
+        These tokenizers have no pre-tokenizer, and merging a whole text at once is slow. But two
+        characters can only be joined if some token has them side by side. So it is safe to split before
+        a space, unless some token has the previous character there, and around newlines if no longer
+        token contains one.
         """
         longer = [text for text in self.vocabulary.texts if len(text) > 1]
         inner = (text for text in longer if SPACE in text[1:])
@@ -217,20 +214,20 @@ class CharacterBPE(CharacterLevel):
 @dataclass(frozen=True)
 class Merge:
     rank: float  # the merge's line in the list, or minus the token's score: lower goes first
-    pieces: tuple[bytes, ...]  # the state of things after it
+    pieces: tuple[bytes, ...]  # the pieces after this merge
     index: int  # which of those it made
 
 
 @dataclass(frozen=True)
 class History:
-    """A special token or a byte has no merges. Neither has a word that was taken whole."""
+    """How a token was made, merge by merge. A special token, a byte or a word taken whole has no merges."""
 
     start: tuple[bytes, ...]
     merges: tuple[Merge, ...] = ()
 
 
 def replay(spelling: str, algorithm: Algorithm) -> History:
-    """No merge crossed the token's edges, so its own spelling merges as it did within the text."""
+    """Recover a token's merges by running BPE on its spelling alone. No merge crossed its edges."""
     symbols, joins = merge(spelling, algorithm.rank)
     if len(symbols) > 1:
         return History((algorithm.unspell(spelling),))

@@ -31,10 +31,10 @@ class Fragment(NamedTuple):
 def cut_specials(
     text: str, specials: Sequence[Special], stays_text: Callable[[Fragment], bool] | None = None
 ) -> Iterator[Fragment]:
-    """Tile `text` with fragments. Each special in turn claims all the places that are still free.
+    """Split `text` into special tokens and the ordinary text between them.
 
-    That is not a scan from left to right: where two overlap, the earlier in `specials` wins.
-    One is passed over wherever `stays_text` says so.
+    Each special in turn claims all its free matches, so where two overlap, the earlier in `specials`
+    wins, and not the leftmost. A match is skipped wherever `stays_text` says so.
     """
     taken = bytearray(len(text))
     claims = []
@@ -66,7 +66,7 @@ def cut_specials(
 def find_specials(
     vocabulary: Vocabulary, metadata: Mapping[str, Any], habits: Habits | None = None
 ) -> list[Special]:
-    """Longest first, so that a marker is never taken for a shorter one inside it.
+    """The special tokens, longest first, so that none is taken for a shorter one inside it.
 
     GGUF cannot say which tokens swallow white space, so llama.cpp goes by the model's name.
     """

@@ -56,7 +56,7 @@ class Tokenizer:
         with self._notes.taking_warnings():
             self.vocabulary = read_vocabulary(metadata)
         self._metadata, self._habits = metadata, habits
-        self._plain_tokens: dict[int, Token] = {}  # every step of every run names dozens of them
+        self._plain_tokens: dict[int, Token] = {}  # a cache: each step looks up dozens
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self.vocabulary.model!r} of {len(self):,} tokens>"
@@ -77,7 +77,7 @@ class Tokenizer:
 
     @cached_property
     def suppressed_ids(self) -> frozenset[int]:
-        """The tokens that the file says must never be drawn."""
+        """The tokens that the file says must never be sampled."""
         key = "tokenizer.ggml.suppress_tokens"
         ids = required_list(self._metadata, key, int) if key in self._metadata else []
         return frozenset(id for id in ids if 0 <= id < len(self))
@@ -122,7 +122,7 @@ class Tokenizer:
     ) -> list[Token]:
         """The same as `encode`, as tokens that know which characters they came from.
 
-        `stays_text` can keep a special token's spelling as text, in some places alone.
+        `stays_text` picks the places where a special token's spelling is read as ordinary text.
         """
         encode_word = cache(partial(self._encode_word, on_drop=cache(on_drop)))
         tokens = self.tokens(self._added("bos", add_special))
@@ -149,11 +149,11 @@ class Tokenizer:
         return b"".join(pieces).decode("utf-8", "replace")
 
     def control_tokens_in(self, text: str) -> list[Token]:
-        """Those that only `parse_special` would read."""
+        """The control tokens that `text` spells: those that are read only with `parse_special`."""
         return [token for token in self.special_tokens_in(text) if token.type in HIDDEN]
 
     def special_tokens_in(self, text: str) -> list[Token]:
-        """Those that are cut out whole. This works even where the rest cannot be tokenized."""
+        """The special tokens that `text` spells. It works even if the rest cannot be tokenized."""
         fragments = self._fragments(text, True)
         return [self._token(id, start, end) for start, end, id in fragments if id is not None]
 
@@ -170,7 +170,7 @@ class Tokenizer:
         return [made.get(id) or made.setdefault(id, self._token(id)) for id in self.check_ids(ids)]
 
     def check_ids(self, ids: Iterable[int], name: str = "ids") -> list[int]:
-        """`ids` as plain numbers, once it is sure that each one is a token."""
+        """Check that each id is in the vocabulary, and give them as a list of `int`."""
         if isinstance(ids, str | bytes) or not np.iterable(ids):
             raise InputError(f"{name} must be a list of token ids, not {type(ids).__name__}.")
         ids, size = list(ids), len(self)
@@ -217,7 +217,7 @@ class Tokenizer:
     def _place(
         self, text: str, start: int, encode_word: Callable[[str], list[Piece]]
     ) -> Iterator[tuple[int, int, int]]:
-        """Each token's id and range. Tokens that share one character each get all of it."""
+        """Each token's id, start and end. Tokens that split one character each cover all of it."""
         prefix, read = self._prepared(text, start)
         sources = None if read == text else _nfc_sources(text)
         at = -len(prefix)  # an added space has no place in the text
@@ -263,6 +263,6 @@ class Tokenizer:
 
 
 def _nfc_sources(text: str) -> list[tuple[int, int]]:
-    """For each character of the normalized text, the letter and accents that it was made from."""
+    """For each character of the NFC-normalized text, the range of `text` that it was made from."""
     clusters = regex.finditer(r"\X", text)
     return [each.span() for each in clusters for _ in unicodedata.normalize("NFC", each[0])]

@@ -1,6 +1,7 @@
-"""Tokens that llama.cpp recognises by their spelling, whatever the file says of them.
+"""A model's tokens, their types and their roles, read from its metadata as llama.cpp reads them.
 
-The spellings are facts of the format, from `src/llama-vocab.cpp` in llama.cpp.
+llama.cpp recognises some tokens by their spelling, whatever the file says of them. The lists of
+spellings here are from its `src/llama-vocab.cpp`.
 """
 
 from collections.abc import Mapping
@@ -11,6 +12,8 @@ from llmlab.checks import optional, required, required_list
 from llmlab.errors import FileError, warn
 from llmlab.tokenizer.pretokenizers import PRETOKENIZERS
 from llmlab.tokenizer.token import HIDDEN, SPECIAL, TokenType
+
+PREFIX = "tokenizer.ggml."
 
 END_OF_GENERATION = (
     "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "<|calls|>",
@@ -41,40 +44,6 @@ FILL_IN = {
 STOPPING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 ALWAYS_PRINTED = ("<|channel|>", "<|message|>", "<|start|>", "<|constrain|>")  # gpt-oss
 
-
-def recognise(
-    ids: Mapping[str, int], declared: Mapping[str, int]
-) -> tuple[frozenset[int], dict[int, TokenType]]:
-    """The ids that end generation, and the tokens whose type is overruled.
-
-    `ids` is the vocabulary, and `declared` the file's own id for each role, such as "eos".
-    """
-    guessed = {
-        role: found[0]
-        for role, spellings in FILL_IN.items()
-        if role not in declared and (found := [ids[text] for text in spellings if text in ids])
-    }
-    roles = {**guessed, **declared}
-    enders = {ids[text] for text in END_OF_GENERATION if text in ids}
-    stops = enders | {roles[role] for role in STOPPING_ROLES if role in roles}
-    types = dict.fromkeys([*enders, *guessed.values()], TokenType.CONTROL)
-    types |= {ids[text]: TokenType.USER_DEFINED for text in ALWAYS_PRINTED if text in ids}
-
-    def has(*spellings: str) -> bool:
-        return any(text in ids for text in spellings)
-
-    # In gpt-oss, <|end|> closes one part of a reply, and more parts follow.
-    if has("<|end|>") and has("<|call|>", "<|calls|>") and has("<|return|>", "<|flush|>"):
-        stops.remove(ids["<|end|>"])
-        types[ids["<|end|>"]] = TokenType.USER_DEFINED
-    # In Gemma 4, </s> is only the HTML tag.
-    if has("</s>") and has("<|tool_response>", '<rfl:parameter name="'):
-        stops.remove(ids["</s>"])
-        types[ids["</s>"]] = TokenType.NORMAL
-    return frozenset(stops), types
-
-
-PREFIX = "tokenizer.ggml."
 _ROLE_KEYS = {
     **{role: role for role in ("bos", "eos", "eot", "eom", *FILL_IN)},
     "unknown": "unk",
@@ -123,9 +92,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     control_ids |= {id for id, type in overruled.items() if type != TokenType.NORMAL}
     pretokenizer = PRETOKENIZERS.get(pre) if model == "gpt2" else None
     usually_adds_bos = pretokenizer.add_bos if pretokenizer else model == "llama"
-    add_bos = optional(metadata, PREFIX + "add_bos_token", usually_adds_bos) or _is_gemma4(
-        model, pre
-    )
+    add_bos = optional(metadata, PREFIX + "add_bos_token", usually_adds_bos)
     adds_space = model == "llama" and optional(metadata, PREFIX + "add_space_prefix", True)
     return Vocabulary(
         model=model,
@@ -136,10 +103,42 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         control_ids=frozenset(id for id in control_ids if types[id] in SPECIAL),
         roles=roles,
         stop_ids=stop_ids,
-        add_bos=add_bos and "bos" in roles,
+        add_bos=(add_bos or _is_gemma4(model, pre)) and "bos" in roles,
         add_eos=optional(metadata, PREFIX + "add_eos_token", False) and "eos" in roles,
         prefix=" " if adds_space else "",
     )
+
+
+def recognise(
+    ids: Mapping[str, int], declared: Mapping[str, int]
+) -> tuple[frozenset[int], dict[int, TokenType]]:
+    """Find, by their spelling, the ids that end generation and the tokens whose type is overruled.
+
+    `ids` is the vocabulary, and `declared` the file's own id for each role, such as "eos".
+    """
+    guessed = {
+        role: found[0]
+        for role, spellings in FILL_IN.items()
+        if role not in declared and (found := [ids[text] for text in spellings if text in ids])
+    }
+    roles = {**guessed, **declared}
+    enders = {ids[text] for text in END_OF_GENERATION if text in ids}
+    stops = enders | {roles[role] for role in STOPPING_ROLES if role in roles}
+    types = dict.fromkeys([*enders, *guessed.values()], TokenType.CONTROL)
+    types |= {ids[text]: TokenType.USER_DEFINED for text in ALWAYS_PRINTED if text in ids}
+
+    def has(*spellings: str) -> bool:
+        return any(text in ids for text in spellings)
+
+    # In gpt-oss, <|end|> closes one part of a reply, and more parts follow.
+    if has("<|end|>") and has("<|call|>", "<|calls|>") and has("<|return|>", "<|flush|>"):
+        stops.remove(ids["<|end|>"])
+        types[ids["<|end|>"]] = TokenType.USER_DEFINED
+    # In Gemma 4, </s> is only the HTML tag.
+    if has("</s>") and has("<|tool_response>", '<rfl:parameter name="'):
+        stops.remove(ids["</s>"])
+        types[ids["</s>"]] = TokenType.NORMAL
+    return frozenset(stops), types
 
 
 def _is_gemma4(model: str, pre: str) -> bool:

@@ -1,7 +1,7 @@
 """numba twins of `kernels/numpy/`, for generating. Importing this compiles them, or loads them from disk.
 
 `vectors` writes SIMD instructions, `formats` reads quantized blocks with them, and `thread_pool` shares
-out the work. Decoding is bound by memory and prefill by arithmetic, so each has its own kernels.
+out the work. Decode is memory-bound and prefill is compute-bound, so each has its own kernels.
 """
 
 from llmlab.kernels import Kernels

@@ -1,6 +1,6 @@
-"""Attention. For a prompt it is two tiled products, with the softmax between them.
+"""Attention. For prefill it is two tiled matrix products, with the softmax between them.
 
-For a few tokens the cost is reading the cache, so the threads share out its positions.
+For decode the cost is reading the KV cache, so the threads share out its positions.
 """
 
 from typing import Any
@@ -39,7 +39,7 @@ from llmlab.kernels.numpy.attention import attend as numpy_attend
 
 
 def attend_prompt(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
-    """There must be at least `ROWS` tokens."""
+    """Attention for prefill, a head and 32 tokens at a time. There must be at least `ROWS` tokens."""
     (tokens, heads, width), (kv_heads, positions, value_width) = q.shape, v.shape
     scaled = np.empty((whole_tiles(tokens), heads, width), F)
     scaled[tokens:] = 0
@@ -56,7 +56,7 @@ def attend_prompt(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
 
 @helper
 def _tile_softmax(scores: Any, first: int, window: int, cap: Any) -> Any:
-    """In place, down each column of [positions, 32]. Gives what each has yet to be multiplied by."""
+    """Masked softmax down each column of [positions, 32], in place but undivided. Gives 1 / each sum."""
     tops, totals = np.full(TOKENS, -np.inf, F), np.zeros(TOKENS, F)
     for i in range(len(scores)):
         for t in range(TOKENS if cap else 0):
@@ -74,7 +74,7 @@ def _tile_softmax(scores: Any, first: int, window: int, cap: Any) -> Any:
 
 @task
 def _one_head(given: Any, part: int, parts: int) -> bool:
-    """For 32 tokens. The last of them have the most to read, so they go first."""
+    """One head's attention for a tile of 32 tokens. Later tiles have more to read, so they go first."""
     q, out, tokens, positions, heads, group, width, value_width, window, cap = numba.carray(
         given, 10
     )
@@ -112,7 +112,7 @@ PART_POSITIONS, MOST_PARTS = 24, 16
 
 
 def attend(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
-    """As in `kernels/numpy/attention.py`."""
+    """Causal attention, as in `kernels/numpy/attention.py`, which takes the shapes that do not fit."""
     if (
         (q.shape[2] | v.shape[2]) % 16
         or q.shape[1] % len(k)
@@ -145,7 +145,7 @@ def _add_scaled(code: Any, total: Any, values: Any, weight: Any, width: Any) -> 
 
 @helper
 def _unfinished_softmax(scores: Any, cap: Any) -> tuple[Any, Any]:
-    """In place. Gives the best score, and the sum that the weights have yet to be divided by."""
+    """Replace the scores with exp(score - maximum). Gives the maximum, and the sum to divide by."""
     top, total = F(-np.inf), F(0)
     for i in range(len(scores)):
         if cap:
@@ -159,7 +159,7 @@ def _unfinished_softmax(scores: Any, cap: Any) -> tuple[Any, Any]:
 
 @task
 def _some_positions(given: Any, part: int, parts: int) -> bool:
-    """One token's heads read some of the positions. The softmax is left unfinished, to be merged."""
+    """One token's attention over a part of the KV cache. `_merge` finishes the softmax."""
     q, heads, group, width, value_width, positions, cap, mixed, tops_at = numba.carray(given, 9)
     k, k_step, k_head, v, v_step, v_head = numba.carray(given, 15)[9:]
     start, end = positions * part // parts, positions * (part + 1) // parts

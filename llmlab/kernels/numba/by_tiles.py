@@ -1,4 +1,4 @@
-"""Many tokens times a matrix. The cost is arithmetic, so a band of rows is unpacked once for them all.
+"""Tiled matrix multiplication, for prefill. Each band of 32 rows is unpacked once for all the tokens.
 
 A tile is a few rows times 32 tokens, with all its sums held in registers. The tokens lie side by
 side, one to a SIMD lane, so each weight serves 32 tokens in one step. A row of 32 floats is 128 bytes.
@@ -80,7 +80,7 @@ def scale_tokens(code: Any, x: Any, rows: Any, factors: Any) -> None:
 
 @instructions(numba.void)
 def _transpose_16(code: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> None:
-    """Four perfect shuffles of 16 rows turn them into columns."""
+    """Transpose 16 x 16 floats in registers, with four perfect shuffles."""
     rows = [Memory.at(code, source).skip(n, source_step).read(F32, 16) for n in range(16)]
     riffles = [[8 * half + i // 2 + 16 * (i % 2) for i in range(16)] for half in (0, 1)]
     for _ in range(4):
@@ -93,7 +93,7 @@ def _transpose_16(code: Any, source: Any, source_step: Any, target: Any, target_
 def transpose(
     source: int, step: int, rows: int, columns: int, target: int, target_step: int
 ) -> None:
-    """Of items of 4 bytes, in multiples of 16. A step is the bytes from one row to the next."""
+    """Transpose 4-byte items. Both sizes are multiples of 16, and a step is a row's stride in bytes."""
     for row in range(0, rows, 16):
         for column in range(0, columns, 16):
             to = target + column * target_step + 4 * row
@@ -120,7 +120,7 @@ def multiply_by_tiles(x: Floats, matrix: Matrix, format: int) -> Floats:
 
 @task
 def _pack(given: Any, tile: int, tiles: int) -> bool:
-    """Lay 32 tokens side by side. For quantized weights, they are rounded first."""
+    """Transpose 32 tokens into a tile, one to a lane. For quantized weights, quantize them first."""
     format, inputs, lanes, packed, tile_bytes, x_at, tokens = numba.carray(given, 7)
     x, at = array_at(x_at, (tokens, inputs), F), packed + tile * tile_bytes
     extras = array_at(at + 128 * lanes, (inputs // 32 + 1, TOKENS), F)
@@ -142,7 +142,7 @@ def _pack(given: Any, tile: int, tiles: int) -> bool:
 def _unpack(
     code: Any, number: Any, row: Any, inputs: Any, halves: Any, to: Any, factors: Any
 ) -> None:
-    """A row's levels go to `to`, and each group's scale and depth to its column of `factors`."""
+    """Decode one row: its levels into `to`, and each group's scale and depth into `factors`."""
     for format in each_format(code, number):
         with loop(code, inputs, format.weights) as index:
             block = read_block(format, Memory.at(code, row), index, halves)

@@ -22,7 +22,7 @@ if numba.config.DISABLE_JIT:
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 VERSION = hashlib.sha256(_SOURCES).hexdigest()[:8]
 
-# Sums may be reordered, which is what lets a loop use vectors. NaN and infinity keep their meaning.
+# Sums may be reordered, which is what lets a loop use SIMD. NaN and infinity keep their meaning.
 _OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 
 FLOATS = {n: numba.types.Array(numba.float32, n, "C", readonly=True) for n in (1, 2, 3)}
@@ -34,7 +34,7 @@ INT, FLOAT = numba.int64, numba.float32
 
 
 def instructions(returns: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Let compiled code call `write(code, *addresses_and_counts)`, which writes the instructions."""
+    """Decorator for a numba intrinsic: `write(code, *integers)` emits LLVM IR at each call to it."""
 
     def wrap(write: Any) -> Any:
         def typed(context: Any, *types: Any) -> Any:
@@ -51,18 +51,18 @@ def instructions(returns: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """A function that only compiled code calls."""
+    """Compile a function that only other compiled code calls."""
     return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
 
 
 def kernel(*arguments: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A function that Python calls, with arguments of these types."""
+    """Compile, and cache on disk, a function that Python calls with arguments of these types."""
     compile = numba.njit([arguments], cache=True, nogil=True, no_cfunc_wrapper=True, **_OPTIONS)
     return lambda function: _cached(compile, function)
 
 
 def interruptible(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """If Ctrl-C comes while numba pool_size a result back, it is hidden inside a SystemError."""
+    """Wrap a kernel so that Ctrl-C raises KeyboardInterrupt, which numba can hide in a SystemError."""
 
     def call(*arguments: Any) -> Any:
         try:
@@ -77,7 +77,7 @@ def interruptible(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def task(function: Callable[[Any, int, int], bool]) -> Any:
-    """Work for the thread pool: `function(arguments, part, parts)`. It gives True, unless it raised."""
+    """Compile a thread pool task, `function(arguments, part, parts)`. It gives True unless it raised."""
     signature = numba.boolean(numba.types.CPointer(INT), INT, INT)
     return _cached(numba.cfunc(signature, cache=True, **_OPTIONS), function)
 
@@ -89,7 +89,7 @@ def _cached(compile: Any, function: Callable[..., Any]) -> Any:
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
-    """It hears of real compiling only, and not of loading from the cache."""
+    """Tells the user when numba really compiles, as opposed to loading from its cache."""
 
     def on_start(self, event: object) -> None:
         _announce()
@@ -108,6 +108,7 @@ F = np.float32
 
 @helper
 def address(array: Any) -> Any:
+    """An array's address, which is how it reaches other threads and the innermost loops."""
     return np.int64(array.ctypes.data)
 
 
@@ -122,7 +123,7 @@ def array_at(at: int, shape: Any, type: Any) -> Any:
 
 
 def aligned(rows: int, columns: int) -> Any:
-    """Empty floats that start on a cache line. A vector that lies across two is read at half speed."""
+    """An empty float32 matrix that starts on a cache line. A SIMD load across two is half as fast."""
     spare = np.empty(rows * columns + 16, F)
     start = -np.int64(spare.ctypes.data) % 64 // 4
     return spare[start : start + rows * columns].reshape(rows, columns)
@@ -133,7 +134,7 @@ scratch = helper(aligned)  # the same, for compiled code
 
 @intrinsic
 def keep_alive(context: Any, arrays: Any) -> Any:
-    """numba frees an array after its last mention, even if its address is still in use."""
+    """Keep arrays allocated up to here. numba frees one after its last mention by name."""
     return numba.void(arrays), lambda target, *_: target.get_dummy_value()
 
 
@@ -142,7 +143,7 @@ LARGEST = 2**14 - 1  # the largest rounded activation with which a block's sum s
 
 @helper
 def exp(x: Any) -> Any:
-    """Good to float32, and 0 below 1e-26, since processors are slow with the very smallest floats."""
+    """A float32 e ** x that vectorizes. It gives 0 below 1e-26, to stay clear of slow subnormals."""
     bounded = min(max(x, F(-60)), F(87))
     twos = np.floor(bounded * F(1.442695) + F(0.5))  # e ** x = 2 ** twos * e ** rest
     rest = bounded - twos * F(0.6931472)
@@ -153,7 +154,7 @@ def exp(x: Any) -> Any:
 
 @helper
 def round_token(x: Any, levels: Any, sums: Any) -> Any:
-    """One token's activations, as a scale times whole numbers, and the sum of each 32 of those."""
+    """Quantize one token's activations to int16 `levels`, sum each 32 into `sums`, and give the scale."""
     bits, top = x.view(np.int32), np.int32(0)
     for i in range(len(x)):  # without their sign, floats are in the same order as their bits
         top = max(top, np.int32(bits[i] & 0x7FFFFFFF))

@@ -42,7 +42,7 @@ def rotate_both(rotate: Rotate, q: Floats, k: Floats, cos_sin: CosSin) -> tuple[
 
 @helper
 def _rotate(x: Any, cos_sin: Any, step: int, apart: int) -> Any:
-    """Pair i is the feature i * step, with the one that is `apart` after it."""
+    """Apply RoPE. Pair i is the feature at i * step and the one that is `apart` after it."""
     out = np.empty(x.shape, F)
     for token in range(x.shape[0]):
         for head in range(x.shape[1]):

@@ -1,4 +1,4 @@
-"""One short reader for each format. `llmlab.quant` has the same layouts in numpy, with comments."""
+"""SIMD decoders for each format's blocks. `llmlab.quant` has the same layouts in numpy, with comments."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -20,7 +20,7 @@ BY_NIBBLE = [first + 2 * lane for first in (0, 16, 1, 17) for lane in range(8)]
 
 
 class Block(NamedTuple):
-    """weights = scales * levels - depths"""
+    """A decoded block: weights = scales * levels - depths."""
 
     levels: list[Vector]  # in groups of 32: int16, or floats if there are no scales
     scales: Vector | None = None  # one for each group, or one for them all
@@ -32,7 +32,7 @@ def f32(block: Memory, half: Half) -> Block:
 
 
 def bf16(block: Memory, half: Half) -> Block:
-    """The upper half of a float32."""
+    """A bfloat16 is the upper half of a float32."""
     return Block([(block.read(I16, 32).widen(I32) << 16).view(F32)])
 
 
@@ -84,23 +84,23 @@ def q6_k(block: Memory, half: Half) -> Block:
 
 
 def _nibbles(block: Memory, offset: int) -> Vector:
-    """Four copies of 16 bytes, each shifted its own way, put a level in every lane at once."""
+    """Unpack 16 bytes into 32 four-bit levels, by shifting four copies of them by 0, 4, 8 and 12."""
     shifts = [shift for shift in (0, 4, 8, 12) for _ in range(8)]
     return (block.read(I16, 8, offset).pick([*range(8)] * 4) >> shifts) & 15
 
 
 def _bits(block: Memory, offset: int, first: int) -> Vector:
-    """The bits of 32 bytes from `first` up, with rubbish above them."""
+    """32 bytes, one in each lane, shifted right by `first`. The caller must mask the higher bits."""
     pairs = block.read(I16, 16, offset)
     return pairs.join(pairs) >> ([first] * 16 + [first + 8] * 16)
 
 
 def _with_depths(block: Memory, half: Half, levels: list[Vector]) -> Block:
-    """Twelve bytes hold eight multipliers of six bits for the scale, and eight for the depth."""
+    """Give a Q4_K or Q5_K block its scales and depths, from sixteen 6-bit multipliers in 12 bytes."""
     packed = block.read(I8, 16, 4)
 
     def sixes(bytes: list[int], shift: int) -> Vector:
-        """Four fill the low bits of `bytes`. The others are a nibble, below those bytes' top bits."""
+        """Eight multipliers: the low 6 bits of `bytes`, then four nibbles under their top 2 bits."""
         low = packed.pick([*bytes, 8, 9, 10, 11]).widen(I32) >> ([0] * 4 + [shift] * 4)
         top = (packed.pick(bytes * 2).widen(I32) >> 2) & ([0] * 4 + [48] * 4)
         return ((low & ([63] * 4 + [15] * 4)) | top).floats()
@@ -129,18 +129,18 @@ FORMATS = {
 NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # compiled code takes no names
 FIRST_QUANTIZED = NUMBERS["Q8_0"]
 HALVES = np.arange(2**16, dtype=np.uint16).view("f2").astype("f4")  # every float16, by its bits
-AHEAD = 1024  # bytes. Memory is slow to answer, so weights are asked for this long before their use
+AHEAD = 1024  # how many bytes ahead the weights are prefetched
 
 
 def each_format(code: Any, number: Any) -> Iterator[Format]:
-    """What is written for each one runs only if `number` is that format's."""
+    """Emit a switch over the formats: the code emitted for each runs only if `number` is its own."""
     for own, format in enumerate(FORMATS.values()):
         with code.if_then(code.icmp_signed("==", number, I64(own))):
             yield format
 
 
 def read_block(format: Format, row: Memory, index: Any, halves: Any) -> Block:
-    """`halves` is the address of `HALVES`."""
+    """Decode block `index` of a row, and prefetch later ones. `halves` is the address of `HALVES`."""
     block = row.skip(index, format.nbytes)
     for line in range(0, format.nbytes, 64):
         block.prefetch(AHEAD + line)

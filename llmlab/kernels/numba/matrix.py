@@ -1,7 +1,7 @@
-"""Multiplying by a matrix, straight from the blocks in the mapped file.
+"""Matrix multiplication, straight from the quantized blocks in the memory-mapped file.
 
-With a few tokens the cost is reading the weights, so each row is used as it arrives. With many,
-`by_tiles.py` takes over.
+Decode has few tokens, so its cost is reading the weights, and each row is used as it arrives. For
+prefill, `by_tiles.py` takes over.
 """
 
 from functools import reduce
@@ -46,12 +46,12 @@ from llmlab.kernels.numba.vectors import F32, I16, I64, LANES, Memory, Total, Ve
 from llmlab.kernels.numpy.matrix import Matrix
 from llmlab.kernels.numpy.matrix import matmul as numpy_matmul
 
-SHARED_BYTES, PART_BYTES = 2**15, 2**21  # a smaller matrix is not shared; long parts stream best
+SHARED_BYTES, PART_BYTES = 2**15, 2**21  # smaller matrices get one thread; long parts stream best
 BYTES = tuple(256 * f.nbytes // f.weights for f in FORMATS.values())  # for 256 weights
 
 
 def _block_times(block: Block, first: Any, x: Memory, sums: Memory) -> Vector:
-    """Floats that add up to the block's product with the activations from `first` on."""
+    """A vector whose sum is the dot product of the block with the activations from `first` on."""
     if block.scales is None:
         return (block.levels[0] * x.skip(first, 4).read(F32, 32)).folded()
     rounded = [x.skip(first, 2).read(I16, 32, 64 * g) for g in range(len(block.levels))]
@@ -65,9 +65,9 @@ def _block_times(block: Block, first: Any, x: Memory, sums: Memory) -> Vector:
 
 
 def _products(rows: int, tokens: int) -> Any:
-    """Some rows of weights, `apart` bytes apart, times some tokens.
+    """Make the inner loop: the dot products of `rows` rows, `apart` bytes apart, with `tokens` tokens.
 
-    One sum must wait for each of its own additions. Several of them keep the processor busy.
+    Each addition to a sum waits for the one before, so several sums at once keep the processor busy.
     """
 
     @instructions(numba.types.UniTuple(numba.float32, rows * tokens))
@@ -124,7 +124,7 @@ SOME_ROWS = some_rows.address
 
 @kernel(INT, INT, FLOATS[2], BLOCKS, INT)
 def multiply_by_rows(board: int, job: int, x: Any, blocks: Any, format: int) -> Any:
-    """`job` is `SOME_ROWS`. An address cannot be compiled in, since the code outlives this process."""
+    """x @ weights.T for a few tokens. `job` is `SOME_ROWS`: cached code cannot hold an address."""
     (tokens, inputs), (rows, row_bytes) = x.shape, blocks.shape
     if inputs * BYTES[format] != row_bytes * 256:
         raise ValueError("The activations do not fit the matrix.")
@@ -149,7 +149,7 @@ FEW = 12  # tokens. With more, tiles are quicker, even part empty
 
 
 def _format(matrix: Matrix) -> int | None:
-    """None if there is no kernel for it."""
+    """The number of the matrix's format, or None if there is no kernel for it."""
     fits = matrix.inputs % 32 == 0 and matrix.blocks.flags.c_contiguous
     return NUMBERS.get(matrix.type) if fits else None
 
@@ -192,7 +192,7 @@ def _multiply_three(board: int, job: int, x: Any, q: Any, k: Any, v: Any, format
 
 @kernel(WRITABLE, FLOATS[2])
 def _silu_times(gate: Any, up: Any) -> Any:
-    """In place."""
+    """silu(gate) * up, written over `gate`."""
     for token in range(len(gate)):
         for i in range(gate.shape[1]):
             gate[token, i] *= up[token, i] / (F(1) + exp(-gate[token, i]))

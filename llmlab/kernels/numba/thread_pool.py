@@ -27,15 +27,15 @@ from llmlab.kernels.numba.compiling import (
 )
 from llmlab.kernels.numba.vectors import I8, I64
 
-# Places on the board. Those that different threads write are a cache line apart.
+# Indices into the board. Those that different threads write are a cache line apart.
 LEFT, TASK, ARGUMENTS, PARTS, DONE, FAILED, TAKEN, CLOSED, POOL_SIZE = 0, 1, 2, 3, 8, 9, 16, 24, 25
 SIZE = 32
-PATIENCE = 10_000_000  # looks at the board: a few milliseconds, which outlasts sampling
+PATIENCE = 10_000_000  # spins before a worker sleeps: a few milliseconds, which outlasts sampling
 THREADS = thread_count()
 
 
 def _atomic(operation: str) -> Any:
-    """Change a place on the board in one indivisible step, and give what was there."""
+    """Make an atomic load, add or exchange for an entry of the board. It gives the old value."""
 
     @instructions(INT)
     def change(code: Any, board: Any, place: Any, value: Any) -> Any:
@@ -52,7 +52,7 @@ look, add, swap = map(_atomic, ("look", "add", "xchg"))
 
 @helper
 def pool_size(board: int) -> Any:
-    """How many threads there are. It cannot be compiled in, since the code outlives this process."""
+    """The number of threads. It is read at run time, since compiled code is cached across processes."""
     return look(board, POOL_SIZE, 0)
 
 
@@ -64,7 +64,7 @@ def _do(code: Any, task: Any, arguments: Any, part: Any, parts: Any) -> Any:
 
 @helper
 def _take_parts(board: int) -> None:
-    """While a thread holds a part, the task cannot change, since its poster is waiting for that part."""
+    """Claim and run parts of the task until none is left. It cannot change while a part is running."""
     places = array_at(board, SIZE, np.int64)
     left = add(board, LEFT, -1)
     while left > 0:
@@ -76,9 +76,9 @@ def _take_parts(board: int) -> None:
 
 @kernel(INT, INT, INTS, INT)
 def parallel_for(board: int, task: int, arguments: Any, parts: int) -> None:
-    """Return when all the parts are done."""
+    """Run all the parts of a task on the thread pool, and return when they are done."""
     places, failed = array_at(board, SIZE, np.int64), 0
-    if parts == 1 or swap(board, TAKEN, 1):  # another thread of Python's has the board
+    if parts == 1 or swap(board, TAKEN, 1):  # or another Python thread is using the pool
         for part in range(parts):
             failed |= 1 - _do(task, address(arguments), part, parts)
     else:
@@ -108,18 +108,18 @@ def _watch(board: int) -> None:
 class ThreadPool:
     def __init__(self) -> None:
         self._reset()
-        atexit.register(self._close)  # or they could be running code that Python has freed
+        atexit.register(self._close)  # or workers could run code that Python has freed
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._reset)
 
     def board(self) -> int:
-        """Its address, with the helpers on their way to it."""
+        """Wake the workers, and give the board's address."""
         while self._asleep:
             self._wake()
         return self._address
 
     def parallel_for(self, task: Any, parts: int, *arguments: Any) -> None:
-        """From Python. An argument is a whole number, or an array, whose address is passed on."""
+        """Run a task from Python. Each argument is an integer, or an array, passed by its address."""
         numbers = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
         parallel_for(self.board(), task.address, np.array(numbers, np.int64), parts)
 

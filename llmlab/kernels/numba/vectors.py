@@ -1,7 +1,7 @@
-"""Vectors: a few numbers that the processor handles with one instruction.
+"""SIMD vectors: a few numbers that the processor handles with one instruction.
 
-These classes compute nothing. Each operation writes an instruction of LLVM's, which LLVM then
-cos_sin into whatever this processor has: AVX-512, AVX2, NEON, or plain arithmetic.
+These classes compute nothing. Each operation emits an LLVM instruction, which LLVM then
+compiles to whatever this processor has: AVX-512, AVX2, NEON, or scalar arithmetic.
 """
 
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,7 @@ class Vector:
         return int(self.value.type.count)
 
     def _apply(self, on_ints: str, on_floats: str, other: Any) -> "Vector":
-        """As in numpy, `other` may be a vector, a list or one number."""
+        """Emit an elementwise operation. As in numpy, `other` may be a vector, a list or a number."""
         if self.value.type.element == F32:
             return self._new(
                 getattr(self.code, on_floats)(self.value, self._like(other), flags=_FLAGS)
@@ -45,7 +45,7 @@ class Vector:
     __rshift__ = partialmethod(_apply, "lshr", "")
 
     def pick(self, lanes: Iterable[int], more: "Vector | None" = None) -> "Vector":
-        """numpy's `concatenate([self, more])[lanes]`."""
+        """Shuffle lanes, like numpy's `concatenate([self, more])[lanes]`."""
         lanes = list(lanes)
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
         return self._new(self.code.shuffle_vector(self.value, (more or self).value, mask))
@@ -54,7 +54,7 @@ class Vector:
         return self.pick(range(2 * len(self)), more)
 
     def padded(self, count: int) -> "Vector":
-        """With zeros after it, up to `count`."""
+        """The vector, padded with zeros to `count` lanes."""
         return self.pick([min(i, len(self)) for i in range(count)], self._new(self._like(0)))
 
     def widen(self, type: Any, signed: bool = False) -> "Vector":
@@ -80,7 +80,7 @@ class Vector:
         return products.pick(range(0, len(self), 2)) + products.pick(range(1, len(self), 2))
 
     def folded(self, count: int = LANES) -> "Vector":
-        """Its halves added together, again and again, until `count` numbers are left."""
+        """Add the vector's halves together, again and again, until `count` lanes are left."""
         if len(self) <= count:
             return self
         half = len(self) // 2
@@ -102,7 +102,7 @@ class Vector:
 
 @dataclass(frozen=True)
 class Memory:
-    """A place in memory. Offsets are in bytes."""
+    """A pointer, to load and store vectors through. Offsets are in bytes."""
 
     code: Any
     pointer: Any
@@ -112,7 +112,7 @@ class Memory:
         return cls(code, code.inttoptr(address, I8.as_pointer()))
 
     def skip(self, count: Any, size: Any = 1) -> "Memory":
-        """`count` items of `size` bytes further on. Either may be known only when the code runs."""
+        """The pointer `count` items of `size` bytes further on. Either may be a run-time value."""
         count, size = (I64(n) if isinstance(n, int) else n for n in (count, size))
         return Memory(self.code, self.code.gep(self.pointer, [self.code.mul(count, size)]))
 
@@ -127,14 +127,14 @@ class Memory:
         self.code.store(vector.value, pointer, align=1)
 
     def prefetch(self, offset: int) -> None:
-        """Ask for bytes that will be wanted soon. Past the end of anything, it does no harm."""
+        """Prefetch a cache line that will be wanted soon. An invalid address does no harm."""
         type = ir.FunctionType(ir.VoidType(), [self.pointer.type, I32, I32, I32])
         function = cgutils.get_or_insert_function(self.code.module, type, "llvm.prefetch.p0")
         self.code.call(function, [self.skip(offset).pointer, I32(0), I32(3), I32(1)])
 
 
 class Total:
-    """A vector that a loop adds to. It starts at zero."""
+    """An accumulator: a vector that starts at zero, and that a loop adds to."""
 
     def __init__(self, code: Any, type: Any = F32, lanes: int = LANES) -> None:
         self._code, zeros = code, ir.Constant(ir.VectorType(type, lanes), None)
@@ -150,6 +150,6 @@ class Total:
 
 @contextmanager
 def loop(code: Any, count: Any, step: int = 1) -> Iterator[Any]:
-    """`for index in range(count // step)`"""
+    """Emit the loop `for index in range(count // step)`."""
     with cgutils.for_range(code, code.udiv(count, I64(step))) as steps:
         yield steps.index
