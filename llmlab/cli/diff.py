@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    """As with Unix's diff: 0 if they agree, 1 if they differ, and 2 if that could not be told."""
+    """Exit as Unix's diff does: 0 if they agree, 1 if they differ, and 2 on an error."""
     try:
         found = differences(_side(args.left), _side(args.right), args.ignore)
     except LLMLabError as error:

@@ -63,7 +63,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @asked_from("flags")
 def main(args: argparse.Namespace) -> int:
-    """With --fix, the exit code is about the copy."""
+    """Exit with 1 on an error, or with --strict on a warning too. With --fix, the copy is judged."""
     _check_flags(args)
     if args.fix:
         _check_output(args)
@@ -112,7 +112,7 @@ def _check_flags(args: argparse.Namespace) -> None:
 
 
 def _check_output(args: argparse.Namespace) -> None:
-    """Other tools take `--fix FILE` to mean that FILE is the patient."""
+    """Refuse a --fix that names an input. In other tools, `--fix FILE` names the file to be mended."""
     if not (args.source or args.model):
         raise InputError("Name the model first, and the copy after --fix: doctor MODEL --fix OUT")
     template = None if isinstance(args.template, str) else args.template
@@ -138,7 +138,7 @@ def _diagnose(args: argparse.Namespace) -> Report:
         common["variables"] = options.prompt_settings(args)
         del common["variables"]["parse_special"]  # the doctor always asks what llama.cpp would read
     return diagnose(
-        _patient(args),
+        _load_subject(args),
         prompt=None if args.prompt is None else options.typed(args.prompt, args),
         examples=read_examples(args.examples) if args.examples else (),
         n_ctx=args.ctx_size or None,
@@ -147,13 +147,12 @@ def _diagnose(args: argparse.Namespace) -> Report:
     )
 
 
-def _patient(args: argparse.Namespace) -> Model:
+def _load_subject(args: argparse.Namespace) -> Model:
     if not options.is_template_file(name := args.source or args.model):
         return options.load_model(args)
     if args.template or args.override_kv or args.fix:
         raise InputError(
             f"{name} is a template. --chat-template, --override-kv and --fix need a model."
         )
-    return StandIn(
-        stand_in_file(read_sources(as_path(name)), name=name)
-    )  # which need not even parse
+    sources = read_sources(as_path(name))  # which need not even parse
+    return StandIn(stand_in_file(sources, name=name))

@@ -38,7 +38,7 @@ def main(args: argparse.Namespace) -> NoReturn:
 
 
 def jupyter_arguments(folder: Path, given: list[str]) -> list[str]:
-    """The user's arguments, after each of ours that they do not replace."""
+    """JupyterLab's arguments: our defaults, less any that the user overrides, and then the user's."""
     ours = {
         f"--ServerApp.root_dir={folder}": ("--ServerApp.root_dir", "--notebook-dir"),
         f"--LabApp.default_url=/lab/tree/{TOUR}": ("--LabApp.default_url",),
@@ -63,7 +63,7 @@ def copy_notebooks(folder: Path) -> list[Path]:
 
 
 def shipped_notebooks() -> Path:
-    """Inside the package when it came from a wheel, and beside it in a clone."""
+    """The folder of notebooks: inside the package in a wheel, and beside it in a clone."""
     package = Path(llmlab.__file__).parent
     return (
         package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"

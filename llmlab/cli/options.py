@@ -59,7 +59,7 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 
 def is_template_file(name: str | None) -> bool:
-    """By its ending. A name with a scheme, such as hf:org/repo, is a model's."""
+    """Whether the name ends as a template's file does. One with a scheme, like hf:org/repo, is a model."""
     is_file = re.fullmatch(r"(?!\w\w+:).*\.(jinja2?|j2|json|txt|tmpl)", name or "", re.IGNORECASE)
     return bool(is_file) and not as_path(name or "").is_dir()
 
@@ -101,9 +101,7 @@ def add_template(parser: argparse.ArgumentParser, system: str = "a system messag
         action="store_true",
         help="read control tokens in messages, as llama.cpp does",
     )
-    parser.add_argument(
-        "--no-escape", action="store_true", help=r"do not read \n, \r, \t and \\ as escapes"
-    )
+    _add_no_escape(parser)
 
 
 def system_message(args: argparse.Namespace) -> list[MessageLike]:
@@ -160,21 +158,23 @@ def add_prompt(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("-p", "--prompt", metavar="TEXT", help="the text")
     source.add_argument("-f", "--file", help="a UTF-8 file, less its last newline; - is stdin")
-    parser.add_argument(
-        "--no-escape", action="store_true", help=r"do not read \n, \r, \t and \\ as escapes"
-    )
+    _add_no_escape(parser)
+
+
+def _add_no_escape(parser: argparse.ArgumentParser) -> None:
+    help = r"do not read \n, \r, \t and \\ as escapes"
+    parser.add_argument("--no-escape", action="store_true", help=help)
 
 
 def prompt_text(args: argparse.Namespace) -> str:
     if args.file is not None:
-        return read_text(as_path("/dev/stdin" if args.file == "-" else args.file)).removesuffix(
-            "\n"
-        )
+        path = as_path("/dev/stdin" if args.file == "-" else args.file)
+        return read_text(path).removesuffix("\n")
     return typed(args.prompt, args)
 
 
 def typed(text: str, args: argparse.Namespace) -> str:
-    """A shell makes it awkward to type a newline, so `\\n` stands for one, as in llama.cpp."""
+    """Expand escapes such as `\\n` in a flag's text, as llama.cpp does, unless --no-escape is given."""
     if args.no_escape:
         return text
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
@@ -192,7 +192,7 @@ def cache_type(args: argparse.Namespace) -> str:
 
 
 def count_or_none(text: str) -> int | None:
-    """llama.cpp writes -1 for "none"."""
+    """Parse a whole number, or -1, which llama.cpp writes for "none", as None."""
     if text != "-1" and not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor -1")
     return None if text == "-1" else int(text)

@@ -1,4 +1,4 @@
-"""llama-server's environment variables, which stand in for flags that were not given."""
+"""`llmlab serve`. llama-server's LLAMA_ARG_* environment variables stand in for flags not given."""
 
 import argparse
 import os
@@ -17,8 +17,9 @@ from llmlab.records.log import Traffic
 from llmlab.server.launch import KEY_VARIABLE, N_CTX, serve
 from llmlab.views.requests import summary
 
+PAD = 256  # llama-server rounds a context up to a multiple of this
 PREFIX = "LLAMA_ARG_"
-# By what follows the prefix: the flag's name in argparse, which converts the text as for the flag.
+# Each variable, less the prefix, and its flag's name in argparse, which converts the text.
 VALUES = {"N_PARALLEL": "parallel", "CHAT_TEMPLATE": "template"} | {
     name.upper(): name
     for name in (
@@ -28,47 +29,8 @@ VALUES = {"N_PARALLEL": "parallel", "CHAT_TEMPLATE": "template"} | {
 }
 SWITCHES = ("CONTEXT_SHIFT", "CACHE_PROMPT")
 TRUE, FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
-# Those that ask for what is always so.
+# Values that ask for what llmlab does anyway, and so get no warning.
 ALREADY = {"ENDPOINT_METRICS": TRUE, "ENDPOINT_SLOTS": TRUE, "JINJA": TRUE, "CACHE_RAM": ("0",)}
-
-
-def defaults() -> dict[str, Any]:
-    _check_key()
-    given = _given()
-    found: dict[str, Any] = {VALUES[name]: given[name] for name in VALUES if name in given}
-    if "CHAT_TEMPLATE_FILE" in given:
-        found["template"] = as_path(given["CHAT_TEMPLATE_FILE"])
-    for name in SWITCHES:
-        if value := "0" if f"NO_{name}" in given else given.get(name):
-            if value not in TRUE + FALSE:
-                raise InputError(f"{PREFIX}{name} must be true or false, not {value!r:.40}.")
-            found[name.lower()] = value in TRUE
-    return found
-
-
-def warn_of_others() -> None:
-    read = {*VALUES, "CHAT_TEMPLATE_FILE", *SWITCHES, *(f"NO_{name}" for name in SWITCHES)}
-    for name, value in _given().items():
-        if name not in read and value not in ALREADY.get(name, ()):
-            warn(f"{PREFIX}{name} is set, and has no effect here.")
-
-
-def _check_key() -> None:
-    """llama-server would serve everybody, though an empty key is most often a script's slip."""
-    keys = os.environ.get(KEY_VARIABLE)
-    if keys is not None and not all(key.strip() and key.isascii() for key in keys.split(",")):
-        raise InputError(
-            f"{KEY_VARIABLE} is set, but a key in it is empty or not ASCII. Give it a key, or "
-            "unset it."
-        )
-
-
-def _given() -> dict[str, str]:
-    names = (name for name, value in os.environ.items() if name.startswith(PREFIX) and value)
-    return {name.removeprefix(PREFIX): os.environ[name] for name in names}
-
-
-PAD = 256  # llama-server rounds a context up to a multiple of this
 
 
 # fmt: off
@@ -99,12 +61,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     options.add_template(parser, system="raw text that goes before every prompt, evaluated once")
     add("--allowed-hosts", metavar="LIST", help="other names by which a loopback server may be called")
     generation.add_flags(parser, n_ctx=None)
-    parser.set_defaults(**defaults())
+    parser.set_defaults(**_environment_defaults())
 # fmt: on
 
 
 def main(args: argparse.Namespace) -> None:
-    warn_of_others()
+    _warn_of_unread_variables()
     if (args.threads or 0) > 0:
         os.environ["NUMBA_NUM_THREADS"] = str(args.threads)
     model, variables = options.load_model(args), options.prompt_settings(args)
@@ -122,7 +84,7 @@ def main(args: argparse.Namespace) -> None:
     with serve(
         model,
         slots=slots,
-        n_ctx=N_CTX if args.ctx_size is None else _a_slot(args) or model.trained_length,
+        n_ctx=N_CTX if args.ctx_size is None else _n_ctx_per_slot(args) or model.trained_length,
         cache_type=options.cache_type(args),
         system_prompt=args.system_prompt and options.typed(args.system_prompt, args),
         api_key=_keys(args) or None,
@@ -133,14 +95,14 @@ def main(args: argparse.Namespace) -> None:
         keep=1,
         **settings | generation.settings(args),
     ) as server:
-        diary = _Diary(server, args.save_runs)
-        server.requests.follow(diary.note)
+        log = _RequestLog(server, args.save_runs)
+        server.requests.follow(log.note)
         _announce_and_wait(
             f"Serving {model.name} at {server.url}, in {slots} × {server.context.n_ctx:,} tokens."
         )
 
 
-def _a_slot(args: argparse.Namespace) -> int:
+def _n_ctx_per_slot(args: argparse.Namespace) -> int:
     check_count("-c", args.ctx_size)
     whole = -(-args.ctx_size // PAD) * PAD
     return -(-(whole // (args.parallel or 1)) // PAD) * PAD
@@ -158,7 +120,7 @@ def _keys(args: argparse.Namespace) -> list[str]:
 
 
 def _announce_and_wait(line: str) -> None:
-    """Whoever reads the line may stop the server at once, so the handler comes first."""
+    """Print `line`, and wait for SIGTERM or Ctrl-C. The handler is set first, as either may come at once."""
     asked = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: asked.set())
     with suppress(KeyboardInterrupt):
@@ -167,8 +129,8 @@ def _announce_and_wait(line: str) -> None:
             pass
 
 
-class _Diary:
-    """A line for each request, without its text. Its run is saved if there is a folder."""
+class _RequestLog:
+    """Prints a line for each request, without its text, and saves its run if there is a folder."""
 
     def __init__(self, traffic: Traffic, folder: Path | None) -> None:
         self._traffic, self._folder, self._noted = traffic, folder, 0
@@ -185,3 +147,39 @@ class _Diary:
                     exchange.run.save(self._folder / name)
                 except LLMLabError as error:
                     tell(f"warning: {error}")
+
+
+def _environment_defaults() -> dict[str, Any]:
+    _check_key_variable()
+    given = _environment()
+    found: dict[str, Any] = {VALUES[name]: given[name] for name in VALUES if name in given}
+    if "CHAT_TEMPLATE_FILE" in given:
+        found["template"] = as_path(given["CHAT_TEMPLATE_FILE"])
+    for name in SWITCHES:
+        if value := "0" if f"NO_{name}" in given else given.get(name):
+            if value not in TRUE + FALSE:
+                raise InputError(f"{PREFIX}{name} must be true or false, not {value!r:.40}.")
+            found[name.lower()] = value in TRUE
+    return found
+
+
+def _warn_of_unread_variables() -> None:
+    read = {*VALUES, "CHAT_TEMPLATE_FILE", *SWITCHES, *(f"NO_{name}" for name in SWITCHES)}
+    for name, value in _environment().items():
+        if name not in read and value not in ALREADY.get(name, ()):
+            warn(f"{PREFIX}{name} is set, and has no effect here.")
+
+
+def _check_key_variable() -> None:
+    """Refuse an empty API key. llama-server would serve everybody, but it is usually a script's slip."""
+    keys = os.environ.get(KEY_VARIABLE)
+    if keys is not None and not all(key.strip() and key.isascii() for key in keys.split(",")):
+        raise InputError(
+            f"{KEY_VARIABLE} is set, but a key in it is empty or not ASCII. Give it a key, or "
+            "unset it."
+        )
+
+
+def _environment() -> dict[str, str]:
+    names = (name for name, value in os.environ.items() if name.startswith(PREFIX) and value)
+    return {name.removeprefix(PREFIX): os.environ[name] for name in names}

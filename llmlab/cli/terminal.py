@@ -1,4 +1,4 @@
-"""Printing. Text from a model or a file must not be able to command the terminal."""
+"""Printing, with control characters escaped so that a model or a file cannot command the terminal."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ def show(text: str, end: str = "\n") -> None:
 
 
 def show_json(value: object) -> None:
-    """JSON has no NaN or infinity, so those become null."""
+    """Print a result as JSON. NaN and infinity, which JSON lacks, become null."""
     finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     show(json.dumps(finite, indent=2))
 

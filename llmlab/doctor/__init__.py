@@ -1,1 +1,1 @@
-"""The doctor: it holds the template, the vocabulary, the stop set and a run together, and names faults."""
+"""The doctor: it checks a model's chat template, vocabulary and stop tokens, or a run, for faults."""

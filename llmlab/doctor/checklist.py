@@ -74,6 +74,10 @@ OF_A_RUN = (
     runs.near_tie,
 )
 
+# Fields of a request that do not change its prompt, and do change its reply.
+_CONSTRAINING = ("response_format", "json_schema", "grammar", "tool_choice")
+_OF_THE_REPLY = {*SETTINGS, "max_tokens", "max_completion_tokens", "n_predict"}
+
 
 def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]) -> list[Finding]:
     findings: list[Finding] = []
@@ -85,13 +89,8 @@ def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]
     return findings
 
 
-# Fields of a request that do not change its prompt, and do change its reply.
-_CONSTRAINING = ("response_format", "json_schema", "grammar", "tool_choice")
-_OF_THE_REPLY = {*SETTINGS, "max_tokens", "max_completion_tokens", "n_predict"}
-
-
 def gaps(exam: Exam | None, runs: Sequence[Run]) -> Iterator[str]:
-    """What it was given, or usually checks, and could not."""
+    """What should have been checked and could not be. Any of these makes a report partial."""
     if exam is None:
         yield "the model's file, since the run has no model with it"
     elif not exam.has_model:
@@ -113,7 +112,7 @@ def gaps(exam: Exam | None, runs: Sequence[Run]) -> Iterator[str]:
 
 
 def limits(exam: Exam | None, runs: Sequence[Run], given: Given, generate: bool) -> Iterator[str]:
-    """What it was not asked to check, or never does."""
+    """What is outside the report's scope: checks that were not asked for, or are never made."""
     if exam and exam.has_model and not generate:
         how = "generate=True" if is_python() else "--run"
         yield f"the weights{'' if runs else ' and what they write'} ({how} reads them)"

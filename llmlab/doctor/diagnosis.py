@@ -1,4 +1,4 @@
-"""Running the checks, and putting their findings in order."""
+"""`llmlab.diagnose`: runs the checks on a model, a template or a run, and builds the report."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -69,7 +69,7 @@ def diagnose(
     generate: bool = False,
     ignore: str | Iterable[str] = (),
 ) -> Report:
-    """Find what is wrong with a model, from its header alone, or a template, or why a run ended so.
+    """Find the faults in a model (from its header alone) or a template, or explain how a run ended.
 
     It also checks what you will send to `engine`: a whole `request`, or `messages` (with `tools`
     and the template's `variables`), or a `prompt`; `stop` strings, a context of `n_ctx`, and
@@ -103,14 +103,11 @@ def diagnose(
     given = replace(
         given, variables=variables, examples=list(islice(examples, MOST_EXAMPLES + 1)), n_ctx=n_ctx
     )
-    subject = (
-        StandIn(stand_in_file({"default": subject.source}))
-        if isinstance(subject, Template)
-        else subject
-    )
+    if isinstance(subject, Template):
+        subject = StandIn(stand_in_file({"default": subject.source}))
     if isinstance(subject, StandIn) and (prompt is not None or given.examples or n_ctx or generate):
         raise InputError("A prompt, examples, a context size and generating all need a model.")
-    # What loading and rendering would warn of, the findings say better.
+    # Warnings from loading and rendering are silenced, since the findings cover them.
     with gathering_warnings():
         try:
             subject.tokenizer  # noqa: B018 (every other check needs it)
@@ -163,7 +160,7 @@ def _with_plain_roles(given: object) -> list[Message]:
 
 
 def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """The clock is left out, since the checks set it themselves."""
+    """The template's variables, validated. `now` is left out, since the checks set the clock."""
     check_variables("variables", variables)
     return {name: value for name, value in variables.items() if name != "now"}
 
@@ -181,7 +178,7 @@ def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
     if generate and "file-damaged" not in (finding.code for finding in findings):
         findings[:0] = weights_damaged(exam)
     is_sound = "file-damaged" not in (finding.code for finding in findings)
-    trials = _try_it(exam) if generate and is_sound else []
+    trials = _trial_runs(exam) if generate and is_sound else []
     for finding in (finding for run in trials for check in OF_A_RUN for finding in check(run)):
         # A model that ends some replies by itself was only being long-winded in the others.
         is_excused = finding.code == "stop-unlikely" and any(
@@ -218,7 +215,7 @@ def _findings_of_run(run: Run, given: Given) -> tuple[list[Finding], Exam | None
             *control_token_in_content(run.prompt),
         ]
     symptoms = [finding for check in OF_A_RUN for finding in check(run)]
-    # What was seen to keep it going comes before what is only suspected of it.
+    # An observed reason why the reply ran on comes before the causes that are only suspected.
     seen = [f for f in symptoms if f.code in ("closer-ignored", "stop-suppressed")]
     return [*seen, *causes, *(f for f in symptoms if f not in seen)], exam
 
@@ -240,7 +237,7 @@ def _report(
 
 
 def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:
-    """A chat's prompt brings its own template, messages and variables."""
+    """The exam for a ready-made prompt. A chat's prompt brings its template, messages and variables."""
     if chat := prompt.chat:
         variables = {k: v for k, v in chat.variables.items() if k != "continue_final_message"}
         given = replace(given, messages=chat.messages, variables=variables)
@@ -270,8 +267,8 @@ def _of_the_request(exam: Exam, run: Run | None = None) -> Iterator[Finding]:
         yield from prompt_ends_mid_token(prompt, tokenizer)
 
 
-def _try_it(exam: Exam) -> list[Run]:
-    """Greedy replies that stop on the file's own stop tokens alone, as in llama.cpp."""
+def _trial_runs(exam: Exam) -> list[Run]:
+    """Generate a few greedy replies. As in llama.cpp, the template adds no stop rules."""
     prompts = [exam.prompt] if exam.prompt else []
     if exam.template and (not exam.prompt or exam.prompt.chat):
         prompts += [exam.served([{"role": "user", "content": text}]) for text in QUESTIONS]

@@ -18,14 +18,7 @@ from llmlab.prompts.prompt import Prompt
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
 from llmlab.templates.messages import Message, MessageLike
-from llmlab.templates.probe import (
-    ANSWERS,
-    ASKS,
-    ASKS_AGAIN,
-    PROBE,
-    Probe,
-    Turns,
-)
+from llmlab.templates.probe import ANSWERS, ASKS, ASKS_AGAIN, PROBE, Probe, Turns
 from llmlab.templates.rendered import Rendered, overlapping
 from llmlab.templates.template import Template
 from llmlab.tokenizer.token import Token
@@ -50,7 +43,7 @@ TOOLS = [
 
 @dataclass(frozen=True)
 class Given:
-    """What the user brought, beside the model."""
+    """What the user passed to `diagnose`, beside the model."""
 
     messages: Sequence[Message] | None = None
     variables: Mapping[str, Any] = field(default_factory=dict)  # with any tools
@@ -65,18 +58,20 @@ class Given:
 
 @dataclass(frozen=True)
 class Trial:
-    """What came of rendering a plain chat in one engine's Jinja."""
+    """The result of rendering a plain chat in one engine's Jinja."""
 
     error: TemplateError | None = None  # on the first try
-    supplied: Mapping[str, Any] = field(default_factory=dict)  # what it took to get past that
+    supplied: Mapping[str, Any] = field(default_factory=dict)  # variables that made it render
     template: Template | None = None  # None if nothing helped
 
 
 class StandIn(Model):
-    """The model for a template that came without one. It has no weights."""
+    """A placeholder model, with no weights, for diagnosing a template by itself."""
 
 
 class Exam:
+    """The subject of a diagnosis. Every check of a model or a template takes one."""
+
     def __init__(self, model: Model, given: Given) -> None:
         self.model, self.given = model, given
         self.tokenizer, self.vocabulary = model.tokenizer, model.tokenizer.vocabulary
@@ -87,7 +82,7 @@ class Exam:
         self.transformers_stop_ids = habits.stop_ids if habits else None  # a GGUF has no such list
 
     def after(self, changes: Mapping[str, Any]) -> "Exam":
-        """The same, on a header with these changes. A template that the user chose goes into it."""
+        """A new exam, on the header with these metadata changes and any template that the user chose."""
         model, changes = self.model, dict(changes)
         chosen = {TEMPLATE_KEY: model.chosen_template.source} if model.chosen_template else {}
         if TEMPLATE_KEY in changes and not chosen:
@@ -100,14 +95,14 @@ class Exam:
 
     @property
     def _template_key(self) -> str:
-        """Where the file keeps the template that is being examined."""
+        """The metadata key of the template that is being examined."""
         templates = self.model.templates
         is_for_tools = "tools" in self.given.variables or "default" not in templates
         return TEMPLATE_KEY + (".tool_use" if is_for_tools and "tool_use" in templates else "")
 
     @cached_property
     def source(self) -> str | None:
-        """The template that llama.cpp would use, unless it has to fall back on ChatML."""
+        """The source of the template that llama.cpp would use. None if it would fall back on ChatML."""
         if self.model.chosen_template:
             return self.model.chosen_template.source
         source = self.model.file.metadata.get(self._template_key)
@@ -115,7 +110,7 @@ class Exam:
 
     @cached_property
     def trials(self) -> dict[str, Trial]:
-        """By engine, since each has a Jinja of its own."""
+        """The result of rendering a plain chat in each engine, since their Jinja dialects differ."""
         if self.source is None:
             problem = self.model.template_problem
             return dict.fromkeys(DIALECTS, Trial(TemplateError(problem) if problem else None))
@@ -127,12 +122,12 @@ class Exam:
 
     @property
     def trial(self) -> Trial:
-        """The one that the other checks go on from: transformers', unless only llama.cpp's renders."""
+        """The trial that the other checks build on: transformers', unless only llama.cpp renders."""
         ours, theirs = self.trials[LLAMA_CPP], self.trials[TRANSFORMERS]
         return ours if ours.template and not theirs.template else theirs
 
     def _tried(self, template: Template) -> Trial:
-        """Some templates are only for tools, or need a variable. Supply those, one at a time."""
+        """Render a plain chat. If the template needs tools or a variable, supply those and retry."""
         first, supplied = None, dict[str, Any]()
         own = variables_for({}, template, SOME_DAY) if template.dialect == LLAMA_CPP else {}
         while True:
@@ -148,7 +143,7 @@ class Exam:
 
     @property
     def template(self) -> Template | None:
-        """None unless there is one that renders."""
+        """The chat template, or None if there is none that renders."""
         return self.trial.template
 
     @property
@@ -156,36 +151,31 @@ class Exam:
         return self._roles | dict(self.given.variables) | dict(self.trial.supplied)
 
     def probe(self, messages: Sequence[MessageLike], opens_reply: bool, **more: Any) -> str | None:
-        """As transformers renders them, with no help. None if the template refuses."""
+        """Render messages unadapted, as transformers does. None if the template refuses them."""
         if not self.template:
             return None
         return self.template.try_render(messages, opens_reply, **self.variables | more)
 
     def plain(self, messages: Sequence[MessageLike], opens_reply: bool) -> str | None:
-        """The same, for messages of ours that have plain text."""
-        return (
-            self.probe(self.template.probe().suited(messages), opens_reply)
-            if self.template
-            else None
-        )
+        """Like `probe`, for our own text messages, which become content parts if the template needs that."""
+        if not self.template:
+            return None
+        return self.probe(self.template.probe().suited(messages), opens_reply)
 
     def served(
         self, messages: Sequence[MessageLike], opens_reply: bool = True, **more: Any
     ) -> Prompt:
-        """Adapted to the template, and tokenized as llama.cpp does."""
+        """The prompt for these messages, adapted to the template and tokenized as llama.cpp does."""
         variables = {**self.given.variables, **self.trial.supplied, "now": SOME_DAY, **more}
-        needs_its_jinja = self.template and self.template.dialect == LLAMA_CPP
-        model = (
-            self.model.with_template(self.template)
-            if self.template and needs_its_jinja
-            else self.model
-        )
+        model = self.model
+        if self.template and self.template.dialect == LLAMA_CPP:  # only that Jinja renders it
+            model = model.with_template(self.template)
         return replace(
             model.prompt(messages, opens_reply, parse_special=True, **variables), dropped=""
         )
 
     def requested(self, body: Mapping[str, Any], engine: str) -> Prompt:
-        """What that engine makes of a request, with any variables that the template cannot do without."""
+        """The prompt that `engine` builds for a request, given any variables that the template needs."""
         variables = {**self.trials[engine].supplied, **self.given.variables}
         tools = variables.pop("tools", None)
         variables |= body.get("chat_template_kwargs") or {}
@@ -195,7 +185,7 @@ class Exam:
     def sent(
         self, engine: str, messages: Sequence[MessageLike] | None = None
     ) -> Prompt | LLMLabError:
-        """The prompt of the user's request, perhaps with other messages, or else why it is refused."""
+        """The prompt for the user's request, or the error that refuses it. `messages` replace its own."""
         body = dict(self.given.request or {})
         if messages or not body:  # those already have any system text
             body |= {"system": None, "messages": messages or self.given.messages}
@@ -206,7 +196,7 @@ class Exam:
 
     @cached_property
     def prompt(self) -> Prompt | None:
-        """The user's, if they gave one or gave messages that render."""
+        """The user's prompt, as given or as rendered from their messages. None if there is neither."""
         if self.given.prompt or not self.given.messages:
             return self.given.prompt
         prompt = self.sent(self.given.engine)
@@ -233,13 +223,13 @@ class Exam:
 
     @cached_property
     def usual_start(self) -> Sequence[Token]:
-        """A short prompt, as it is served."""
+        """The tokens of a short prompt, as it is served."""
         if self.template:
             return self.served([{"role": "user", "content": "Hi"}]).tokens
         return self.tokenizer.tokenize("Hi")
 
     def token(self, id: int) -> Token:
-        """Works on any vocabulary, even one that cannot be tokenized."""
+        """The token with this id, even in a vocabulary whose tokenizer is not supported."""
         try:
             return self.tokenizer.tokens([id])[0]
         except UnsupportedError:
@@ -250,7 +240,7 @@ class Exam:
     def evidence(
         self, caption: str, text: str, ids: Collection[int] = (), writes: str = "", after: str = ""
     ) -> Evidence:
-        """`text` as tokens, with `ids` marked, and the template's line that `writes` something."""
+        """Evidence that shows `text` as tokens, with `ids` marked, and the line that prints `writes`."""
         for mark, word in READABLE.items():
             text = text.replace(mark, word)
         try:
@@ -274,7 +264,7 @@ class Exam:
         return self.template.render(chat, opens_reply, **variables)
 
     def repair_command(self, flags: str = "") -> str:
-        """A whole command would be wrong for a model that differs from its file."""
+        """The command that writes a repaired copy, or only its flags if the model differs from its file."""
         file = self.model.file
         flags = f"--fix fixed.gguf {flags}".strip()
         is_as_stored = all(file.stored.get(key) is value for key, value in self.as_stored.items())
@@ -309,6 +299,7 @@ class Exam:
 
 
 def _wanted(template: Template, error: TemplateError, has: Mapping[str, Any]) -> dict[str, Any]:
+    """A stand-in for the variable whose absence seems to have caused `error`, if there is one."""
     undefined = re.search(r"'(\w+)' is undefined", str(error))
     if undefined and undefined[1] in template.variables - has.keys() - {"self", "messages", "now"}:
         return {undefined[1]: TOOLS if undefined[1] == "tools" else "unknown"}

@@ -12,6 +12,19 @@ from typing import Any, Literal
 from llmlab.phrases import printable
 from llmlab.tokenizer.token import Token
 
+Place = Literal["python", "flags", "request"]
+_place: ContextVar[Place] = ContextVar("place", default="python")
+_FLAGS = {
+    "stop": "-r",
+    "n_ctx": "-c",
+    "n_keep": "--keep",
+    "max_tokens": "-n",
+    "template": "--chat-template",
+    "dry_sequence_breakers": "--dry-sequence-breaker",
+    "temperature": "--temp",
+}
+_OF_THE_SERVER = ("n_ctx", "template")  # which no request can set
+
 
 class Severity(StrEnum):
     ERROR = "error"  # it breaks output in the chosen engine, as the file stands
@@ -24,7 +37,7 @@ ERROR, WARNING, INFO = Severity
 
 @dataclass(frozen=True)
 class Evidence:
-    """How we know."""
+    """The tokens, text or template line that show a fault."""
 
     caption: str
     tokens: tuple[Token, ...] = ()
@@ -70,7 +83,7 @@ def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def without_ids(finding: Finding) -> Finding:
-    """For a template with no model, whose tokens and ids are a stand-in's."""
+    """The finding with its token ids removed. With no model, they are only a stand-in's."""
     shown = finding.evidence
     text = b"".join(token.piece for token in shown.tokens).decode(errors="replace") or shown.text
     message, fix = (re.sub(r" \(id \d+\)", "", each) for each in (finding.message, finding.fix))
@@ -83,25 +96,13 @@ def named(token: Token) -> str:
 
 
 def is_plain(text: str) -> bool:
-    """Whether it reads as a marker in a sentence, with no quotes."""
+    """Whether the text looks like a marker, and so needs no quotes in a sentence."""
     return len(text) > 2 and text[0] in "<[]" and text.isprintable()
-
-
-Place = Literal["python", "flags", "request"]
-_place: ContextVar[Place] = ContextVar("place", default="python")
-_FLAGS = {
-    "stop": "-r",
-    "n_ctx": "-c",
-    "n_keep": "--keep",
-    "max_tokens": "-n",
-    "template": "--chat-template",
-}
-_FLAGS |= {"dry_sequence_breakers": "--dry-sequence-breaker", "temperature": "--temp"}
-_OF_THE_SERVER = ("n_ctx", "template")  # which no request can set
 
 
 @contextmanager
 def asked_from(place: Place) -> Iterator[None]:
+    """Word the fixes for this place: as Python arguments, command-line flags or request fields."""
     before = _place.set(place)
     try:
         yield
@@ -114,7 +115,7 @@ def is_python() -> bool:
 
 
 def setting(name: str, value: Any = None) -> str:
-    """A setting's name there, with its value if one is given."""
+    """A setting, with any value, as the user would type it: top_k=1, --top-k 1 or "top_k": 1."""
     if is_python():
         return name if value is None else f"{name}={value!r}"
     if _place.get() == "request" and name not in _OF_THE_SERVER:

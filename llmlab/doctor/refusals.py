@@ -25,7 +25,7 @@ def smallest_cure(
 
 
 def _cures(messages: Messages) -> Iterator[Cure]:
-    """Those that lose nothing come first, and among them, those for messages that are out of place."""
+    """The changes to try. Those that lose nothing come first, starting with misplaced messages."""
     roles = [message["role"] for message in messages]
     odd = [at for at in range(len(roles)) if _is_out_of_place(roles, at)]
     if "user" not in roles:

@@ -1,4 +1,4 @@
-"""The changes to metadata that mend a fault, where there is one right answer, and how to say them."""
+"""Fixes: the metadata changes that mend a fault, where there is one right answer, and their wording."""
 
 import re
 from collections.abc import Mapping
@@ -15,13 +15,17 @@ from llmlab.tokenizer.token import SPECIAL
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.tokenizer.vocabulary import PREFIX, recognise
 
+_OF_A_TURN = re.compile(
+    r"im_start|header_|turn\b|role|user|assistant|INST\]|\|start\|", re.IGNORECASE
+)
+
 
 def role_key(role: str) -> str:
     return f"{PREFIX}{'padding' if role == 'pad' else role}_token_id"
 
 
 def stopping_on(exam: Exam, id: int) -> dict[str, Any]:
-    """Give `id` a role that stops generation, so that nothing which stopped it ceases to."""
+    """The changes that make `id` the EOS, EOT or EOM token without losing any other stop token."""
     vocabulary, roles = exam.vocabulary, ["eos", "eot", "eom"]
     if vocabulary.add_eos or (exam.template and "eos_token" in exam.template.variables):
         roles.remove("eos")  # another EOS would change the prompt too
@@ -33,7 +37,7 @@ def stopping_on(exam: Exam, id: int) -> dict[str, Any]:
 
 
 def another_template(exam: Exam, otherwise: str) -> tuple[dict[str, Any], str]:
-    """The changes and the fix for a template that is no good. `otherwise` is the fix by hand."""
+    """The changes and the fix that replace a bad template. `otherwise` is the fix by hand."""
     if not exam.has_model:
         return {}, otherwise
     fits = fitting_formats(exam.tokenizer)
@@ -51,7 +55,7 @@ def another_template(exam: Exam, otherwise: str) -> tuple[dict[str, Any], str]:
 
 
 def same_template_mended(exam: Exam, by_hand: str) -> tuple[dict[str, Any], str]:
-    """For a fault in one part of a template. Its format stands in only if nothing else is lost."""
+    """The changes and the fix for a template with one fault. It is replaced only if nothing is lost."""
     written = turn_markers(exam.plain(PROBE, True) or "")
     is_that_format = any(marker in exam.vocabulary.ids for marker in written)
     if not is_that_format or (exam.template and "tools" in exam.template.variables):
@@ -60,7 +64,7 @@ def same_template_mended(exam: Exam, by_hand: str) -> tuple[dict[str, Any], str]
 
 
 def stopping_on_id(model: Model | None, id: int) -> str:
-    """With a role that is still free, so that no other stop token is lost."""
+    """The argument or flag that stops on `id`. It takes a free role, so no other stop token is lost."""
     taken = model.tokenizer.vocabulary.roles if model else {}
     role = next((role for role in ("eot", "eom", "fim_sep") if role not in taken), "eom")
     flag = f"--override-kv {role_key(role)}=int:{id}"
@@ -68,7 +72,7 @@ def stopping_on_id(model: Model | None, id: int) -> str:
 
 
 def by_repair(exam: Exam, changes: Mapping[str, Any]) -> str:
-    """The fix, for changes that llama.cpp can also take as flags."""
+    """The wording of a fix: the repair command, and any --override-kv flags that do the same."""
     kinds = {int: "int", bool: "bool"}
     flags = [
         f"--override-kv {k}={kinds[type(v)]}:{str(v).lower()}"
@@ -79,13 +83,8 @@ def by_repair(exam: Exam, changes: Mapping[str, Any]) -> str:
     return exam.repair_command() + instead
 
 
-_OF_A_TURN = re.compile(
-    r"im_start|header_|turn\b|role|user|assistant|INST\]|\|start\|", re.IGNORECASE
-)
-
-
 def own_turn_markers(tokenizer: Tokenizer) -> list[str]:
-    """The tokens that show a vocabulary to have been made for chat."""
+    """The special tokens that look like turn markers, and so show that a vocabulary is for chat."""
     vocabulary = tokenizer.vocabulary
     pairs = zip(vocabulary.texts, vocabulary.types, strict=True)
     specials = [text for text, type in pairs if type in SPECIAL]
@@ -93,7 +92,7 @@ def own_turn_markers(tokenizer: Tokenizer) -> list[str]:
 
 
 def fitting_formats(tokenizer: Tokenizer) -> list[str]:
-    """The named formats whose markers are all in the vocabulary, less any that a fuller one covers."""
+    """The named formats whose markers are all in the vocabulary, less any that are a subset of another."""
     known = tokenizer.vocabulary.ids.keys()
     fits = {name: needs for name in FORMATS if (needs := _markers_of(name)) and needs <= known}
     return [name for name, needs in fits.items() if not any(needs < more for more in fits.values())]

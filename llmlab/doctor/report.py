@@ -1,4 +1,4 @@
-"""Applying the findings' cures to a header, and listing what that changed."""
+"""The doctor's report, and the repaired copy that it can write."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -24,78 +24,22 @@ from llmlab.tokenizer.vocabulary import PREFIX
 MOST_ROUNDS = 12
 
 
-def mended(first: Exam) -> tuple[Exam, tuple[str, ...]]:
-    """One cure at a time, since each can end other faults or uncover them."""
-    exam = Exam(first.model, Given(variables=first.given.variables)).after({})
-    for _ in range(MOST_ROUNDS):
-        left = ranked(f for f in run_checks(exam, OF_A_MODEL) if f.code not in first.given.ignore)
-        if not (cure := next((finding.changes for finding in left if finding.changes), None)):
-            break
-        exam = exam.after(cure)
-    changes = tuple(_changes(first, exam))
-    if not changes and (faults := [finding for finding in left if finding.severity == ERROR]):
-        needs = " ".join(f"For {fault.code}: {fault.fix}" for fault in faults)
-        raise InputError(f"Nothing was written, since a repair would have to guess. {needs}")
-    return exam, changes
-
-
-def _changes(first: Exam, exam: Exam) -> Iterator[str]:
-    """Each difference from the file as it is stored, which is without any overrides."""
-    before = {key: to_plain(value) for key, value in first.as_stored.items()}
-    loaded, after = first.after({}).model.file.metadata, exam.model.file.metadata
-    for key in dict.fromkeys([*before, *loaded, *after]):
-        old, new = before.get(key), after.get(key)
-        old = loaded.get(key) if _is_same(old, new) else old  # an override may have been the fault
-        if _is_same(old, new):
-            continue
-        why = ", as it was loaded" if new == loaded.get(key) else ""
-        if key == PREFIX + "token_type" and new:
-            pairs = enumerate(zip(old or [1] * len(new), new, strict=False))
-            for id, (was, now) in ((id, pair) for id, pair in pairs if pair[0] != pair[1]):
-                yield f"The type of {exam.vocabulary.texts[id]} (id {id}): {_type(was)} → {_type(now)}"
-        elif isinstance(old, list) and isinstance(new, list):
-            yield f"{key}: {count(sum(a != b for a, b in zip_longest(old, new)), 'item')}{why}"
-        else:
-            yield f"{key}: {_shown(exam, key, old)} → {_shown(exam, key, new)}{why}"
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a == b or repr(a) == repr(b)  # NaN equals nothing
-
-
-def _type(code: int) -> str:
-    return next((type.name for type in TokenType if type == code), str(code))
-
-
-def _shown(exam: Exam, key: str, value: Any) -> str:
-    if value is None:
-        return "none"
-    if key.startswith(TEMPLATE_KEY):
-        name = next((name for name in FORMATS if named(name).source == value), None)
-        return name or f"a template of {count(len(str(value)), 'character')}"
-    if key.endswith("_token_id") and isinstance(value, int) and 0 <= value < len(exam.tokenizer):
-        return f"{value} ({exam.vocabulary.texts[value]})"
-    return f"{value!r:.60}"
-
-
 @dataclass(frozen=True, eq=False)
 class Report:
     """What `llmlab.diagnose` gives. The findings are in order, likeliest cause first."""
 
     model_name: str
     findings: tuple[Finding, ...]
-    facts: tuple[str, ...] = field(repr=False)  # that are no fault
+    facts: tuple[str, ...] = field(repr=False)  # observations that are not faults
     unchecked: tuple[str, ...] = field(repr=False)
-    is_partial: bool = field(
-        repr=False
-    )  # whether some of that was given to it, or is usually checked
+    is_partial: bool = field(repr=False)  # whether a check that was due could not be made
     runs: tuple[Run, ...] = field(repr=False)  # those that were diagnosed
     _exam: Exam | None = field(repr=False)
     _diagnose: Callable[[Exam], "Report"] = field(repr=False)
 
     @property
     def codes(self) -> list[str]:
-        """Those of the errors and warnings."""
+        """The codes of the errors and warnings."""
         return [finding.code for finding in self.findings if finding.severity != INFO]
 
     @property
@@ -147,7 +91,7 @@ class Report:
         return self._outcome(copy, changes, written)
 
     def mend(self) -> "Repair":
-        """The same as `repair`, in memory alone. It reads no weights, and writes no file."""
+        """Like `repair`, but only in memory. It reads no weights, and writes no file."""
         return self._outcome(*self._mended(), path=None)
 
     def _mended(self) -> tuple[Model, tuple[str, ...]]:
@@ -158,7 +102,7 @@ class Report:
         if not self._exam.has_model:
             raise InputError("Repairing needs a model. For a template, make each fix by hand.")
         with gathering_warnings():
-            exam, changes = mended(self._exam)
+            exam, changes = _apply_fixes(self._exam)
         return exam.model, changes
 
     def _outcome(self, model: Model, changes: tuple[str, ...], path: Path | None) -> "Repair":
@@ -179,7 +123,7 @@ class Repair:
 
     @property
     def needs(self) -> tuple[str, ...]:
-        """For each fault that is left, what it would take."""
+        """The fix for each fault that is left in the copy."""
         return tuple(f"{f.code}: {f.fix}" for f in self.report.findings if f.severity != INFO)
 
     @property
@@ -199,3 +143,57 @@ class Repair:
         return printable(
             "\n\n".join(["\n".join(lines), after, *map(str, faults), self.report.notes[-1]])
         )
+
+
+def _apply_fixes(first: Exam) -> tuple[Exam, tuple[str, ...]]:
+    """Apply the findings' metadata changes, one at a time, since each can end or uncover other faults."""
+    exam = Exam(first.model, Given(variables=first.given.variables)).after({})
+    for _ in range(MOST_ROUNDS):
+        left = ranked(f for f in run_checks(exam, OF_A_MODEL) if f.code not in first.given.ignore)
+        if not (cure := next((finding.changes for finding in left if finding.changes), None)):
+            break
+        exam = exam.after(cure)
+    changes = tuple(_changes(first, exam))
+    if not changes and (faults := [finding for finding in left if finding.severity == ERROR]):
+        needs = " ".join(f"For {fault.code}: {fault.fix}" for fault in faults)
+        raise InputError(f"Nothing was written, since a repair would have to guess. {needs}")
+    return exam, changes
+
+
+def _changes(first: Exam, exam: Exam) -> Iterator[str]:
+    """Describe each difference between the repaired header and the file's, as stored without overrides."""
+    before = {key: to_plain(value) for key, value in first.as_stored.items()}
+    loaded, after = first.after({}).model.file.metadata, exam.model.file.metadata
+    for key in dict.fromkeys([*before, *loaded, *after]):
+        old, new = before.get(key), after.get(key)
+        old = loaded.get(key) if _is_same(old, new) else old  # an override may have been the fault
+        if _is_same(old, new):
+            continue
+        why = ", as it was loaded" if new == loaded.get(key) else ""
+        if key == PREFIX + "token_type" and new:
+            pairs = enumerate(zip(old or [1] * len(new), new, strict=False))
+            for id, (was, now) in ((id, pair) for id, pair in pairs if pair[0] != pair[1]):
+                yield f"The type of {exam.vocabulary.texts[id]} (id {id}): {_type(was)} → {_type(now)}"
+        elif isinstance(old, list) and isinstance(new, list):
+            yield f"{key}: {count(sum(a != b for a, b in zip_longest(old, new)), 'item')}{why}"
+        else:
+            yield f"{key}: {_shown(exam, key, old)} → {_shown(exam, key, new)}{why}"
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a == b or repr(a) == repr(b)  # NaN equals nothing
+
+
+def _type(code: int) -> str:
+    return next((type.name for type in TokenType if type == code), str(code))
+
+
+def _shown(exam: Exam, key: str, value: Any) -> str:
+    if value is None:
+        return "none"
+    if key.startswith(TEMPLATE_KEY):
+        name = next((name for name in FORMATS if named(name).source == value), None)
+        return name or f"a template of {count(len(str(value)), 'character')}"
+    if key.endswith("_token_id") and isinstance(value, int) and 0 <= value < len(exam.tokenizer):
+        return f"{value} ({exam.vocabulary.texts[value]})"
+    return f"{value!r:.60}"

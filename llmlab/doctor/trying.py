@@ -1,4 +1,4 @@
-"""Trying a template on the built-in requests. Do its markers balance, and does all the input come out?"""
+"""Rendering the built-in requests, and checking that all the input comes out and the markers pair up."""
 
 import re
 from collections.abc import Iterator
@@ -14,15 +14,86 @@ from llmlab.templates.examples import ASKS, CHAT, REQUESTS, RESULTS
 from llmlab.templates.probe import Turns, is_in_capitals, is_unmistakable, spelled_in, turn_markers
 from llmlab.tokenizer.vocabulary import END_OF_GENERATION
 
+# Opening and closing markers are told apart by their spelling alone.
 _CLOSES = re.compile(r"(?<![a-z])end|end(?![a-z])|^[<\[]/|^<[^|｜].*[|｜]>$", re.IGNORECASE)
 _OPENS = re.compile(r"begin|start|^<[|｜].*[^|｜]>$", re.IGNORECASE)
 _SIDE = re.compile(r"[|｜/]|[_▁:]?(?:begin|start|end)[_▁]?", re.IGNORECASE)
 _THOUGHT = re.compile("think|thought", re.IGNORECASE)
 _STANDS_ALONE = re.compile("think|thought|text|sentence|system|developer")
+ANSWER, RESULT = CHAT[1]["content"], RESULTS[0]["content"]
+ROLE_TEST = re.compile(r"""role\W{0,2}(?: *\| *lower)? *[=!]= *['"](\w+)['"]""")
+
+
+@dataclass(frozen=True)
+class Tried:
+    """One of the built-in requests, rendered."""
+
+    name: str
+    text: str
+
+    def between(self, first: str, second: str | None) -> str:
+        """The text after the last occurrence of `first`, up to `second` or the end."""
+        after = self.text.rpartition(first)[2] if first in self.text else ""
+        return after.partition(second)[0] if second else after
+
+    def evidence(self, text: str | None = None) -> Evidence:
+        return Evidence(f"With {self.name}, it writes", text=(text or self.text)[-400:])
+
+
+def working_engines(exam: Exam) -> list[str]:
+    """The engines that can render a plain chat, with the chosen one first."""
+    working = [engine for engine, trial in exam.trials.items() if trial.template]
+    return sorted(working, key=lambda engine: engine != exam.given.engine)
+
+
+def try_request(exam: Exam, name: str, engine: str | None = None) -> Tried:
+    body = {"tools": exam.trial.supplied.get("tools"), **REQUESTS[name]}
+    if (engine or working_engines(exam)[0]) == LLAMA_CPP:
+        return Tried(name, exam.requested(body, LLAMA_CPP).text)
+    # transformers leaves it to its caller to give arguments in the form that the template wants.
+    opens = body.get("add_generation_prompt", True)
+    return Tried(name, exam.served(body["messages"], opens, tools=body["tools"]).text)
+
+
+def words_in(exam: Exam) -> set[str]:
+    return set(re.findall(r"\w+", exam.source or ""))
+
+
+def lost_inputs(tried: Tried, wanted: dict[str, str]) -> Iterator[Finding]:
+    if lost := [what for what, text in wanted.items() if text not in tried.text]:
+        message = f"With {tried.name}, the template leaves out {some_of(lost)}, with no error."
+        yield warning("content-dropped", message, tried.evidence(), "print all of that")
+
+
+def unpaired(exam: Exam, tried: Tried, last: str) -> Iterator[Finding]:
+    """A finding for each marker that does not pair up. `last` is the text of the last input."""
+    assert exam.turns is not None
+    start, question, rest = tried.text.partition(ASKS["content"])
+    history, _, tail = (question + rest).rpartition(last)
+    for fault in imbalances(start, history, tail, exam.turns, exam.source or ""):
+        message = f"With {tried.name}, the markers do not pair up: {fault}."
+        found = warning("template-error", message, tried.evidence(), "close each one that it opens")
+        # A call that is a block of code has an end of its own, which a stop string can catch.
+        ends_in_fence = any(f"```\n{marker}" in history for marker in turn_markers(fault))
+        yield replace(found, severity=INFO) if ends_in_fence else found
+
+
+def fails(exam: Exam, what: str, error: TemplateError, engine: str | None = None) -> Finding:
+    evidence = exam.at_line(Evidence("It fails here" if error.line else "It fails"), error.line)
+    where = engine or working_engines(exam)[0]
+    message = f"In {where}, the template renders a short chat, but not {what}. {error}"
+    return Finding("template-error", ERROR, message, evidence, "Correct that line.")
+
+
+def warning(code: str, message: str, evidence: Evidence, cure: str) -> Finding:
+    return Finding(code, WARNING, message, evidence, f"Have the template {cure}.")
 
 
 def imbalances(start: str, history: str, tail: str, turns: Turns, source: str) -> Iterator[str]:
-    """A prompt in three parts: up to the first question, up to the last input, and the rest."""
+    """Describe each unpaired marker in a prompt.
+
+    `start` runs up to the first question, `history` up to the last input, and `tail` to the end.
+    """
     frame = "".join(astuple(turns))
     # A system text may cite a tag, so up to the question only the markers of turns count.
     written = [m for m in _markers(start) if m in frame] + _markers(history + tail)
@@ -53,7 +124,7 @@ def _out_of_turn(
 
 
 def _lone(markers: list[str], usual: str, tail: str, source: str) -> Iterator[str]:
-    """One half of a pair, whose other half is nowhere. A plain chat's markers may well be so."""
+    """Report markers whose other half appears nowhere. Those of a plain chat may stand alone."""
     following = dict(pairwise([*markers, ""]))
     # In some formats a turn has an opener alone, and so may anything else.
     plain = _by_name(set(_markers(usual))).values()
@@ -63,7 +134,7 @@ def _lone(markers: list[str], usual: str, tail: str, source: str) -> Iterator[st
             continue
         is_meant = (is_unmistakable(marker) or is_in_capitals(marker)) and "{" not in marker
         is_excused = marker in usual or _STANDS_ALONE.search(name)
-        # An opener may also part two fields of something larger, which is then closed.
+        # An opener may also separate two fields of something larger, which is then closed.
         parts_fields = _CLOSES.search(following[marker]) and following[marker] not in usual
         if others or is_excused or not is_meant:
             continue
@@ -74,7 +145,7 @@ def _lone(markers: list[str], usual: str, tail: str, source: str) -> Iterator[st
 
 
 def _half_cited(text: str, frame: str) -> Iterator[str]:
-    """Instructions may name an opening tag alone, but an example of its use has both."""
+    """Report closing tags in the instructions that lack an opener. A lone opening tag is allowed."""
     markers = _markers(text)
     for closer in dict.fromkeys(m for m in markers if m.startswith("</") and m not in frame):
         opener = f"<{closer[2:]}"
@@ -83,7 +154,7 @@ def _half_cited(text: str, frame: str) -> Iterator[str]:
 
 
 def _incomplete_headers(written: list[str], turns: Turns) -> Iterator[str]:
-    """The markers that every turn of a plain chat has must go round in that order in any other."""
+    """Report a missing turn marker: those in every turn of a plain chat must recur in the same order."""
     before, after = turn_markers(turns.before_reply), turn_markers(turns.after_reply)
     cycle = [marker for marker in before if marker in after]
     if len(cycle) < 2 or cycle != [marker for marker in after if marker in before]:
@@ -101,7 +172,7 @@ def _incomplete_headers(written: list[str], turns: Turns) -> Iterator[str]:
 
 
 def _open_thoughts(history: list[str]) -> Iterator[str]:
-    """A closer may stand alone, where the prompt had opened the thought. An opener may not."""
+    """Report thinking tags that are never closed. A lone closer is fine, as the prompt may open it."""
     for marker, following in pairwise([*filter(_THOUGHT.search, history), ""]):
         if re.fullmatch(r"<\w+>", marker) and following != f"</{marker[1:]}":
             yield f"{marker} is never closed"
@@ -116,7 +187,7 @@ def _pairs(markers: set[str]) -> Iterator[tuple[str, str]]:
 
 
 def _by_name(markers: set[str]) -> dict[str, list[str]]:
-    """<|tool_start|> and <|tool_end|> both have the name "tool"."""
+    """Group markers by name: <|tool_start|> and <|tool_end|> both have the name "tool"."""
     by_name: dict[str, list[str]] = {}
     for marker in sorted(markers - {"<s>", "</s>"}):
         by_name.setdefault(_SIDE.sub("", marker).lower(), []).append(marker)
@@ -124,75 +195,6 @@ def _by_name(markers: set[str]) -> dict[str, list[str]]:
 
 
 def _markers(text: str) -> list[str]:
-    """<function=name> and <invoke name="x"> count as their bare tags."""
+    """The markers in `text`. <function=name> and <invoke name="x"> count as their bare tags."""
     bare = re.sub(r"<([\w:｜]+)[= ][^<>\n]*>", r"<\1>", text)
     return [marker for _, marker in spelled_in(bare)]
-
-
-ANSWER, RESULT = CHAT[1]["content"], RESULTS[0]["content"]
-ROLE_TEST = re.compile(r"""role\W{0,2}(?: *\| *lower)? *[=!]= *['"](\w+)['"]""")
-
-
-@dataclass(frozen=True)
-class Tried:
-    """One of the built-in requests, rendered."""
-
-    name: str
-    text: str
-
-    def between(self, first: str, second: str | None) -> str:
-        """What stands after the last place that has `first`, up to `second` or the end."""
-        after = self.text.rpartition(first)[2] if first in self.text else ""
-        return after.partition(second)[0] if second else after
-
-    def evidence(self, text: str | None = None) -> Evidence:
-        return Evidence(f"With {self.name}, it writes", text=(text or self.text)[-400:])
-
-
-def working_engines(exam: Exam) -> list[str]:
-    """Those that render a plain chat, with the chosen one first."""
-    working = [engine for engine, trial in exam.trials.items() if trial.template]
-    return sorted(working, key=lambda engine: engine != exam.given.engine)
-
-
-def try_request(exam: Exam, name: str, engine: str | None = None) -> Tried:
-    body = {"tools": exam.trial.supplied.get("tools"), **REQUESTS[name]}
-    if (engine or working_engines(exam)[0]) == LLAMA_CPP:
-        return Tried(name, exam.requested(body, LLAMA_CPP).text)
-    # transformers leaves it to its caller to give arguments in the form that the template wants.
-    opens = body.get("add_generation_prompt", True)
-    return Tried(name, exam.served(body["messages"], opens, tools=body["tools"]).text)
-
-
-def words_in(exam: Exam) -> set[str]:
-    return set(re.findall(r"\w+", exam.source or ""))
-
-
-def lost_inputs(tried: Tried, wanted: dict[str, str]) -> Iterator[Finding]:
-    if lost := [what for what, text in wanted.items() if text not in tried.text]:
-        message = f"With {tried.name}, the template leaves out {some_of(lost)}, with no error."
-        yield warning("content-dropped", message, tried.evidence(), "print all of that")
-
-
-def unpaired(exam: Exam, tried: Tried, last: str) -> Iterator[Finding]:
-    """`last` is the text of the last input."""
-    assert exam.turns is not None
-    start, question, rest = tried.text.partition(ASKS["content"])
-    history, _, tail = (question + rest).rpartition(last)
-    for fault in imbalances(start, history, tail, exam.turns, exam.source or ""):
-        message = f"With {tried.name}, the markers do not pair up: {fault}."
-        found = warning("template-error", message, tried.evidence(), "close each one that it opens")
-        # A call that is a block of code has an end of its own, which a stop string can catch.
-        ends_in_fence = any(f"```\n{marker}" in history for marker in turn_markers(fault))
-        yield replace(found, severity=INFO) if ends_in_fence else found
-
-
-def fails(exam: Exam, what: str, error: TemplateError, engine: str | None = None) -> Finding:
-    evidence = exam.at_line(Evidence("It fails here" if error.line else "It fails"), error.line)
-    where = engine or working_engines(exam)[0]
-    message = f"In {where}, the template renders a short chat, but not {what}. {error}"
-    return Finding("template-error", ERROR, message, evidence, "Correct that line.")
-
-
-def warning(code: str, message: str, evidence: Evidence, cure: str) -> Finding:
-    return Finding(code, WARNING, message, evidence, f"Have the template {cure}.")

@@ -26,7 +26,7 @@ from llmlab.templates.messages import MessageLike
 
 @exercise("a dict of settings", is_dict)
 def settings_that_let_it_stop(settings: dict[str, Any], model: Model) -> Hint:
-    """The student's own model may have faults that no setting cures, so it is its own yardstick."""
+    """Compare with the same model's greedy reply, since it may have faults that no setting cures."""
     context = Context(model)
     usual: dict[str, Any] = {"max_tokens": 24, "template_stops": False, "seed": 0}
     run, greedy = (context.chat(FRANCE, **usual | each) for each in (settings, {"temperature": 0}))

@@ -33,7 +33,7 @@ class Verdict:
 def exercise(
     wanted: str, fits: Callable[[Any], bool]
 ) -> Callable[[Callable[Concatenate[Any, P], Hint]], Callable[Concatenate[Any, P], Verdict]]:
-    """`wanted` says in words what kind of answer `fits`. The check sees no other kind."""
+    """Turn a check into a marker of answers. One that fails `fits` is told that `wanted` is expected."""
 
     def decorate(
         check: Callable[Concatenate[Any, P], Hint],
@@ -89,7 +89,7 @@ def list_of(fits: Callable[[Any], bool], length: int | None = None) -> Callable[
 
 
 def stop_hint(got: str, wanted: str) -> Hint:
-    """For a stop string that should have cut a reply down to `wanted`."""
+    """The hint for a stop string that should have cut a reply down to `wanted`."""
     if got == wanted:
         return None
     if wanted.startswith(got):

@@ -1,4 +1,4 @@
-"""`llmlab.diff`: two things of any kind that can be compared."""
+"""`llmlab.diff`: compares two prompts, two templates or two models."""
 
 import re
 from collections.abc import Iterable
@@ -76,7 +76,7 @@ def _as_prompt(name: str, given: Any, model: Header | None) -> Prompt:
 
 
 def _copied(text: str, model: Header) -> Prompt:
-    """Some runtimes print their prompt with its BOS, and some without. Either way it has one."""
+    """Tokenize a prompt copied from a runtime's log. BOS is added only if the text does not have it."""
     vocabulary = model.tokenizer.vocabulary
     has_bos = vocabulary.add_bos and text.startswith(vocabulary.role_text("bos"))
     tokens = tuple(model.tokenizer.tokenize(text, add_special=not has_bos))

@@ -22,6 +22,8 @@ from llmlab.tokenizer.token import Token
 
 @dataclass(frozen=True)
 class Perplexity:
+    """How many tokens a model is, in effect, choosing between at each step of a text."""
+
     value: float
     uncertainty: float  # one standard error
     scored: int  # tokens
@@ -41,10 +43,10 @@ def perplexity(
     cache_type: str = "F32",
     progress: bool = False,
 ) -> Perplexity:
-    """Measured as `llama-perplexity` does, so that the two can be compared.
+    """The model's perplexity on `text`, measured as `llama-perplexity` does.
 
     The text is cut into chunks of `n_ctx` tokens, and any remainder is dropped. Only the second
-    half of a chunk is scored, so that every prediction has something to go on.
+    half of a chunk is scored, so that every prediction has enough context.
     """
     check_type("model", model, Model, "what llmlab.load() gives")
     check_count("n_ctx", n_ctx, low=8, high=model.trained_length)
@@ -60,19 +62,19 @@ def perplexity(
         check_count("chunks", chunks, low=1)
     starts = range(0, len(ids) - n_ctx + 1, n_ctx)[:chunks]
     bos = model.tokenizer.added_bos
-    surprises = np.concatenate([
+    losses = np.concatenate([
         _second_half(model, bos + ids[start + len(bos) : start + n_ctx], cache_type)
         for start in Progress("Perplexity", len(starts), "chunks", progress).over(starts)
     ])  # fmt: skip
-    value = from_surprises(surprises)
-    spread = float(surprises.std()) / math.sqrt(max(len(surprises) - 1, 1))
-    return Perplexity(value, value * spread, len(surprises), len(starts), n_ctx)
+    value = _perplexity_of(losses)
+    spread = float(losses.std()) / math.sqrt(max(len(losses) - 1, 1))
+    return Perplexity(value, value * spread, len(losses), len(starts), n_ctx)
 
 
-def from_surprises(surprises: Floats) -> float:
-    """A surprise is minus the log of the probability that the model gave the right token."""
+def _perplexity_of(losses: Floats) -> float:
+    """exp of the mean loss. A token's loss is its negative log-likelihood."""
     with np.errstate(over="ignore"):
-        return float(np.exp(surprises.mean(dtype=np.float64)))
+        return float(np.exp(losses.mean(dtype=np.float64)))
 
 
 def _second_half(model: Model, ids: list[int], cache_type: str) -> Floats:
@@ -89,7 +91,7 @@ class Place:
     """One token of the text, and what the two models expected there. Pairs are (reference, other)."""
 
     token: Token
-    kl: float  # how far the other's whole distribution is from the reference's, in nats
+    kl: float  # the KL divergence, KL(reference ‖ other), in nats
     logprobs: tuple[float, float]  # of the token that really came
     best: tuple[Guess, Guess]
 
@@ -146,10 +148,10 @@ def compare(
     n_ctx = min(n_ctx, most)
     bar = Progress("Comparing", len(tokens) - 1, "tokens", progress)
     places = list(bar.over(_places(reference, other, tokens, n_ctx, cache_type)))
-    surprises = -np.array([place.logprobs for place in places])
+    losses = -np.array([place.logprobs for place in places])
     return Comparison(
         names=(_label(reference, "F32" if lossy else None), _label(other, lossy)),
-        perplexities=(from_surprises(surprises[:, 0]), from_surprises(surprises[:, 1])),
+        perplexities=(_perplexity_of(losses[:, 0]), _perplexity_of(losses[:, 1])),
         mean_kl=float(np.mean([place.kl for place in places])),
         agreement=float(np.mean([place.agree for place in places])),
         first=tokens[0],
@@ -177,7 +179,7 @@ def _places(
 def _logprobs(
     model: Model, ids: Sequence[int], first: int, n_ctx: int, cache_type: str
 ) -> Iterator[Floats]:
-    """In float64, because a small KL is a difference between nearly equal numbers."""
+    """Each position's log-probabilities, in float64: a small KL is a difference of near-equal numbers."""
     for logits in model.logits_in_batches(ids, first, n_ctx=n_ctx, cache_type=cache_type):
         yield from (log_softmax(row.astype(np.float64)) for row in logits)
 

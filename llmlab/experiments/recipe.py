@@ -1,4 +1,4 @@
-"""How another process gets the same model: from its source, and only once."""
+"""How a sweep's worker processes get the model: each loads it from its source, once."""
 
 import threading
 import uuid
@@ -16,12 +16,15 @@ _opened: dict[str, Model | Remote] = {}  # the latest alone, since a model may b
 
 @dataclass
 class Recipe:
-    """It pickles without what it has opened, so threads share that and processes open their own."""
+    """The arguments that load a model or connect to a server.
+
+    It is pickled without the opened model, so threads share that and processes open their own.
+    """
 
     loading: dict[str, Any] | None
     connecting: dict[str, Any] | None = None
     opened: Model | Remote | None = None
-    # A file may change between two sweeps, so a later one must not be given the earlier one's model.
+    # Unique to each sweep, since the file may have changed after an earlier sweep loaded it.
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @classmethod

@@ -29,11 +29,12 @@ from llmlab.templates.probe import spelled_in, turn_markers
 Row = dict[str, Any]
 Results = Generator[tuple[int, Row], None, None]  # each with its cell's index
 Score = Callable[[Run], Any]
-COLUMNS = {"stop": "stop_strings"}  # a setting whose name a result has
+COLUMNS = {"stop": "stop_strings"}  # the column for a setting whose name clashes with a result's
 N_CTX = 2048
 MAX_CELLS = 100_000
 RESULTS = ("text", "stop", "tokens", "prompt_tokens", "mean_logprob", "warning", "error", "prompt")
 SOURCES = ("model", "question", "settings")  # so that a row makes sense away from its sweep
+MOST_LABEL_WORDS = 4  # a longer line of a template's own is added text, and not a role's label
 
 
 class Sweep(list[Row]):
@@ -46,7 +47,7 @@ class Sweep(list[Row]):
 
 
 def as_rows(given: Any) -> Sweep | None:
-    """From dicts or a DataFrame. Joined sweeps may differ in their columns, so each row gets all."""
+    """A Sweep from dicts or a DataFrame, or else None. Each row gets every column that any row has."""
     if hasattr(given, "to_dict") and hasattr(given, "columns"):  # which has turned None into NaN
         records = given.to_dict("records")
         given = [{k: None if _is_nan(v) else v for k, v in row.items()} for row in records]
@@ -59,7 +60,7 @@ def as_rows(given: Any) -> Sweep | None:
 
 
 def as_sweep(given: object) -> object:
-    """Rows of sweeps, however they were filtered or joined, as one. Anything else is unchanged."""
+    """A Sweep from sweep rows that were filtered or joined. Anything else is returned unchanged."""
     rows = as_rows(given)
     if rows is None or (rows and not {"text", "stop"} <= rows[0].keys()):
         return given
@@ -157,7 +158,7 @@ def sweep(
 
 
 def run_cell(cell: Cell) -> Row:
-    """In a context of its own, so that no result depends on what ran before it."""
+    """Generate one cell's row, in a fresh context, so that no result depends on what ran before it."""
     row: Row = {}
     with gathering_warnings() as warnings:
         try:
@@ -186,10 +187,33 @@ def _run(cell: Cell, engine: Model | Remote, messages: Any) -> Run:
     settings = dict(cell.settings)
     tools, variables = settings.pop("tools", None), settings.pop("variables", None)
     prompt = chosen.prompt(messages, tools=tools, variables=variables)
-    for remark in unlike_things(prompt, model) if cell.compares_formats else ():
+    for remark in _confounds(prompt, model) if cell.compares_formats else ():
         warn(remark)
     context = engine if isinstance(engine, Remote) else Context(chosen, cell.n_ctx)
     return context.complete(prompt, **settings)
+
+
+def _confounds(prompt: Prompt, model: Model) -> Iterator[str]:
+    """What the prompt's format does beside formatting, which makes a comparison of formats unfair.
+
+    `model` has its own template, and `prompt` may have been made with another.
+    """
+    own = [(s, prompt.text[s.start : s.end]) for s in prompt.spans]
+    last = max((s.start for s, _ in own if ".content" in (s.path or "")), default=0)
+    written = "".join(" " if span.path else text for span, text in own)
+    opening = "".join(text for span, text in own if not span.path and span.end <= last)
+    for _, marker in spelled_in(opening):
+        opening = opening.replace(marker, "\n")
+    if added := [line for line in opening.splitlines() if len(line.split()) > MOST_LABEL_WORDS]:
+        yield f"This format adds text of its own: {added[0].strip()!r:.80}."
+    vocabulary = model.tokenizer.vocabulary
+    if absent := [marker for marker in turn_markers(written) if marker not in vocabulary.ids]:
+        yield f"The vocabulary lacks its markers {some_of(absent, 4)}, so they are read as text."
+    bos, template = vocabulary.role_text("bos"), prompt.template
+    opens_turns = bos and re.search(re.escape(bos), "".join(model.templates.values()))
+    writes_bos = template and "bos_token" in template.variables and bos not in template.source
+    if opens_turns and writes_bos and prompt.text.startswith(bos):
+        yield f"It starts with this model's BOS, {bos}, which opens a turn in the model's own format."
 
 
 def _summary(run: Run) -> Row:
@@ -267,7 +291,7 @@ def _conversations(given: Any) -> list[tuple[Any, Any]]:
 
 
 def _label(value: object) -> object:
-    """Something that rows can be grouped by."""
+    """A setting's value in a form that rows can be grouped by."""
     return value if isinstance(value, Real | str | None) else repr(value)
 
 
@@ -277,26 +301,3 @@ def _check_size(axes: Sequence[Sequence[object]]) -> None:
         raise InputError(
             f"The grid has {least}{size:,} cells, and it must have from 1 to {MAX_CELLS:,}."
         )
-
-
-MOST_LABEL_WORDS = 4  # a format's own labels, such as "system" and "user", come to no more
-
-
-def unlike_things(prompt: Prompt, model: Model) -> Iterator[str]:
-    """`model` has its own template, and `prompt` may have another."""
-    own = [(s, prompt.text[s.start : s.end]) for s in prompt.spans]
-    last = max((s.start for s, _ in own if ".content" in (s.path or "")), default=0)
-    written = "".join(" " if span.path else text for span, text in own)
-    opening = "".join(text for span, text in own if not span.path and span.end <= last)
-    for _, marker in spelled_in(opening):
-        opening = opening.replace(marker, "\n")
-    if added := [line for line in opening.splitlines() if len(line.split()) > MOST_LABEL_WORDS]:
-        yield f"This format adds text of its own: {added[0].strip()!r:.80}."
-    vocabulary = model.tokenizer.vocabulary
-    if absent := [marker for marker in turn_markers(written) if marker not in vocabulary.ids]:
-        yield f"The vocabulary lacks its markers {some_of(absent, 4)}, so they are read as text."
-    bos, template = vocabulary.role_text("bos"), prompt.template
-    opens_turns = bos and re.search(re.escape(bos), "".join(model.templates.values()))
-    writes_bos = template and "bos_token" in template.variables and bos not in template.source
-    if opens_turns and writes_bos and prompt.text.startswith(bos):
-        yield f"It starts with this model's BOS, {bos}, which opens a turn in the model's own format."

@@ -1,4 +1,4 @@
-"""Which format was a model trained on? It expects that one's markers and good replies, and then stops."""
+"""Which chat template was a model trained on? Rank them by how likely it finds a good reply in each."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -39,7 +39,7 @@ REFERENCES = [
 
 @dataclass(frozen=True)
 class TemplateScore:
-    """Means over the conversations."""
+    """One template's figures, each a mean over the conversations."""
 
     name: str
     logprob: float  # of the whole reference reply
@@ -137,7 +137,7 @@ def _measure(prompt: Prompt, model: Model) -> tuple[float, float, int, float]:
 
 
 def _stop_probability(prompt: Prompt, model: Model, end: int, rows: list[Floats]) -> float:
-    """The model stops if it writes a stop token now, or the template's own text up to a stop rule."""
+    """The probability of stopping after the reply: by a stop token, or by the template's closing text."""
     stop_ids = model.stop_ids | prompt.stops.ids
     at_once = float(np.exp(rows[0][sorted(stop_ids)]).sum())
     checker, logprob = StopChecker(StopRules(stop_ids, prompt.stops.words, None, len(rows))), 0.0

@@ -1,4 +1,4 @@
-"""Curves and heat maps. No matplotlib figure goes through pyplot, so none is kept or shown twice."""
+"""Plots and heat maps. No figure goes through pyplot, so none is kept alive or shown twice."""
 
 import base64
 import io
@@ -34,6 +34,14 @@ STYLES = (
 _SHADES = LinearSegmentedColormap.from_list("shades", ["white", "#0072b2"])
 
 
+class Picture(Figure):
+    """A figure that a notebook shows even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := io.BytesIO(), format="png")
+        return png.getvalue()
+
+
 def error_against_bits(costs: FormatCosts) -> Figure:
     figure = Figure(figsize=(8.5, 5.2), layout="constrained")
     axes = figure.subplots()
@@ -44,7 +52,7 @@ def error_against_bits(costs: FormatCosts) -> Figure:
             bits, errors = [point.bits for point in points], [point.error for point in points]
             axes.scatter(bits, errors, label=label, color=colour, marker=marker, zorder=3)
     axes.set(xlabel="Bits a weight", ylabel="Error (root mean square)", yscale="log")
-    # The frugal kinds lie along the lower edge of the cloud, so their names go on that side.
+    # I-quants and K-quants lie along the lower edge of the points, so their names go on that side.
     lower = {name: cost for name, cost in labels.items() if name[0] == "I" or name[-1] == "K"}
     gap = float(np.ptp(np.log(axes.get_ylim()))) / 30
     _name_points(axes, lower, side=-1, gap=gap)
@@ -78,7 +86,7 @@ def _name_points(axes: Axes, costs: Mapping[str, Cost], side: int, gap: float) -
 
 
 def literal(label: object) -> str:
-    """matplotlib would read text between two dollar signs as mathematics."""
+    """A short label with its dollar signs escaped, which matplotlib would read as mathematics."""
     return printable(str(label))[:30].replace("$", r"\$")
 
 
@@ -101,16 +109,9 @@ def as_image(figure: Figure, description: str) -> Markup:
 
 
 def heat_map(shares: Floats) -> str:
-    """A picture's address, with one pixel for each value from 0 to 1. Small values are brought up."""
+    """A PNG's data URL, with a pixel for each value from 0 to 1. A square root brings up small values."""
     png = io.BytesIO()
-    imsave(
-        png,
-        np.sqrt(shares),
-        vmin=0,
-        vmax=1,
-        cmap=_SHADES,
-        format="png",
-    )
+    imsave(png, np.sqrt(shares), vmin=0, vmax=1, cmap=_SHADES, format="png")
     return _data_url(png)
 
 

@@ -29,7 +29,7 @@ def file_regions(file: GGUFFile) -> list[Region]:
 
 
 def byte_map(file: GGUFFile, picked: int = 0, inner: int | None = None) -> Markup:
-    """The whole file, and under it the inside of the region `picked`."""
+    """A map of the file's bytes, and under it a map of the region `picked`."""
     whole = file_regions(file)
     if not whole:
         return Markup()
@@ -68,10 +68,8 @@ def _label(region: Region, share: float) -> str:
 
 
 def _in_full(file: GGUFFile, key: str, search: str) -> tuple[str, Page]:
-    value, number = (
-        file.metadata[key],
-        list(file.metadata).index(key),
-    )  # each key keeps its own page
+    value = file.metadata[key]
+    number = list(file.metadata).index(key)  # so that each key keeps its own page
     if not isinstance(value, list):
         at = page(f"text{number}", len(text := as_text(value)), MOST_CHARACTERS)
         return text[at.items.start : at.items.stop], at

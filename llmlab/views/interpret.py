@@ -11,9 +11,12 @@ from llmlab.interpret.geometry import Geometry
 from llmlab.kernels.numpy.attention import causal_mask
 from llmlab.views.page import fill
 
-GRID = 28  # tokens along each side of the labelled table
-STRIP = 400  # tokens up to the chosen one
+GRID = 28  # tokens along each side of the labelled attention table
+STRIP = 400  # tokens shown before the query
 THUMBNAIL = 96  # pixels
+LENS_COLUMNS = 10
+MASK_TOKENS = 16
+DIALS = 8  # about how many of RoPE's pairs are drawn
 
 
 def activations_view(activations: Activations) -> Markup:
@@ -29,7 +32,10 @@ def activations_view(activations: Activations) -> Markup:
 def attention_view(
     activations: Activations, layer: int, head: int, query: int, without_first: bool = False
 ) -> Markup:
-    """`without_first` leaves out the first token, where heads park what they have no use for."""
+    """Every head of a layer as a thumbnail, and one head's weights for the token `query`.
+
+    `without_first` leaves out the first token, which is an attention sink.
+    """
     from llmlab.views import figures  # matplotlib is slow to import
 
     weights, tokens = activations[f"blk.{layer}.attention"], activations.prompt.tokens
@@ -64,19 +70,16 @@ def attention_view(
 
 
 def _shrunk(weights: Floats) -> Floats:
-    """Each pixel keeps the largest weight that it covers, so that thin lines stay visible."""
+    """Max-pool the weights down to a thumbnail, so that thin lines stay visible."""
     edges = np.arange(0, len(weights), -(-len(weights) // THUMBNAIL))
     return np.maximum.reduceat(np.maximum.reduceat(weights, edges, axis=0), edges, axis=1)
 
 
-COLUMNS = 10
-
-
 def lens_view(lens: LogitLens, picked: tuple[int, int] | None = None) -> Markup:
-    """`picked` is a layer and a position. The table shows the positions around it."""
+    """A table of what each layer would predict, around `picked`: a layer and a position."""
     layer, position = picked or (lens.layers[-1], lens.positions[-1])
-    end = max(lens.positions.index(position) + 1 + COLUMNS // 2, COLUMNS)
-    columns = lens.positions[:end][-COLUMNS:]
+    end = max(lens.positions.index(position) + 1 + LENS_COLUMNS // 2, LENS_COLUMNS)
+    columns = lens.positions[:end][-LENS_COLUMNS:]
     return fill(
         "lens",
         lens=lens,
@@ -85,10 +88,6 @@ def lens_view(lens: LogitLens, picked: tuple[int, int] | None = None) -> Markup:
         layer=layer,
         position=position,
     )
-
-
-TOKENS = 16
-DIALS = 8
 
 
 class Dial(NamedTuple):
@@ -100,7 +99,7 @@ class Dial(NamedTuple):
 def geometry_view(
     geometry: Geometry, layer: int = 0, position: int = 5, window: int | None = None
 ) -> Markup:
-    """`window` is the one to draw: a real one is far too long to see."""
+    """The causal mask, RoPE's angles and the shared KV heads. `window` is a sliding window to draw."""
     group = geometry.heads // geometry.kv_heads
     return fill(
         "geometry",
@@ -108,7 +107,7 @@ def geometry_view(
         layer=layer,
         position=position,
         window=window,
-        mask=causal_mask(TOKENS, TOKENS, window).tolist(),
+        mask=causal_mask(MASK_TOKENS, MASK_TOKENS, window).tolist(),
         dials=_dials(geometry, layer, position),
         groups=[range(kv * group, (kv + 1) * group) for kv in range(geometry.kv_heads)],
     )

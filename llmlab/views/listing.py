@@ -19,62 +19,11 @@ from llmlab.views import words
 
 TOKENS, MERGES = PREFIX + "tokens", PREFIX + "merges"
 STAND_INS = "ĠĊ▁"  # for a space or a newline
-
-_texts: WeakKeyDictionary[GGUFFile, dict[str, list[str]]] = WeakKeyDictionary()
-
-
-def matches(file: GGUFFile, key: str, search: str) -> list[int]:
-    """Where a list has `search`, closest first. Failing that, a token's stored spelling counts."""
-    found = _find(item_texts(file, key), search)
-    # But not for a lone letter: in a byte-level vocabulary, é is the spelling of the byte 0xE9.
-    if not found and key in (TOKENS, MERGES) and (len(search) > 1 or search in STAND_INS):
-        return _find(list(map(str, file.metadata[key])), search)
-    return found
-
-
-def item_texts(file: GGUFFile, key: str) -> list[str]:
-    """A list's items as text. Part of a character is kept as Python's stand-in for that byte."""
-    texts, items = _texts.setdefault(file, {}), file.metadata[key]
-    if key not in texts:
-        is_spelled = key in (TOKENS, MERGES) and all(isinstance(item, str) for item in items)
-        texts[key] = _printed(file, key) if is_spelled else list(map(as_text, items))
-    return texts[key]
-
-
-def as_text(value: Any) -> str:
-    """A float32 has seven good digits, and the rest would be noise."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return f"{value:.7g}" if isinstance(value, float) else str(value)
-
-
-def _find(texts: Sequence[str], search: str) -> list[int]:
-    has = re.compile(re.escape(search), re.IGNORECASE).search
-    found = [index for index, text in enumerate(texts) if has(text)] if search else []
-    return sorted(found, key=lambda index: (len(texts[index]), search not in texts[index]))
-
-
-def _printed(file: GGUFFile, key: str) -> list[str]:
-    """From the metadata alone, so that it works on a file whose tokenizer does not."""
-    metadata, spellings = file.metadata, file.metadata[key]
-    model, pre = (str(metadata.get(PREFIX + name)) for name in ("model", "pre"))
-    if model == "gpt2" and pre not in CHARACTER_LEVEL:
-        texts = [unspell(each).decode("utf-8", "surrogateescape") for each in spellings]
-    else:
-        texts = [each.replace("▁", " ") for each in spellings]
-    types = metadata.get(PREFIX + "token_type") if key == TOKENS else None
-    for id, type in enumerate(types[: len(texts)] if isinstance(types, list) else ()):
-        if type in tuple(SPECIAL):
-            texts[id] = spellings[id]
-        elif type == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", spellings[id]):
-            texts[id] = bytes.fromhex(spellings[id][3:5]).decode("utf-8", "surrogateescape")
-    return texts
-
-
-Facts = list[tuple[str, object]]
 BRIEF = 70  # characters of a value
 ITEMS = 5
 NOT_LISTED = "not listed, because a checkpoint's weights are not opened until they are used"
+Facts = list[tuple[str, object]]
+_texts: WeakKeyDictionary[GGUFFile, dict[str, list[str]]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -114,7 +63,7 @@ def shape(tensor: Tensor) -> str:
 
 
 def key_rows(file: GGUFFile, search: str = "") -> Iterator[KeyRow]:
-    """The keys that have `search` in their row or their value, in any case. It looks in lists too."""
+    """The rows of the keys whose name, type, value or list items contain `search`, ignoring case."""
     for index, (key, value) in enumerate(file.metadata.items()):
         row = KeyRow(index, key, type_name(file.stored[key]), _brief(value))
         is_list = isinstance(value, list)
@@ -130,7 +79,7 @@ def key_rows(file: GGUFFile, search: str = "") -> Iterator[KeyRow]:
 
 
 def tensor_rows(file: GGUFFile, search: str = "") -> list[Tensor]:
-    """A checkpoint's tensors are left out, because listing them would convert them."""
+    """The tensors that match `search`. A checkpoint gives none, since listing would convert them."""
     tensors = file.tensors.values() if file.parts else ()
     return [
         t for t in tensors if _has(search, f"{t.name} {t.type}", shape(t), words.size(t.nbytes))
@@ -142,7 +91,7 @@ def _has(search: str, *texts: str) -> bool:
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
-    """Columns for a terminal, one line to a row."""
+    """Rows as aligned columns of text, for a terminal."""
     cells = [[printable(str(cell)).replace("\n", r"\n") for cell in row] for row in rows]
     widths = [min(60, max(map(len, column))) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -152,6 +101,13 @@ def sparkline(values: Sequence[float], width: int = 50) -> str:
     """A curve from zero up, in one line of text."""
     step, top = -(-len(values) // width), max(values) or 1
     return "".join("▁▂▃▄▅▆▇█"[round(7 * value / top)] for value in values[::step])
+
+
+def as_text(value: Any) -> str:
+    """A value as text. A float gets seven digits, which is all that float32 holds."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
 
 
 def _brief(value: Any) -> str:
@@ -186,3 +142,47 @@ def _cache(facts: Overview) -> str:
 
 def _mib(nbytes: int) -> str:
     return f"{nbytes / 2**20:,.{0 if nbytes % 2**20 == 0 else 2}f} MiB"
+
+
+def matches(file: GGUFFile, key: str, search: str) -> list[int]:
+    """The indices of a list's items that contain `search`, closest first.
+
+    Tokens are searched by what they print, and failing that by their stored spelling.
+    """
+    found = _find(item_texts(file, key), search)
+    # But not for a lone letter: in a byte-level vocabulary, é is the spelling of the byte 0xE9.
+    if not found and key in (TOKENS, MERGES) and (len(search) > 1 or search in STAND_INS):
+        return _find(list(map(str, file.metadata[key])), search)
+    return found
+
+
+def item_texts(file: GGUFFile, key: str) -> list[str]:
+    """A list's items as text. The bytes of a partial character become surrogate escapes."""
+    texts, items = _texts.setdefault(file, {}), file.metadata[key]
+    if key not in texts:
+        is_spelled = key in (TOKENS, MERGES) and all(isinstance(item, str) for item in items)
+        texts[key] = _printed(file, key) if is_spelled else list(map(as_text, items))
+    return texts[key]
+
+
+def _find(texts: Sequence[str], search: str) -> list[int]:
+    has = re.compile(re.escape(search), re.IGNORECASE).search
+    found = [index for index, text in enumerate(texts) if has(text)] if search else []
+    return sorted(found, key=lambda index: (len(texts[index]), search not in texts[index]))
+
+
+def _printed(file: GGUFFile, key: str) -> list[str]:
+    """The text that each token or merge prints. It needs only the metadata, not a working tokenizer."""
+    metadata, spellings = file.metadata, file.metadata[key]
+    model, pre = (str(metadata.get(PREFIX + name)) for name in ("model", "pre"))
+    if model == "gpt2" and pre not in CHARACTER_LEVEL:
+        texts = [unspell(each).decode("utf-8", "surrogateescape") for each in spellings]
+    else:
+        texts = [each.replace("▁", " ") for each in spellings]
+    types = metadata.get(PREFIX + "token_type") if key == TOKENS else None
+    for id, type in enumerate(types[: len(texts)] if isinstance(types, list) else ()):
+        if type in tuple(SPECIAL):
+            texts[id] = spellings[id]
+        elif type == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", spellings[id]):
+            texts[id] = bytes.fromhex(spellings[id][3:5]).decode("utf-8", "surrogateescape")
+    return texts

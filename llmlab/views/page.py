@@ -20,15 +20,54 @@ from llmlab.views import words
 from llmlab.views.words import visible
 
 _opened: ContextVar["Pages | None"] = ContextVar("opened", default=None)
+_FOLDER = Path(__file__).with_name("html")
+STYLE = (_FOLDER / "style.css").read_text(encoding="utf-8")
+_ENVIRONMENT = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_FOLDER),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.StrictUndefined,
+    auto_reload=False,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+)
+_ENVIRONMENT.filters |= {
+    "visible": visible,
+    "percent": phrases.percent,
+    "counted": phrases.count,
+    "size": words.size,
+    "duration": words.duration,
+    "chance": phrases.chance,
+    "removal": words.removal,
+    "divided": operator.floordiv,
+    "thousands": "{:,}".format,
+}
+
+
+def fill(template: str, /, **values: Any) -> Markup:
+    return Markup(_ENVIRONMENT.get_template(f"{template}.html").render(values))
+
+
+def standalone(body: Markup) -> str:
+    """A view with its style, for a place that has no widget to supply one."""
+    # Without the second class, Jupyter would typeset any text between two dollar signs.
+    return f'<div class="llmlab mathjax_ignore"><style>{STYLE}</style>{body}</div>'
+
+
+def document(title: str, body: Markup) -> str:
+    """A whole page, which needs no other file and runs no script."""
+    return str(fill("document", title=title, body=Markup(standalone(body))))
 
 
 @dataclass(frozen=True)
 class Page:
+    """One page of a list that is too long to draw whole."""
+
     name: str
     length: int  # of the whole list
     size: int
     number: int
-    is_live: bool  # whether it can be turned
+    is_live: bool  # whether a widget is there to turn it
 
     @property
     def items(self) -> range:
@@ -40,14 +79,17 @@ class Page:
 
     @property
     def parts(self) -> list[range]:
-        """For tokens. If it cannot be turned, the two ends say more than any one page."""
+        """The ranges to show: this page or, if pages cannot be turned, the two ends of the list."""
         if self.is_live or not self.last:
             return [self.items]
         return [range(self.size // 2), range(self.length - self.size // 2, self.length)]
 
 
 class Pages:
-    """The open page of each of a widget's lists. It stays open until another item is picked."""
+    """Which page of each of a widget's lists is open. Picking an item turns to that item's page.
+
+    A view only names its lists. It finds this object through `open`, so no view has to pass it on.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
@@ -82,43 +124,4 @@ def page(name: str, length: int, size: int, picked: int | None = None) -> Page:
     return Page(name, length, size, min(number, max(length - 1, 0) // size), pages is not None)
 
 
-_FOLDER = Path(__file__).with_name("html")
-STYLE = (_FOLDER / "style.css").read_text(encoding="utf-8")
-
-
-_ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(_FOLDER),
-    autoescape=True,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    undefined=jinja2.StrictUndefined,
-    auto_reload=False,
-    finalize=lambda value: printable(value) if type(value) is str else value,
-)
-_ENVIRONMENT.filters |= {
-    "visible": visible,
-    "percent": phrases.percent,
-    "counted": phrases.count,
-    "size": words.size,
-    "duration": words.duration,
-    "chance": phrases.chance,
-    "removal": words.removal,
-    "divided": operator.floordiv,
-    "thousands": "{:,}".format,
-}
 _ENVIRONMENT.globals["page"] = page
-
-
-def fill(template: str, /, **values: Any) -> Markup:
-    return Markup(_ENVIRONMENT.get_template(f"{template}.html").render(values))
-
-
-def standalone(body: Markup) -> str:
-    """A view with its style, for a place that has no widget to supply one."""
-    # Without the second class, Jupyter would typeset any text between two dollar signs.
-    return f'<div class="llmlab mathjax_ignore"><style>{STYLE}</style>{body}</div>'
-
-
-def document(title: str, body: Markup) -> str:
-    """A whole page, which needs no other file and runs no script."""
-    return str(fill("document", title=title, body=Markup(standalone(body))))

@@ -19,7 +19,7 @@ MOST_CHARACTERS = 5000
 
 
 def prompt_view(prompt: Prompt, ids: bool = True, picked: int | None = None) -> Markup:
-    """With `picked`, tokens can be clicked, and that one's place and template line are shown."""
+    """A prompt's text and tokens, coloured by origin. The token `picked` shows its template line."""
     token = prompt.tokens[picked] if picked is not None and prompt.tokens else None
     lines = _lines(prompt.chat.template.source) if prompt.chat and token else []
     at = page("text", len(prompt.text), MOST_CHARACTERS, (token.start or 0) if token else None)
@@ -58,8 +58,21 @@ def scores_view(scores: TemplateScores, picked: int | None = None) -> Markup:
 
 
 def source_view(title: str, text: str, marked: int = 0) -> Markup:
-    """What an editor holds, folded away, for a page that has no editor."""
+    """An editor's text as a folded block, for a saved page, which has no editors."""
     return fill("source", title=title, lines=_lines(text), marked=marked)
+
+
+def tokens_view(text: str, tokens: Sequence[Token], picked: int) -> Markup:
+    return fill("tokenized", text=text, tokens=tokens, picked=picked)
+
+
+def history_view(history: History) -> Markup:
+    return fill("merges", history=history)
+
+
+def history_lines(history: History) -> list[str]:
+    states = [("", history.start), *((f"{m.rank:g}", m.pieces) for m in history.merges)]
+    return [f"{rank:>12}  {' '.join(map(visible_text, pieces))}" for rank, pieces in states]
 
 
 def _lines(text: str) -> list[str]:
@@ -69,7 +82,7 @@ def _lines(text: str) -> list[str]:
 def _parts(
     prompt: Prompt, shown: range, picked: Token | None
 ) -> Iterator[tuple[str, str, Span | None]]:
-    """Those characters in parts of one origin, each with its further styles."""
+    """Split the characters `shown` into runs of one origin: the text, its CSS classes and its span."""
     special = {t.start: t.end or 0 for t in prompt.tokens if t.special and t.start is not None}
     lit = range(picked.start or 0, picked.end or 0) if picked else range(0)
     edges = {*special, *special.values(), *(s.start for s in prompt.spans), lit.start, lit.stop}
@@ -87,16 +100,3 @@ def _stops(prompt: Prompt) -> list[str]:
         *(f"the token {t.text}" for t in prompt.stops.tokens),
         *(f"the text {w!r}" for w in prompt.stops.words),
     ]
-
-
-def tokens_view(text: str, tokens: Sequence[Token], picked: int) -> Markup:
-    return fill("tokenized", text=text, tokens=tokens, picked=picked)
-
-
-def history_view(history: History) -> Markup:
-    return fill("merges", history=history)
-
-
-def history_lines(history: History) -> list[str]:
-    states = [("", history.start), *((f"{m.rank:g}", m.pieces) for m in history.merges)]
-    return [f"{rank:>12}  {' '.join(map(visible_text, pieces))}" for rank, pieces in states]

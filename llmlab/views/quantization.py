@@ -10,7 +10,7 @@ from llmlab.quant.comparison import FormatCosts
 from llmlab.views.listing import Facts
 from llmlab.views.page import fill
 
-WIDTH, HALF_HEIGHT = 820, 80  # of the chart's plotting area
+WIDTH, HALF_HEIGHT = 820, 80  # of a block's chart
 MEANINGS = {
     "value": "the weight itself",
     "scale": "the size of one step, for the whole block",
@@ -28,10 +28,17 @@ MEANINGS = {
     **dict.fromkeys(["first", "second", "last"], "levels as digits in base 3, several to a byte"),
     **dict.fromkeys(["sum", "sums"], "sums of levels, which speed up a dot product"),
 }
+PAGE = 600  # tokens of a comparison
+KL_BANDS = (  # a style, the least KL divergence that gets it, and its label
+    ("rare", 0.3, "0.3 or more"),
+    ("unsure", 0.1, "0.1 to 0.3"),
+    ("likely", 0.01, "0.01 to 0.1"),
+    ("", 0, "under 0.01"),
+)
 
 
 def block_view(block: Block, weight: int = 0) -> Markup:
-    """`weight` is the one to follow, from its bits to its value."""
+    """One quantized block, with the weight at index `weight` followed from its bits to its value."""
     scaled, after, before = block.scaled, np.nan_to_num(block.after), block.before
     top = float(np.abs(after if before is None else [before, after]).max()) or 1.0
     groups = 1 if scaled.scales is None else scaled.scales.size
@@ -72,15 +79,6 @@ def costs_view(costs: FormatCosts) -> Markup:
     return picture + fill("costs", costs=costs)
 
 
-PAGE = 600  # tokens
-BANDS = (
-    ("rare", 0.3, "0.3 or more"),
-    ("unsure", 0.1, "0.1 to 0.3"),
-    ("likely", 0.01, "0.01 to 0.1"),
-    ("", 0, "under 0.01"),
-)
-
-
 def perplexity_sentence(result: Perplexity) -> str:
     return (
         f"Perplexity {result.value:.4f} ± {result.uncertainty:.4f}, over "
@@ -98,10 +96,7 @@ def comparison_facts(both: Comparison) -> Facts:
             f"{before:.4f} for the reference, {after:.4f} for the other ({after / before - 1:+.2%})",
         ),
         ("Mean KL", f"{both.mean_kl:.3g}"),
-        (
-            "Same top token",
-            f"{percent(both.agreement)} of {count(len(both.places), 'place')}",
-        ),
+        ("Same top token", f"{percent(both.agreement)} of {count(len(both.places), 'place')}"),
     ]
 
 
@@ -110,14 +105,14 @@ def worst_place(both: Comparison) -> int:
 
 
 def comparison_view(both: Comparison, picked: int | None = None) -> Markup:
-    """The page of the text that has the place `picked`: by default, where they differ most."""
+    """The text coloured by KL divergence, around the token `picked`: by default, the worst."""
     picked = worst_place(both) if picked is None else picked
     shown = range(len(both.places))[picked // PAGE * PAGE :][:PAGE]
     facts = fill("facts", title="Two models on one text", facts=comparison_facts(both))
     return facts + fill(
-        "comparison", both=both, shown=shown, picked=picked, bands=BANDS, band=_band
+        "comparison", both=both, shown=shown, picked=picked, bands=KL_BANDS, band=_band
     )
 
 
 def _band(kl: float) -> str:
-    return next((name for name, floor, _ in BANDS if kl >= floor), "rare")
+    return next((name for name, floor, _ in KL_BANDS if kl >= floor), "rare")

@@ -20,6 +20,9 @@ BANDS = (  # a style, the least probability that gets it, and its label
     ("unsure", 0.1, "10 to 50%"),
     ("rare", 0.0, "under 10%"),
 )
+PAGE = 200  # steps in the chart of stop probabilities
+WIDTH, HEIGHT, DECADES = 820, 150, 8  # that chart, which goes down to 10 ** -DECADES
+REPLAYED_CHARACTERS = 1500
 
 
 def run_view(run: Run, picked: int | None = None) -> Markup:
@@ -38,7 +41,7 @@ def run_view(run: Run, picked: int | None = None) -> Markup:
 
 
 def gist(run: Run, length: int = 40) -> str:
-    """What was asked last."""
+    """The end of the last message or of the raw prompt, on one line."""
     chat = run.prompt.chat
     asked = chat.messages[-1].text if chat and chat.messages else run.prompt.text
     text = " ".join(asked[-5 * length :].split())
@@ -52,7 +55,7 @@ def _left_out(run: Run) -> str:
 
 
 def growing_view(steps: Sequence[Step], status: str) -> Markup:
-    """A reply that is still being made."""
+    """A reply that is still being generated."""
     return _steps(steps, [status], picked=None, clickable=False)
 
 
@@ -69,7 +72,7 @@ def _steps(
 
 
 def least_likely_step(run: Run) -> int | None:
-    """Where the reply could most easily have gone another way."""
+    """The index of the least likely token, where the reply could most easily have gone another way."""
     known = [i for i, step in enumerate(run.steps) if not math.isnan(step.logprob)]
     return min(known, key=lambda i: run.steps[i].logprob, default=None)
 
@@ -84,13 +87,8 @@ def _band(probability: float) -> str:
     return next((name for name, floor, _ in BANDS if probability >= floor), "unknown")
 
 
-PAGE = 200  # steps
-WIDTH, HEIGHT, DECADES = 820, 150, 8  # the chart, which goes down to 10 ** -DECADES
-REPLAYED_CHARACTERS = 1500
-
-
 def stopping_view(stopping: Stopping, picked: int | None = None) -> Markup:
-    """The page of the reply that has the step `picked`: by default, the last."""
+    """The stop probability at each step, and the text sent and held back at `picked` (or the last)."""
     run = stopping.run
     picked = len(run.steps) - 1 if picked is None else picked
     shown = range(len(run.steps))[max(picked, 0) // PAGE * PAGE :][:PAGE]
@@ -126,7 +124,7 @@ def _tick(decades: int) -> str:
 
 
 def _cut(run: Run) -> str:
-    """The stop string, and anything after it in its last token."""
+    """The text that was cut from the reply: the stop string, and the rest of its last token."""
     if run.stop.kind != StopKind.WORD:
         return ""
     whole = b"".join(step.token.printed for step in run.steps).decode(errors="replace")

@@ -13,7 +13,7 @@ SIGNS = dict(zip(Severity, "✖▲●", strict=True))
 
 
 def report_view(report: Report, opened: Container[int] | None = None) -> Markup:
-    """With `opened`, the widget opens and shuts the cards. Without, the browser does."""
+    """A card for each finding. A widget passes the `opened` ones; otherwise the browser folds them."""
     findings = report.findings
     live = opened is not None
     first = {0} if findings and findings[0].severity != INFO else set()

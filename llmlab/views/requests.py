@@ -24,7 +24,7 @@ MOST_SLOTS = 8  # past this, only the slot that a request used is drawn
 
 
 def cache_view(log: Log[Run], picked: int | None = None) -> Markup:
-    """`picked` is the number of the request to show in full: by default, the latest."""
+    """A context's slots over time, with the request numbered `picked` (or the latest) in full."""
     runs = log.numbered()
     requests = [(number, run, _groups(run)) for number, run in runs.items()]
     slots = max((len(run.slot_lengths) for run in runs.values()), default=1)
@@ -49,7 +49,7 @@ def use_view(use: CacheUse) -> Markup:
 
 
 def seconds_a_token(runs: Iterable[Run]) -> float:
-    """The best pace at which a prompt was read. So the time saved is, if anything, too low."""
+    """The fastest prefill among these runs, so that the time saved by the cache is not overstated."""
     return min((r.prompt_seconds / r.cache.evaluated for r in runs if r.cache.evaluated), default=0)
 
 
@@ -82,7 +82,7 @@ def body_view(exchange: Exchange) -> Markup:
 
 
 def summary(exchange: Exchange) -> str:
-    """One line, for a terminal."""
+    """A request's outcome in one line, for a terminal."""
     facts = [f"{exchange.route} {exchange.status}."]
     if (run := exchange.run) and run.cache.slot is not None:
         use = f"reused {run.cache.reused:,} of {len(run.prompt.tokens):,} ({run.cache.cause})"

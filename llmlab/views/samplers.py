@@ -40,7 +40,7 @@ def trace_view(trace: SamplerTrace) -> Markup:
 
 
 def step_view(step: Step) -> Markup:
-    """The same from a step's summary alone, so it needs no model."""
+    """The waterfall from a step's recorded summary, which needs no model."""
     if step.is_reported:
         return fill(
             "alternatives", step=step, index=None, choices=step.alternatives or [step.choice]
@@ -83,7 +83,7 @@ def _falls(
 
 
 def _fate(choice: Choice, stages: Sequence[StageSummary]) -> Iterator[float | str]:
-    """The token's share after each stage, or a word for why it has none."""
+    """The token's probability after each stage, or a word where there is no figure."""
     last = _last_stage(choice, stages)
     for index, stage in enumerate(stages):
         if index >= last:
@@ -95,7 +95,7 @@ def _fate(choice: Choice, stages: Sequence[StageSummary]) -> Iterator[float | st
 
 
 def _last_stage(choice: Choice, stages: Sequence[StageSummary]) -> int:
-    """Where it was removed. A sampler may be listed twice, so the name alone does not say."""
+    """The index of the stage that removed the token. The name is not enough: a sampler may run twice."""
     named = [i for i, stage in enumerate(stages) if stage.name == choice.removed_by]
     return next((i for i in named if choice.token not in dict(stages[i].top)), len(stages))
 
@@ -107,5 +107,5 @@ def _best_removed(trace: SamplerTrace, stage: Stage) -> list[int]:
 
 
 def _numbered(ids: Iterable[int]) -> list[Token]:
-    """With no tokenizer, a token shows as its id."""
+    """Tokens that show as their ids, for when there is no tokenizer."""
     return [Token(id, str(id).encode(), TokenType.NORMAL) for id in ids]

@@ -1,4 +1,4 @@
-"""A view as a file to hand out. It adds the model, what was asked and the settings, to stand alone."""
+"""`llmlab.save_html`: a view as one HTML file."""
 
 import re
 from collections.abc import Iterable
@@ -35,7 +35,32 @@ from llmlab.views.sweep import sweep_page
 _ALWAYS_NAMED = ("temperature", "top_k", "top_p", "min_p", "seed")
 
 
+def save_html(thing: object, path: PathLike, *, overwrite: bool = False) -> Path:
+    """Write a record's static view, or what a widget shows, as one self-contained HTML file.
+
+    Without `overwrite`, it replaces nothing but another such page. A page may hold a conversation,
+    so only its owner can read a new one.
+    """
+    if (path := as_path(path)).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Give a name that ends in .html, and not {path.name!r}.")
+    if hasattr(thing, "whole_page"):
+        view = thing.whole_page()
+    elif isinstance(rows := as_sweep(thing), Sweep):
+        view = sweep_page(rows)
+    else:
+        view = static_view(thing) + background(thing)
+    with replacing(path, overwrite, _is_our_page, private=True) as file:
+        file.write(document(path.stem, view).encode())
+    return path
+
+
+def _is_our_page(path: Path) -> bool:
+    start = rb'<!doctype html>.*?</title>\s*<body[^>]*><div class="llmlab[ "]'
+    return bool(re.match(start, first_bytes(path, 4096), re.DOTALL))
+
+
 def background(thing: object) -> Markup:
+    """What a saved page adds to a view so that it stands alone: the model, prompt, settings and reply."""
     match thing:
         case Run() | Stopping():
             return _section(_of_run(thing if isinstance(thing, Run) else thing.run))
@@ -109,34 +134,10 @@ def _of_trace(trace: SamplerTrace) -> Facts:
 
 
 def _settings(sampling: SamplerSettings) -> str:
-    """The main ones, and any other that is not at its default."""
+    """The main sampler settings, and any other that is not at its default."""
     changed = {
         each.name: list(map(name_of, value)) if each.name == "samplers" else value
         for each in fields(sampling)
         if (value := getattr(sampling, each.name)) != each.default or each.name in _ALWAYS_NAMED
     }
     return ", ".join(f"{name}={value!r}" for name, value in changed.items())
-
-
-def save_html(thing: object, path: PathLike, *, overwrite: bool = False) -> Path:
-    """Write a record's static view, or what a widget shows, as one self-contained HTML file.
-
-    Without `overwrite`, it replaces nothing but another such page. A page may hold a conversation,
-    so a new one is for its owner alone.
-    """
-    if (path := as_path(path)).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"Give a name that ends in .html, and not {path.name!r}.")
-    if hasattr(thing, "whole_page"):
-        view = thing.whole_page()
-    elif isinstance(rows := as_sweep(thing), Sweep):
-        view = sweep_page(rows)
-    else:
-        view = static_view(thing) + background(thing)
-    with replacing(path, overwrite, _is_our_page, private=True) as file:
-        file.write(document(path.stem, view).encode())
-    return path
-
-
-def _is_our_page(path: Path) -> bool:
-    start = rb'<!doctype html>.*?</title>\s*<body[^>]*><div class="llmlab[ "]'
-    return bool(re.match(start, first_bytes(path, 4096), re.DOTALL))

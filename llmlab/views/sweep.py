@@ -1,23 +1,60 @@
-"""A sweep's rows: which columns are worth showing, a plot of two of them, and a table."""
+"""A sweep's rows as a table and a plot.
 
-import io
+What each column means is read off the rows, since they may have been filtered, joined or extended.
+"""
+
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import cycle, takewhile
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
 from llmlab.checks import check_names, one_or_many
 from llmlab.errors import InputError
 from llmlab.experiments.sweep import RESULTS, Row, Sweep, as_rows
-from llmlab.views.figures import STYLES, literal
 from llmlab.views.page import fill
 
-REPEATS = ("conversation", "question", "seed")  # a mean over these is what a sweep is for
+if TYPE_CHECKING:  # matplotlib is slow to import, so each function that draws imports it
+    from matplotlib.figure import Figure
+
+REPEATS = ("conversation", "question", "seed")  # the columns that a plot averages over
+Series = dict[tuple[Any, ...], dict[float, list[float]]]  # by group, then by place along the bottom
+
+
+def sweep_view(
+    rows: Sweep, chart: Markup | None = None, picked: int | None = None, is_whole: bool = False
+) -> Markup:
+    if not rows:
+        return fill("facts", title="Sweep", facts=[("Rows", "none")])
+    numbers = [name for name in measures(rows) if name != "prompt_tokens"]
+    return fill(
+        "sweep",
+        chart=chart or chart_of(rows, usual_measure(rows)),
+        rows=rows,
+        columns=[*varying(rows, labels(rows)), "stop", *numbers],
+        picked=picked,
+        is_whole=is_whole,
+    )
+
+
+def sweep_page(rows: Sweep, chart: Markup | None = None) -> Markup:
+    """The view for a saved page: what all rows have in common, then every row with its whole reply."""
+    if not rows:
+        return sweep_view(rows)
+    same = [name for name in labels(rows) if name not in ("conversation", *varying(rows, [name]))]
+    facts = [(name, rows[0][name]) for name in same if rows[0][name] is not None]
+    asked = dict.fromkeys((row.get("conversation"), row.get("question")) for row in rows)
+    facts += [(f"conversation {name}", question) for name, question in asked if question]
+    return fill("facts", title="Made from", facts=facts) + sweep_view(rows, chart, is_whole=True)
+
+
+def chart_of(rows: Sweep, y: str, x: str | None = None, by: Sequence[str] | None = None) -> Markup:
+    from llmlab.views.figures import as_image
+
+    return as_image(plot(rows, y, x=x, by=by), f"A plot of {y}")
 
 
 def axes(rows: Sequence[Row]) -> list[str]:
@@ -46,7 +83,7 @@ def varying(rows: Sequence[Row], names: Sequence[str]) -> list[str]:
 
 
 def conditions(rows: Sequence[Row], x: str | None = None) -> list[str]:
-    """What varies beside `x` and the repeats. A mean over one of these would mix unlike things."""
+    """The columns that vary, beside `x` and the repeats. A mean over one would mix unlike things."""
     names = axes(rows) or labels(rows)
     names += [name for name in ("model", "settings") if name in rows[0] and name not in names]
     found = [name for name in varying(rows, names) if name not in (x, *REPEATS)]
@@ -56,7 +93,7 @@ def conditions(rows: Sequence[Row], x: str | None = None) -> list[str]:
 
 
 def usual_x(rows: Sequence[Row], by: Sequence[str] = ()) -> str:
-    """A setting if one varies, or else the format, the model, the conversation or the seed."""
+    """The default x axis: a setting that varies, or else the format, model, conversation or seed."""
     named = sorted(conditions(rows), key=lambda name: name in ("format", "model", "settings"))
     names = [*named, *varying(rows, labels(rows)), *labels(rows), *rows[0]]
     return next((name for name in names if name not in by), names[0])
@@ -71,29 +108,20 @@ def _is_fixed_by(rows: Sequence[Row], name: str, others: Sequence[str]) -> bool:
     return len(set(keys)) == len(set(zip(keys, (repr(row.get(name)) for row in rows), strict=True)))
 
 
-Series = dict[tuple[Any, ...], dict[float, list[float]]]  # by group, then by place along the bottom
-
-
-class Picture(Figure):
-    """A figure that a notebook shows even if pyplot was never imported."""
-
-    def _repr_png_(self) -> bytes:
-        self.savefig(png := io.BytesIO(), format="png")
-        return png.getvalue()
-
-
 def plot(
     rows: Sequence[Row],
     y: str = "tokens",
     *,
     x: str | None = None,
     by: str | Sequence[str] | None = None,
-) -> Figure:
-    """The mean of the column `y` at each value of `x`, for each group of `by`, over a dot a row.
+) -> "Figure":
+    """Plot the mean of the column `y` against `x`, for each group of `by`, with a dot for each row.
 
-    By default, `x` is the first setting that varies, and `by` is all else that does but for
+    By default, `x` is the first setting that varies, and `by` is everything else that varies, except
     conversations and seeds. The caption names whatever the means are taken over.
     """
+    from llmlab.views.figures import Picture, literal
+
     if not (rows := as_rows(rows) or []):
         raise InputError("rows must be what llmlab.sweep() gives, or some of those rows.")
     x = x or usual_x(rows, () if by is None else one_or_many(by))
@@ -130,7 +158,9 @@ def plot(
 
 
 def _draw(axes: Any, series: Series, is_scale: bool) -> None:
-    """Under a name, the groups stand side by side. On a scale, a mark to one side would mislead."""
+    """Draw each group's rows and means. Groups are offset sideways, unless the x axis is numeric."""
+    from llmlab.views.figures import STYLES, literal
+
     gap = 0 if is_scale else min(0.1, 0.6 / max(len(series), 1))
     for n, ((group, results), (colour, marker)) in enumerate(zip(series.items(), cycle(STYLES))):
         aside = gap * (n - (len(series) - 1) / 2)
@@ -144,6 +174,8 @@ def _draw(axes: Any, series: Series, is_scale: bool) -> None:
 
 
 def _caption(rows: Sequence[Row], shown: Sequence[str]) -> str:
+    from llmlab.views.figures import literal
+
     repeats = varying(rows, [name for name in labels(rows) if name in ("conversation", "seed")])
     over = [literal(name) for name in (*conditions(rows), *repeats) if name not in shown]
     means = f"means over {' and '.join(over)}" if over else "means"
@@ -156,38 +188,3 @@ def _is_number(value: object) -> bool:
 
 def _label(value: Any) -> Any:
     return value if isinstance(value, Hashable) else str(value)
-
-
-def sweep_view(
-    rows: Sweep, chart: Markup | None = None, picked: int | None = None, is_whole: bool = False
-) -> Markup:
-    if not rows:
-        return fill("facts", title="Sweep", facts=[("Rows", "none")])
-    numbers = [name for name in measures(rows) if name != "prompt_tokens"]
-    return fill(
-        "sweep",
-        chart=chart or chart_of(rows, usual_measure(rows)),
-        rows=rows,
-        columns=[*varying(rows, labels(rows)), "stop", *numbers],
-        picked=picked,
-        is_whole=is_whole,
-    )
-
-
-def sweep_page(rows: Sweep, chart: Markup | None = None) -> Markup:
-    """For a saved page: every row with its whole reply, and all that the rows have in common."""
-    if not rows:
-        return sweep_view(rows)
-    same = [name for name in labels(rows) if name not in ("conversation", *varying(rows, [name]))]
-    facts = [(name, rows[0][name]) for name in same if rows[0][name] is not None]
-    asked = dict.fromkeys((row.get("conversation"), row.get("question")) for row in rows)
-    facts += [(f"conversation {name}", question) for name, question in asked if question]
-    return fill("facts", title="Made from", facts=facts) + sweep_view(rows, chart, is_whole=True)
-
-
-def chart_of(rows: Sweep, y: str, x: str | None = None, by: Sequence[str] | None = None) -> Markup:
-    from llmlab.views.figures import as_image  # matplotlib is slow to import
-
-    pass
-
-    return as_image(plot(rows, y, x=x, by=by), f"A plot of {y}")

@@ -11,6 +11,20 @@ from llmlab.sampling.settings import SamplerSettings
 from llmlab.templates.rendered import Span
 from llmlab.tokenizer.token import Token
 
+_CAUSES = {
+    Cause.COLD: "it started from an empty slot",
+    Cause.EXTENDED: "the prompt goes on from the last one",
+    Cause.REPEATED: "all of it was cached, but the last token must run to give logits",
+    Cause.EDITED: "the input differs from what was cached",
+    Cause.HISTORY_REWRITTEN: "messages were only added, but the template now writes an "
+    "earlier part differently",
+    Cause.RETOKENIZED: "nothing was changed there, but the text is now cut into other tokens",
+    Cause.CLOCK: "the template prints the date or the time, and that has changed",
+    Cause.EVICTED: "{evicted:,} more had been cached once, but have since been pushed out",
+}
+_MARKS = {" ": "·", "\n": "↵", "\t": "⇥"}
+_UNSEEN = regex.compile(r"([\p{Cc}\p{Cf}\p{Cs}\p{Z}])")
+
 
 def size(nbytes: float) -> str:
     for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
@@ -23,19 +37,6 @@ def unused_story(sampling: SamplerSettings | None) -> str:
     if not (names := sampling and sampling.unused):
         return ""
     return f"These settings have no effect, since their stage does not run: {', '.join(names)}."
-
-
-_CAUSES = {
-    Cause.COLD: "it started from an empty slot",
-    Cause.EXTENDED: "the prompt goes on from the last one",
-    Cause.REPEATED: "all of it was cached, but the last token must run to give logits",
-    Cause.EDITED: "the input differs from what was cached",
-    Cause.HISTORY_REWRITTEN: "messages were only added, but the template now writes an "
-    "earlier part differently",
-    Cause.RETOKENIZED: "nothing was changed there, but the text is now cut into other tokens",
-    Cause.CLOCK: "the template prints the date or the time, and that has changed",
-    Cause.EVICTED: "{evicted:,} more had been cached once, but have since been pushed out",
-}
 
 
 def cache_story(use: CacheUse) -> str:
@@ -80,7 +81,7 @@ def _place(token: Token) -> str:
 
 
 def removal(step: Step, choice: Choice) -> str:
-    """Why a token was out of the draw. The stage that cut it may only have finished the job."""
+    """Which sampler removed a token, and which one had pushed it down before that."""
     stage = step.pushed_down_by(choice)
     return f"pushed down by {stage}, then " * bool(stage) + f"removed by {choice.removed_by}"
 
@@ -105,10 +106,6 @@ def spelling_story(spelling: Spelling) -> str:
         return f"{token.path} spells {token.text}, which is always read as token {token.id}."
     verdict = "The model reads it" if spelling.is_read else "It stays text; llama.cpp would read it"
     return f"{token.path} spells {token.text}. {verdict} as control token {token.id}."
-
-
-_MARKS = {" ": "·", "\n": "↵", "\t": "⇥"}
-_UNSEEN = regex.compile(r"([\p{Cc}\p{Cf}\p{Cs}\p{Z}])")
 
 
 def visible(text: str | bytes, newline: str = "", most: int | None = None) -> Markup:

@@ -17,7 +17,7 @@ from llmlab.widgets.controls import Pane
 
 
 class Explorer(ipywidgets.VBox):  # type: ignore[misc]
-    """A subclass lays out its controls with `self.problem` and `self.pane`, and defines `view`.
+    """The base of every widget. A subclass lays out its controls, `problem` and `pane`, and has a `view`.
 
     It keeps its result in `shown`. If controls decide that, `compute` works it out from them.
     """
@@ -41,7 +41,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     @property
     def value(self) -> Any:
-        """What is on show. While the controls hold a mistake there is none, and this raises."""
+        """The result on show. Raises while the controls hold a mistake."""
         if self.error:
             raise InputError(f"The widget has no value until its error is mended. {self.error}")
         return self.shown
@@ -66,7 +66,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         """Called when something in a view is clicked."""
 
     def typed(self) -> Markup:
-        """What the controls hold that no view shows, so that saving keeps it."""
+        """The text in the controls that no view shows, so that a saved page keeps it."""
         return Markup()
 
     # Answering the user.
@@ -89,12 +89,12 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
             control.observe(lambda _: self.refresh(), "value")
 
     def redraw_on(self, *controls: ipywidgets.Widget) -> None:
-        """For controls that change only how the result is drawn."""
+        """Redraw, without computing again, whenever one of these controls changes."""
         for control in controls:
             control.observe(lambda _: self.redraw(), "value")
 
     def refresh(self) -> None:
-        """An error here stands, through any click, until the controls are put right."""
+        """Compute and redraw. An error stays on show, through any click, until the controls are fixed."""
         self.error, self._messages = None, []
         with gathering_warnings() as self._warnings:
             try:
@@ -105,7 +105,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
 
     @contextmanager
     def acting(self) -> Iterator[None]:
-        """Around what a click does. Its error or warnings show until the next one."""
+        """Wrap what a click does, then redraw. Its error or warnings show until the next click."""
         with gathering_warnings() as messages:
             self._messages = messages
             try:
@@ -115,7 +115,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         self.redraw()
 
     def in_background(self, work: Callable[[], None]) -> None:
-        """On a thread, so that the kernel still hears the buttons."""
+        """Run `work` on a thread, so that the kernel can still answer the buttons."""
         self._thread = threading.Thread(target=self.acting()(work), daemon=True)
         self._thread.start()
 
@@ -141,7 +141,7 @@ class Explorer(ipywidgets.VBox):  # type: ignore[misc]
         return self.on_show() + background(self.subject)
 
     def _ipython_display_(self) -> None:
-        """Two outputs: a still copy, and the widget. The copy's style hides whichever is of no use.
+        """Display a static copy and the live widget. The copy's CSS hides whichever is of no use.
 
         A widget's own output is only a reference into the kernel, which a saved notebook outlives.
         """
@@ -181,7 +181,7 @@ def _as_ours(error: Exception) -> LLMLabError:
 
 
 def dispose(*widgets: ipywidgets.Widget) -> None:
-    """ipywidgets keeps every widget, and all that it refers to, until it is closed."""
+    """Close these widgets and their children. ipywidgets keeps each one alive until it is closed."""
     for widget in list(_within(*widgets)):
         parts = (getattr(widget, name, None) for name in ("layout", "style"))
         for each in [widget, *filter(None, parts)]:

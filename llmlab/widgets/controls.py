@@ -26,7 +26,7 @@ def checkbox(label: str, value: bool) -> ipywidgets.Checkbox:
 
 
 def labelled(kind: Any, label: str, width: int | None, **options: Any) -> Any:
-    """A control of this kind, with a label that is never cut short. It answers as it is typed in."""
+    """A control of this kind, with a label that is never cut short. It updates on every keystroke."""
     layout = {"width": f"{width}px" if width else "auto", "margin": "2px 12px 2px 4px"}
     options |= {"continuous_update": True} if hasattr(kind, "continuous_update") else {}
     style = {"description_width": "auto"} | options.pop("style", {})
@@ -48,7 +48,7 @@ def column(*controls: ipywidgets.Widget) -> ipywidgets.VBox:
 
 
 def show(control: ipywidgets.Widget, is_shown: object) -> None:
-    """Hide a control and keep it. One that is made again would lose its focus and its undo."""
+    """Show or hide a control. One that was rebuilt instead would lose its focus and undo history."""
     control.layout.display = None if is_shown else "none"
 
 
@@ -79,8 +79,8 @@ class Editor(anywidget.AnyWidget):
 
     _esm = _source("codemirror/bundle.js", "editor.js")
     value = traitlets.Unicode()
-    # Each text that Python puts in has a number, and what is typed comes back under that number.
-    # With a busy kernel, keys may arrive after another text has taken the place of theirs.
+    # Each text that Python loads has a number, and edits come back with that number. With a busy
+    # kernel, an edit may arrive after Python has loaded another text.
     loaded = traitlets.Tuple(default_value=(0, "")).tag(sync=True)
     typed = traitlets.Tuple(default_value=(0, "")).tag(sync=True)
     language = traitlets.Enum(["jinja", "json"], "jinja").tag(sync=True)

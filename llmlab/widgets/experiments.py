@@ -21,8 +21,12 @@ from llmlab.views.sweep import (
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import labelled, row
 
+USUAL, NOTHING = "every other setting", "nothing"  # what a plot can be grouped by
+
 
 class ComparisonExplorer(Explorer):
+    """Two models on one text. Click a token to see what each expected there."""
+
     def __init__(self, both: Comparison) -> None:
         super().__init__(both)
         self._both, self._index = both, worst_place(both)
@@ -50,6 +54,8 @@ class ComparisonExplorer(Explorer):
 
 
 class ScoresExplorer(Explorer):
+    """Templates compared on one model. Click one to see the prompt that it made."""
+
     def __init__(self, scores: TemplateScores) -> None:
         super().__init__(scores)
         self._scores, self._index = scores, 0
@@ -71,10 +77,9 @@ class ScoresExplorer(Explorer):
         self._index = number
 
 
-USUAL, NO_PROMPT = "every other setting", "nothing"
-
-
 class SweepExplorer(Explorer):
+    """A sweep. Choose what to plot, and click a row for its whole reply."""
+
     def __init__(self, rows: Sweep) -> None:
         if not rows:
             raise InputError("There are no rows to show.")
@@ -84,7 +89,7 @@ class SweepExplorer(Explorer):
         self.y = labelled(ipywidgets.Dropdown, "Plot", 180, options=numbers)
         self.y.value = usual_measure(rows)
         self.x = labelled(ipywidgets.Dropdown, "against", 200, options=labels(rows), value=x)
-        groups = [USUAL, NO_PROMPT, *labels(rows), "stop"]
+        groups = [USUAL, NOTHING, *labels(rows), "stop"]
         self.by = labelled(ipywidgets.Dropdown, "by", 200, options=groups)
         self.follow(self.y, self.x, self.by)
         self.children = [row(self.y, self.x, self.by), self.problem, self.pane]
@@ -106,11 +111,5 @@ class SweepExplorer(Explorer):
         return sweep_page(self._rows, self._chart)
 
     def compute(self) -> None:
-        by = (
-            None
-            if self.by.value == USUAL
-            else []
-            if self.by.value == NO_PROMPT
-            else [self.by.value]
-        )
+        by = None if self.by.value == USUAL else [] if self.by.value == NOTHING else [self.by.value]
         self._chart = chart_of(self._rows, self.y.value, self.x.value, by)

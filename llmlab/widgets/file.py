@@ -18,8 +18,13 @@ from llmlab.views.quantization import block_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import Pane, checkbox, labelled, row, text_box
 
+AS_STORED = "as stored"
+EXAMPLE = "Tokenizers don't see letters: strawberry, 12345, naïve 🍓"
+
 
 class FileExplorer(Explorer):
+    """A model file's byte map, metadata and tensors, and the size of its KV cache."""
+
     def __init__(self, file: GGUFFile) -> None:
         super().__init__(file)
         self._file = file
@@ -67,10 +72,9 @@ class FileExplorer(Explorer):
         self.shown = overview(self._file, self.n_ctx.value, self.cache_type.value)
 
 
-AS_STORED = "as stored"
-
-
 class BlockExplorer(Explorer):
+    """One block of a tensor, as it is stored or as another format would store it."""
+
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor)
         self._weight = 0  # the one whose sum is shown
@@ -101,10 +105,8 @@ class BlockExplorer(Explorer):
         if not 0 <= self.index.value < blocks:
             raise InputError(f"In {format.name}, this tensor has blocks 0 to {blocks - 1:,}.")
         # Blocks of two formats differ in size, so read the stored ones that cover this one.
-        start, unit = (
-            self.index.value * format.block_size,
-            max(format.block_size, self._stored.block_size),
-        )
+        start = self.index.value * format.block_size
+        unit = max(format.block_size, self._stored.block_size)
         first, skipped = start // unit * unit, start % unit
         data = self._data[self._stored.row_bytes(first) : self._stored.row_bytes(first + unit)]
         if as_stored:
@@ -114,10 +116,9 @@ class BlockExplorer(Explorer):
             self.shown = Block(format, quantize(weights, format.name).tobytes(), weights)
 
 
-EXAMPLE = "Tokenizers don't see letters: strawberry, 12345, naïve 🍓"
-
-
 class TokenizerExplorer(Explorer):
+    """Type a text and see its tokens. Click one to replay the merges that made it."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         super().__init__(tokenizer)
         self._clicked: Token | None = None
@@ -137,11 +138,9 @@ class TokenizerExplorer(Explorer):
 
     def view(self) -> Markup:
         view = tokens_view(self._text, self.shown, self._index)
-        return (
-            view + history_view(self._tokenizer.history(self.shown[self._index]))
-            if self.shown
-            else view
-        )
+        if self.shown:
+            view += history_view(self._tokenizer.history(self.shown[self._index]))
+        return view
 
     def typed(self) -> Markup:
         return source_view("Text", self.text.value)

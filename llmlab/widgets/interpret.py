@@ -7,12 +7,14 @@ from llmlab.arrays import Floats
 from llmlab.errors import InputError
 from llmlab.interpret.activations import Activations, Guess, LogitLens
 from llmlab.interpret.geometry import Geometry
-from llmlab.views.interpret import TOKENS, attention_view, geometry_view, lens_view
+from llmlab.views.interpret import MASK_TOKENS, attention_view, geometry_view, lens_view
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import checkbox, labelled, row
 
 
 class AttentionExplorer(Explorer):
+    """Attention by layer and head. Click a token to see what it attends to."""
+
     def __init__(self, activations: Activations) -> None:
         if not (layers := activations.layers_with("attention")):
             raise InputError(
@@ -46,6 +48,8 @@ class AttentionExplorer(Explorer):
 
 
 class LensExplorer(Explorer):
+    """The logit lens. Click a guess to see the runners-up."""
+
     def __init__(self, lens: LogitLens) -> None:
         super().__init__(lens)
         self._lens, self._cell = lens, (lens.layers[-1], lens.positions[-1])
@@ -65,13 +69,15 @@ class LensExplorer(Explorer):
 
 
 class GeometryExplorer(Explorer):
+    """Move a token along, and watch its mask and its RoPE angles."""
+
     def __init__(self, geometry: Geometry) -> None:
         super().__init__(geometry)
         self._geometry = geometry
         windows = [
             ("the layer's", None),
             ("none", 0),
-            *((str(size), size) for size in range(1, TOKENS)),
+            *((str(size), size) for size in range(1, MASK_TOKENS)),
         ]
         self.layer = labelled(ipywidgets.IntSlider, "Layer", 230, max=len(geometry.windows) - 1)
         self.position = labelled(ipywidgets.IntSlider, "Position", 330, value=5, max=255)
@@ -85,7 +91,7 @@ class GeometryExplorer(Explorer):
         """The settings on show."""
         real, window = self._geometry.windows[self.layer.value] or 0, self.window.value
         if window is None:  # a real one may be too long to draw, and then a short one stands for it
-            window = TOKENS // 3 if real >= TOKENS else real
+            window = MASK_TOKENS // 3 if real >= MASK_TOKENS else real
         return {"layer": self.layer.value, "position": self.position.value, "window": window}
 
     def view(self) -> Markup:

@@ -20,7 +20,7 @@ Fields = dict[str, Any]
 
 
 class MessageRow(ipywidgets.HBox):  # type: ignore[misc]
-    """Each box writes into its own field of `message`. A field with no box stays as it is."""
+    """The controls for one message. Each box edits one field, and other fields are left as they are."""
 
     def __init__(self, editor: "MessageEditor", message: Fields) -> None:
         self._editor, self.message = editor, message
@@ -59,7 +59,7 @@ class MessageRow(ipywidgets.HBox):  # type: ignore[misc]
         show(self.call_id, role == "tool" or self.call_id.value)
 
     def _content_boxes(self) -> Iterator[ipywidgets.Textarea]:
-        """One for the text, or one for each part if it is a list of parts."""
+        """One text box for the content, or one for each part if it is a list of parts."""
         if not isinstance(parts := self.message.get("content"), list | tuple) or not parts:
             yield self._box(self.message, "content", 2, "Text")
             return
@@ -79,10 +79,8 @@ class MessageRow(ipywidgets.HBox):  # type: ignore[misc]
         function = call["function"] if isinstance(call.get("function"), dict) else call
         # Once edited, arguments are a string of JSON, as in OpenAI's API.
         arguments = self._box(function, "arguments", 1, "Arguments, as JSON")
-        name, id = (
-            self._line(function, "name", "Calls", 190),
-            self._line(call, "id", "with id", 170),
-        )
+        name = self._line(function, "name", "Calls", 190)
+        id = self._line(call, "id", "with id", 170)
         controls = column(
             row(name, id, button("Remove the call", remove).add_class("llmlab-once")), arguments
         )
@@ -111,7 +109,7 @@ class MessageRow(ipywidgets.HBox):  # type: ignore[misc]
 
 
 class MessageEditor(ipywidgets.VBox):  # type: ignore[misc]
-    """Only one page of the messages has controls, since each control is slow to make."""
+    """Edits a conversation. Only one page of messages has controls, since each is slow to make."""
 
     def __init__(self, messages: Sequence[Message], changed: Callable[[], None]) -> None:
         super().__init__(layout={"max_width": WIDEST})
@@ -151,7 +149,7 @@ class MessageEditor(ipywidgets.VBox):  # type: ignore[misc]
             self._insert(*self._removed.pop())
 
     def new_call_id(self) -> str:
-        """Nine letters and digits, which Mistral's templates insist on."""
+        """An unused tool call id of nine letters and digits, as Mistral's templates require."""
         taken = [call.get("id") for call in _calls(self.messages)]
         return next(id for n in range(1, len(taken) + 2) if (id := f"call{n:05}") not in taken)
 
@@ -171,7 +169,7 @@ class MessageEditor(ipywidgets.VBox):  # type: ignore[misc]
         self._show()
 
     def _show(self) -> None:
-        """A message that stays on show keeps its boxes, and so their size and their undo."""
+        """Show the current page. A message that stays keeps its boxes, with their size and undo history."""
         before = {id(each.message): each for each in self.rows}
         shown = self.messages[(self.page.value - 1) * PAGE :][:PAGE]
         self.rows = [before.get(id(each)) or MessageRow(self, each) for each in shown]

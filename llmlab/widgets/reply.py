@@ -19,6 +19,8 @@ SHORT_REPLY, FRAME_SECONDS = 32, 0.15
 
 
 class GeneratingExplorer(Explorer):
+    """A widget that generates. It does so on a thread, so that its Stop button still works."""
+
     def __init__(self, subject: object) -> None:
         super().__init__(subject)
         self.stream: Stream | None = None  # set while a reply is being made
@@ -62,7 +64,7 @@ class GeneratingExplorer(Explorer):
             self.redraw()
 
     def update_saved(self) -> None:
-        """Not at every token: a saved notebook keeps the last reply that was whole."""
+        """Update the notebook's static copy, but only when no reply is being generated."""
         if not self.stream:
             super().update_saved()
 
@@ -73,6 +75,8 @@ class GeneratingExplorer(Explorer):
 
 
 class ReplyExplorer(GeneratingExplorer):
+    """Token probabilities. Click a token for its alternatives, and one of those to branch from it."""
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._runs = [run]  # the first run, then each branch from the one before
@@ -121,12 +125,14 @@ class ReplyExplorer(GeneratingExplorer):
 
     @cached_property
     def _context(self) -> Context:
-        """One of its own, so that clicking around leaves the user's cache alone."""
+        """A separate context for branches, so that they leave the user's KV cache alone."""
         run = self.shown
         return Context(run.require_model(), run.request.n_ctx or 0, cache_type=run.cache_type)
 
 
 class StoppingExplorer(Explorer):
+    """Replays a reply step by step: what was sent, what was held back, and how near it was to stopping."""
+
     def __init__(self, stopping: Stopping) -> None:
         super().__init__(stopping)
         self._stopping, last = stopping, max(len(stopping.run.steps), 1)

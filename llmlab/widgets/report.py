@@ -34,7 +34,7 @@ class ReportExplorer(Explorer):
         self._opened ^= {number}
 
     def write_copy(self) -> None:
-        """The second click of a double click finds this busy, or done, and does nothing."""
+        """Write the repaired copy, on a thread. The second click of a double click does nothing."""
         if self.shown.can_repair and not self._button.disabled:
             self._button.disabled = True
             self._tell("Working out the repair…")

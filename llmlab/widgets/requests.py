@@ -20,9 +20,18 @@ from llmlab.widgets.report import ReportExplorer
 
 REPLY_TOKENS = 32  # this widget is about the prompt, so replies are kept short
 KEPT = "The box keeps your unsent prompt. Empty it, and a click will copy a request's prompt there."
+TABS: dict[str, Callable[[Run], Explorer]] = {
+    "Reply": ReplyExplorer,
+    "Prompt": lambda run: Still(run.prompt, prompt_view),
+    "Cache": lambda run: Still(run.cache, use_view),
+    "Stopping": lambda run: StoppingExplorer(run.stopping),
+    "Doctor": lambda run: ReportExplorer(diagnose(run)),
+}
 
 
 class CacheExplorer(GeneratingExplorer):
+    """A context's requests and what each reused from the KV cache, with a box to send another."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._context = context
@@ -65,7 +74,7 @@ class CacheExplorer(GeneratingExplorer):
             return
         run = self.shown
         like = settings_of(run.request, self._context.model) if run else {}
-        # The same text could be cut into other tokens than a chat's, or a prompt's given as ids.
+        # An unedited prompt is sent as it was, since its text might tokenize differently.
         prompt = (
             run.prompt if run and self._text_of(run) == self.prompt.value else self.prompt.value
         )
@@ -77,7 +86,7 @@ class CacheExplorer(GeneratingExplorer):
         return self.prompt.value not in ("", self._copied)
 
     def _text_of(self, run: Run) -> str:
-        """Without a shared prefix, if the context would put one there anyway."""
+        """A run's prompt text, without the shared prefix that the context would add again."""
         added = run.prompt.shared_prefix if self._context.shared_prefix else ""
         return run.prompt.text.removeprefix(added)
 
@@ -86,16 +95,9 @@ class CacheExplorer(GeneratingExplorer):
         self.redraw()
 
 
-TABS: dict[str, Callable[[Run], Explorer]] = {
-    "Reply": ReplyExplorer,
-    "Prompt": lambda run: Still(run.prompt, prompt_view),
-    "Cache": lambda run: Still(run.cache, use_view),
-    "Stopping": lambda run: StoppingExplorer(run.stopping),
-    "Doctor": lambda run: ReportExplorer(diagnose(run)),
-}
-
-
 class TrafficExplorer(Explorer):
+    """A server's requests as they come. Click one to open it in the other views and the doctor."""
+
     def __init__(self, traffic: Traffic) -> None:
         super().__init__(traffic)
         self.shown: Exchange | None = None  # the request that is open

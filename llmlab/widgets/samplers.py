@@ -58,7 +58,7 @@ class SamplerExplorer(Explorer):
         self.shown = run_chain(sampling, self._first.logits, inputs)
 
     def _idle(self, values: dict[str, float]) -> list[int]:
-        """Mirostat takes the place of every stage but temperature."""
+        """The stages to grey out: Mirostat takes the place of every one but temperature."""
         others = [index for index, sampler in enumerate(self._chain) if sampler != "temperature"]
         return others if values["mirostat"] else []
 

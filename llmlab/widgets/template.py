@@ -90,15 +90,12 @@ class TemplateExplorer(Explorer):
             self.shown = self._rendered(self._model.with_template(template), self.inputs.read())
 
     def _rendered(self, model: Model, variables: dict[str, Any]) -> Prompt:
-        messages, opens, parse_special = (
-            self.messages.messages,
-            self.opens_reply.value,
-            self.parse_special.value,
-        )
+        messages = self.messages.messages
+        opens, parse_special = self.opens_reply.value, self.parse_special.value
         if not self._chat.engine:
             variables = {"now": self._chat.now} | variables
             return model.prompt(messages, opens, parse_special=parse_special, variables=variables)
-        # The editors hold all that these fields had set.
+        # These fields of the request are left out, since the editors hold what they had set.
         held = {"system", *self._chat.variables}
         fields = self._chat.fields.items()
         body = {n: v for n, v in fields if n not in held and (n, v) != ("reasoning_effort", "none")}

@@ -21,7 +21,7 @@ from llmlab.widgets.controls import WIDEST, Editor, labelled
 
 
 class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
-    """An edit never changes an entry of the list. It becomes an entry of its own."""
+    """A list of templates and an editor for the chosen one. An edit becomes a new entry of the list."""
 
     def __init__(self, model: Model, template: Template, label: str = "Template") -> None:
         sources = {f"the file's {name}": source for name, source in model.templates.items()}
@@ -42,7 +42,7 @@ class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
 
     @property
     def template(self) -> Template:
-        """Raises if what is in the box does not parse."""
+        """The template in the editor. Raises if it does not parse."""
         if self._template.source != self.source.value:
             self._template = Template(self.source.value)
         return self._template
@@ -64,7 +64,7 @@ class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
         )
 
     def add(self, edits: Mapping[str, str]) -> None:
-        """New entries go last: the browser names its choice by its place in the list."""
+        """Add entries at the end of the list, since the browser identifies its choice by index."""
         self.edits |= edits
         self._sources |= edits
         chosen, self._is_listing = self.choice.value, True  # new options would undo the choice
@@ -89,7 +89,7 @@ class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
                 self.source.value = text
 
     def _kept(self, name: str, text: str) -> str:
-        """The entry that has `text`, which is an edit of the entry `name`."""
+        """Store `text`, an edit of the entry `name`, and give the name of the entry that holds it."""
         if known := self._name_of(text):  # as after Ctrl+Z
             return known
         if name not in self.edits:
@@ -100,12 +100,6 @@ class TemplateEditor(ipywidgets.VBox):  # type: ignore[misc]
 
     def _name_of(self, source: str) -> str | None:
         return next((name for name, each in self._sources.items() if each == source), None)
-
-
-def explore_diff(first: Diff) -> Explorer:
-    """A server's prompt, or raw text, has no template to edit."""
-    is_editable = all(prompt.chat and prompt.model for prompt in (first.left, first.right))
-    return DiffExplorer(first) if is_editable else Still(first, diff_view)
 
 
 class Side(TemplateEditor):
@@ -127,6 +121,8 @@ class Side(TemplateEditor):
 
 
 class DiffExplorer(Explorer):
+    """Two templates side by side, with the tokens that differ marked."""
+
     def __init__(self, first: Diff) -> None:
         super().__init__(first)
         self.shown = first
@@ -154,3 +150,9 @@ class DiffExplorer(Explorer):
 
     def typed(self) -> Markup:
         return self.left.typed() + self.right.typed()
+
+
+def explore_diff(first: Diff) -> Explorer:
+    """Two template editors, or a static diff if a side is raw text or a server's prompt."""
+    is_editable = all(prompt.chat and prompt.model for prompt in (first.left, first.right))
+    return DiffExplorer(first) if is_editable else Still(first, diff_view)

@@ -32,7 +32,7 @@ NEW_TOOL = {
 
 
 class JsonEditor(ipywidgets.VBox):  # type: ignore[misc]
-    """A list or a dict, as JSON. Empty, it is out of sight until it is asked for."""
+    """Edits a list or a dict as JSON. An empty one is hidden until it is asked for."""
 
     def __init__(self, name: str, data: Any, changed: Callable[[], None]) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class JsonEditor(ipywidgets.VBox):  # type: ignore[misc]
         self.text = as_json(data)
 
     def read(self) -> Any:
-        """Raises if the text is not JSON of the right kind, and marks the line."""
+        """The parsed value. If the text is not JSON of the right kind, this marks the line and raises."""
         if not (editor := self.editor):
             return self._data
         kind = type(self._data)
@@ -83,7 +83,7 @@ class JsonEditor(ipywidgets.VBox):  # type: ignore[misc]
 
 
 class VariableEditor(ipywidgets.VBox):  # type: ignore[misc]
-    """The switches show a part of the variables, and write into their JSON."""
+    """Edits the tools and variables as JSON, with a switch for each boolean that the template reads."""
 
     def __init__(self, given: Mapping[str, Any], changed: Callable[[], None]) -> None:
         others = {name: value for name, value in given.items() if name != "tools"}

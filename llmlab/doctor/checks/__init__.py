@@ -1,1 +1,1 @@
-"""One small function for each code. It takes an `Exam` or a `Run`, and yields its findings."""
+"""The checks. Each is a small function that takes an `Exam` or a `Run`, and yields its findings."""

@@ -1,4 +1,4 @@
-"""Does what goes into a template come out once and unharmed, and in the same way on the next turn?"""
+"""Does the template print each input once and unchanged, and the same way on the next turn?"""
 
 import json
 import re
@@ -18,6 +18,15 @@ from llmlab.templates.probe import ANSWERS, PROBE
 from llmlab.templates.rendered import Rendered, overlapping
 
 CHAT = [{"role": "system", "content": SYSTEM}, *PROBE]
+THOUGHT = "<think>\nzq7thought\n</think>\n\n"
+ANOTHER_DAY = datetime(2001, 2, 3, 4, 5, 6)
+MARK = "zq7mark<&"
+DATA = json.dumps({"word": MARK})
+_HARMS = {
+    "HTML-escaped": r"zq7mark(&lt;|\\u003c)",
+    "as a Python literal": r"'\w+': 'zq7mark",
+    "JSON-encoded twice": r'\\"word\\": \\"zq7mark',
+}
 
 
 def content_dropped(exam: Exam) -> Iterator[Finding]:
@@ -54,7 +63,10 @@ def _dropped_from_any_chat(exam: Exam, shape: str, wrong: dict[str, int], text: 
 
 
 def _dropped_from_the_users(exam: Exam, messages: Sequence[Message]) -> Iterator[Finding]:
-    """Mark every field of a copy. Reasoning is not marked: old thoughts are dropped on purpose."""
+    """Find the fields of the user's messages that the template leaves out, by tagging each in a copy.
+
+    Reasoning is not tagged, since templates drop old thoughts on purpose.
+    """
     copy: Any = deepcopy({"messages": list(messages), "tools": exam.given.variables.get("tools")})
     fields = list(_fields(copy))
     for number, (_, holder, key) in enumerate(fields):
@@ -109,15 +121,12 @@ def _fields(request: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]
 
 
 def _dicts(value: Any) -> list[dict[str, Any]]:
-    return (
-        [item for item in value if isinstance(item, dict)]
-        if isinstance(value, list | tuple)
-        else []
-    )
+    items = value if isinstance(value, list | tuple) else ()
+    return [item for item in items if isinstance(item, dict)]
 
 
 class Shape(NamedTuple):
-    """A way of sending text, with a chat that does so."""
+    """One form in which a client may send text, a chat in that form, and a test for a message in it."""
 
     name: str
     chat: list[dict[str, Any]]
@@ -139,8 +148,6 @@ def _arguments(message: Message) -> list[Any]:
     return [function.get("arguments") for function in _dicts(functions)]
 
 
-MARK = "zq7mark<&"
-DATA = json.dumps({"word": MARK})
 PLAIN = Shape("plain text", [{"role": "user", "content": MARK}], lambda message: True)
 SHAPES = (
     Shape(
@@ -160,11 +167,6 @@ SHAPES = (
         lambda m: m["role"] == "tool" and '"' in str(m.get("content")),
     ),
 )
-_HARMS = {
-    "HTML-escaped": r"zq7mark(&lt;|\\u003c)",
-    "as a Python literal": r"'\w+': 'zq7mark",
-    "JSON-encoded twice": r'\\"word\\": \\"zq7mark',
-}
 
 
 def content_mangled(exam: Exam) -> Iterator[Finding]:
@@ -207,10 +209,6 @@ def _harm(text: str | None) -> str | None:
 def _around(exam: Exam, text: str | None) -> Evidence:
     before, _, after = (text or "").rpartition("zq7mark")
     return Evidence('The text "word<&" comes out as', text=f"{before[-50:]}word{after[:30]}")
-
-
-THOUGHT = "<think>\nzq7thought\n</think>\n\n"
-ANOTHER_DAY = datetime(2001, 2, 3, 4, 5, 6)
 
 
 def history_rewritten(exam: Exam) -> Iterator[Finding]:

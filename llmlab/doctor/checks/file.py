@@ -1,4 +1,4 @@
-"""Will llama.cpp load the file, and get numbers from it?"""
+"""Will llama.cpp load the file, and are its weights finite?"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -48,7 +48,7 @@ def file_damaged(exam: Exam) -> Iterator[Finding]:
 
 
 def weights_damaged(exam: Exam) -> Iterator[Finding]:
-    """This reads every weight."""
+    """Look for NaN or infinity in the tensors. This reads every weight."""
     for tensor in exam.model.file.tensors.values():
         rows = tensor.blocks.reshape(-1, tensor.blocks.shape[-1])
         with np.errstate(all="ignore"):
@@ -67,7 +67,7 @@ def _rows(file: GGUFFile) -> int | None:
 
 
 def _hollow(file: GGUFFile) -> GGUFFile:
-    """The same header over zeros that take no memory, so that no weight is read or downloaded."""
+    """The file with every tensor as zeros that take no memory, so that no weight is read or downloaded."""
     zeros = partial(np.broadcast_to, np.uint8(0))
     tensors = {n: replace(t, read=partial(zeros, t.nbytes)) for n, t in file.tensors.items()}
     return replace(file, find_tensors=lambda: tensors)

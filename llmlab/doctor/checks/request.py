@@ -21,6 +21,15 @@ from llmlab.templates.messages import Message
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
 
+# Why the engines' prompts differ at an input, by a part of that input's path.
+_BY_PATH = {
+    "tools": "llama.cpp rebuilds each tool from its name, description and parameters alone",
+    ".tool_calls": "llama.cpp parses a call's arguments, where transformers takes them as they are",
+    ".thinking": "llama.cpp reads reasoning only from reasoning_content",
+    ".reasoning": "the two give reasoning to the template under different names",
+    ".content[": "llama.cpp joins a message's parts with newlines",
+}
+
 
 def control_token_in_content(prompt: Prompt) -> Iterator[Finding]:
     if not (spellings := [each for each in prompt.spellings if each.can_forge]):
@@ -60,7 +69,7 @@ def context_overflow(exam: Exam) -> Iterator[Finding]:
 
 
 def parts_of(tokens: Sequence[Token]) -> str:
-    """The messages that these tokens belong to, to end a sentence with."""
+    """The messages that these tokens belong to, as a clause such as ", from messages[0]"."""
     paths = list(dict.fromkeys(token.path.partition(".")[0] for token in tokens if token.path))
     return f", from {some_of(paths, 8)}" if paths else ""
 
@@ -72,16 +81,6 @@ def _turns_to_drop(exam: Exam, prompt: Prompt, n_ctx: int) -> str:
             if turns and len(exam.served(kept).tokens) < n_ctx:
                 return f" It fits without its first {count(turns, 'turn')}, and keeps any system message."
     return ""
-
-
-# Why llama.cpp's prompt has something else at an input whose path holds this.
-_BY_PATH = {
-    "tools": "llama.cpp rebuilds each tool from its name, description and parameters alone",
-    ".tool_calls": "llama.cpp parses a call's arguments, where transformers takes them as they are",
-    ".thinking": "llama.cpp reads reasoning only from reasoning_content",
-    ".reasoning": "the two give reasoning to the template under different names",
-    ".content[": "llama.cpp joins a message's parts with newlines",
-}
 
 
 def setting_ignored(exam: Exam) -> Iterator[Finding]:
@@ -134,7 +133,7 @@ def engines_differ(exam: Exam) -> Iterator[Finding]:
 
 
 def _why(exam: Exam, ours: Prompt, theirs: Prompt, at: int) -> str:
-    """Give transformers one of llama.cpp's variables at a time, and see which mends the place."""
+    """Explain why the prompts differ at token `at`. It tries llama.cpp's variables in transformers."""
     chat = ours.chat
     assert chat is not None
     if at <= 1 and exam.vocabulary.add_bos and theirs.ids[:1] != ours.ids[:1]:
@@ -166,7 +165,7 @@ def _agree_up_to(exam: Exam, ours: Prompt, chat: Chat, more: dict[str, Any]) -> 
 
 
 def empty_last_reply(exam: Exam) -> Iterator[Finding]:
-    """Clients often append one, as a place for the reply to go."""
+    """Report an empty assistant message at the end, which clients often append as a placeholder."""
     *earlier, last = exam.given.messages or [Message(role="")]
     has_nothing = not (last.text or any(map(last.get, ("tool_calls", *REASONING))))
     if not (exam.prompt and earlier and last["role"] == "assistant" and has_nothing):
@@ -187,7 +186,7 @@ def empty_last_reply(exam: Exam) -> Iterator[Finding]:
 
 
 def prompt_ends_mid_token(prompt: Prompt, tokenizer: Tokenizer) -> Iterator[Finding]:
-    """A space belongs to the word after it, so the model seldom saw one alone before a word."""
+    """Report a trailing space. It belongs to the next word's token, so the model seldom saw it alone."""
     last = prompt.chat.messages[-1] if prompt.chat and prompt.chat.messages else None
     is_users = last is None or (last["role"] == "assistant" and last.text.endswith(" "))
     if not (is_users and prompt.text.endswith(" ") and prompt.text.rpartition("\n")[2].strip()):

@@ -18,7 +18,7 @@ from llmlab.stopping import StopKind
 from llmlab.tokenizer.token import HIDDEN
 from llmlab.tokenizer.vocabulary import END_OF_GENERATION
 
-NEAR = 0.05  # a stop token with this much probability came near
+NEAR = 0.05  # a stop token with this probability counts as nearly chosen
 NEAR_TIE = 0.1  # a gap in logits that a Q8_0 cache can close
 LOOP_REPEATS, LOOP_TOKENS, LONGEST_CYCLE = 3, 12, 512
 _LABEL = re.compile(
@@ -55,14 +55,14 @@ def stopped_early(run: Run) -> Iterator[Finding]:
 
 
 def _has_more_than_text(run: Run) -> bool:
-    """A server takes a thought or a tool call out of the text."""
+    """Whether the model wrote something that the text lacks, such as reasoning or a tool call."""
     reported = run.reported
     is_reported = any(map(reported.get, ("tool_calls", *BESIDE_THE_TEXT)))
     return is_reported or any(step.token.piece.strip() for step in run.steps[:-1])
 
 
 def _stage_that_raised(step: Step) -> str | None:
-    """The one that multiplied an unlikely token's share the most, if they tripled it together."""
+    """The sampler that raised an unlikely token's probability the most, if the chain tripled it."""
     is_best = step.alternatives and step.alternatives[0].token.id == step.token.id
     if step.forced or is_best or not 0 <= 3 * step.probability < min(step.choice.chance, 3 * NEAR):
         return None
@@ -133,7 +133,7 @@ def role_overrun(run: Run) -> Iterator[Finding]:
 
 
 def _other_headers(run: Run) -> list[str]:
-    """How the prompt opens the turns that are not the model's."""
+    """The strings with which the prompt opens the turns of speakers other than the model."""
     prompt = run.prompt
     speakers = [
         match[0]
@@ -151,7 +151,7 @@ def _other_headers(run: Run) -> list[str]:
         r"<[^<>\s]+>(?:user|system|human)\b|<[|｜]user[|｜]>|\[INST\]", own, re.IGNORECASE
     )
     labels = _LABEL.findall(own)
-    # The prompt must end by handing over: the last label is the model's own.
+    # In a dialogue, the prompt ends with the label of the model's own turn.
     is_dialogue = labels and own.rpartition(labels[-1])[2].count("\n") <= 1
     others = [
         label for label in labels if is_dialogue and label != labels[-1] and label[0] not in "<["
@@ -222,7 +222,7 @@ def stop_unlikely(run: Run) -> Iterator[Finding]:
 
 
 def _rules_out_a_near_stop(run: Run) -> bool:
-    """A token that a server did not list is less likely than the last that it did."""
+    """Whether every token that the server did not list must have had a probability below NEAR."""
     lasts = [step.alternatives[-1].probability for step in run.steps if step.alternatives]
     return bool(lasts) and max(lasts) < NEAR
 
@@ -293,7 +293,7 @@ def near_tie(run: Run) -> Iterator[Finding]:
 
 
 def _margin(step: Step) -> tuple[float, str] | None:
-    """The gap between the best two tokens, just before a stage took the best alone."""
+    """The gap in logits between the best two tokens at a greedy choice, and the runner-up's text."""
     top = [(choice.token, choice.probability) for choice in step.alternatives]
     for stage in step.samplers:
         if stage.count == 1 and (stage.name, stage.setting) in (

@@ -22,6 +22,9 @@ from llmlab.tokenizer.token import HIDDEN, Token
 from llmlab.tokenizer.vocabulary import END_OF_GENERATION, STOPPING_ROLES
 
 RUNS_ON = "The model will finish its answer and keep writing."
+MOST_MARKERS = 2000
+_LABEL = re.compile(r"^[^\n:]{1,40}:|^[^\n]{1,40}$", re.MULTILINE)  # "User:", or a short line
+_HEADING = re.compile(r"#{1,6} ?\w{1,30}:")  # wherever it stands
 
 
 def closer_not_stop(exam: Exam) -> Iterator[Finding]:
@@ -62,7 +65,7 @@ def closer_not_stop(exam: Exam) -> Iterator[Finding]:
 
 
 def no_closer(exam: Exam) -> Iterator[Finding]:
-    """A format of plain text is meant for a stop string. One with markers has lost its closer."""
+    """Report a template that has turn markers but no end token. Plain-text formats use stop strings."""
     if not exam.turns or exam.enders:
         return
     after_reply = exam.turns.after_reply
@@ -138,13 +141,13 @@ def _stopping(exam: Exam, ids: frozenset[int]) -> str:
 
 
 def _is_text(exam: Exam, token: Token) -> bool:
-    """A format may end its replies with a blank line that is one token, as RWKV's does."""
+    """Whether a stop token is ordinary text. A format's own ending, like RWKV's blank line, is not."""
     is_formats = len(token.text) > 1 and exam.turns and exam.turns.after_last_reply == token.text
     return not (token.type in HIDDEN or looks_like_marker(token.text) or is_formats)
 
 
 def _openers(exam: Exam) -> set[int]:
-    """The markers of the two headers. In GLM the user's is also the only end that a reply has."""
+    """The ids of the markers that open a turn, less any that also end a reply, as in GLM."""
     if not (turns := exam.turns):
         return set()
     last, later = (
@@ -156,12 +159,12 @@ def _openers(exam: Exam) -> set[int]:
 
 
 def _bos_is_by_name(exam: Exam) -> bool:
-    """A template may write bos_token before every turn, on a vocabulary where that is also EOS."""
+    """Whether the template writes bos_token. It may do so before every turn, where BOS is also EOS."""
     return bool(exam.template and "bos_token" in exam.template.variables)
 
 
 def _without(exam: Exam, roles: list[str]) -> dict[str, Any]:
-    """The other roles can go, but EOS needs a successor: the closer, or the one other stop token."""
+    """The changes that remove these stop roles. EOS is reassigned, to the closer or the one other stop."""
     changes: dict[str, Any] = {role_key(role): None for role in roles if role != "eos"}
     if "eos" not in roles:
         return changes
@@ -174,18 +177,13 @@ def _without(exam: Exam, roles: list[str]) -> dict[str, Any]:
     return changes | {role_key("eos"): others[0]} if len(others) == 1 else {}
 
 
-_LABEL = re.compile(r"^[^\n:]{1,40}:|^[^\n]{1,40}$", re.MULTILINE)  # "User:", or a short line
-_HEADING = re.compile(r"#{1,6} ?\w{1,30}:")  # wherever it stands
-MOST_MARKERS = 2000
-
-
 def stop_string_hidden(
     words: Sequence[str],
     controls: Iterable[Token],
     stop_ids: frozenset[int],
     model: Model | None = None,
 ) -> Iterator[Finding]:
-    """`controls` are the control tokens that might be spelled in `words`."""
+    """Report stop strings that spell one of `controls`. Control tokens are not printed, so none matches."""
     for token in {token.id: token for token in controls if token.id not in stop_ids}.values():
         for word in [word for word in words if token.text in word][:1]:
             yield Finding(
@@ -199,7 +197,7 @@ def stop_string_hidden(
 
 
 def stop_string_near_miss(words: Sequence[str], texts: dict[str, str]) -> Iterator[Finding]:
-    """`texts` are the prompt, the template's own text and the reply, by what to call them."""
+    """Report stop strings that almost match a marker in `texts`: the prompt, template or reply, by name."""
     markers = {where: _markers(text) for where, text in texts.items()} if words else {}
     # A list may spell one marker in several ways, to be safe.
     right = [word.strip() for word in words if word.strip() and _occurs(word, texts)]
@@ -246,7 +244,7 @@ def _is_near(word: str, marker: str) -> bool:
     start = common_prefix(ours, theirs)
     end = common_prefix(ours[start:][::-1], theirs[start:][::-1])
     a, b = (text[start : len(text) - end] for text in (ours, theirs))
-    # "Question 3:" may well follow "Question 2:", </answer> follow <answer>, and <|eom|> be no <|eot|>.
+    # These are not typos: "Question 3:" and "Question 2:", </answer> and <answer>, <|eom|> and <|eot|>.
     is_meant = (
         (a + b).isdigit()
         or a + b == "/"

@@ -1,7 +1,7 @@
 """Is a template sound beyond a plain chat? It is tried on a long one, a tool loop and a thought.
 
-There is no second template to hold it against, so it is held against itself: each input must come
-out, each marker that opens must close, and turns of one kind must be written alike.
+There is no reference template to compare with, so it is checked for consistency: each input must
+come out, each marker that opens must close, and turns of one kind must be written alike.
 """
 
 import difflib
@@ -35,11 +35,10 @@ _ALWAYS_TRUE = re.compile(r"\b(if|and)\s+\(?true\b", re.IGNORECASE)
 
 
 def structure(exam: Exam) -> Iterator[Finding]:
-    """One finding for each code at most, and none if a plain chat already fails."""
+    """Run the checks of structure, if a plain chat renders. Only each code's worst finding is kept."""
     if not (exam.template and exam.turns):
-        exam.gaps += ["long chats, tools and thoughts, since a short chat fails"] * bool(
-            exam.source
-        )
+        if exam.source:
+            exam.gaps.append("long chats, tools and thoughts, since a short chat fails")
         return
     checks = (
         _mistyped_role,
@@ -104,7 +103,7 @@ def _long_chat(exam: Exam) -> Iterator[Finding]:
 
 
 def _first_turn(tried: Tried, gaps: list[str]) -> Iterator[Finding]:
-    """What opens the user's later turns must open the first one too."""
+    """Report a first user turn that lacks the marker which opens the later ones."""
     openers = turn_markers(gaps[1])[1:] or [m for m in turn_markers(gaps[1]) if "user" in m.lower()]
     before = tried.text.partition(ASKS["content"])[0]
     if lacking := [marker for marker in openers[-1:] if marker not in before]:

@@ -98,7 +98,7 @@ def template_error(exam: Exam) -> Iterator[Finding]:
 
 
 def _on_the_users_messages(exam: Exam, engines: list[str]) -> Iterator[Finding]:
-    """llama.cpp suits messages to a template first, so it may manage where transformers fails."""
+    """Report an engine that cannot render the user's messages. llama.cpp adapts them, so it fails less."""
     messages, chosen = exam.given.messages or (), exam.given.engine
     errors = {e: sent for e in engines if isinstance(sent := exam.sent(e), LLMLabError)}
     if not errors:
@@ -196,7 +196,10 @@ def generation_prompt(exam: Exam) -> Iterator[Finding]:
 
 
 def _fault_in(opening: str, turns: Turns, exam: Exam) -> tuple[Severity, str] | None:
-    """Once it has named the speaker, a prompt may stop early or go on, as into a thought."""
+    """What is wrong with the generation prompt, `opening`, compared with the header of a past reply.
+
+    Once it has named the speaker, it may stop early or go on, as into a thinking block.
+    """
     header, agreed = turns.before_reply, common_prefix(opening, turns.before_reply)
     lacks, adds = header[agreed:], opening[agreed:]
     if lacks.strip() and lacks in adds:  # it puts a turn of its own first, such as a reminder
@@ -207,9 +210,7 @@ def _fault_in(opening: str, turns: Turns, exam: Exam) -> tuple[Severity, str] | 
         return ERROR, "Nothing tells the model that it is the assistant's turn."
     assert exam.template is not None
     closer = exam.enders[0].text if exam.enders else None
-    rest = header[
-        header.rfind("<", 0, agreed + 1) :
-    ]  # from the start of the marker where they part
+    rest = header[header.rfind("<", 0, agreed + 1) :]  # from the marker in which they differ
     if lacks.strip() and exam.probed and exam.probed.after_thought.endswith(rest):
         return None  # the model may think first, and writes that part afterwards
     if lacks.strip(" ") and turns.after_reply.endswith(lacks):  # every header ends so

@@ -97,7 +97,7 @@ def _needs_bos(exam: Exam) -> bool:
 
 
 def _leading(tokens: Sequence[Token], bos: Token) -> int:
-    """White space between two of them does not make it any better."""
+    """How many BOS tokens the prompt starts with, ignoring white space between them."""
     start = takewhile(lambda token: token.id == bos.id or not token.piece.strip(), tokens)
     return sum(token.id == bos.id for token in start)
 
@@ -108,7 +108,7 @@ def _start(what: str, tokens: Sequence[Token], bos: Token) -> Evidence:
 
 
 def _with_one_fewer(exam: Exam, bos: Token, count: int) -> dict[str, Any]:
-    """Try each way to lose a BOS, and take the first that changes nothing else in a prompt."""
+    """The metadata changes that remove a BOS and alter nothing else in a prompt, if there are any."""
     source = exam.source or ""
     writes = rf"\{{\{{-?\s*bos_token\s*-?\}}\}}|bos_token\s*[+~]|{re.escape(bos.text)}"
     edits = [source[: m.start()] + source[m.end() :] for m in re.finditer(writes, source)][:8]
@@ -164,6 +164,12 @@ def marker_split(exam: Exam) -> Iterator[Finding]:
     )
 
 
+def _split(exam: Exam, text: str) -> list[Token]:
+    """The markers in `text` that the tokenizer splits. An ordinary token like <br> may merge whole."""
+    suspects = {t.id: t for t in markers_in(text, exam.tokenizer) if not t.special}
+    return [t for t in suspects.values() if t.id not in exam.tokenizer.encode(t.text, False)]
+
+
 def pretokenizer_missing(exam: Exam) -> Iterator[Finding]:
     vocabulary, key = exam.vocabulary, PREFIX + "pre"
     if vocabulary.model != "gpt2" or vocabulary.pre not in ("", "default"):
@@ -181,9 +187,3 @@ def pretokenizer_missing(exam: Exam) -> Iterator[Finding]:
         "gives wrong ids",
         "uses its own tokenizer.json",
     )
-
-
-def _split(exam: Exam, text: str) -> list[Token]:
-    """An ordinary token may be spelled like a marker, as <br> is, and then merging makes it."""
-    suspects = {t.id: t for t in markers_in(text, exam.tokenizer) if not t.special}
-    return [t for t in suspects.values() if t.id not in exam.tokenizer.encode(t.text, False)]

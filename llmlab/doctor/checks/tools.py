@@ -99,7 +99,7 @@ def tool_loop(exam: Exam) -> Iterator[Finding]:
 
 
 def _results_alone(exam: Exam) -> Iterator[Finding]:
-    """Some templates take a call as the text of a reply, and have only its result to print."""
+    """Check tool results in a template that ignores tool_calls, and takes a call as a reply's text."""
     if "tool" in ROLE_TEST.findall(exam.source or ""):
         with suppress(TemplateError):
             loop = try_request(exam, "a tool loop")

@@ -1,4 +1,4 @@
-"""Training examples, in the shapes that people have them."""
+"""Reading training examples, and checking that they match the served prompt and teach the model to stop."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,6 +19,7 @@ from llmlab.tokenizer.tokenizer import Tokenizer
 
 MOST_EXAMPLES = 200
 MASKED = -100  # the label that PyTorch's loss leaves out
+Fault = tuple[str, str, Evidence]  # what is wrong, the fix, and how we know
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Example:
 
 
 def read_examples(path: Path) -> list[Any]:
-    """From a JSON list, or from JSON Lines, of which only as many are read as will be checked."""
+    """Read a JSON list or JSON Lines. Of JSON Lines, only as many are read as will be checked."""
     lines = MOST_EXAMPLES + 1 if _has_a_value_a_line(path) else None
     values = json_values(read_text(path, lines), path)
     items = values[0] if len(values) == 1 and isinstance(values[0], list) else values
@@ -42,7 +43,7 @@ def read_examples(path: Path) -> list[Any]:
 
 
 def _has_a_value_a_line(path: Path) -> bool:
-    """Indented JSON is often named .jsonl too, and must not be cut in the middle of a value."""
+    """Whether the file is really JSON Lines. Indented JSON is often named .jsonl too."""
     if path.suffix.lower() not in (".jsonl", ".ndjson") or not path.is_file():
         return False  # a pipe can be read only once
     try:
@@ -52,17 +53,11 @@ def _has_a_value_a_line(path: Path) -> bool:
 
 
 def read_example(tokenizer: Tokenizer, given: Any, path: str) -> Example:
-    """A conversation, a text, ids, or a dict with `messages`, `text`, `input_ids` and `labels`."""
+    """Parse a conversation, a text, ids, or a dict with `messages`, `text`, `input_ids` and `labels`."""
     if not isinstance(given, Mapping):
         first = next(iter(one_or_many(given)), None)
-        key = (
-            "text"
-            if isinstance(given, str)
-            else "messages"
-            if isinstance(first, Mapping)
-            else "input_ids"
-        )
-        given = {key: given}
+        key = "messages" if isinstance(first, Mapping) else "input_ids"
+        given = {"text" if isinstance(given, str) else key: given}
     if given.keys() >= {"prompt", "completion"}:  # both texts, or both lists of messages
         given = {**_joined(given["prompt"], given["completion"]), **given}
     messages = (
@@ -98,13 +93,13 @@ def _joined(prompt: Any, completion: Any) -> dict[str, Any]:
 
 
 def _unpadded(tokenizer: Tokenizer, tokens: Sequence[Token], mask: Sequence[Any]) -> slice:
-    """With no mask, go by the pad token, unless that could be a real BOS or a real end."""
+    """The slice without padding: by the attention mask, or else by the pad token if that is unambiguous."""
     vocabulary = tokenizer.vocabulary
     if len(mask) != len(tokens):
         pads = {vocabulary.roles.get("pad")} - {vocabulary.roles.get("bos"), *vocabulary.stop_ids}
         mask = [token.id not in pads for token in tokens]
         if (pad := vocabulary.roles.get("pad")) != vocabulary.roles.get("bos"):
-            # Nothing starts with its own end, so these are padding even if that is a stop token.
+            # Leading pad tokens are padding, even if the pad token is also a stop token.
             left = len(list(takewhile(lambda token: token.id == pad, tokens)))
             mask[:left] = [False] * left
     places = [place for place, is_real in enumerate(mask) if is_real]
@@ -123,11 +118,8 @@ def _plain(values: Any) -> Any:
     return values.tolist() if hasattr(values, "tolist") else values  # an array or a tensor
 
 
-Fault = tuple[str, str, Evidence]  # what is wrong, the fix, and how we know
-
-
 def training_mismatch(exam: Exam) -> Iterator[Finding]:
-    """One finding for each kind of fault, since a data set usually has it throughout."""
+    """Check the training examples. Each kind of fault is reported once, as it usually runs throughout."""
     examples = exam.given.examples[:MOST_EXAMPLES]
     if len(exam.given.examples) > MOST_EXAMPLES:
         exam.gaps.append(f"the training examples after the first {MOST_EXAMPLES}")
@@ -234,7 +226,7 @@ def _after_first_stop(exam: Exam, tokens: Sequence[Token], start: int) -> int:
 
 
 def _lacks_the_frame(exam: Exam, tokens: Sequence[Token]) -> Evidence | None:
-    """With no messages to render, the start and the assistant's header are all that can be compared."""
+    """Evidence that an example with no messages differs from serving, in its BOS or its reply's header."""
     bos = exam.vocabulary.roles.get("bos")
     trained, served = (
         [token.id == bos for token in each[:2]] for each in (tokens, exam.usual_start)
@@ -248,13 +240,13 @@ def _lacks_the_frame(exam: Exam, tokens: Sequence[Token]) -> Evidence | None:
 
 
 def _header(exam: Exam) -> bytes:
-    """Without any thought that the template opens, which an example may fill in."""
+    """The text before a reply, without any <think> that the template opens and an example may fill in."""
     text = exam.turns.before_reply.partition("<think>")[0].strip() if exam.turns else ""
     return text.encode()
 
 
 def _start_of_reply(exam: Exam, tokens: Sequence[Token]) -> int:
-    """The first token after the last header or, with no header, after the first token."""
+    """The index of the first token after the last assistant header, or 1 if there is no header."""
     text, header = b"".join(token.piece for token in tokens), _header(exam)
     if not header or header not in text:
         return 1
