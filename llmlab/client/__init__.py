@@ -1,1 +1,1 @@
-"""Runs from a model that is served somewhere else. `remote.py` is the way in."""
+"""Runs from a model that is served somewhere else. `connect.py` is the way in, and gives a `Remote`."""

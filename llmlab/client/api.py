@@ -24,12 +24,18 @@ from llmlab.templates.environment import TRANSFORMERS
 from llmlab.templates.messages import Message, plain_data
 from llmlab.tokenizer.token import Token
 
+# Fields that the run's record depends on, so that `extra` may not set them.
 RECORDED = {"n", "n_cmpl", "stream", "stop", "response_fields", "prompt", "messages"}
 LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # as llama-server ranks them
+
+Json = Mapping[str, Any]
+Steps = Generator[Step, None, None]
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A request's settings, checked as for a local run. Each `Api` turns them into its server's fields."""
+
     given: Mapping[str, Any]  # only those that were set: the server has its own defaults
     extra: Mapping[str, Any]  # fields that go to the server as they are
 
@@ -61,7 +67,7 @@ class Settings:
         return cls(plain_data(given, "settings"), plain_data(extra, "extra"))
 
     def only(self, known: Collection[str], server: str) -> dict[str, Any]:
-        """A server would ignore the others without a word."""
+        """The given settings. Raises if one is not `known`, since the server would silently ignore it."""
         if others := [name for name in self.given if name not in known]:
             raise UnsupportedError(
                 f"{server} has no request field for {some_of(others)}. Leave that out, or give the "
@@ -84,10 +90,6 @@ class Settings:
         return [(key, ban if amount == -math.inf else amount) for key, amount in pairs]
 
 
-Json = Mapping[str, Any]
-Steps = Generator[Step, None, None]
-
-
 @dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
@@ -107,7 +109,7 @@ Input = str | list[int] | Prompt | Conversation
 
 @dataclass
 class Response:
-    """What a server has said of one reply so far."""
+    """What a server has sent of one reply so far. What it does not report stays None or NaN."""
 
     request: Request
     steps: list[Step] = field(default_factory=list)
@@ -120,7 +122,7 @@ class Response:
     tokens: int | None = None
     prompt_seconds: float = math.nan
     reported: dict[str, Any] = field(default_factory=dict)
-    calls: dict[int, int] = field(default_factory=dict)  # by a tool call's index, its place there
+    calls: dict[int, int] = field(default_factory=dict)  # a streamed call's index -> its place
     notes: list[str] = field(default_factory=list)
 
     def add(self, step: Step) -> Step:
@@ -129,32 +131,27 @@ class Response:
         return step
 
     def add_whole(self, steps: Sequence[Step], text: str) -> Steps:
-        """Add a reply that was not streamed. What was sent and held at each step is worked out here."""
-        watcher = StopChecker(StopRules(frozenset(), self.request.rules.words, len(steps), None))
+        """Add the steps of a reply that was not streamed, working out the text sent and held at each."""
+        checker = StopChecker(StopRules(frozenset(), self.request.rules.words, len(steps), None))
         for step in steps:
-            sent = "" if watcher.stop else watcher.push(step.token.id, step.token.printed)
-            self.add(replace(step, text=sent, held=watcher.held))
+            sent = "" if checker.stop else checker.push(step.token.id, step.token.printed)
+            self.add(replace(step, text=sent, held=checker.held))
         if self.text != text and steps:  # some token's bytes are unknown
             self.steps = with_text([replace(step, text="", held="") for step in steps], text)
         self.text = text
         yield from self.steps
 
     def note_timings(self, timings: Mapping[str, Any]) -> None:
-        """llama-server's, which it adds to replies of every shape."""
+        """Take the cache counts and prefill time from the `timings` that llama-server adds to a reply."""
         self.cache = replace(
             self.cache, reused=timings.get("cache_n"), evaluated=timings.get("prompt_n")
         )
         self.prompt_seconds = timings.get("prompt_ms", math.nan) / 1000
 
 
-def with_text(steps: Sequence[Step], text: str) -> list[Step]:
-    """Text that came with several tokens goes with the last."""
-    return [*steps[:-1], *(replace(last, text=text) for last in steps[-1:])]
-
-
 @dataclass
 class Api(ABC):
-    """One kind of server. A subclass knows its routes, its fields and the shape of its replies."""
+    """One kind of server. A subclass knows its routes, its fields and the format of its replies."""
 
     connection: Connection
     name: str
@@ -164,11 +161,11 @@ class Api(ABC):
 
     @abstractmethod
     def prompt(self, given: Input) -> Prompt:
-        """The server's own text and tokens for it."""
+        """The text and tokens that the server makes of `given`."""
 
     @abstractmethod
     def ask(self, given: Input, settings: Settings, streaming: bool) -> tuple[Response, Steps]:
-        """The request is sent when the first step is wanted. The steps fill in the rest."""
+        """An empty response, and the generator of steps that fills it. Iterating sends the request."""
 
     def new_response(
         self, prompt: Prompt, settings: Settings, stop_ids: frozenset[int]
@@ -177,7 +174,7 @@ class Api(ABC):
         return Response(Request(prompt, None, rules, self.n_ctx))
 
     def expected(self, model: Model, chat: Conversation, parse_special: bool = False) -> Prompt:
-        """The prompt that the header says this server will make."""
+        """The prompt that this server should make, worked out from the model's header."""
         opens, variables = read_body(chat.prompt_body(), TRANSFORMERS)
         return model.prompt(chat.messages, opens, parse_special=parse_special, variables=variables)
 
@@ -196,11 +193,15 @@ class Api(ABC):
                     if ours.ids == theirs.ids:
                         for note in warned:
                             warn(note)
-                        return replace(
-                            ours, notes=tuple(warned)
-                        )  # the server has settled all doubt
+                        # The ids match the server's, so the "Not checked" notes are left out.
+                        return replace(ours, notes=tuple(warned))
         warn("The server's prompt is not the one that the header gives. diff() shows where.")
         return replace(theirs, model=model)
+
+
+def with_text(steps: Sequence[Step], text: str) -> list[Step]:
+    """The steps, with `text` on the last: a server may send one piece of text for several tokens."""
+    return [*steps[:-1], *(replace(last, text=text) for last in steps[-1:])]
 
 
 def reported_step(
@@ -210,7 +211,7 @@ def reported_step(
     top: Sequence[tuple[Token, float]] = (),
     stop_ids: frozenset[int] = frozenset(),
 ) -> Step:
-    """A stop token is known only if it is among the likeliest. What the samplers did is not known."""
+    """A `Step` from a server's report, which has no samplers, and only the stop tokens among `top`."""
     alternatives = tuple(Choice(*pair, math.nan, None) for pair in top)
     stops = tuple(
         StopToken(other, own, math.nan, None, rank, None)

@@ -27,12 +27,12 @@ def connect(
     api: str = "auto",
     alternatives: int = TOP,
     timeout: float = 600,
-) -> "Remote":
+) -> Remote:
     """Reach a running llama-server, or a server with OpenAI's API, such as vLLM or Ollama.
 
     `model` is the served model, or its source. Only its header is read, for the doctor and for
-    `diff`. `name` chooses among several served models. Each token comes with so many
-    `alternatives`; 0 asks for no probabilities. `timeout` is the longest silence, in seconds.
+    `diff`. `name` chooses among several served models. `alternatives` is how many top tokens to
+    fetch at each step; 0 asks for no probabilities. `timeout` is the longest silence, in seconds.
     """
     check_names("api", [api], APIS)
     check_count("alternatives", alternatives, high=TOP)
@@ -77,9 +77,9 @@ def discover(
 
 
 def _models(connection: Connection, is_needed: bool) -> tuple[str, list[Json]]:
-    """What stands between the URL and OpenAI's routes, and the models that are listed there.
+    """The path prefix of OpenAI's routes on this server, and the models that it lists.
 
-    Most servers have /v1 there. For others, such as …/api/v3, the URL is already the whole base.
+    For most servers it is /v1. For others, such as …/api/v3, the URL is already the whole base.
     """
     bases = ["/v1"] if connection.names_v1 else ["/v1", ""]
     for base in bases:

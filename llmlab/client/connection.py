@@ -37,12 +37,12 @@ class Connection:
         weakref.finalize(self, self._client.close)
 
     def ask(self, path: str, body: Mapping[str, Any] | None = None, **query: str) -> Any:
-        """GET, or POST if there is a body."""
+        """Send a request, and give the JSON reply. It is a POST if there is a body, or else a GET."""
         with self._response(path, body, **query) as response:
             return json.loads(response.read())
 
     def if_there(self, path: str) -> dict[str, Any]:
-        """A server that lacks a route may say so in any way, even with a web page."""
+        """GET a route that the server may lack. If it does, give {}, even if the answer is a web page."""
         try:
             answer = self.ask(path)
         except ServerError as error:
@@ -52,7 +52,7 @@ class Connection:
         return answer if isinstance(answer, dict) else {"data": answer}
 
     def events(self, path: str, body: Mapping[str, Any]) -> Generator[Any, None, None]:
-        """Closing this closes the connection, which is how a server is told to stop."""
+        """POST, and yield each server-sent event. Closing the generator hangs up, which stops the reply."""
         with self._response(path, body) as response:
             for line in _lines(response):
                 name, _, data = line.partition(b":")
@@ -66,6 +66,7 @@ class Connection:
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
+        """Turn network failures and malformed replies into errors that say what to do."""
         try:
             yield
         except (httpx.InvalidURL, httpx.UnsupportedProtocol):
@@ -104,7 +105,7 @@ class Connection:
 
 
 def _address(url: str) -> tuple[str, bool, dict[str, str]]:
-    """The root of the routes, whether /v1 came after it, and the query that goes with each request.
+    """Split a URL into the server's root, whether /v1 followed it, and the query for each request.
 
     People paste the address of any route, and often leave out the scheme.
     """
@@ -115,7 +116,7 @@ def _address(url: str) -> tuple[str, bool, dict[str, str]]:
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
-    """As bytes, since text would also be split at characters such as U+2028 within a reply."""
+    """The body's lines, as bytes. As text they would also be split at characters such as U+2028."""
     rest = bytearray()
     for chunk in response.iter_bytes():
         rest += chunk

@@ -44,23 +44,23 @@ from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.template import Template
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
 
-DROPPED = {"tfs_z", "cfg_scale", "cfg_negative_prompt"}  # llmlab's own server still has these
-# A stream skips a token that ends mid-character, and in a chat any that adds nothing to the message.
+DROPPED = {"tfs_z", "cfg_scale", "cfg_negative_prompt"}  # llama-server lacks these; ours has them
+# A stream skips a token that ends mid-character, and in a chat any that adds no message text.
 UNSENT = Token(NO_ID, b"", TokenType.UNDEFINED)
 CHAT = "/v1/chat/completions"
 
 
 class LlamaTokens:
-    """What a llama-server's ids stand for: from the header, or else as learnt from the server."""
+    """Turns a llama-server's ids into tokens: from the header if there is one, or else by asking."""
 
     def __init__(
         self, connection: Connection, header: Model | None, route: Mapping[str, str]
     ) -> None:
-        self._link, self._header, self._route = connection, header, route
+        self._connection, self._header, self._route = connection, header, route
         self._known: dict[int, Token] = {}
 
     def tokenize(self, text: str, add_special: bool = True) -> list[Token]:
-        """With the server's own pieces, so that a header that differs is found out."""
+        """Tokenize on the server. Its own pieces are kept, so that a header that differs shows up."""
         tokens = []
         for entry in self._tokenize(text, add_special=add_special, with_pieces=True):
             id, piece = entry["id"], entry["piece"]
@@ -70,11 +70,11 @@ class LlamaTokens:
         return tokens
 
     def token(self, id: int, printed: bytes = b"") -> Token:
-        """`printed` saves asking. It is empty for a control token."""
+        """The token for an id. Its `printed` bytes save a request, but a control token prints none."""
         if token := self._from_header(id) or self._known.get(id):
             return token
         body = {**self._route, "tokens": [id]}
-        piece = printed or self._link.ask("/detokenize", body)["content"].encode()
+        piece = printed or self._connection.ask("/detokenize", body)["content"].encode()
         if not printed and "\ufffd".encode() in piece:  # part of a character, whose bytes are lost
             return Token(id, b"", TokenType.UNDEFINED)
         return self._learn(id, piece)
@@ -99,7 +99,9 @@ class LlamaTokens:
         return self._known[id]
 
     def _tokenize(self, text: str, **options: bool) -> list[Any]:
-        return self._link.ask("/tokenize", {**self._route, "content": text, **options})["tokens"]
+        return self._connection.ask("/tokenize", {**self._route, "content": text, **options})[
+            "tokens"
+        ]
 
 
 @dataclass
@@ -131,9 +133,8 @@ class LlamaServerApi(Api):
             prompt = self.with_origins(prompt, given)
         body |= {"prompt": prompt.ids or prompt.text, **settings.extra}
         response = self.new_response(prompt, settings, self._stop_ids)
-        return response, self._streamed(body, response) if streaming else self._whole(
-            body, response
-        )
+        send = self._streamed if streaming else self._whole
+        return response, send(body, response)
 
     def _ask_chat(
         self, chat: Conversation, prompt: Prompt, body: dict[str, Any], settings: Settings
@@ -163,7 +164,9 @@ class LlamaServerApi(Api):
         return {**usual, "seed": Sampling().seeded().seed, **body}  # so that it can be repeated
 
     def _whole(self, body: Json, response: Response) -> Steps:
-        """This has every id. It lacks the probabilities of a stop string and of part-characters."""
+        """/completion, not streamed. It has every id, but not the probabilities of a stop string
+        or of a token that ends mid-character.
+        """
         reply = self.connection.ask("/completion", body)
         self._note_ending(reply, response)
         yield from response.add_whole(self._steps(reply), reply["content"])
@@ -222,10 +225,10 @@ class LlamaServerApi(Api):
             _note_end_token(response)
         else:
             note_counts(response)
-            note_ending(choice, response, has_own_words=True)
+            note_ending(choice, response, has_own_stop_strings=True)
 
     def _sampling_under(self, body: Json) -> Sampling | None:
-        """The defaults that the server reports, under the request's own settings."""
+        """The server's default sampler settings, overridden by those in `body`."""
         defaults = self.props.get("default_generation_settings", {}).get("params")
         return _sampling(defaults, body) if defaults else None
 
@@ -258,10 +261,8 @@ class LlamaServerApi(Api):
     def _note_ending(self, reply: Json, response: Response) -> None:
         used = reply["generation_settings"]
         limit = used["n_predict"] if used["n_predict"] >= 0 else None
-        response.tokens, response.prompt_tokens = (
-            reply["tokens_predicted"],
-            reply["tokens_evaluated"],
-        )
+        response.tokens = reply["tokens_predicted"]
+        response.prompt_tokens = reply["tokens_evaluated"]
         kinds = {kind.value: kind for kind in (StopKind.EOS, StopKind.WORD, StopKind.LIMIT)}
         response.kind = kinds.get(reply["stop_type"], StopKind.UNKNOWN)
         if response.kind == StopKind.LIMIT and reply["truncated"] and response.tokens != limit:
@@ -281,14 +282,14 @@ class LlamaServerApi(Api):
 
     @cached_property
     def _stop_ids(self) -> frozenset[int]:
-        """The server names only one of its stop tokens."""
+        """The server's EOS token, which is the only stop token that it names, and the header's."""
         eos = self._tokens.tokenize(self.props.get("eos_token") or "", add_special=False)
         named = frozenset(token.id for token in eos if len(eos) == 1)
         return named | self.header.stop_ids if self.header else named
 
 
 def _unsent(response: Response, more: Sequence[Step]) -> str:
-    """At a limit, the server never sends what it was holding back for a stop string."""
+    """The text that the server held back for a stop string, and never sends if it then hits a limit."""
     pieces = (step.token.printed for step in (*response.steps, *more))
     printed = b"".join(pieces).decode(errors="replace")
     is_cut = any(word in printed for word in response.request.rules.words)
@@ -301,7 +302,7 @@ def _note_end_token(response: Response) -> None:
 
 
 def _tell_endings_apart(response: Response) -> None:
-    """A whole reply lists its end token, and leaves out the tokens of a stop string."""
+    """Decide between an end token, which a whole reply lists, and a stop string, whose tokens it omits."""
     last, words = response.steps[-1].token if response.steps else None, response.request.rules.words
     if response.reported["finish_reason"] not in ("stop", "tool_calls"):
         return
@@ -312,7 +313,7 @@ def _tell_endings_apart(response: Response) -> None:
 
 
 def _warn_of_ignored(chat: Conversation, source: str) -> None:
-    """As `Model.request` would, from the server's template alone."""
+    """Warn of settings that have no effect, as `Model.request` does, from the server's template alone."""
     opens, variables = read_body(chat.body(), LLAMA_CPP)
     with suppress(TemplateError):
         given = (list(chat.messages), opens, variables, Template(source), True, datetime.now())
@@ -321,11 +322,11 @@ def _warn_of_ignored(chat: Conversation, source: str) -> None:
 
 
 def _number(value: float | None) -> float:
-    return -math.inf if value is None else float(value)  # which the server writes as null
+    return -math.inf if value is None else float(value)  # the server writes -inf as null
 
 
 def _sampling(used: Json, given: Json | None = None) -> Sampling | None:
-    """None if the server used something that llmlab has no name for."""
+    """The settings that the server `used`, overridden by `given`. None if llmlab cannot express them."""
     plain: dict[str, Any] = {
         name: float(f"{value:.6g}") if isinstance(value, float) else value  # they were float32
         for name, value in used.items()

@@ -1,4 +1,4 @@
-"""Ollama, through its copy of OpenAI's API. It drops many fields without a word."""
+"""Ollama, through its copy of OpenAI's API, which silently drops many fields."""
 
 from typing import Any
 
@@ -10,14 +10,9 @@ from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt
 
 SETTINGS = STANDARD - {"logit_bias"}
-OF_A_CHAT = {
-    "tools",
-    "response_format",
-    "reasoning_effort",
-    "reasoning",
-    "logprobs",
-    "top_logprobs",
-}
+# The other fields that each route reads.
+OF_A_CHAT = {"tools", "response_format", "reasoning_effort", "reasoning"}
+OF_A_CHAT |= {"logprobs", "top_logprobs"}
 OF_A_COMPLETION = {"suffix", "logprobs"}
 
 
@@ -45,9 +40,9 @@ class OllamaApi(OpenAIApi):
         return response, steps
 
     def _prompt_on_record(self, given: Input) -> tuple[Prompt, bool]:
-        """It has a template and a system message of its own, so the header's say nothing of it.
+        """Ask Ollama for its prompt. It has its own template and system message, so the header is no guide.
 
-        An Ollama that is too old to show its prompt answers instead, and so gets a limit.
+        An Ollama too old to show its prompt generates a reply instead, so the request is limited to a token.
         """
         body = {"model": self.name, "stream": False, "_debug_render_only": True}
         if isinstance(given, Conversation):
@@ -65,5 +60,5 @@ class OllamaApi(OpenAIApi):
     def _fields(self, settings: Settings) -> dict[str, Any]:
         return settings.only(SETTINGS, "Ollama's copy of OpenAI's API") | {"model": self.name}
 
-    def _has_own_words(self, reply: Json) -> bool:
+    def _has_own_stop_strings(self, reply: Json) -> bool:
         return True

@@ -27,121 +27,21 @@ from llmlab.records.step import Step
 from llmlab.stopping import StopKind
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
 
-BESIDE_THE_TEXT = ("reasoning_content", "reasoning", "refusal")
-
-
-def entries_of(logprobs: Json) -> list[Json]:
-    """In the chat route's shape. The older route has a list for each fact."""
-    if not logprobs.get("tokens"):
-        return logprobs.get("content") or []
-    tops = logprobs.get("top_logprobs") or [None] * len(logprobs["tokens"])
-    return [
-        {"token": token, "logprob": own}
-        | {"top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()]}
-        for token, own, top in zip(
-            logprobs["tokens"], logprobs["token_logprobs"], tops, strict=True
-        )
-    ]
-
-
-def _message(choice: Json) -> Json:
-    return choice.get("message") or choice.get("delta") or {}
-
-
-def choice_text(choice: Json) -> str:
-    return choice.get("text") or _message(choice).get("content") or ""
-
-
-def note_other_fields(reply: Json, choice: Json, response: Response) -> None:
-    if any((reply.get("usage") or {}).values()):  # Ollama writes zeros until it has counted
-        response.reported["usage"] = reply["usage"]
-    if reply.get("timings"):
-        response.reported["timings"] = reply["timings"]
-    for name in BESIDE_THE_TEXT:
-        if more := _message(choice).get(name):
-            response.reported[name] = response.reported.get(name, "") + more
-    for call in _message(choice).get("tool_calls") or ():
-        _add_call(call, response, is_whole="message" in choice)
-
-
-def _add_call(piece: Json, response: Response, is_whole: bool) -> None:
-    """A stream sends each call in pieces, which its index ties together.
-
-    Some servers give every call the same index, or none, so a new id also starts a new call.
-    """
-    calls: list[dict[str, Any]] = response.reported.setdefault("tool_calls", [])
-    index, id = piece.get("index") or 0, piece.get("id")
-    known = calls[response.calls[index]] if index in response.calls else None
-    if is_whole or known is None or (id and known.get("id", id) != id):
-        response.calls[index] = len(calls)
-        calls.append({})
-    call = calls[response.calls[index]]
-    call |= {name: v for name, v in piece.items() if v and name not in ("index", "function")}
-    if more := piece.get("function"):
-        function = call.setdefault("function", {"name": "", "arguments": ""})
-        function["name"] = more.get("name") or function["name"]
-        arguments = more.get("arguments") or ""
-        function["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
-
-
-def note_counts(response: Response) -> None:
-    usage = response.reported.get("usage", {})
-    response.prompt_tokens, response.tokens = (
-        usage.get("prompt_tokens"),
-        usage.get("completion_tokens"),
-    )
-    reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-    if "timings" in response.reported:
-        response.note_timings(response.reported["timings"])
-    elif reused is not None and response.prompt_tokens:
-        response.cache = CacheUse(reused, response.prompt_tokens - reused)
-
-
-def note_ending(choice: Json, response: Response, has_own_words: bool = False) -> None:
-    """The API has one word for an end token and a stop string, and one for a limit and a full context.
-
-    `has_own_words` is for a server that may have stop strings which the request did not give.
-    """
-    reason, rules, cause = (
-        choice["finish_reason"],
-        response.request.rules,
-        choice.get("stop_reason"),
-    )
-    response.reported["finish_reason"] = reason
-    last = response.steps[-1].token.id if response.steps else None
-    # llama-server is one of those, and is what reports timings.
-    has_no_words = not (rules.words or has_own_words or "timings" in response.reported)
-    if reason == "length":
-        is_full = (response.prompt_tokens or 0) + (response.tokens or 0) >= (
-            response.request.n_ctx or math.inf
-        )
-        response.kind = (
-            StopKind.CONTEXT if is_full and response.tokens != rules.max_tokens else StopKind.LIMIT
-        )
-    elif reason == "stop" and isinstance(cause, str):
-        response.kind, response.word = StopKind.WORD, cause
-    elif reason in ("stop", "tool_calls") and (
-        "stop_reason" in choice or has_no_words or last in rules.ids
-    ):
-        response.kind, response.token_id = StopKind.EOS, last if last in rules.ids else cause
-    else:
-        response.kind = StopKind.UNKNOWN
-
-
 STANDARD = {"temperature", "top_p", "seed", "stop", "max_tokens", "logit_bias"}
 STANDARD |= {"presence_penalty", "frequency_penalty"}
 VLLM = {name: name for name in ("top_k", "min_p", "ignore_eos")}
 VLLM |= {"repeat_penalty": "repetition_penalty", "extra_stop_ids": "stop_token_ids"}
 BAN = -100  # the lowest bias that the API takes
 UNLIKELY = -9999  # in place of a log-probability, for a token that is not among the top 20
-COMMON_CAP = 5  # on alternatives
+COMMON_CAP = 5  # the most alternatives that many servers allow
+BESIDE_THE_TEXT = ("reasoning_content", "reasoning", "refusal")
 
 
 @dataclass
 class OpenAIApi(Api):
     base: str  # what comes before /chat/completions: "/v1", or nothing
     is_vllm: bool = False
-    # What its refusals have taught.
+    # Learnt from the server's refusals: its name for the token limit, and its cap on alternatives.
     limit_name: str = "max_tokens"
     cap: int | None = None
 
@@ -179,7 +79,7 @@ class OpenAIApi(Api):
         return response, self._reply(body, settings.extra, response)
 
     def _reply(self, body: Json, extra: Json, response: Response) -> Steps:
-        """Servers differ in two fields, and say so only by refusing. Then it is asked again."""
+        """Send the request. If the server refuses `logprobs` or `max_tokens`, adjust that and try again."""
         is_chat, send = "messages" in body, self._streamed if body["stream"] else self._whole
         path = f"{self.base}/chat/completions" if is_chat else f"{self.base}/completions"
         most = self.alternatives if self.cap is None else self.cap
@@ -214,7 +114,7 @@ class OpenAIApi(Api):
             warn(note)
 
     def _prompt_on_record(self, given: Input) -> tuple[Prompt, bool]:
-        """And whether it is only assumed to be the server's."""
+        """The prompt to record in the run, and whether it is only assumed to be the server's."""
         if isinstance(given, Prompt):
             return given, False
         if self.is_vllm:
@@ -244,7 +144,7 @@ class OpenAIApi(Api):
             self._steps(choice, response.request.rules.ids), choice_text(choice)
         )
         note_counts(response)
-        note_ending(choice, response, self._has_own_words(reply))
+        note_ending(choice, response, self._has_own_stop_strings(reply))
 
     def _streamed(self, path: str, body: Json, response: Response) -> Steps:
         last: Json = {}
@@ -258,14 +158,14 @@ class OpenAIApi(Api):
                 last = event if choice.get("finish_reason") else last
         note_counts(response)
         if last:
-            note_ending(last["choices"][0], response, self._has_own_words(last))
+            note_ending(last["choices"][0], response, self._has_own_stop_strings(last))
 
-    def _has_own_words(self, reply: Json) -> bool:
-        """Ollama also stops on its Modelfile's strings. This mark shows it even behind a gateway."""
+    def _has_own_stop_strings(self, reply: Json) -> bool:
+        """Whether this is Ollama, even behind a gateway. It also stops on its Modelfile's strings."""
         return reply.get("system_fingerprint") == "fp_ollama"
 
     def _steps(self, choice: Json, stop_ids: frozenset[int]) -> list[Step]:
-        """With no probabilities and no ids, all of the text is one step."""
+        """A step for each token of a choice. With no probabilities and no ids, all its text is one step."""
         entries, ids = entries_of(choice.get("logprobs") or {}), choice.get("token_ids") or []
         if not entries and (ids or choice_text(choice)):
             pieces = [""] * len(ids) if len(ids) > 1 else [choice_text(choice)]
@@ -294,8 +194,101 @@ class OpenAIApi(Api):
 
     @cached_property
     def _by_piece(self) -> dict[bytes, Token]:
-        """Where two tokens have one piece, as a letter and its byte do, the later is the usual one."""
+        """The header's tokens by piece. Where two share one, as a letter and its byte do, the later wins."""
         if self.header is None:
             return {}
         tokens = self.header.tokenizer.tokens(range(len(self.header.tokenizer)))
         return {token.piece: token for token in tokens if token.piece}
+
+
+def entries_of(logprobs: Json) -> list[Json]:
+    """A choice's log-probabilities, one entry a token as in the chat route. The older route has lists."""
+    if not logprobs.get("tokens"):
+        return logprobs.get("content") or []
+    tops = logprobs.get("top_logprobs") or [None] * len(logprobs["tokens"])
+    return [
+        {"token": token, "logprob": own}
+        | {"top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()]}
+        for token, own, top in zip(
+            logprobs["tokens"], logprobs["token_logprobs"], tops, strict=True
+        )
+    ]
+
+
+def _message(choice: Json) -> Json:
+    return choice.get("message") or choice.get("delta") or {}
+
+
+def choice_text(choice: Json) -> str:
+    return choice.get("text") or _message(choice).get("content") or ""
+
+
+def note_other_fields(reply: Json, choice: Json, response: Response) -> None:
+    if any((reply.get("usage") or {}).values()):  # Ollama writes zeros until it has counted
+        response.reported["usage"] = reply["usage"]
+    if reply.get("timings"):
+        response.reported["timings"] = reply["timings"]
+    for name in BESIDE_THE_TEXT:
+        if more := _message(choice).get(name):
+            response.reported[name] = response.reported.get(name, "") + more
+    for call in _message(choice).get("tool_calls") or ():
+        _add_call(call, response, is_whole="message" in choice)
+
+
+def _add_call(piece: Json, response: Response, is_whole: bool) -> None:
+    """Add a tool call, or a streamed piece of one. The pieces of a call share an index.
+
+    Some servers give every call the same index, or none, so a new id also starts a new call.
+    """
+    calls: list[dict[str, Any]] = response.reported.setdefault("tool_calls", [])
+    index, id = piece.get("index") or 0, piece.get("id")
+    known = calls[response.calls[index]] if index in response.calls else None
+    if is_whole or known is None or (id and known.get("id", id) != id):
+        response.calls[index] = len(calls)
+        calls.append({})
+    call = calls[response.calls[index]]
+    call |= {name: v for name, v in piece.items() if v and name not in ("index", "function")}
+    if more := piece.get("function"):
+        function = call.setdefault("function", {"name": "", "arguments": ""})
+        function["name"] = more.get("name") or function["name"]
+        arguments = more.get("arguments") or ""
+        function["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
+def note_counts(response: Response) -> None:
+    usage = response.reported.get("usage", {})
+    response.prompt_tokens = usage.get("prompt_tokens")
+    response.tokens = usage.get("completion_tokens")
+    reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    if "timings" in response.reported:
+        response.note_timings(response.reported["timings"])
+    elif reused is not None and response.prompt_tokens:
+        response.cache = CacheUse(reused, response.prompt_tokens - reused)
+
+
+def note_ending(choice: Json, response: Response, has_own_stop_strings: bool = False) -> None:
+    """Work out which rule ended the reply, from a `finish_reason` that is often ambiguous.
+
+    "stop" is an end token or a stop string, and "length" is the token limit or a full context.
+    `has_own_stop_strings` is for a server that may add some which the request did not give.
+    """
+    reason, cause = choice["finish_reason"], choice.get("stop_reason")
+    rules = response.request.rules
+    response.reported["finish_reason"] = reason
+    last = response.steps[-1].token.id if response.steps else None
+    # Only llama-server reports timings, and it too may have stop strings of its own.
+    has_no_words = not (rules.words or has_own_stop_strings or "timings" in response.reported)
+    if reason == "length":
+        length = (response.prompt_tokens or 0) + (response.tokens or 0)
+        is_full = length >= (response.request.n_ctx or math.inf)
+        response.kind = (
+            StopKind.CONTEXT if is_full and response.tokens != rules.max_tokens else StopKind.LIMIT
+        )
+    elif reason == "stop" and isinstance(cause, str):
+        response.kind, response.word = StopKind.WORD, cause
+    elif reason in ("stop", "tool_calls") and (
+        "stop_reason" in choice or has_no_words or last in rules.ids
+    ):
+        response.kind, response.token_id = StopKind.EOS, last if last in rules.ids else cause
+    else:
+        response.kind = StopKind.UNKNOWN

@@ -24,7 +24,7 @@ Sendable = PromptLike | Sequence[MessageLike] | Mapping[str, Any]
 
 
 class RemoteStream:
-    """Like a context's stream. After an error, `steps` still has what had come."""
+    """A server's reply, step by step as it arrives. After an error, `steps` still has what had come."""
 
     def __init__(self, api: Api, response: Response, steps: Steps) -> None:
         self._api, self._response, self._steps = api, response, steps
@@ -116,7 +116,7 @@ class RemoteStream:
 
 
 class Remote:
-    """What `llmlab.connect` gives. A setting that is not given is left to the server."""
+    """A served model, as `llmlab.connect` gives it. A setting that is not given is left to the server."""
 
     def __init__(self, api: Api, arguments: Mapping[str, Any]) -> None:
         self.url, self.name, self.n_ctx = api.connection.url, api.name, api.n_ctx
@@ -194,10 +194,10 @@ def _read(given: Any, /, **settings: Any) -> tuple[Input, Settings]:
 
 
 def _with_fields_of(request: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """A request's fields, as settings where they have such a name. The caller's own win."""
+    """Merge a request's fields into `settings`, which win. Fields that are not settings go in `extra`."""
     names = {name: name for name in (*SETTINGS, "stop", "max_tokens", "tools")}
     names["chat_template_kwargs"] = "variables"
-    # `system` is among the messages by now. The remote names the model, and the method streams.
+    # `system` becomes a message. The remote names the model, and the method streams.
     skipped = ("messages", "system", "model", "stream", "stream_options")
     fields = {n: v for n, v in request.items() if n not in skipped and v is not None}
     fields = {n: v for n, v in fields.items() if (n, v) != ("n", 1)}

@@ -1,6 +1,6 @@
 """What the model computes on its way from a prompt to the logits, and the logit lens on that."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,8 @@ from llmlab.prompts.prompt import Prompt
 from llmlab.sampling.candidates import largest
 from llmlab.tokenizer.token import Token
 
-GUESSES = 5
+KINDS = ("residual", "q", "k", "v", "attention", "experts")
+GUESSES = 5  # for each layer and position of the logit lens
 
 
 class Guess(NamedTuple):
@@ -47,9 +48,6 @@ class LogitLens:
             f"Write lens[layer, position] with two numbers: a layer from {self.layers[0]} to "
             f"{self.layers[-1]} that was kept, and a position among {self.positions}."
         )
-
-
-KINDS = ("residual", "q", "k", "v", "attention", "experts")
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,15 +85,25 @@ class Activations(Mapping[str, Floats]):
         return [int(name.split(".")[1]) for name in self if name.endswith(f".{kind}")]
 
     def logit_lens(self, positions: Iterable[int] | None = None) -> LogitLens:
-        """What each layer that was kept would predict, at `positions`: by default, the last 16."""
+        """Read the residual stream after each kept layer as if that layer were the last.
+
+        `positions` are the tokens to read it at: by default, the last 16.
+        """
         streams = {n: self[f"blk.{n}.residual"] for n in self.layers_with("residual")}
         if not streams:
             raise InputError('The logit lens needs the residual stream. Add "residual" to kinds.')
         length = len(self.prompt.tokens)
         chosen = (
-            range(length)[-16:] if positions is None else indices("positions", positions, length)
+            range(length)[-16:] if positions is None else _indices("positions", positions, length)
         )
-        return logit_lens(self.decoder, self.prompt, streams, list(chosen))
+        guesses, tokenizer = {}, self.model.tokenizer
+        for position in chosen:  # all layers at once, so the output matrix is read once for them
+            rows = softmax(self.decoder.logits(np.stack([x[position] for x in streams.values()])))
+            for layer, row in zip(streams, rows, strict=True):
+                tokens = tokenizer.tokens(largest(row, GUESSES))
+                guesses[layer, position] = tuple(Guess(t, float(row[t.id])) for t in tokens)
+        depth = len(self.decoder.layers)
+        return LogitLens(self.prompt, depth, tuple(streams), tuple(chosen), guesses)
 
 
 def record_activations(
@@ -108,7 +116,7 @@ def record_activations(
 ) -> Activations:
     """Run `prompt` with a hook on each activation that is wanted, which copies it."""
     length, count = len(prompt.tokens), len(decoder.layers)
-    layers = range(count) if layers is None else indices("layers", layers, count)
+    layers = range(count) if layers is None else _indices("layers", layers, count)
     kinds = KINDS if kinds is None else one_or_many(kinds)
     check_names("kind of activation", kinds, KINDS)
     _check_memory(decoder, length, len(layers), kinds)
@@ -135,8 +143,8 @@ def record_activations(
     return Activations(prompt, arrays, decoder)
 
 
-def indices(name: str, given: int | Iterable[int], count: int) -> list[int]:
-    """One index or several, in order. Negative ones count from the end."""
+def _indices(name: str, given: int | Iterable[int], count: int) -> list[int]:
+    """One index or several, checked and sorted. Negative ones count from the end."""
     listed = one_or_many(given)
     if not listed:
         raise InputError(f"{name} is empty. Give at least one.")
@@ -157,16 +165,3 @@ def _check_memory(decoder: Decoder, tokens: int, layers: int, kinds: Iterable[st
     }
     needed = 4 * layers * tokens * sum(widths.get(kind, 0) for kind in kinds)
     check_memory("These activations", needed, "Ask for fewer layers or kinds.")
-
-
-def logit_lens(
-    decoder: Decoder, prompt: Prompt, streams: Mapping[int, Floats], positions: Sequence[int]
-) -> LogitLens:
-    """Read the residual stream after each layer as if that layer were the last."""
-    guesses = {}
-    for position in positions:  # all layers at once, so the output matrix is read once for them
-        rows = softmax(decoder.logits(np.stack([x[position] for x in streams.values()])))
-        for layer, probabilities in zip(streams, rows, strict=True):
-            tokens = prompt.model.tokenizer.tokens(largest(probabilities, GUESSES))
-            guesses[layer, position] = tuple(Guess(t, float(probabilities[t.id])) for t in tokens)
-    return LogitLens(prompt, len(decoder.layers), tuple(streams), tuple(positions), guesses)

@@ -18,7 +18,7 @@ ENGINES = DIALECTS
 # The fields that a prompt is made of.
 OF_THE_PROMPT = {"messages", "tools", "chat_template_kwargs", "reasoning_effort"}
 OF_THE_PROMPT |= {"add_generation_prompt", "continue_final_message"}
-# Fields that act after the prompt is made, or that ask for nothing.
+# Fields that an engine accepts, but that play no part in the prompt.
 _OF_OPENAI = """model user store metadata service_tier stream stream_options n stop seed temperature
 top_p max_tokens max_completion_tokens presence_penalty frequency_penalty logit_bias logprobs
 top_logprobs tool_choice parallel_tool_calls response_format"""
@@ -39,14 +39,14 @@ _ABOUT_THINKING = re.compile("think|reason")
 
 
 class Ignored(NamedTuple):
-    """A setting that changes nothing."""
+    """A part of a request that has no effect: why not, and how to mend it."""
 
     why: str
     fix: str
 
 
 def read_body(body: Any, engine: str) -> tuple[bool, dict[str, Any]]:
-    """Whether to open the assistant's turn, and the variables that the request gives its template."""
+    """Check a chat request. Gives `add_generation_prompt`, and the variables for the template."""
     check_names("engine", [engine], ENGINES)
     check_type("A request", body, Mapping, 'a dict, such as {"messages": [...]}')
     fields = {name: value for name, value in body.items() if value is not None}

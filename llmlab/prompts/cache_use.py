@@ -16,9 +16,13 @@ from llmlab.errors import TemplateError
 from llmlab.prompts.chat import render_chat
 from llmlab.prompts.header import Header, as_prompt
 from llmlab.prompts.prompt import Chat, Prompt, PromptLike
+from llmlab.templates.environment import REASONING
 from llmlab.templates.messages import Message, MessageLike
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
+
+NO_PROMPT = Prompt("", ())
+PromptOrChat: TypeAlias = PromptLike | Sequence[MessageLike]
 
 
 class Cause(StrEnum):
@@ -26,7 +30,7 @@ class Cause(StrEnum):
     EXTENDED = "extended"  # the prompt goes on from the last one
     REPEATED = "repeated"  # the same prompt as before, or a prefix of it
     EDITED = "edited"  # the input changed
-    HISTORY_REWRITTEN = "history-rewritten"  # the template writes an old turn differently now
+    HISTORY_REWRITTEN = "history-rewritten"  # the template renders an earlier turn differently
     RETOKENIZED = "retokenized"  # the same text, cut into other tokens
     CLOCK = "clock"  # the template prints the date or the time
     EVICTED = "evicted"  # it was cached once, and something has pushed it out
@@ -63,7 +67,7 @@ class CacheUse:
     lost: tuple[Token, ...] = field(default=(), repr=False)  # thrown out of the slot
     evicted: int = field(default=0, repr=False)  # of the evaluated, those that were once cached
     shared: int = field(default=0, repr=False)  # of the reused, those of the shared prefix
-    reread: int = field(default=0, repr=False)  # extra work, after a pause cost it its slot
+    reread: int = field(default=0, repr=False)  # evaluated again: it lost its slot while paused
     slot: int | None = field(default=None, repr=False)  # None if it never got one
     unread: int = field(default=0, repr=False)  # not reached, since the request was stopped
 
@@ -71,9 +75,6 @@ class CacheUse:
     def dropped(self) -> int:
         """How many tokens were thrown out of the slot."""
         return len(self.lost)
-
-
-NO_PROMPT = Prompt("", ())
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class Cached:
 
     @property
     def intended(self) -> Sequence[int]:
-        """The ids, with the rest of a prompt that was cancelled on the way in."""
+        """The ids that the slot was meant to hold: the whole prompt, even if its prefill was cancelled."""
         return max(self.ids, self.prompt.ids, key=len)
 
 
@@ -112,93 +113,6 @@ def explain_reuse(
     return CacheUse(plan.reused, plan.evaluated, cause, difference, lost, evicted)
 
 
-def _cause(tokenizer: Tokenizer, cached: Cached, prompt: Prompt) -> Cause:
-    """Why the prompt and the cache differ, at the first token where they do."""
-    at, old = common_prefix(cached.intended, prompt.ids), cached.prompt
-    if not cached.ids:
-        return Cause.COLD
-    if at == len(prompt.tokens) <= min(len(old.tokens), len(cached.ids)):
-        return Cause.REPEATED
-    if at in (len(cached.intended), len(prompt.tokens)):
-        return Cause.EXTENDED
-    tokens = tokenizer.tokens(cached.intended)
-    if _is_retokenized(tokens[at:], prompt.tokens[at:], len(old.tokens) - at):
-        return Cause.RETOKENIZED
-    if at >= len(old.tokens):
-        return _cause_in_reply(cached, tokens[len(old.tokens) :], prompt)
-    if _is_clock(tokenizer, old, prompt):
-        return Cause.CLOCK
-    if not (added := added_messages(old, prompt)):
-        return Cause.EDITED
-    # With no reply to follow it, the opening of the assistant's turn goes, and nothing else.
-    only_opening = not any((token.path or "").startswith("messages") for token in old.tokens[at:])
-    return Cause.EXTENDED if only_opening and not added[0].is_reply else Cause.HISTORY_REWRITTEN
-
-
-def _cause_in_reply(cached: Cached, generated: Sequence[Token], prompt: Prompt) -> Cause:
-    """The whole of the last prompt is there, but not all that the model wrote after it."""
-    old, new = _bytes(generated), _bytes(prompt.tokens[len(cached.prompt.tokens) :])
-    added, agreed = added_messages(cached.prompt, prompt), common_prefix(old, new)
-    if cached.reply and cached.reply.encode() in old[:agreed]:
-        return Cause.EXTENDED  # the rest is a stop string, which was never intended to come back
-    if added and added[0].is_reply and cached.reply:
-        return Cause.HISTORY_REWRITTEN if _is_same_reply(added[0], cached.reply) else Cause.EDITED
-    # If the reply's ending does come back, its middle was changed. If not, it was set aside.
-    ending = _bytes(generated[-2:])
-    return Cause.EDITED if len(generated) > 2 and ending in new[agreed:] else Cause.EXTENDED
-
-
-def _is_same_reply(message: Message, reply: str) -> bool:
-    """A client may have moved the reasoning or the tool calls to fields of their own."""
-    is_divided = message.keys() & {"reasoning_content", "thinking", "reasoning", "tool_calls"}
-    return message.text in reply if is_divided else message.text == reply
-
-
-def _is_retokenized(old: Sequence[Token], new: Sequence[Token], in_old_prompt: int) -> bool:
-    """The two start with different tokens. Is it the same text, up to where they fall back in step?"""
-    agreed = common_prefix(_bytes(old), _bytes(new))
-    old_ends, new_ends = (list(accumulate(len(t.piece) for t in side)) for side in (old, new))
-    in_step = min(set(old_ends) & set(new_ends), default=agreed) < agreed
-    # They need not get that far if the old text ends, and the new one has all of it. But a new text
-    # that ends in the middle of an old token was cut short, which is an edit.
-    last = [old_ends[-1], *old_ends[in_old_prompt - 1 : max(in_old_prompt, 0)]]
-    last += [new_ends[-1]] if new_ends[-1] in old_ends else []
-    return in_step or 0 < min(last) <= agreed
-
-
-def _is_clock(tokenizer: Tokenizer, old: Prompt, new: Prompt) -> bool:
-    """Would the new request have matched for longer, had it come at the same moment as the old?"""
-    if not (old.chat and new.chat and "strftime_now" in new.chat.template.variables):
-        return False
-    try:
-        then = render_chat(tokenizer, replace(new.chat, now=old.chat.now)).text
-    except TemplateError:
-        return False
-    return common_prefix(old.text, new.shared_prefix + then) > common_prefix(old.text, new.text)
-
-
-def added_messages(old: Prompt, new: Prompt) -> Sequence[Message]:
-    """The messages that `new` appends to `old`, if that is all that it changes."""
-    if not (old.chat and new.chat) or old.shared_prefix != new.shared_prefix:
-        return ()
-    count = len(old.chat.messages)
-    is_same = (
-        _setup(old.chat) == _setup(new.chat) and new.chat.messages[:count] == old.chat.messages
-    )
-    return new.chat.messages[count:] if is_same else ()
-
-
-def _setup(chat: Chat) -> object:
-    return chat.template, chat.variables, chat.parse_special
-
-
-def _bytes(tokens: Iterable[Token]) -> bytes:
-    return b"".join(token.piece for token in tokens)
-
-
-PromptOrChat: TypeAlias = PromptLike | Sequence[MessageLike]
-
-
 def forecast(
     model: Header, first: PromptOrChat, second: PromptOrChat, reply: str | Iterable[int] | None
 ) -> CacheUse:
@@ -218,17 +132,103 @@ def forecast(
     return explain_reuse(model.tokenizer, Cached(ids, len(ids), earlier, text), later)
 
 
-def prompt_of(model: Header, asked: Any, now: datetime | None = None) -> Prompt:
-    is_list = isinstance(asked, list | tuple) and asked and isinstance(asked[0], Mapping)
-    if isinstance(asked, Mapping):  # a request, as an application sends it
-        return model.request(asked, now=now)
-    return as_prompt(model, model.prompt(asked, now=now) if is_list else asked)
+def prompt_of(model: Header, given: Any, now: datetime | None = None) -> Prompt:
+    """A prompt from a request body, a list of messages, text, ids or a `Prompt`."""
+    is_list = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
+    if isinstance(given, Mapping):  # a request, as an application sends it
+        return model.request(given, now=now)
+    return as_prompt(model, model.prompt(given, now=now) if is_list else given)
+
+
+def _cause(tokenizer: Tokenizer, cached: Cached, prompt: Prompt) -> Cause:
+    """Why the prompt and the cache differ, at the first token where they do."""
+    at, old = common_prefix(cached.intended, prompt.ids), cached.prompt
+    if not cached.ids:
+        return Cause.COLD
+    if at == len(prompt.tokens) <= min(len(old.tokens), len(cached.ids)):
+        return Cause.REPEATED
+    if at in (len(cached.intended), len(prompt.tokens)):
+        return Cause.EXTENDED
+    tokens = tokenizer.tokens(cached.intended)
+    if _is_retokenized(tokens[at:], prompt.tokens[at:], len(old.tokens) - at):
+        return Cause.RETOKENIZED
+    if at >= len(old.tokens):
+        return _cause_in_reply(cached, tokens[len(old.tokens) :], prompt)
+    if _is_clock(tokenizer, old, prompt):
+        return Cause.CLOCK
+    if not (added := added_messages(old, prompt)):
+        return Cause.EDITED
+    # If no reply was added, losing only the old generation prompt is not a rewrite.
+    only_opening = not any((token.path or "").startswith("messages") for token in old.tokens[at:])
+    return Cause.EXTENDED if only_opening and not added[0].is_reply else Cause.HISTORY_REWRITTEN
+
+
+def _cause_in_reply(cached: Cached, generated: Sequence[Token], prompt: Prompt) -> Cause:
+    """The cause of a miss that lies after the last prompt, within the reply that the model wrote."""
+    old, new = _bytes(generated), _bytes(prompt.tokens[len(cached.prompt.tokens) :])
+    added, agreed = added_messages(cached.prompt, prompt), common_prefix(old, new)
+    if cached.reply and cached.reply.encode() in old[:agreed]:
+        return Cause.EXTENDED  # the rest is a stop string, which was never meant to come back
+    if added and added[0].is_reply and cached.reply:
+        return Cause.HISTORY_REWRITTEN if _is_same_reply(added[0], cached.reply) else Cause.EDITED
+    # If the reply's ending does come back, its middle was changed. If not, it was left out.
+    ending = _bytes(generated[-2:])
+    return Cause.EDITED if len(generated) > 2 and ending in new[agreed:] else Cause.EXTENDED
+
+
+def _is_same_reply(message: Message, reply: str) -> bool:
+    """Whether `message` quotes `reply`. A client may move reasoning or tool calls to other fields."""
+    is_divided = message.keys() & {*REASONING, "tool_calls"}
+    return message.text in reply if is_divided else message.text == reply
+
+
+def _is_retokenized(old: Sequence[Token], new: Sequence[Token], in_old_prompt: int) -> bool:
+    """Whether `old` and `new` start with the same text, cut into different tokens."""
+    agreed = common_prefix(_bytes(old), _bytes(new))
+    old_ends, new_ends = (list(accumulate(len(t.piece) for t in side)) for side in (old, new))
+    in_step = min(set(old_ends) & set(new_ends), default=agreed) < agreed
+    # They need not get that far if the old text ends, and the new one has all of it. But a new text
+    # that ends in the middle of an old token was cut short, which is an edit.
+    last = [old_ends[-1], *old_ends[in_old_prompt - 1 : max(in_old_prompt, 0)]]
+    last += [new_ends[-1]] if new_ends[-1] in old_ends else []
+    return in_step or 0 < min(last) <= agreed
+
+
+def _is_clock(tokenizer: Tokenizer, old: Prompt, new: Prompt) -> bool:
+    """Whether the clock caused the miss: rendered at the old prompt's time, the new one matches further."""
+    if not (old.chat and new.chat and "strftime_now" in new.chat.template.variables):
+        return False
+    try:
+        then = render_chat(tokenizer, replace(new.chat, now=old.chat.now)).text
+    except TemplateError:
+        return False
+    return common_prefix(old.text, new.shared_prefix + then) > common_prefix(old.text, new.text)
+
+
+def added_messages(old: Prompt, new: Prompt) -> Sequence[Message]:
+    """The messages that `new` appends to `old`, if that is all that it changes."""
+    if not (old.chat and new.chat) or old.shared_prefix != new.shared_prefix:
+        return ()
+    count = len(old.chat.messages)
+    is_same = (
+        _template_inputs(old.chat) == _template_inputs(new.chat)
+        and new.chat.messages[:count] == old.chat.messages
+    )
+    return new.chat.messages[count:] if is_same else ()
+
+
+def _template_inputs(chat: Chat) -> object:
+    return chat.template, chat.variables, chat.parse_special
+
+
+def _bytes(tokens: Iterable[Token]) -> bytes:
+    return b"".join(token.piece for token in tokens)
 
 
 def _quoted_reply(model: Header, earlier: Prompt, later: Prompt) -> tuple[str, str]:
     """The reply that the second chat quotes, if any, and what the model would have written for it.
 
-    That is how the template shows it as the last turn: with its reasoning, or a space before it.
+    The latter is how the template renders it as the last turn, with any reasoning or leading space.
     """
     added, chat = added_messages(earlier, later), earlier.chat
     if not (chat and added and added[0].is_reply):
@@ -243,7 +243,7 @@ def _quoted_reply(model: Header, earlier: Prompt, later: Prompt) -> tuple[str, s
 
 
 def _as_generated(model: Header, prompt: Prompt, reply: str) -> list[int]:
-    """The ids that a model would likely write for `reply`: those that it has after this prompt."""
+    """The ids that a model would likely generate for `reply`: its tokens when it follows the prompt."""
     encode = model.tokenizer.encode
     before, together = encode(prompt.text, False), encode(prompt.text + reply, False)
     return together[len(before) :] if together[: len(before)] == before else encode(reply, False)

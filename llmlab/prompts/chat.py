@@ -32,7 +32,7 @@ def make_prompt(tokenizer: Tokenizer, chat: Chat) -> Prompt:
 def _prompt(tokenizer: Tokenizer, chat: Chat) -> Prompt:
     template = _template(chat)
     rendered = _render(tokenizer, chat)
-    for oversight in oversights(chat, rendered):
+    for oversight in _oversights(chat, rendered):
         warn(oversight)
     variables = {n: v for n, v in chat.variables.items() if n != "continue_final_message"}
     markers, dropped = forging_markers(template, tokenizer, variables), list[str]()
@@ -73,18 +73,13 @@ def _template(chat: Chat) -> Template:
 def _render(
     tokenizer: Tokenizer, chat: Chat, change: Callable[[Any], Any] = lambda same: same
 ) -> Rendered:
-    """`change` is applied to the messages, just before the template gets them."""
+    """Render the chat as its engine would. `change` is applied to the messages just before that."""
     vocabulary, template = tokenizer.vocabulary, _template(chat)
     bos, eos = vocabulary.role_text("bos"), vocabulary.role_text("eos")
     messages = chat.messages
-    variables: dict[str, Any] = {
-        "bos_token": bos,
-        "eos_token": eos,
-        **chat.variables,
-        "now": chat.now,
-    }
+    variables = {"bos_token": bos, "eos_token": eos, **chat.variables, "now": chat.now}
     opens = chat.add_generation_prompt
-    if chat.engine == TRANSFORMERS:  # which changes nothing, and adds no BOS afterwards
+    if chat.engine == TRANSFORMERS:  # it leaves the messages alone, and adds no BOS afterwards
         others = {f"{r}_token": text for r in ("pad", "unk") if (text := vocabulary.role_text(r))}
         variables = others | variables
         return template.fill(change(messages), opens, variables)
@@ -93,7 +88,7 @@ def _render(
     else:
         variables.setdefault("continue_final_message", opens and _ends_in_reply(messages))
         rendered = template.fill(change(normalised(messages, template)), opens, variables)
-    # Where the tokenizer adds these itself, the template's would be a second one.
+    # If the tokenizer adds BOS or EOS itself, cut the template's so that there are not two.
     text = rendered.text
     start = len(bos) if vocabulary.add_bos and text.startswith(bos) else 0
     end = len(text.removesuffix(eos)) if vocabulary.add_eos else len(text)
@@ -110,7 +105,7 @@ def _as_llama_server(
     template: Template,
     change: Callable[[Any], Any],
 ) -> Rendered:
-    """llama-server continues a last message from the assistant (a prefill), in place of answering it."""
+    """Render as llama-server does. It continues a last message from the assistant (an assistant prefill)."""
     part = given.pop("continue_final_message", False) or _ends_in_reply(messages)
     variables = llama_cpp.variables_for(given, template, given["now"])
     if not part or not messages:
@@ -138,8 +133,8 @@ def _ends_in_reply(messages: Sequence[Message]) -> bool:
     return replies[-1:] == [True]
 
 
-def oversights(chat: Chat, rendered: Rendered) -> Iterator[str]:
-    """What the template got wrong without failing. Each would otherwise be a bad prompt in silence."""
+def _oversights(chat: Chat, rendered: Rendered) -> Iterator[str]:
+    """Warnings about silent faults: ignored settings, dropped fields, and escaped newlines."""
     template = chat.template
     yield from (f"{each.why} {each.fix}" for each in ignored_settings(chat))
     yield from _left_out(chat.messages, rendered, template.source)
@@ -157,7 +152,7 @@ def _left_out(messages: Sequence[Message], rendered: Rendered, source: str) -> I
     unknown = "".join(rendered.text[s.start : s.end] for s in rendered.spans if s.computed)
 
     def lacking(*names: str) -> list[str]:
-        """The messages that have such a field, of which no part came out."""
+        """The messages that have one of these fields, but none of its text in the prompt."""
         return [
             f"messages[{index}]"
             for index, message in enumerate(messages)
@@ -172,7 +167,7 @@ def _left_out(messages: Sequence[Message], rendered: Rendered, source: str) -> I
         yield "The template prints no message's content. It should print messages[i].content."
     elif lost:
         yield f"The template leaves the content of {some_of(lost, 4)} out of the prompt."
-    # One that does read reasoning may drop that of old turns, as its model was trained to.
+    # A template that reads reasoning may drop that of old turns, as its model was trained to.
     if (lost := lacking(*REASONING)) and not READS_REASONING.search(source):
         yield f"The template reads no reasoning, so that of {some_of(lost, 4)} is left out."
 

@@ -22,7 +22,11 @@ from llmlab.templates.template import Template
 from llmlab.tokenizer.bpe import spell
 from llmlab.tokenizer.token import Token, TokenType
 
-MOST_TOKENS = 4000  # lining up is quadratic at worst, so a longer difference is given as one
+MOST_TOKENS = 4000  # aligning is quadratic at worst, so a longer difference is left as one stretch
+BEFORE, AFTER = 24, 48  # characters that are shown around a difference
+# Keys that say who made a file and how it is stored. No prompt or reply depends on them.
+_LABEL = re.compile(r"general\.(?!architecture|sampling\.)|quantize\.|split\.|llmlab\.")
+Side = Header | Template | Mapping[str, str]  # the last is several templates, by name
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Diff:
-    """What `llmlab.diff` gives. The stretches, in order, cover both prompts."""
+    """Two prompts aligned token by token, as `llmlab.diff` gives them. The stretches cover both."""
 
     left: Prompt = field(repr=False)
     right: Prompt = field(repr=False)
@@ -44,7 +48,7 @@ class Diff:
 
     @property
     def first(self) -> tuple[Token | None, Token | None] | None:
-        """The two tokens at position `shared`, with None for a side that has ended. None if equal."""
+        """The first pair of tokens that differ, with None for a side that has ended. None if equal."""
         left, right = (next(iter(p.tokens[self.shared :]), None) for p in (self.left, self.right))
         return (left, right) if left or right else None
 
@@ -58,13 +62,14 @@ class Diff:
 
 
 def diff_prompts(left: Prompt, right: Prompt) -> Diff:
-    """By each token's piece and not its id, so that the two may be of different vocabularies."""
+    """Align two prompts by their tokens' pieces, not ids, so that their vocabularies may differ."""
     return line_up(left, right, lambda token: (token.piece, token.special), ("Left", "Right"))
 
 
 def line_up(
     left: Prompt, right: Prompt, key: Callable[[Token], Hashable], names: tuple[str, str]
 ) -> Diff:
+    """Align two prompts. Two tokens count as the same if `key` gives the same for both."""
     a, b = (list(map(key, prompt.tokens)) for prompt in (left, right))
     head = common_prefix(a, b)
     tail = common_prefix(a[head:][::-1], b[head:][::-1])
@@ -85,12 +90,6 @@ def line_up(
         if i < j or k < m
     )
     return Diff(left, right, tuple(stretches), head, names)
-
-
-Side = Header | Template | Mapping[str, str]  # the last is several templates, by name
-BEFORE, AFTER = 24, 48  # characters that are shown around a difference
-# Keys that say who made a file and how it is stored. No prompt or reply depends on them.
-_LABEL = re.compile(r"general\.(?!architecture|sampling\.)|quantize\.|split\.|llmlab\.")
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ class Differences:
 
     @property
     def first(self) -> Difference | None:
-        """None if the two agree in all that was compared."""
+        """The first difference, or None if the two agree in all that was compared."""
         return next(iter(self.differences), None)
 
     @property
@@ -129,7 +128,7 @@ class Differences:
 
 
 def differences(left: Side, right: Side, ignore: Sequence[str] = ()) -> Differences:
-    """`ignore` has the starts of metadata keys, and the names of conversations, to leave out."""
+    """Compare two models or templates. `ignore` lists metadata key prefixes and conversations to skip."""
     a, b = _as_models(left, right)
     are_models = isinstance(left, Header) and isinstance(right, Header)
     _check_ignorable(ignore, [*a.file.metadata, *b.file.metadata] * are_models)
@@ -143,14 +142,8 @@ def differences(left: Side, right: Side, ignore: Sequence[str] = ()) -> Differen
             unchecked += ["the weights", *a.file.unread, *b.file.unread]
         else:
             others = sorted({*a.templates, *b.templates} - {"default", "tool_use"})
-            unchecked.append(
-                some_of(
-                    [
-                        "tokens and settings, which a template does not have",
-                        *(f"the template {n}" for n in others),
-                    ]
-                )
-            )
+            lacking = "tokens and settings, which a template does not have"
+            unchecked.append(some_of([lacking, *(f"the template {n}" for n in others)]))
         in_prompts, refused = _in_prompts(a, b, names)
     found += in_prompts
     unchecked += ["what follows the first difference in each prompt"] * bool(in_prompts)
@@ -167,25 +160,22 @@ def differences(left: Side, right: Side, ignore: Sequence[str] = ()) -> Differen
 
 
 def _as_models(left: Side, right: Side) -> list[Header]:
-    """Templates borrow the other side's vocabulary, or else both get a stand-in's."""
+    """Both sides as models. A bare template borrows the other side's vocabulary, or a stand-in's."""
     sides = [{"default": s.source} if isinstance(s, Template) else s for s in (left, right)]
     lender = next((side for side in sides if isinstance(side, Header)), None)
-    lender = lender or Header(
-        stand_in_file(
-            {"default": "".join(t for s in sides if isinstance(s, Mapping) for t in s.values())}
-        )
-    )
-    none = dict.fromkeys(template_keys(lender.templates))
+    sources = "".join(t for s in sides if isinstance(s, Mapping) for t in s.values())
+    lender = lender or Header(stand_in_file({"default": sources}))
+    none = dict.fromkeys(_template_keys(lender.templates))
     return [
         s
         if isinstance(s, Header)
-        else type(lender)(lender.file.with_metadata(none | template_keys(s)))
+        else type(lender)(lender.file.with_metadata(none | _template_keys(s)))
         for s in sides
     ]
 
 
 def _check_ignorable(ignore: Sequence[str], keys: list[str]) -> None:
-    """An empty or mistyped name would hide everything, or nothing."""
+    """Refuse an empty or mistyped name in `ignore`, which would hide everything, or nothing."""
     unmatched = [n for n in ignore if not (n and any(key.startswith(n) for key in keys))]
     check_names("conversation or metadata key to ignore", unmatched, [*REQUESTS, *keys])
 
@@ -231,7 +221,7 @@ def _in_lists(key: str, left: list[Any], right: list[Any]) -> Difference:
 def _in_prompts(
     left: Header, right: Header, names: list[str]
 ) -> tuple[list[Difference], list[tuple[str, str]]]:
-    """And the cases that both refuse. One line may show in many cases, so those are told together."""
+    """The differences in the example requests' prompts, grouped by cause, and the cases that both refuse."""
     alike: dict[object, tuple[Difference, list[tuple[str, str]]]] = {}
     refused = []
     for name, engine in product(names, DIALECTS):
@@ -265,7 +255,7 @@ def _outcome(prompt: Prompt | LLMLabError) -> str:
 
 
 def _between(left: Prompt, right: Prompt) -> tuple[Any, Difference | None]:
-    """The first difference, and a key that is equal for those of one cause."""
+    """A key for grouping differences of one cause, and the first difference between two prompts."""
     lined_up = diff_prompts(left, right)
     at, first = lined_up.shared, lined_up.first
     if not first:
@@ -293,13 +283,8 @@ def _cases(cases: list[tuple[str, str]]) -> str:
     return ", ".join(f'"{n}"' + (f" in {e[0]}" if len(e) == 1 else "") for n, e in engines.items())
 
 
-def template_keys(sources: Mapping[str, str]) -> dict[str, str]:
-    """Templates, by name, as a file's metadata has them."""
-    return {f"{TEMPLATE_KEY}.{name}".removesuffix(".default"): s for name, s in sources.items()}
-
-
 def stand_in_file(sources: Mapping[str, str], name: str = "The template") -> GGUFFile:
-    """A header for templates that came without a model. Its vocabulary is the bytes and their markers."""
+    """A GGUF header for templates without a model. Its vocabulary is their markers and the 256 bytes."""
     spelled = (text for _, text in spelled_in("".join(sources.values())))
     own = (text for text in spelled if is_unmistakable(text) or is_in_capitals(text))
     markers = list(dict.fromkeys(["<s>", "</s>", *own]))
@@ -313,5 +298,10 @@ def stand_in_file(sources: Mapping[str, str], name: str = "The template") -> GGU
         "eos_token_id": 1,
     }
     metadata = {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
-    metadata |= {"general.name": name, **template_keys(sources)}
+    metadata |= {"general.name": name, **_template_keys(sources)}
     return GGUFFile(name, {k: to_stored(k, v) for k, v in metadata.items()}, dict)
+
+
+def _template_keys(sources: Mapping[str, str]) -> dict[str, str]:
+    """The metadata entries that store these templates in a GGUF file."""
+    return {f"{TEMPLATE_KEY}.{name}".removesuffix(".default"): s for name, s in sources.items()}

@@ -1,4 +1,4 @@
-"""What a model's header is enough for: its name, its tokenizer, its templates and its prompts."""
+"""`Header`: a model's name, tokenizer, templates and prompts, all from its GGUF header."""
 
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -60,7 +60,7 @@ class Header:
 
     @cached_property
     def sampling(self) -> Sampling:
-        """The settings that a request starts from: llama-server's, or those that the file asks for."""
+        """The default sampler settings: llama-server's, overridden by any in the file."""
         with self.notes.taking_warnings():
             return Sampling.from_metadata(self.file.metadata)
 
@@ -91,7 +91,7 @@ class Header:
 
     @property
     def template_problem(self) -> str | None:
-        """Why the file's template cannot be read, if it has one that is not even text."""
+        """Why the file's template cannot be read, or None if it can."""
         if not isinstance(self.file.metadata.get(TEMPLATE_KEY, ""), str):
             return f"{TEMPLATE_KEY} is not text."
         return self.file.habits.template_problem if self.file.habits else None
@@ -133,8 +133,8 @@ class Header:
     ) -> Prompt:
         """Put `messages` through the chat template and the tokenizer, as llama-server does.
 
-        But a message that spells a control token stays text, unless `parse_special` is set. Other
-        arguments go to `Template.render`, and may come together as `variables`.
+        Unlike there, a control token spelled in a message stays text, unless `parse_special` is set.
+        Other arguments go to `Template.render`, and may also be given as the dict `variables`.
         """
         for given in (variables, more):
             check_variables("variables", given)
@@ -190,7 +190,7 @@ class Header:
     ) -> Addition:
         """What adding `message` appends to the prompt of `messages`, and any rewriting that it causes.
 
-        Unless the message is the assistant's, its turn is opened after it. `options` go to `prompt`.
+        A generation prompt follows, unless the message is the assistant's. `options` go to `prompt`.
         """
         options.setdefault("now", datetime.now())  # or a tick of the clock could pass for a rewrite
         *earlier, new = as_messages([*as_messages(messages), message])

@@ -1,7 +1,7 @@
-"""What llama-server gives a template for a request. `tests/prompts/test_requests.py` holds it to that.
+"""How llama-server turns a request into a template's input. `tests/prompts/test_requests.py` checks it.
 
 The server does not pass a request on as it came. It keeps the fields that it knows, rebuilds the
-tools, adds variables, and has a few special cases, which it tells by words in the template.
+tools, adds variables, and has a few special cases, which it detects by words in the template.
 """
 
 import json
@@ -30,12 +30,12 @@ PRESERVING = {
     "truncate_history_thinking": False,
     "drop_thinking": False,
 }
-# Two checks that it cuts out of templates, since they would refuse sound requests.
+# Two checks that llama-server cuts out of templates, since they would refuse valid requests.
 _CUT = re.compile(
     r'\{%- if "<\|channel\|>analysis<\|message\|>" in message\.content or [^%]*%\}'
     r"|\{%- if \(message\['content'\] is none or [^%]*\|length == 0\) %\}"
 )
-# For some formats, which it tells by these words, it has a thought's tags written out.
+# For some formats, detected by these words, llama-server hard-codes the tags around reasoning.
 _THINK = ("<think>", "</think>")
 _OWN_TAGS = (
     (["'<|tool_call>call:'"], ("<|channel>thought\n", "<channel|>")),  # Gemma 4
@@ -57,7 +57,7 @@ def _parsed(source: str) -> Template:
 
 
 def variables_for(given: Mapping[str, Any], template: Template, now: datetime) -> dict[str, Any]:
-    """`given` has the request's tools and its chat_template_kwargs."""
+    """The template's variables: the server's own, overridden by the request's tools and kwargs."""
     own = {
         "datetime": f"{now:%b %d %Y}",
         "date_string": f"{now:%d %b %Y}",
@@ -72,7 +72,7 @@ def variables_for(given: Mapping[str, Any], template: Template, now: datetime) -
 
 
 def doubts(messages: Sequence[Message]) -> Iterator[str]:
-    """What llama-server settles by probes of its own, which ours do not match on every template."""
+    """Where our prompt may differ from llama-server's, whose own probes we do not match everywhere."""
     if any(isinstance(message.get("content"), list) for message in messages):
         yield "whether llama-server joins a message's parts, which it does for most templates"
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
@@ -122,7 +122,7 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _tagged(messages: Messages) -> Messages:
-    """Text that is about to move keeps its place in the request."""
+    """Tag each text with its path in the request, so that it keeps its origin when it is moved."""
     return tag_input(messages, "messages")
 
 
@@ -144,7 +144,7 @@ def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _results_beside_calls(messages: Messages) -> Messages:
-    """A turn of calls takes in their results, and the answer that follows."""
+    """Merge tool results, and the answer that follows them, into the turn that made the calls."""
     turns: Messages = []
     for message in messages:
         turn = turns[-1] if turns else {}
@@ -173,13 +173,13 @@ def _response(result: dict[str, Any], calls: list[Any], number: int) -> dict[str
 def prefilled(
     opened: Rendered, reply: Mapping[str, Any], path: str, part: str, template: Template
 ) -> Rendered:
-    """Go on with `reply` in its `part`. The template has opened the turn, and never sees that text."""
+    """Append an assistant prefill, left open in its field `part`. The template never sees this text."""
     thought, content = reply.get("reasoning_content", ""), reply["content"]
     check_text(f"{path}.reasoning_content", thought)
     if not (tags := _thought_tags(template)):
         return _extended(opened, [(content, f"{path}.content")] * (part == "content"))
     start, end = tags
-    # The turn may already have opened a thought, or shut an empty one.
+    # The generation prompt may already have opened the reasoning, or closed an empty block of it.
     own = max(
         (span.end for span in opened.spans if span.path and not span.path.endswith("role")),
         default=0,
@@ -200,7 +200,7 @@ def _extended(rendered: Rendered, pieces: list[tuple[Any, Any]]) -> Rendered:
 
 @lru_cache(maxsize=32)
 def _thought_tags(template: Template) -> tuple[str, str] | None:
-    """What stands before a thought, and between it and the answer."""
+    """The tags that open and close the reasoning, or None if the template has none."""
     for words, tags in _OWN_TAGS:
         if all(word in template.source for word in words):
             return tags

@@ -17,9 +17,13 @@ from llmlab.templates.template import Template
 from llmlab.tokenizer.token import SPECIAL, Token, TokenType
 from llmlab.tokenizer.tokenizer import Tokenizer
 
+BRACKETED = re.compile(r"\W.*\w.*\W")  # a special token may also be a plain word
+_MARKER = re.compile(r"<[^<>\s]+>|\[/?\w+\]|[^\n]+")  # <|like_this|>, [THIS], or else a whole line
+_THOUGHT = re.compile("think|thought", re.IGNORECASE)
+
 
 def markers_in(text: str, tokenizer: Tokenizer) -> list[Token]:
-    """The vocabulary's markers, in order. One that has the wrong type, and would be split, counts."""
+    """The marker tokens in `text`, in order, including any that the vocabulary fails to mark as special."""
     vocabulary = tokenizer.vocabulary
     specials = tokenizer.special_tokens_in(text)
     found = [t for t in specials if t.type == TokenType.CONTROL or looks_like_marker(t.text)]
@@ -44,7 +48,7 @@ def reply_openers(probe: Probe, tokenizer: Tokenizer) -> list[int]:
 
 
 def reply_enders(probe: Probe, tokenizer: Tokenizer) -> list[Token]:
-    """The markers that follow a reply, as the last turn or in history. The first is its closer."""
+    """The markers that follow a reply, as the last turn or in history. The first one closes the reply."""
     if not (turns := probe.turns):
         return []
     last, later, before = (
@@ -61,13 +65,10 @@ def reply_enders(probe: Probe, tokenizer: Tokenizer) -> list[Token]:
     return sorted(markers.values(), key=lambda token: belongs_within_a_reply(token.text))
 
 
-_MARKER = re.compile(r"<[^<>\s]+>|\[/?\w+\]|[^\n]+")  # <|like_this|>, [THIS], or else a whole line
-
-
 def template_stops(
     template: Template, tokenizer: Tokenizer, variables: Mapping[str, Any]
 ) -> TemplateStops:
-    """A reply ends at the marker that closes it, or else at the one that opens the user's turn.
+    """Where a reply ends: at the marker that closes it, or else at the one that opens the user's turn.
 
     A marker that is one special token in this vocabulary gives an id, and any other a string.
     """
@@ -99,10 +100,6 @@ def _first_marker(text: str, tokenizer: Tokenizer) -> Token | str | None:
     found = _MARKER.match(text[: special.start] if special else text)
     # A lone mark, such as the comma of a format in JSON, would end almost every reply early.
     return found[0].strip() if found and len(found[0].strip()) >= 3 else None
-
-
-BRACKETED = re.compile(r"\W.*\w.*\W")  # a special token may also be a plain word
-_THOUGHT = re.compile("think|thought", re.IGNORECASE)
 
 
 def forging_markers(

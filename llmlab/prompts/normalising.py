@@ -10,6 +10,7 @@ from llmlab.templates.template import Template
 from llmlab.templates.traced import Origin, joined, tag_input, tagged
 
 Messages = list[dict[str, Any]]
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 def normalised(messages: Sequence[Message], template: Template) -> Messages:
@@ -23,7 +24,7 @@ def normalised(messages: Sequence[Message], template: Template) -> Messages:
 
 
 def stands_alone(messages: Sequence[Message], template: Template) -> bool:
-    """Whether these make a prompt. A system message may need a next one to be put in."""
+    """Whether these messages can be rendered. A lone system message needs a template with that role."""
     roles = [message.role for message in messages]
     return template.probe().takes_system if roles in (["system"], ["developer"]) else bool(messages)
 
@@ -61,11 +62,7 @@ def _suited_content(content: Any, path: str, template: Template) -> Any:
 
 
 def _text_of(part: Any, path: str) -> str:
-    if isinstance(part, dict) and (kind := part.get("type", "text")) not in (
-        "text",
-        "input_text",
-        "output_text",
-    ):
+    if isinstance(part, dict) and (kind := part.get("type", "text")) not in _TEXT_PARTS:
         raise UnsupportedError(f"{path} is a part of type {kind!r}, and llmlab takes text alone.")
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
@@ -74,7 +71,10 @@ def _text_of(part: Any, path: str) -> str:
 
 
 def _suited_call(call: dict[str, Any], path: str, template: Template) -> dict[str, Any]:
-    """OpenAI's API sends arguments as a JSON string, which most templates would encode again."""
+    """A tool call with its arguments as a dict or as JSON text, whichever the template expects.
+
+    OpenAI's API sends JSON text, which most templates would encode a second time.
+    """
     function = call.get("function")
     if not isinstance(function, dict) or "arguments" not in function:
         return call

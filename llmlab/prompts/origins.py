@@ -21,7 +21,7 @@ def tokens_with_origins(
     on_drop: Callable[[str], None],
     add_special: bool,
 ) -> tuple[Token, ...]:
-    """A token in `guarded` is read only where the template wrote it."""
+    """Tokenize, and give each token its origin. A `guarded` token that the input spells stays text."""
 
     def stays_text(found: Fragment) -> bool:
         return found.id in guarded and typed_by_user(rendered, found.start, found.end) is not None
@@ -31,9 +31,9 @@ def tokens_with_origins(
 
 
 def typed_by_user(rendered: Rendered, start: int, end: int) -> Span | None:
-    """The input that has a part in these characters, if any has.
+    """The first span of input, as against template text, in this range of characters. None if there is none.
 
-    Templates build markers such as <|user|> around a role, so a role counts only if it is all of them.
+    Templates build markers such as <|user|> around a role, so a role counts only if it fills the range.
     """
     spans = list(overlapping(rendered.spans, start, end))
     inputs = (s for s in spans if s.path and (len(spans) == 1 or not s.path.endswith("].role")))
@@ -43,7 +43,7 @@ def typed_by_user(rendered: Rendered, start: int, end: int) -> Span | None:
 def spellings(
     rendered: Rendered, tokenizer: Tokenizer, markers: Collection[int], parse_special: bool
 ) -> Iterator[Spelling]:
-    """`markers` are those that can forge a turn."""
+    """Each place where the input spells a special token. `markers` are those that can forge a turn."""
     for token in tokenizer.special_tokens_in(rendered.text):
         can_forge = token.id in markers
         span = typed_by_user(rendered, *_core(token, rendered))
@@ -59,7 +59,7 @@ def check_not_forged(
     tokenizer: Tokenizer,
     render_with: Callable[[Callable[[Any], Any]], Rendered],
 ) -> None:
-    """Refuse a prompt in which a marker that was read may be the input's.
+    """Refuse a prompt in which a marker token may have come from the input, and not the template.
 
     Where origins are unknown, `render_with(change)` renders it again from input that cannot spell
     any marker. A marker that is still there then is the template's own.
@@ -90,7 +90,10 @@ def _unmatched(read: Sequence[Token], own: Sequence[Token]) -> list[Token]:
 
 
 def _defuser(spelled: list[str]) -> Callable[[Any], Any]:
-    """Blanks the marks that markers are made of, wherever they stand: a template may join them up."""
+    """A function that replaces the markers' punctuation with "x", so that no input can spell one.
+
+    Replacing whole markers is not enough, since a template may join one up from pieces.
+    """
     marks = set(re.sub(r"[\w\s]", "", "".join(spelled)))
     wordy = [text for text in spelled if not marks.intersection(text)]
     pattern = re.compile("|".join(map(re.escape, [*wordy, *marks])))
@@ -106,14 +109,14 @@ def _defuser(spelled: list[str]) -> Callable[[Any], Any]:
 
 
 def _core(token: Token, rendered: Rendered) -> tuple[int, int]:
-    """A special token's own characters, without any white space that it swallowed."""
+    """The range of a special token's own characters, without any white space that it swallowed."""
     start, end = token.start or 0, token.end or 0
     found = rendered.text.find(token.text, start, end)
     return (start, end) if found < 0 else (found, found + len(token.text))
 
 
 def _with_origin(token: Token, rendered: Rendered) -> Token:
-    """A token that straddles the template and the input is put down to the input."""
+    """The token with its line and path. One that straddles template and input counts as input."""
     if token.start is None or token.end is None:
         return token
     first = next(overlapping(rendered.spans, token.start, max(token.end, token.start + 1)), None)

@@ -38,7 +38,7 @@ class TemplateStops:
 
 @dataclass(frozen=True)
 class Chat:
-    """What a template was given."""
+    """Everything that a prompt is rendered from: messages, variables and the template."""
 
     messages: list[Message]
     add_generation_prompt: bool
@@ -46,13 +46,13 @@ class Chat:
     template: Template
     parse_special: bool
     now: datetime = field(compare=False)  # what the template's clock showed
-    engine: str | None = None  # whose habits to follow, if it was a request
-    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the request's others
+    engine: str | None = None  # whose behaviour to copy; None if it did not come as a request
+    fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its other fields
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """What `Model.prompt` gives, and what every run starts from."""
+    """The text and tokens that a run starts from, as `Model.prompt` gives them."""
 
     text: str
     tokens: tuple[Token, ...] = field(repr=False)
@@ -69,7 +69,7 @@ class Prompt:
 
     @property
     def ids(self) -> list[int]:
-        """What the model reads."""
+        """The token ids that the model reads."""
         return [token.id for token in self.tokens]
 
     @property
@@ -79,37 +79,21 @@ class Prompt:
 
     @property
     def messages(self) -> Sequence[Message]:
-        """What the template was given. Empty for raw text or ids."""
+        """The messages that it was rendered from. Empty for raw text or ids."""
         return self.chat.messages if self.chat else []
 
     @property
     def variables(self) -> Mapping[str, Any]:
-        """What else the template was given, with any `tools`."""
+        """The template's other inputs, including any `tools`."""
         return self.chat.variables if self.chat else {}
 
 
 PromptLike: TypeAlias = str | Iterable[int] | Prompt
 
 
-def check_whole(name: str, dropped: Iterable[str]) -> None:
-    """Refuse text with characters that the vocabulary lacks. llama.cpp would drop them in silence."""
-    if characters := list(dropped):
-        raise InputError(
-            f"{name} has {described(characters[0])}, which this vocabulary cannot spell. "
-            "Take it out, or write it another way."
-        )
-
-
-def as_llama_cpp_reads(prompt: Prompt) -> Prompt:
-    """Let it run without the characters that the vocabulary lacks, and say so."""
-    for character in prompt.dropped:
-        warn_of_dropped(character)
-    return replace(prompt, dropped="")
-
-
 @dataclass(frozen=True)
 class Rewrite:
-    """The template changed text that it had already written."""
+    """A place where adding a message made the template change earlier text."""
 
     at: int  # the first character that differs
     old: str  # what stood there, to the end of the earlier prompt
@@ -138,10 +122,26 @@ def addition(before: Prompt, after: Prompt) -> Addition:
     return Addition(after.text[same:], after.ids[kept:], kept, rewrite, before, after)
 
 
+def check_whole(name: str, dropped: Iterable[str]) -> None:
+    """Refuse text with characters that the vocabulary lacks. llama.cpp would drop them in silence."""
+    if characters := list(dropped):
+        raise InputError(
+            f"{name} has {described(characters[0])}, which this vocabulary cannot spell. "
+            "Take it out, or write it another way."
+        )
+
+
+def as_llama_cpp_reads(prompt: Prompt) -> Prompt:
+    """Accept a prompt that lost characters to the vocabulary, as llama.cpp does, but with a warning."""
+    for character in prompt.dropped:
+        warn_of_dropped(character)
+    return replace(prompt, dropped="")
+
+
 def drop_oldest_turns(
     messages: Sequence[MessageLike], to_prompt: Callable[[Sequence[MessageLike]], Prompt], room: int
 ) -> tuple[list[MessageLike], int]:
-    """The messages that fit in `room` tokens, and how many turns went. The latest always stays.
+    """The messages that fit in `room` tokens, and how many turns were dropped. The latest always stays.
 
     A turn is a user's message with all that answers it. What precedes the first, such as the system
     message, stays too.

@@ -32,41 +32,21 @@ from llmlab.templates.messages import Message, plain_data
 from llmlab.templates.template import Template
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
 
+RUN, REMOTE_RUN, RUN_VERSION = "llmlab run", "llmlab remote run", 2
+MAX_BYTES = 2**30
+T = TypeVar("T")
+_DAMAGED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, LLMLabError)
+
+_fingerprints: WeakKeyDictionary[GGUFFile, str] = WeakKeyDictionary()
+_run_fingerprints: WeakKeyDictionary[GGUFFile, str] = WeakKeyDictionary()
+
 
 class BadDocumentError(Exception):
-    """The message completes a sentence that starts with the file's name."""
-
-
-def to_document(kind: str, version: int, record: Any) -> dict[str, Any]:
-    """Tokens come up again and again, so their text is written once, in a table."""
-    table: dict[str, Any] = {}
-    plain = _writer(table).unstructure(record)
-    return {"format": kind, "version": version, "record": plain, "tokens": table}
-
-
-def from_document(kind: str, version: int, hint: Any, document: Any) -> Any:
-    if not isinstance(document, dict) or document.get("format") != kind:
-        raise BadDocumentError(f"is not a saved {kind}.")
-    if document.get("version") not in range(1, version + 1):  # so far, each only adds fields
-        raise BadDocumentError(
-            f"has format version {reprlib.repr(document.get('version'))}, and this llmlab reads "
-            f"up to version {version}. Upgrade llmlab."
-        )
-    try:
-        return _reader(document["tokens"]).structure(document["record"], hint)
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        OverflowError,
-        LLMLabError,
-    ) as error:
-        raise BadDocumentError(f"is damaged ({error!s:.200}). Save it again.") from None
+    """A saved file cannot be used. The message completes a sentence that starts with the file's name."""
 
 
 @dataclass(frozen=True)
-class LeftBehind:
+class UnsavedSampler:
     """Stands for a sampler of the user's own. A file holds its name, and never its code."""
 
     __name__: str
@@ -77,8 +57,60 @@ class LeftBehind:
         )
 
 
+def is_run(path: Path) -> bool:
+    return bool(re.match(rb'\s*{\s*"format"\s*:\s*"llmlab (remote )?run"', first_bytes(path, 200)))
+
+
+def write_run(path: Path, name: str, run: object, overwrite: bool) -> None:
+    data = json.dumps(to_document(name, RUN_VERSION, run), separators=(",", ":")).encode()
+    _check_size(path, len(data))
+    with replacing(path, overwrite, is_run, private=True) as file:
+        file.write(data)
+
+
+def read_run(path: Path, kind: type[T]) -> T:
+    if starts_with(path, MAGIC):
+        raise FileError(f"{path} is a GGUF file, such as a model or a saved slot, and not a run.")
+    with reporting("read", path):
+        _check_size(path, path.stat().st_size)
+    document = read_json_object(path)
+    name = REMOTE_RUN if document.get("format") == REMOTE_RUN else RUN
+    try:
+        return from_document(name, RUN_VERSION, kind, document)
+    except BadDocumentError as problem:
+        raise FileError(f"{path} {problem}") from None
+
+
+def _check_size(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise FileError(
+            f"{path} comes to {size:,} bytes, and the limit for a run is {MAX_BYTES:,}."
+        )
+
+
+def to_document(kind: str, version: int, record: Any) -> dict[str, Any]:
+    """A record as plain JSON values. Tokens repeat, so each one's text is written once, in a table."""
+    table: dict[str, Any] = {}
+    plain = _writer(table).unstructure(record)
+    return {"format": kind, "version": version, "record": plain, "tokens": table}
+
+
+def from_document(kind: str, version: int, hint: Any, document: Any) -> Any:
+    if not isinstance(document, dict) or document.get("format") != kind:
+        raise BadDocumentError(f"is not a saved {kind}.")
+    if document.get("version") not in range(1, version + 1):  # each version only adds fields
+        raise BadDocumentError(
+            f"has format version {reprlib.repr(document.get('version'))}, and this llmlab reads "
+            f"up to version {version}. Upgrade llmlab."
+        )
+    try:
+        return _reader(document["tokens"]).structure(document["record"], hint)
+    except _DAMAGED as error:
+        raise BadDocumentError(f"is damaged ({error!s:.200}). Save it again.") from None
+
+
 def _writer(table: dict[str, Any]) -> Converter:
-    """cattrs writes the records. These hooks are for the types that JSON or cattrs lacks."""
+    """A cattrs converter from records to JSON values. It adds each token that it meets to `table`."""
 
     def write_token(token: Token) -> Any:
         entry = [token.piece.decode(errors="surrogateescape"), token.type]
@@ -110,7 +142,7 @@ def _writer(table: dict[str, Any]) -> Converter:
 
 
 def _reader(table: Mapping[str, Any]) -> Converter:
-    """The other way. A value of the wrong type is refused, and never converted."""
+    """A cattrs converter from JSON values to records. A value of the wrong type is refused, not coerced."""
     tokens = {int(id): _table_token(id, *entry) for id, entry in table.items()}
 
     def read_token(plain: Any, _: object) -> Token:
@@ -126,7 +158,7 @@ def _reader(table: Mapping[str, Any]) -> Converter:
         settings = {name: value for name, value in plain.items() if name in SETTINGS}
         settings["logit_bias"] = [(key, float(amount)) for key, amount in plain["logit_bias"]]
         settings["samplers"] = [
-            LeftBehind(_exactly(s["function"], str)) if isinstance(s, dict) else s
+            UnsavedSampler(_exactly(s["function"], str)) if isinstance(s, dict) else s
             for s in plain["samplers"]
         ]
         return Sampling(**settings)
@@ -149,7 +181,7 @@ def _reader(table: Mapping[str, Any]) -> Converter:
 
 
 def _overrides(kind: Any) -> dict[str, Any]:
-    """A field's metadata can leave it out of the file, or give it another name there."""
+    """cattrs's options for a record's fields, whose metadata can omit or rename them in the file."""
     return {
         each.name: override(
             omit=not each.metadata.get("saved", True), rename=each.metadata.get("saved_as")
@@ -182,50 +214,10 @@ def _exactly(plain: Any, kind: Any) -> Any:
     return plain
 
 
-RUN, REMOTE_RUN, RUN_VERSION = "llmlab run", "llmlab remote run", 2
-MAX_BYTES = 2**30
-T = TypeVar("T")
-
-
-def is_run(path: Path) -> bool:
-    return bool(re.match(rb'\s*{\s*"format"\s*:\s*"llmlab (remote )?run"', first_bytes(path, 200)))
-
-
-def write_run(path: Path, format: str, run: object, overwrite: bool) -> None:
-    data = json.dumps(to_document(format, RUN_VERSION, run), separators=(",", ":")).encode()
-    _check_size(path, len(data))
-    with replacing(path, overwrite, is_run, private=True) as file:
-        file.write(data)
-
-
-def read_run(path: Path, kind: type[T]) -> T:
-    if starts_with(path, MAGIC):
-        raise FileError(f"{path} is a GGUF file, such as a model or a saved slot, and not a run.")
-    with reporting("read", path):
-        _check_size(path, path.stat().st_size)
-    document = read_json_object(path)
-    format = REMOTE_RUN if document.get("format") == REMOTE_RUN else RUN
-    try:
-        return from_document(format, RUN_VERSION, kind, document)
-    except BadDocumentError as problem:
-        raise FileError(f"{path} {problem}") from None
-
-
-def _check_size(path: Path, size: int) -> None:
-    if size > MAX_BYTES:
-        raise FileError(
-            f"{path} comes to {size:,} bytes, and the limit for a run is {MAX_BYTES:,}."
-        )
-
-
-_fingerprints: WeakKeyDictionary[GGUFFile, str] = WeakKeyDictionary()
-_run_fingerprints: WeakKeyDictionary[GGUFFile, str] = WeakKeyDictionary()
-
-
 def fingerprint(file: GGUFFile) -> str:
     """A hash of all that the logits depend on: every weight, and the architecture's settings.
 
-    A fine-tune has its base's name and shape, so nothing less would do. Saved files depend on this.
+    A fine-tune has its base's name and shapes, so every weight counts. Saved files store this hash.
     """
     if file not in _fingerprints:
         architecture = file.metadata["general.architecture"]

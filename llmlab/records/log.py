@@ -12,10 +12,11 @@ from typing import Any, Generic, TypeVar
 from llmlab.records.run import Run
 
 T = TypeVar("T")
+MOST_CHARACTERS = 20_000  # that are kept of a request's body
 
 
 class Log(Generic[T]):
-    """Oldest first. Old entries fall off the front, so that memory stays bounded."""
+    """The latest `keep` entries, oldest first. Older ones are dropped, so that memory stays bounded."""
 
     def __init__(self, keep: int = 32) -> None:
         self._entries: deque[tuple[int, T]] = deque(maxlen=keep)
@@ -35,7 +36,7 @@ class Log(Generic[T]):
 
     @property
     def total(self) -> int:
-        """Including those that have fallen off."""
+        """How many entries were ever added, including those that were dropped."""
         return self._entries[-1][0] if self._entries else 0
 
     def numbered(self) -> dict[int, T]:
@@ -49,17 +50,14 @@ class Log(Generic[T]):
         self._entries.append((self.total + 1, entry))
 
     def announce(self) -> None:
-        """Tell the followers that there is news."""
+        """Call each follower, to say that the log has changed."""
         for follower in self._followers:
             if method := follower():
                 method()
 
     def follow(self, method: Callable[[], None]) -> None:
-        """Call a bound method at each piece of news, for as long as its object lives."""
+        """Have `announce` call this bound method, for as long as its object lives."""
         self._followers.append(weakref.WeakMethod(method))
-
-
-MOST_CHARACTERS = 20_000  # of a body
 
 
 @dataclass(frozen=True)
@@ -86,7 +84,7 @@ class Traffic:
 
     @property
     def runs(self) -> list[Run]:
-        """Those of the recent requests, oldest first."""
+        """The runs of the recent requests, oldest first."""
         return [exchange.run for exchange in self.requests if exchange.run]
 
     @property
@@ -95,7 +93,7 @@ class Traffic:
         return 0
 
     def record(self, exchange: Exchange | None = None) -> None:
-        """With no exchange, the followers only hear that something has changed."""
+        """Add `exchange`, if there is one, and tell the followers that something has changed."""
         with self._lock:
             if exchange:
                 self.requests.add(exchange)

@@ -27,14 +27,14 @@ from llmlab.tokenizer.token import TokenType
 
 @dataclass(frozen=True)
 class Request:
-    """What was asked for. In a server's run, what the server did not report is None."""
+    """The prompt and settings of a run. In a server's run, what the server did not report is None."""
 
     prompt: Prompt
     sampling: Sampling | None  # with a seed, so that the run can be repeated
     rules: StopRules
     n_ctx: int | None
     negative: tuple[int, ...] = ()  # the negative prompt's ids, if guidance is on
-    shift: ShiftRule | None = field(default=None, metadata={"saved_as": "window"})  # if it is on
+    shift: ShiftRule | None = field(default=None, metadata={"saved_as": "window"})  # context shift
     slot: int | None = None
     cache_prompt: bool = True
     is_prompt_assumed: bool = False  # if we made the prompt, and the server did not confirm it
@@ -42,7 +42,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Run:
-    """What `complete` and `chat` give, from a `Context` or from a server."""
+    """The record of one request, which `complete` and `chat` give, from a `Context` or a server."""
 
     text: str  # the reply, without any stop string or end token
     stop: Stop
@@ -52,11 +52,11 @@ class Run:
     cache_type: str = field(repr=False)
     slot_lengths: tuple[int, ...] = field(repr=False)  # the tokens in every slot, when it ended
     seconds: float = field(repr=False, compare=False)  # its share of the model and the samplers
-    prompt_seconds: float = field(repr=False, compare=False)  # the part that went on the prompt
+    prompt_seconds: float = field(repr=False, compare=False)  # the part spent on prefill
     request: Request = field(repr=False)
     steps: tuple[Step, ...] = field(repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False, compare=False)  # its warnings
-    # Of the model's weights and settings. It is slow, so a run gets it only on being saved.
+    # A hash of the model's weights and settings. It is slow, so a run gets it only on being saved.
     fingerprint: str | None = field(default=None, repr=False, compare=False)
     is_made_here: bool = field(default=False, repr=False, compare=False, metadata={"saved": False})
     prompt_tokens: int | None = field(default=None, repr=False)  # by the engine's own count
@@ -78,7 +78,7 @@ class Run:
 
     @property
     def length(self) -> int | None:
-        """How many tokens were generated. A server may not say, and may send several as one step."""
+        """How many tokens were generated. None if a server gave no count, and its steps may not be tokens."""
         if self.tokens_generated is not None:
             return self.tokens_generated
         are_tokens = all(step.token.id >= 0 or step.alternatives for step in self.steps)
@@ -86,7 +86,7 @@ class Run:
 
     @property
     def prompt(self) -> Prompt:
-        """What the reply goes on from, with any shared prefix."""
+        """The prompt that the reply continues, including any shared prefix."""
         return self.request.prompt
 
     @property
@@ -96,13 +96,13 @@ class Run:
 
     @property
     def shifts(self) -> tuple[Shift, ...]:
-        """Each time that the context was full, and the middle of it was thrown out."""
+        """The context shifts: each time that the context was full, and its middle was discarded."""
         rule = self.request.shift
         return rule.shifts(len(self.prompt.tokens), len(self.steps)) if rule else ()
 
     @property
     def why_stopped(self) -> str:
-        """In a sentence or two."""
+        """Why the reply ended, in a sentence or two."""
         return why_stopped(self)
 
     @property
@@ -121,7 +121,7 @@ class Run:
         return self.require_model().replay(self, step)
 
     def require_model(self) -> Any:
-        """The `llmlab.Model` that made it, or an error that says how to get that."""
+        """The `llmlab.Model` that made it. If that is not at hand, raises an error that says what to do."""
         if self.url:
             raise UnsupportedError(
                 f"This needs the model's own logits, and this run was made by the server at {self.url}. "
@@ -176,13 +176,13 @@ class Run:
 
 @dataclass(frozen=True)
 class Stopping:
-    """What `Run.stopping` gives."""
+    """How near a run came to stopping, step by step."""
 
     run: Run
 
     @property
     def probabilities(self) -> Floats:
-        """[steps]: what the model gave all the stop tokens together."""
+        """[steps]: the model's total probability for the stop tokens, before any sampler."""
         return np.array([step.stop_probability for step in self.run.steps])
 
     @property
@@ -192,7 +192,7 @@ class Stopping:
 
     @property
     def closest(self) -> int | None:
-        """The step at which the model most wanted to stop, if that is known."""
+        """The step at which a stop token was likeliest, if that is known."""
         probabilities = self.probabilities
         return None if np.isnan(probabilities).all() else int(np.nanargmax(probabilities))
 

@@ -72,7 +72,7 @@ def write_slot(
 def read_slot(
     path: Path, model: Header, cache: KVCache, setup: SlotSetup
 ) -> tuple[Cached, list[Bytes]]:
-    """What a saved slot holds, once it is sure to suit `cache`. Nothing is changed."""
+    """Read a saved slot's record and its KV rows, and check that they suit `cache`, which is not changed."""
     if starts_with(path, b"{"):
         raise FileError(f"{path} is JSON, and not a saved slot. A run opens with llmlab.Run.load.")
     file = gguf.read(path)

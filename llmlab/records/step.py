@@ -14,21 +14,21 @@ from llmlab.tokenizer.token import Token
 
 Tokens: TypeAlias = Callable[[Iterable[int]], list[Token]]
 
-TOP = 20
+TOP = 20  # how many of the likeliest tokens a step keeps
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Choice:
-    """A token that could have come at some step."""
+    """A candidate token at one step, with its probability before and after the samplers."""
 
     token: Token
     logprob: float  # the model's own, before any sampler
-    chance: float  # its share of the draw, after the samplers
+    chance: float  # its probability in the draw, after the samplers
     removed_by: str | None  # the sampler that took it out
 
     @property
     def probability(self) -> float:
-        """What the model gave it, before any sampler."""
+        """The model's probability for it, before any sampler."""
         return math.exp(min(self.logprob, 0))
 
     def __eq__(self, other: object) -> bool:
@@ -38,14 +38,14 @@ class Choice:
         return hash(self._facts())
 
     def _facts(self) -> tuple[object, ...]:
-        """NaN stands for "unknown", and would not equal itself."""
+        """The fields to compare, with None for NaN, which means "unknown" and would not equal itself."""
         values = (getattr(self, each.name) for each in fields(self))
         return tuple(None if value != value else value for value in values)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class StopToken(Choice):
-    """How near one stop token came. The likeliest token has rank 1."""
+    """A stop token's probability and rank at one step. The likeliest token has rank 1."""
 
     rank: int  # in the model's own order
     final_rank: int | None  # after the samplers; None if they removed it
@@ -59,7 +59,7 @@ class StageSummary:
     setting: str
     count: int
     mass: float  # how much of the model's own probability that is
-    top: tuple[tuple[Token, float], ...] = field(repr=False)  # the best 20, with their shares
+    top: tuple[tuple[Token, float], ...] = field(repr=False)  # the best 20, and probabilities
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,46 +73,46 @@ class Step:
     samplers: tuple[StageSummary, ...] = field(repr=False)
     stops: tuple[StopToken, ...] = field(repr=False)  # likeliest first, and at most 20
     forced: bool = False  # picked by the user, not drawn
-    # What the user's own samplers remembered after it.
+    # The state of the user's own samplers after this step.
     states: Mapping[Any, Any] = field(
         default_factory=dict, repr=False, compare=False, metadata={"saved": False}
     )
 
     @property
     def token(self) -> Token:
-        """The one that was taken."""
+        """The token that was chosen."""
         return self.choice.token
 
     @property
     def logprob(self) -> float:
-        """What the model gave it, before any sampler."""
+        """The model's log-probability for that token, before any sampler."""
         return self.choice.logprob
 
     @property
     def probability(self) -> float:
-        """The same, as a share."""
+        """The model's probability for that token, before any sampler."""
         return self.choice.probability
 
     @property
     def is_reported(self) -> bool:
-        """Whether it is a server's account, which knows nothing of the samplers."""
+        """Whether the step came from a server, which does not report what the samplers did."""
         return math.isnan(self.choice.chance)
 
     @property
     def stop_probability(self) -> float:
-        """What the model gave the stop tokens together."""
+        """The model's total probability for the stop tokens, before any sampler."""
         if self.is_reported and not self.stops:
             return math.nan
         return min(sum(stop.probability for stop in self.stops), 1.0)
 
     @property
     def stop_chance(self) -> float:
-        """Their share of the draw, after the samplers."""
+        """The stop tokens' total probability in the draw, after the samplers."""
         return math.nan if self.is_reported else min(sum(stop.chance for stop in self.stops), 1.0)
 
     @property
     def stop_overtaken_by(self) -> str | None:
-        """If a stop token led before the samplers and none did after, the stage that did that."""
+        """The sampler that took the lead from a stop token, if one led before the samplers and not after."""
         ids = {stop.token.id for stop in self.stops}
         if not self.stops or self.stops[0].rank > 1:
             return None
@@ -120,7 +120,7 @@ class Step:
         return next((s.name for i, s in enumerate(self.samplers) if not any(leads[i:])), None)
 
     def pushed_down_by(self, choice: Choice) -> str | None:
-        """Of the stages that a token survived, the one that cut its share most, if any did."""
+        """The sampler that lowered a token's probability most without removing it, if any did."""
         culprit, worst, before = None, 0.99, choice.probability  # a fall of under 1% is no push
         for stage in takewhile(lambda stage: stage.name != choice.removed_by, self.samplers):
             shares = dict(stage.top)

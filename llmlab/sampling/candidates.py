@@ -1,4 +1,4 @@
-"""The tokens that are still in the running."""
+"""The candidate tokens that the samplers narrow down, and the draw that picks one."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,12 +11,13 @@ from numpy.typing import ArrayLike
 from llmlab.arrays import Bools, Floats, Ints
 from llmlab.kernels.numpy.activations import log_softmax, softmax
 
-FEW, GROUPS = 256, 1024
+FEW = 256  # up to this many values, the plain way is the quickest
+GROUPS = 1024  # how many groups `largest` splits a long row into
 
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """As in llama.cpp, a banned token stays on the list, with a logit of -inf."""
+    """Token ids with their logits. As in llama.cpp, a banned token stays, with a logit of -inf."""
 
     ids: Ints  # [n]
     logits: Floats  # [n]
@@ -26,7 +27,7 @@ class Candidates:
 
     @cached_property
     def probabilities(self) -> Floats:
-        """float64 [n], shared out among these candidates alone."""
+        """float64 [n]: the softmax over these candidates alone."""
         return softmax(self.logits.astype(np.float64))
 
     @cached_property
@@ -36,22 +37,22 @@ class Candidates:
 
     @cached_property
     def entropy(self) -> float:
-        """The surprise to be expected, in nats."""
+        """The expected surprise, in nats."""
         return float(self.allowed.probabilities @ self.allowed.surprises)
 
     @cached_property
     def log_total(self) -> float:
-        """A logit, less this, is a log-probability."""
+        """The log-sum-exp of the logits. Subtract it from a logit to get a log-probability."""
         gaps = self.logits - (top := self.logits.max())
         return float(top) + float(np.log(np.exp(gaps, out=gaps).sum()))
 
     @property
     def allowed(self) -> "Candidates":
-        """Those that are not banned."""
+        """The candidates that are not banned."""
         return self if self.logits.min() > -np.inf else self.where(self.logits > -np.inf)
 
     def where(self, keep: Bools | Ints | slice) -> "Candidates":
-        """Only some of them, chosen as numpy would index an array."""
+        """A subset, chosen by a mask, indices or a slice."""
         return Candidates(self.ids[keep], self.logits[keep])
 
     def with_logits(self, logits: ArrayLike) -> "Candidates":
@@ -69,12 +70,12 @@ class Candidates:
 
 
 def largest(values: Floats, count: int) -> Ints:
-    """Where the `count` largest values are, largest first, without sorting all of them."""
+    """The indices of the `count` largest values, largest first, found without a full sort."""
     if len(values) <= FEW:
         return np.argsort(-values, kind="stable")[:count]
     count, sample = min(count, len(values)), values
     if count < GROUPS // 2 and len(values) > 2 * GROUPS:
-        # Any `count` values give a floor for the best `count`. The winners of groups give a high one.
+        # Any `count` values give a lower bound on the top `count`. Group maxima give a tight one.
         sample = values[: len(values) // GROUPS * GROUPS].reshape(-1, GROUPS).max(axis=0)
     contenders = np.flatnonzero(values >= np.partition(sample, -count)[-count])
     return contenders[np.argsort(-values[contenders], kind="stable")[:count]]

@@ -10,22 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from llmlab.arrays import Floats, Ints, as_numbers
-from llmlab.checks import (
-    check_number,
-    check_type,
-)
+from llmlab.checks import check_number, check_type
 from llmlab.errors import InputError
 from llmlab.sampling import samplers
 from llmlab.sampling.candidates import Candidates, Vocabulary
-from llmlab.sampling.parsing import (
-    OwnSampler,
-    by_id,
-    dropped,
-    extras_of,
-    name_of,
-)
+from llmlab.sampling.parsing import OwnSampler, by_id, dropped, extras_of, name_of
 from llmlab.sampling.settings import SamplerSettings, read_ids
 from llmlab.sampling.trace import SamplerInputs, SamplerTrace, Stage
+
+States = dict[tuple[str, int], dict[Any, Any]]  # of the user's samplers, by name and occurrence
 
 
 class Sampling(SamplerSettings):
@@ -66,9 +59,6 @@ class Sampling(SamplerSettings):
         return run_chain(self.seeded() if self.xtc_probability else self, scores, inputs)
 
 
-States = dict[tuple[str, int], dict[Any, Any]]
-
-
 class Outcome(NamedTuple):
     candidates: Candidates
     setting: str  # for the views: the value that the sampler worked with
@@ -82,7 +72,7 @@ def run_chain(settings: SamplerSettings, logits: Floats, inputs: SamplerInputs) 
         raise InputError("logits hold NaN or +inf. If they came from a model, its file is damaged.")
     stages: list[Stage] = []
     states: States = {}
-    with np.errstate(over="ignore", invalid="ignore"):  # _check_left says it better
+    with np.errstate(over="ignore", invalid="ignore"):  # _check_left gives a clearer error
         for name, sampler in _samplers(settings, inputs, states):
             if outcome := sampler(candidates):
                 _check_left(name, outcome.candidates)
@@ -165,7 +155,7 @@ def _own(
     states: States,
     c: Candidates,
 ) -> Outcome:
-    """A user's function gets copies, so that changing them in place cannot change the record."""
+    """Run a user's sampler, and check its result. It gets copies, so that it cannot change the record."""
     name = name_of(sampler)
     key = (name, sum(earlier == name for earlier, _ in states))
     states[key] = deepcopy(inputs.states.get(key, {}))

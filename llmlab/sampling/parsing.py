@@ -13,9 +13,10 @@ from llmlab.checks import check_count, check_names, check_number, check_text, on
 from llmlab.errors import InputError
 from llmlab.sampling.candidates import Candidates, Vocabulary
 
-OwnSampler: TypeAlias = Callable[..., Candidates]  # of the candidates, and the ids so far
+OwnSampler: TypeAlias = Callable[..., Candidates]  # takes the candidates, and the ids so far
+Biases: TypeAlias = tuple[tuple[int | str, float], ...]
 
-# By llama.cpp's letters, in its order. Temperature is last, so the filters see unscaled logits.
+# llama.cpp's letter for each, in order. Temperature is last, so the filters see unscaled logits.
 LETTERS = {
     "e": "penalties",
     "d": "dry",
@@ -41,7 +42,7 @@ _ALIASES = {name.replace("_", ""): name for name in ORDER} | {
 
 
 def read_order(given: object) -> tuple[str | OwnSampler, ...]:
-    """From a list of names and functions, or from text such as "top_k;temperature" or "kt"."""
+    """The `samplers` setting: a list of names and functions, or text like "top_k;temperature" or "kt"."""
     order = _stages(given)
     check_count("The number of samplers", len(order), high=MAX_STAGES)
     return order
@@ -63,7 +64,7 @@ def name_of(sampler: str | OwnSampler) -> str:
 
 
 def extras_of(sampler: OwnSampler) -> list[str]:
-    """The further arguments that it asks for. One that it has a value for already is left alone."""
+    """Which of `rng` and `state` a user's sampler asks for. One that already has a value is left out."""
     parameters = list(inspect.signature(sampler).parameters.values())[2:]
     unset = (each.name for each in parameters if each.default is each.empty or each.default is None)
     return [name for name in unset if name in ("rng", "state")]
@@ -90,11 +91,8 @@ def _own(sampler: OwnSampler) -> OwnSampler:
     return sampler
 
 
-Biases: TypeAlias = tuple[tuple[int | str, float], ...]
-
-
 def read_biases(given: object) -> Biases:
-    """From a dict or from pairs. A key is an id or text, and an amount of False is a ban."""
+    """The `logit_bias` setting, from a dict or pairs. A key is an id or text, and False is a ban."""
     if isinstance(given, Mapping):  # a key in JSON is text, so OpenAI's API writes an id as "15043"
         given = [(int(k) if re.fullmatch("[0-9]{1,9}", str(k)) else k, v) for k, v in given.items()]
     pairs = one_or_many(given)
@@ -111,7 +109,7 @@ def read_biases(given: object) -> Biases:
 def by_id(
     biases: Biases, vocabulary: Vocabulary | None, size: int
 ) -> tuple[tuple[int, float], ...]:
-    """Text stands for every one of its tokens, and the amounts for one id add up."""
+    """The biases as (id, amount). Text stands for each of its tokens, and amounts for one id add up."""
     totals: dict[int, float] = defaultdict(float)
     for key, amount in biases:
         if isinstance(key, int):
@@ -126,7 +124,7 @@ def by_id(
 
 
 def dropped(biases: Biases | Mapping[Any, float], vocabulary: Vocabulary) -> list[str]:
-    """The characters of its text that the vocabulary cannot spell, and that `by_id` leaves out."""
+    """The characters in the biases' texts that the vocabulary cannot spell, which `by_id` leaves out."""
     characters: list[str] = []
     for key in dict(biases):
         if isinstance(key, str):

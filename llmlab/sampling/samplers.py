@@ -11,6 +11,12 @@ from llmlab.arrays import Floats, Ints
 from llmlab.kernels.numpy.activations import log_softmax
 from llmlab.sampling.candidates import Candidates, Vocabulary
 
+# A breaker is text, such as a newline, that ends a repeat for DRY. Given a token in which one may
+# start, this gives the id sequences that would finish it: () if the token holds a whole breaker.
+Tails: TypeAlias = Callable[[int], set[tuple[int, ...]]]
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+MIROSTAT_FIT = 100  # how many of the best tokens Mirostat 1 fits Zipf's law to
+
 
 def top_k(candidates: Candidates, k: int) -> Candidates:
     """Keep the `k` likeliest tokens."""
@@ -38,9 +44,9 @@ def top_n_sigma(candidates: Candidates, n: float) -> Candidates:
 
 
 def typical(candidates: Candidates, p: float, min_keep: int = 0) -> Candidates:
-    """Like top-p, but start from the tokens that are about as surprising as is to be expected.
+    """Locally typical sampling: like top-p, but rank by how near a token's surprise is to the entropy.
 
-    The best token goes if it is too obvious.
+    So even the best token is removed if it is too predictable.
     """
     oddness = np.abs(candidates.surprises - candidates.entropy)
     ranked = candidates.where(np.argsort(oddness, kind="stable"))
@@ -49,7 +55,7 @@ def typical(candidates: Candidates, p: float, min_keep: int = 0) -> Candidates:
 
 
 def tail_free(candidates: Candidates, z: float, min_keep: int = 0) -> Candidates:
-    """Cut where the curve of sorted probabilities has done a share `z` of all its bending."""
+    """Tail-free sampling: cut the sorted probabilities where their |second differences| reach a share `z`."""
     ranked = candidates.best()
     bends = np.abs(np.diff(ranked.probabilities, n=2))  # [n - 2]
     if bends.sum() < 1e-6:  # a straight line, give or take rounding, has no tail
@@ -75,7 +81,7 @@ def logit_bias(candidates: Candidates, biases: Sequence[tuple[int, float]]) -> C
 
 
 def guidance(candidates: Candidates, negative_logits: Floats, scale: float) -> Candidates:
-    """Go `scale` times as far from what the negative prompt predicts as the real prompt does."""
+    """Classifier-free guidance: stretch the gap from the negative prompt's log-probabilities by `scale`."""
     allowed = candidates.allowed
     wanted = -allowed.surprises
     unwanted = log_softmax(negative_logits.astype(np.float64))[allowed.ids]
@@ -87,7 +93,7 @@ def guidance(candidates: Candidates, negative_logits: Floats, scale: float) -> C
 def penalties(
     candidates: Candidates, recent: Sequence[int], repeat: float, frequency: float, presence: float
 ) -> Candidates:
-    """Push down the tokens that are among the `recent` ones."""
+    """Lower the logits of the `recent` tokens by the repeat, frequency and presence penalties."""
     logits, counts = candidates.logits, candidates.spread(recent, np.ones(len(recent)))
     weakened = np.where(logits > 0, logits / repeat, logits * repeat)  # lower, whatever the sign
     penalised = weakened - counts * frequency - presence
@@ -98,7 +104,7 @@ def temperature(candidates: Candidates, t: float) -> Candidates:
     """Sharpen the distribution (`t` below 1) or flatten it (above 1). At 0 only the best stays."""
     if t == 0:
         return candidates.best(1)
-    # The gaps alone would do for the draw, but a later repeat penalty looks at each logit's sign.
+    # The best logit is not subtracted first, since a later repeat penalty looks at the signs.
     logits = candidates.logits.astype(np.float64) / t
     return candidates.with_logits(logits) if np.isfinite(logits.max()) else candidates.best(1)
 
@@ -110,12 +116,6 @@ def dynamic_temperature(candidates: Candidates, t: float, reach: float, exponent
     doubt = min(candidates.entropy / math.log(len(candidates)), 1)  # 1 if all are equally likely
     low, high = max(0, t - reach), t + reach
     return low + (high - low) * doubt**exponent
-
-
-# For a token in which a breaker may start, the ids that would finish it. () if it is all there.
-Tails: TypeAlias = Callable[[int], set[tuple[int, ...]]]
-
-LARGEST = float(np.finfo(np.float32).max)
 
 
 def dry(
@@ -130,7 +130,7 @@ def dry(
 
     A token that would extend a repeat of n tokens loses multiplier * base ** (n - allowed).
     """
-    finite = allowed + (int(math.log(LARGEST, base)) if base > 1 else 0)
+    finite = allowed + (int(math.log(FLOAT32_MAX, base)) if base > 1 else 0)
     lengths = repeat_lengths(np.array(recent), min(since_breaker(recent, tails), finite))
     longest: dict[int, int] = {}
     for id, n in zip(recent[1:], lengths[1:].tolist(), strict=True):
@@ -141,7 +141,7 @@ def dry(
 
 
 def repeat_lengths(recent: Ints, most: int) -> Ints:
-    """For each place, how many of the tokens just before it are the same as the latest ones."""
+    """For each position, how many tokens just before it match the end of `recent`, up to `most`."""
     lengths, places = np.zeros(len(recent), int), np.arange(len(recent))
     for n in range(1, most + 1):
         places = places[places >= n]
@@ -163,7 +163,7 @@ def since_breaker(recent: Sequence[int], tails: Tails) -> int:
 
 @lru_cache(maxsize=4)
 def breaker_tails(vocabulary: Vocabulary | None, breakers: tuple[str, ...]) -> Tails:
-    """Breakers are text, so without a vocabulary there are none."""
+    """The `Tails` function for these breakers. They are text, so without a vocabulary there are none."""
 
     @lru_cache(maxsize=2**16)
     def tails(id: int) -> set[tuple[int, ...]]:
@@ -178,12 +178,9 @@ def breaker_tails(vocabulary: Vocabulary | None, breakers: tuple[str, ...]) -> T
     return tails
 
 
-FITTED = 100
-
-
 def mirostat_1(candidates: Candidates, mu: float) -> Candidates:
     """Top-k, with the k that would give a surprise of `mu` if the tokens followed Zipf's law."""
-    head = candidates.allowed.best(FITTED).logits.astype(np.float64)
+    head = candidates.allowed.best(MIROSTAT_FIT).logits.astype(np.float64)
     # By that law, probability falls as rank ** -s. Fit s to the gaps between neighbours.
     rank_gaps, logit_gaps = np.diff(np.log(np.arange(1, len(head) + 1))), -np.diff(head)
     with np.errstate(all="ignore"):
@@ -198,7 +195,7 @@ def mirostat_2(candidates: Candidates, mu: float) -> Candidates:
 
 
 def next_mu(mu: float, chance: float, tau: float, eta: float) -> float:
-    """Mirostat keeps the mean surprise at `tau` bits, by moving a ceiling on surprise, `mu`.
+    """Update `mu`, Mirostat's ceiling on surprise, so as to hold the mean surprise at `tau` bits.
 
     After a token that was more surprising than `tau`, the ceiling comes down. Otherwise it goes up.
     """

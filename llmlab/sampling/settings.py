@@ -16,22 +16,15 @@ from llmlab.checks import (
     one_or_many,
 )
 from llmlab.errors import InputError, warn
-from llmlab.sampling.parsing import (
-    ORDER,
-    Biases,
-    OwnSampler,
-    name_of,
-    read_biases,
-    read_order,
-)
+from llmlab.sampling.parsing import ORDER, Biases, OwnSampler, name_of, read_biases, read_order
 
-RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's way to say that there is none
+RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's value for "pick a seed at random"
 MAX_BREAKERS, MAX_BREAKER_LENGTH = 256, 40
 
 
 @dataclass(frozen=True)
 class Spec:
-    """All that there is to know about a setting. Its checks, flag and slider follow from this."""
+    """The declaration of one setting. Its checks, command-line flag and slider follow from this."""
 
     stage: str | None  # the sampler that reads it
     meaning: str = ""
@@ -111,7 +104,7 @@ class SamplerSettings:
             object.__setattr__(self, each.name, value)
 
     def __repr__(self) -> str:
-        """Only what differs from the defaults."""
+        """Shows only the settings that differ from the defaults."""
         values = {f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}
         if "samplers" in values:
             values["samplers"] = [name_of(sampler) for sampler in self.samplers]
@@ -119,7 +112,7 @@ class SamplerSettings:
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> Self:
-        """The defaults, with any that a model's file asks for in their place."""
+        """The default settings, overridden by any `general.sampling.*` keys in a model's file."""
         settings = cls()
         for name, spec in SETTINGS.items():
             value: Any = metadata.get(f"general.sampling.{spec.key}") if spec.key else None
@@ -150,7 +143,7 @@ class SamplerSettings:
         return [*filter(is_idle, changed), *own]
 
     def seeded(self) -> Self:
-        """With a seed picked at random, if it has none."""
+        """These settings, with a seed picked at random if they have none."""
         is_random = self.seed in (None, RANDOM_SEED)
         return replace(self, seed=secrets.randbits(31)) if is_random else self
 
@@ -161,7 +154,7 @@ SETTINGS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in fields
 
 
 def _checked(name: str, value: Any, default: Any) -> Any:
-    """The value in its one plain form, so that equal settings compare and save alike."""
+    """Check a setting, and give its canonical form, so that equal settings compare and save alike."""
     if value is None and default is None:
         return None
     match name:

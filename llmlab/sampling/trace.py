@@ -22,7 +22,7 @@ class SamplerInputs:
     stop_ids: frozenset[int] | None = None  # None if they are not known
     negative_logits: Floats | None = None  # [vocabulary], after the negative prompt
     mu: float | None = None  # Mirostat's ceiling; None before its first step
-    # What the user's own samplers remembered after the step before, by name and count.
+    # The state of the user's own samplers after the previous step, by name and occurrence.
     states: Mapping[tuple[str, int], dict[Any, Any]] = field(default_factory=dict)
 
     def recent(self, count: int) -> Sequence[int]:
@@ -38,7 +38,7 @@ class SamplerInputs:
         return for_draw, for_xtc
 
     def generator(self, seed: int | None, stage: tuple[str, int]) -> np.random.Generator:
-        """Random numbers for a user's own sampler, which can be had again in the same way."""
+        """A random generator for a user's own sampler, seeded by position so that it can be replayed."""
         name, count = stage
         return np.random.default_rng([seed or 0, len(self.history), count, *name.encode()])
 
@@ -65,7 +65,7 @@ class Stage:
 
 @dataclass(frozen=True, eq=False)
 class SamplerTrace:
-    """What `Sampling.apply` gives."""
+    """What each sampler did to one step's logits, as `Sampling.apply` gives it."""
 
     sampling: SamplerSettings
     stages: tuple[Stage, ...]
@@ -75,7 +75,7 @@ class SamplerTrace:
 
     @property
     def logits(self) -> Floats:
-        """[vocabulary]: what the chain was given."""
+        """[vocabulary]: the logits before any sampler."""
         return self.start.logits
 
     @property
@@ -85,13 +85,13 @@ class SamplerTrace:
 
     @cached_property
     def probabilities(self) -> Floats:
-        """[vocabulary]: what the draw is made from. A token that was removed has 0."""
+        """[vocabulary]: the probabilities after all the samplers. A token that was removed has 0."""
         probabilities = np.zeros(len(self.start))
         probabilities[self.final.ids] = self.final.probabilities
         return probabilities
 
     def logprobs(self, ids: Ints | Sequence[int]) -> Floats:
-        """The model's own, before any sampler."""
+        """The model's log-probabilities for `ids`, before any sampler."""
         return np.minimum(self.logits[ids].astype(np.float64) - self.start.log_total, 0)
 
     def mass(self, stage: Stage) -> float:
@@ -119,5 +119,5 @@ class SamplerTrace:
 
 
 def _among(kept: Ints, ids: Sequence[int]) -> set[int]:
-    """A set that has whichever of `ids` are kept. For a short list, Python is quicker than numpy."""
+    """A set that includes whichever of `ids` are kept. A short `kept` is quicker to take whole."""
     return set((kept if len(kept) <= FEW else kept[np.isin(kept, ids, kind="table")]).tolist())

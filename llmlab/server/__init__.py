@@ -1,5 +1,5 @@
-"""llama-server's routes, over the one generation loop.
+"""An HTTP server with llama-server's routes, on the same generation loop as `Context`.
 
 A request goes: app -> generation -> fields -> requests -> worker -> replies.
-`launch` starts the server. `info` answers the routes that do not generate.
+`launch` starts the server, `info` answers the routes that do not generate, and `http` has the helpers.
 """

@@ -49,8 +49,7 @@ GET: dict[str, Callable[[Info], Any]] = {
 # llama-server's other routes, by the first part of their path.
 LACKING = {"embedding", "embeddings", "infill", "rerank", "reranking", "responses", "messages"}
 LACKING |= {"audio", "lora-adapters", "slots", "props"}
-
-
+GRACE = 2  # seconds, for clients to hear that the server is stopping
 Handler: TypeAlias = Callable[[Request], Awaitable[Response]]
 
 
@@ -78,7 +77,7 @@ class Routes:
         return CORSMiddleware(router, origins, ["GET", "POST"], ["*"]) if origins else router
 
     async def _guarded(self, handler: Handler, request: Request) -> Response:
-        """Check who is asking, and give any error in llama-server's shape."""
+        """Run a handler once the guard allows the request. Any error is sent in llama-server's format."""
         path = request.scope["path"]
         try:
             self.guard.check(path, request.headers)
@@ -113,7 +112,7 @@ class Routes:
 
 
 async def _refuse(request: Request) -> Response:
-    """No route matches. Say why, as usefully as we can."""
+    """Answer a request that matches no route, with an error that says why."""
     path = request.scope["path"]
     if path.removeprefix("/v1").removeprefix("/").partition("/")[0] in LACKING:
         raise ServerError(
@@ -123,9 +122,6 @@ async def _refuse(request: Request) -> Response:
         raise ServerError(f"{path} takes {'POST' if path in GENERATE | POST else 'GET'}.", 405)
     advice = " For OpenAI's API, the base URL ends in one /v1." if "/v1/" in path[1:] else ""
     raise ServerError(f"There is no route {path!r:.80}.{advice}", 404)
-
-
-GRACE = 2  # seconds, for clients to hear that the server is stopping
 
 
 class _Http(uvicorn.Server):
@@ -143,7 +139,7 @@ class _Http(uvicorn.Server):
 
 
 class Server(Traffic):
-    """What `llmlab.serve` gives. It runs until `stop`, the end of a `with` block, or Python's end."""
+    """A server on its own thread. It runs until `stop`, the end of a `with` block, or Python's exit."""
 
     def __init__(self, listener: socket.socket, info: Info, guard: Guard, keep: int) -> None:
         host, port = listener.getsockname()[:2]

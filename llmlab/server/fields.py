@@ -15,6 +15,35 @@ Limit = Annotated[int, Field(ge=-1)]  # -1 leaves it to the server
 Count = Annotated[int, Field(ge=1)]
 Top = Annotated[int, Field(ge=0, le=TOP)]
 
+# Names for one setting. The first that is given wins.
+SYNONYMS = (("n_predict", "max_completion_tokens", "max_tokens"), ("n_cmpl", "n"))
+# Fields that llmlab refuses: the feature that each needs, and the values that leave it off.
+LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
+    "grammar": ("grammars", ("",)),
+    "json_schema": ("grammars", ()),
+    "response_format": ("grammars", ({}, {"type": "text"})),
+    "tool_choice": ("grammars, to force a tool call", ("auto", "none")),
+    "functions": ("the old way to give tools", ([],)),
+    "image_data": ("images", ([],)),
+    "multimodal_data": ("images", ([],)),
+    "audio": ("audio", ()),
+    "modalities": ("audio", (["text"],)),
+    "preserved_tokens": ("printing control tokens in a reply", ([],)),
+    "lora": ("LoRA adapters", ([],)),
+    "echo": ("the prompt's own text and probabilities", (False,)),
+    "suffix": ("filling in the middle", ("",)),
+    "best_of": ("choosing among replies", (1,)),
+    "n_indent": ("stopping by indentation", (0,)),
+    "t_max_predict_ms": ("time limits", (0, -1)),
+    "adaptive_target": ("the adaptive-p sampler", (-1,)),
+    "reasoning_budget_tokens": ("a budget for reasoning", (-1,)),
+    "thinking_budget_tokens": ("a budget for reasoning", (-1,)),
+}
+# Fields that only label a request. They are accepted without a warning.
+LABELS = {"model", "user", "metadata", "service_tier"}
+# With these values, a field asks for what llmlab does anyway.
+ALREADY = {"store": False, "parallel_tool_calls": True}
+
 
 class Fields(BaseModel, strict=True, extra="allow"):
     pass
@@ -36,7 +65,7 @@ class StreamOptions(Fields):
 
 
 class Generation(Fields):
-    """The samplers' fields are among the extras, since `Sampling` checks those itself."""
+    """The fields of every route that generates. Sampler settings arrive as extras: `Sampling` checks them."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -68,7 +97,7 @@ class Generation(Fields):
 
     @property
     def alternatives(self) -> int:
-        """How many to give for each token. With 0, there are no probabilities at all."""
+        """How many top tokens to report at each step. With 0, there are no probabilities at all."""
         return self.n_probs
 
     def unused(self) -> Iterator[str]:
@@ -123,39 +152,11 @@ class Chat(Generation):
             yield "top_logprobs (beside n_probs)"
 
 
-# Names for one setting. The first that is given wins.
-SYNONYMS = (("n_predict", "max_completion_tokens", "max_tokens"), ("n_cmpl", "n"))
-# A field that would change the reply: the feature that it needs, and the values that leave it off.
-LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "grammar": ("grammars", ("",)),
-    "json_schema": ("grammars", ()),
-    "response_format": ("grammars", ({}, {"type": "text"})),
-    "tool_choice": ("grammars, to force a tool call", ("auto", "none")),
-    "functions": ("the old way to give tools", ([],)),
-    "image_data": ("images", ([],)),
-    "multimodal_data": ("images", ([],)),
-    "audio": ("audio", ()),
-    "modalities": ("audio", (["text"],)),
-    "preserved_tokens": ("printing control tokens in a reply", ([],)),
-    "lora": ("LoRA adapters", ([],)),
-    "echo": ("the prompt's own text and probabilities", (False,)),
-    "suffix": ("filling in the middle", ("",)),
-    "best_of": ("choosing among replies", (1,)),
-    "n_indent": ("stopping by indentation", (0,)),
-    "t_max_predict_ms": ("time limits", (0, -1)),
-    "adaptive_target": ("the adaptive-p sampler", (-1,)),
-    "reasoning_budget_tokens": ("a budget for reasoning", (-1,)),
-    "thinking_budget_tokens": ("a budget for reasoning", (-1,)),
-}
-# These ask for nothing that a server with one model could do.
-LABELS = {"model", "user", "metadata", "service_tier"}
-# With these values, a field asks for what is so anyway.
-ALREADY = {"store": False, "parallel_tool_calls": True}
-
 F = TypeVar("F", bound=Fields)
 
 
 def read(kind: type[F], given: Mapping[str, Any]) -> F:
+    """Validate a body as `kind`. Refuse a field that needs a missing feature, and warn of unknown ones."""
     for name, (feature, off) in LACKING.items():
         if name in given and given[name] not in off:
             raise UnsupportedError(f"{name} needs what llmlab lacks: {feature}. Leave it out.")
@@ -166,7 +167,7 @@ def read(kind: type[F], given: Mapping[str, Any]) -> F:
         raise InputError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
     known = [*kind.model_fields, *(SETTINGS if issubclass(kind, Generation) else ())]
     taken = {*known, *LACKING, *LABELS, *(n for n, v in ALREADY.items() if given.get(n) is v)}
-    # An application that works with llama-server must work here, and that takes any field.
+    # An application that works with llama-server must work here, so unknown fields only warn.
     if unknown := [name[:40] for name in given if name not in taken]:
         near = difflib.get_close_matches(unknown[0], known, 1, cutoff=0.85)
         hint = f" Did you mean {near[0]}?" if near and len(unknown) == 1 else ""

@@ -42,23 +42,23 @@ class Call:
     async def answer(self, kind: type[ReplyFormat], name: str) -> Response:
         try:
             body = await read_body(self._request)
-            format = kind(await run_in_threadpool(self._read, kind, body), name)
+            writer = kind(await run_in_threadpool(self._read, kind, body), name)
         except Exception as error:
             await run_in_threadpool(self._record, None, error)
             raise
         self._watcher = asyncio.create_task(self._watch())
         events = self._each_event()
-        first = await anext(events)  # an error by then can still have its own status
-        if format.fields.stream:
-            return as_stream(_lines(format, first, events), self._warnings)
+        first = await anext(events)  # awaited here, so that an early error gets its HTTP status
+        if writer.fields.stream:
+            return as_stream(_lines(writer, first, events), self._warnings)
         async for _ in events:
             pass
         return await run_in_threadpool(
-            lambda: as_json(format.whole(self._tasks), 200, self._warnings)
+            lambda: as_json(writer.whole(self._tasks), 200, self._warnings)
         )
 
     def _read(self, kind: type[ReplyFormat], body: bytes) -> Chat | Completion:
-        """On a thread of the pool, since templates and tokenizers take time."""
+        """Parse the body, and queue its sequences. It runs in the thread pool, since prompts take time."""
         self._body = body[: 4 * MOST_CHARACTERS].decode(errors="replace")[:MOST_CHARACTERS]
         with gathering_warnings() as self._warnings:
             fields = read(kind.takes, parse_body(body))
@@ -75,7 +75,7 @@ class Call:
         return fields
 
     def _notify(self, task: Task, step: Step | None) -> None:
-        """On the worker's thread. A request is on record by the time that its client has a reply."""
+        """Pass a step from the worker's thread to the event loop. A finished request is recorded first."""
         if step is None:
             self._record(task.sequence.run, task.sequence.error)
         with suppress(RuntimeError):  # the loop has closed
@@ -87,10 +87,10 @@ class Call:
         self._traffic.record(Exchange(self._request.scope["path"], *facts))
 
     async def _watch(self) -> None:
-        """A client that leaves frees its slots, or its places in the queue."""
+        """Cancel the request when its client disconnects, which frees its slots or places in the queue."""
         while (await self._request.receive())["type"] != "http.disconnect":
             pass
-        for task in self._tasks:  # this also comes once the response is whole
+        for task in self._tasks:  # a disconnect also follows a finished response
             task.sequence.cancel()
 
     async def _each_event(self) -> AsyncIterator[Event]:
@@ -112,19 +112,19 @@ def _check_ending(task: Task) -> None:
 
 
 async def _lines(
-    format: ReplyFormat, first: Event, rest: AsyncIterator[Event]
+    writer: ReplyFormat, first: Event, rest: AsyncIterator[Event]
 ) -> AsyncIterator[str]:
     counts: Counter[int] = Counter()
 
     def lines_of(task: Task, step: Step | None) -> str:
         counts[task.index] += 1
-        chunks = format.chunks(task, step, counts[task.index]) if step else format.endings(task)
+        chunks = writer.chunks(task, step, counts[task.index]) if step else writer.endings(task)
         return "".join(map(as_event, chunks))
 
     try:
         yield lines_of(*first)
         async for event in rest:
             yield lines_of(*event)
-        yield format.last_line
+        yield writer.last_line
     except Exception as error:
         yield as_event({"error": describe_error(error)})

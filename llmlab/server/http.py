@@ -1,4 +1,4 @@
-"""HTTP in and out: bodies, JSON, server-sent events, errors in llama-server's shape, and who may ask."""
+"""HTTP helpers: bodies, JSON, server-sent events, errors in llama-server's format, and access control."""
 
 import hmac
 import ipaddress
@@ -16,6 +16,15 @@ from llmlab.errors import InputError, LLMLabError, LongPromptError, ServerError
 
 Json = dict[str, Any]
 MAX_BODY_BYTES = 32 * 2**20
+PUBLIC = {"/health", "/v1/health", "/models", "/v1/models"}  # need no key, as in llama-server
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    500: "server_error",
+    501: "not_supported_error",
+    503: "unavailable_error",
+}
 
 
 async def read_body(request: Request) -> bytes:
@@ -31,7 +40,7 @@ async def read_body(request: Request) -> bytes:
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
-    """As in llama-server, null is the same as leaving a field out, and 40.0 is a whole number."""
+    """A body's JSON object. As in llama-server, null is a missing field, and 40.0 is a whole number."""
     try:
         given = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -58,12 +67,12 @@ def as_event(value: object) -> str:
 
 
 def _dump(value: object) -> str:
-    """In ASCII, so that no character of a reply can be taken for the end of an event's line."""
+    """Compact JSON, in ASCII so that no character of a reply can be taken for the end of a line."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
 def _headers(warnings: Sequence[str]) -> dict[str, str]:
-    """As JSON, which keeps a client's own words to one line of ASCII."""
+    """The llmlab-warnings header. It is JSON, which keeps any quoted input to one line of ASCII."""
     return {"llmlab-warnings": _dump([text[:300] for text in warnings[:4]])} if warnings else {}
 
 
@@ -73,16 +82,6 @@ def _check_size(size: int) -> None:
         raise ServerError(f"The body has at least {size:,} bytes, and {limit}.", 413)
 
 
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    500: "server_error",
-    501: "not_supported_error",
-    503: "unavailable_error",
-}
-
-
 def describe_error(error: Exception, n_ctx: int = 0) -> dict[str, Any]:
     if not isinstance(error, LLMLabError):
         error = ServerError(f"llmlab failed with {type(error).__name__}: {error}", 500)
@@ -90,15 +89,12 @@ def describe_error(error: Exception, n_ctx: int = 0) -> dict[str, Any]:
     problem = {
         "code": code,
         "message": str(error),
-        "type": _TYPES.get(code, "invalid_request_error"),
+        "type": _ERROR_TYPES.get(code, "invalid_request_error"),
     }
     if isinstance(error, LongPromptError):
         sizes = {"n_prompt_tokens": error.tokens, "n_ctx": n_ctx}
         return problem | {"type": "exceed_context_size_error", **sizes}
     return problem
-
-
-PUBLIC = {"/health", "/v1/health", "/models", "/v1/models"}  # as in llama-server
 
 
 def is_loopback(host: str) -> bool:
@@ -110,7 +106,7 @@ def is_loopback(host: str) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class Guard:
-    """Lets in holders of a key, and no web page unless its origin is listed."""
+    """Access control: checks a request's Host, its Origin if it is from a web page, and its API key."""
 
     keys: Collection[str]
     origins: Collection[str]

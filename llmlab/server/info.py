@@ -1,4 +1,4 @@
-"""The routes that do not generate. None of them shows a word of any other request."""
+"""The routes that do not generate. None of them reveals the text of another client's request."""
 
 import time
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ class Info:
     reader: RequestReader
     worker: Worker
     name: str
-    usual: Request  # what a request that sets nothing comes to
+    usual: Request  # the settings of a request that gives none of its own
     started: int = field(default_factory=lambda: int(time.time()))
 
     def props(self) -> Json:
@@ -71,11 +71,11 @@ class Info:
 
     def metrics(self) -> dict[str, float]:
         context, tasks = self.reader.context, self.worker.tasks
-        seated = sum(task.sequence.slot is not None for task in tasks)
+        running = sum(task.sequence.slot is not None for task in tasks)
         cached = sum(len(slot.cache) for slot in context.slots)
         return self.worker.meter.readings() | {
-            "requests_processing": seated,
-            "requests_deferred": len(tasks) - seated,
+            "requests_processing": running,
+            "requests_deferred": len(tasks) - running,
             "kv_cache_tokens": cached,
             "kv_cache_usage_ratio": cached / (context.n_ctx * len(context.slots)),
         }

@@ -1,4 +1,4 @@
-"""Checking a server's options, and starting it. This file alone imports without the extra."""
+"""Checking a server's options, and starting it. Only this file imports without the "server" extra."""
 
 import errno
 import os
@@ -108,7 +108,7 @@ def _words(name: str, given: object) -> list[str]:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Here and not in uvicorn's thread, so that the caller gets the error."""
+    """Open the listening socket. This is not left to uvicorn's thread, so that the caller gets any error."""
     check_count("port", port, high=65535)
     [host] = _words("host", [host])
     try:

@@ -1,4 +1,7 @@
-"""Replies in each shape that llama-server has: its own, and the two of OpenAI's API."""
+"""Replies in llama-server's three formats: its own, and OpenAI's text and chat completions.
+
+Each format has `whole` for a single response, and `chunks` and then `endings` for a stream.
+"""
 
 import secrets
 import time
@@ -22,12 +25,10 @@ from llmlab.stopping import StopKind
 from llmlab.tokenizer.token import Token
 
 BUILD = f"llmlab-{version('llmlab')}"
-
-
-LOWEST = -3.4e38  # JSON has no infinity
+LOWEST = -3.4e38  # stands for -inf, which JSON lacks
 # These may hold a client's own words, so only that client is shown them.
 _PRIVATE = {"logit_bias", "dry_sequence_breakers", "cfg_negative_prompt"}
-_OURS_ALONE = {"tfs_z", "cfg_scale"}
+_OURS_ALONE = {"tfs_z", "cfg_scale"}  # llama-server lacks these, so they are shown only if set
 # What llama-server reports of features that llmlab lacks.
 _OFF = {
     "chat_format": "Content-only",
@@ -43,7 +44,7 @@ _NO_GRAMMAR = {"grammar": "", "grammar_lazy": False, "grammar_triggers": [], "pr
 
 @dataclass
 class Native:
-    """Every reply format has these methods: `whole`, or for a stream `chunks` and then `endings`."""
+    """llama-server's own format, for /completion."""
 
     takes: ClassVar[type[Generation]] = Completion
     last_line: ClassVar[str] = ""
@@ -52,7 +53,7 @@ class Native:
 
     @staticmethod
     def unused(fields: Generation) -> Iterator[str]:
-        """The fields that only another route has a place for."""
+        """The request's fields that have no effect in this format."""
         if fields.verbose:
             yield "verbose"
 
@@ -61,7 +62,7 @@ class Native:
         return replies if len(replies) > 1 else replies[0]
 
     def chunks(self, task: Task, step: Step, count: int) -> Iterator[Json]:
-        """`step` is the reply's token number `count`, from 1."""
+        """The stream's events for one step, which is the reply's token number `count`, from 1."""
         chunk = self._start(task, step.text, [step.token.id], count) | {"id_slot": -1}
         if self.fields.timings_per_token:
             chunk["timings"] = timings(task)
@@ -81,8 +82,7 @@ class Native:
         }
 
     def final(self, task: Task) -> Json:
-        run, fields = task.sequence.run, self.fields
-        assert run is not None
+        run, fields = _run(task), self.fields
         assert run.cache.slot is not None
         is_full, whole = run.stop.kind == StopKind.CONTEXT, not fields.stream
         ids = run.ids if whole and fields.return_tokens else []
@@ -110,17 +110,10 @@ class Native:
         return {"completion_probabilities": probabilities(steps, self.fields)}
 
 
-def _only(reply: Json, paths: Sequence[str]) -> Json:
-    """A path is like "timings/cache_n". One that leads nowhere is left out."""
-    found = {}
-    for path in paths:
-        with suppress(KeyError, TypeError):
-            found[path] = reduce(getitem, path.split("/"), reply)
-    return found
-
-
 @dataclass
 class TextCompletion:
+    """OpenAI's format for /v1/completions."""
+
     takes: ClassVar[type[Generation]] = Completion
     last_line: ClassVar[str] = "data: [DONE]\n\n"
     fields: Generation
@@ -129,7 +122,7 @@ class TextCompletion:
 
     @staticmethod
     def unused(fields: Generation) -> Iterator[str]:
-        """The fields that only llama-server's own shape has a place for."""
+        """The request's fields that have no effect in this format."""
         for name in ("return_tokens", "response_fields"):
             if getattr(fields, name, None) and not fields.verbose:
                 yield f"{name} (without verbose)"
@@ -153,7 +146,7 @@ class TextCompletion:
         yield last | self._verbose(task)
 
     def _verbose(self, task: Task) -> Json:
-        """The same reply in llama-server's own shape, which says more."""
+        """If `verbose` is set, the same reply in llama-server's own format, which says more."""
         native = Native(self.fields, self.name)
         return {"__verbose": native.final(task)} if self.fields.verbose else {}
 
@@ -168,14 +161,8 @@ class TextCompletion:
         return {"index": task.index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
     def _reply(self, choices: list[Json], **more: Any) -> Json:
-        info = {"id": self.id, "object": self._kind(), "created": int(time.time())}
-        return {
-            **info,
-            "model": self.name,
-            "system_fingerprint": BUILD,
-            "choices": choices,
-            **more,
-        }
+        head = {"id": self.id, "object": self._kind(), "created": int(time.time())}
+        return {**head, "model": self.name, "system_fingerprint": BUILD, "choices": choices, **more}
 
     def _usage(self, task: Task) -> Json:
         run = _run(task)
@@ -225,6 +212,15 @@ class ChatCompletion(TextCompletion):
         return choice | {"message": {"role": "assistant", "content": text}}
 
 
+def _only(reply: Json, paths: Sequence[str]) -> Json:
+    """The parts of `reply` at paths such as "timings/cache_n". A path that leads nowhere is left out."""
+    found = {}
+    for path in paths:
+        with suppress(KeyError, TypeError):
+            found[path] = reduce(getitem, path.split("/"), reply)
+    return found
+
+
 def _run(task: Task) -> Run:
     assert task.sequence.run is not None
     return task.sequence.run
@@ -248,11 +244,28 @@ def timings(task: Task) -> dict[str, float]:
 
 
 def probabilities(steps: Sequence[Step], fields: Generation) -> list[dict[str, Any]]:
-    return [_probabilities(step, fields) for step in steps]
+    return [_token_probabilities(step, fields) for step in steps]
+
+
+def _token_probabilities(step: Step, fields: Generation) -> dict[str, Any]:
+    if fields.post_sampling_probs:
+        key, own = "prob", step.choice.chance
+        unsampled = [(choice.token, choice.chance) for choice in step.alternatives]
+        top = [pair for pair in (step.samplers[-1].top if step.samplers else unsampled) if pair[1]]
+    else:
+        key, own = "logprob", step.logprob
+        top = [(choice.token, choice.logprob) for choice in step.alternatives]
+
+    def entry(token: Token, value: float) -> dict[str, Any]:
+        text = token.printed.decode(errors="replace")
+        return {"id": token.id, "token": text, "bytes": [*token.printed], key: max(value, LOWEST)}
+
+    others = [entry(*pair) for pair in top[: fields.alternatives]]
+    return entry(step.token, own) | {f"top_{key}s": others}
 
 
 def steps_of_text(run: Run) -> Sequence[Step]:
-    """Without those that lie wholly in a stop string."""
+    """The run's steps, without those that lie wholly in a stop string."""
     if run.stop.kind != StopKind.WORD:
         return run.steps
     kept, left = [], len(run.text.encode())
@@ -296,20 +309,3 @@ def all_settings(request: Request, fields: Generation) -> dict[str, Any]:
 
 def joined(tokens: Sequence[Token]) -> str:
     return b"".join(token.piece for token in tokens).decode(errors="replace")
-
-
-def _probabilities(step: Step, fields: Generation) -> dict[str, Any]:
-    if fields.post_sampling_probs:
-        key, own = "prob", step.choice.chance
-        unsampled = [(choice.token, choice.chance) for choice in step.alternatives]
-        top = [pair for pair in (step.samplers[-1].top if step.samplers else unsampled) if pair[1]]
-    else:
-        key, own = "logprob", step.logprob
-        top = [(choice.token, choice.logprob) for choice in step.alternatives]
-
-    def entry(token: Token, value: float) -> dict[str, Any]:
-        text = token.printed.decode(errors="replace")
-        return {"id": token.id, "token": text, "bytes": [*token.printed], key: max(value, LOWEST)}
-
-    others = [entry(*pair) for pair in top[: fields.alternatives]]
-    return entry(step.token, own) | {f"top_{key}s": others}

@@ -1,4 +1,4 @@
-"""From a request's fields to prompts and settings, under the server's own."""
+"""From a request's fields to prompts and settings, with the server's defaults for what it leaves out."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,11 +19,11 @@ from llmlab.server.fields import Chat, Completion, Generation
 from llmlab.stopping import stop_strings
 from llmlab.tokenizer.tokenizer import Tokenizer
 
-SURELY_QUICK = 2**20  # characters
+SURELY_QUICK = 2**20  # characters; a prompt up to this long is tokenized without a check
 
 
 class ServerContext(Context):
-    """A cache that misses in llama-server must miss here too."""
+    """A context that picks slots, and drops characters that the vocabulary lacks, as llama-server does."""
 
     as_llama_server = True
 
@@ -39,11 +39,11 @@ class RequestReader:
     can_modify_system_prompt: bool
 
     def sequences(self, fields: Chat | Completion) -> list[Sequence]:
-        """One for each copy of each prompt."""
+        """The request's sequences: `n` for each of its prompts."""
         if fields.system_prompt is not None and not self.can_modify_system_prompt:
             self._check_unchanged(fields.system_prompt)
         settings = self._settings(fields)
-        copies = [_copy(settings, number) for number in range(fields.copies)]
+        copies = [_settings_for_copy(settings, number) for number in range(fields.copies)]
         prompts = [self.chat_prompt(fields)] if isinstance(fields, Chat) else self._prompts(fields)
         if isinstance(fields, Chat) and fields.tools and fields.tool_choice != "none":
             warn("llmlab does not parse tool calls. Any call will be in the reply's content.")
@@ -102,7 +102,7 @@ class RequestReader:
             )
 
     def _check_length(self, name: str, given: object) -> None:
-        """Megabytes take long to tokenize, so what cannot possibly fit is refused before that."""
+        """Refuse a prompt that cannot possibly fit, before spending time on tokenizing megabytes."""
         n_ctx, size = self.context.n_ctx, _characters(given)
         if size > SURELY_QUICK and (tokens := size // self._longest_token) >= n_ctx:
             raise LongPromptError(
@@ -118,7 +118,7 @@ class RequestReader:
 
 @contextmanager
 def as_system_prompt() -> Iterator[None]:
-    """What a context calls its shared prefix has another name here."""
+    """Make errors say system_prompt, which is the server's name for a context's shared_prefix."""
     try:
         yield
     except InputError as error:
@@ -131,7 +131,7 @@ def count_replies(fields: Chat | Completion) -> int:
 
 
 def each_prompt(given: object) -> list[Any]:
-    """A list is several prompts, unless it has an id of its own."""
+    """The prompts in a `prompt` field. A list is several prompts, unless it directly holds an id."""
     is_several = isinstance(given, list) and given and int not in map(type, given)
     return given if isinstance(given, list) and is_several else [given]
 
@@ -143,7 +143,7 @@ def ids_of(
     add_special: bool = True,
     parse_special: bool = True,
 ) -> list[int]:
-    """Of text, ids or a mix. Only text at the very start gets a BOS."""
+    """The token ids for text, ids or a mix. Only text at the very start gets a BOS."""
     ids = []
     for place, part in enumerate(given if isinstance(given, list) else [given]):
         if isinstance(part, str):
@@ -156,15 +156,15 @@ def ids_of(
     return tokenizer.check_ids(ids, name)
 
 
-def _copy(settings: Mapping[str, Any], number: int) -> Mapping[str, Any]:
-    """Several replies to one prompt would all be the same under one seed."""
+def _settings_for_copy(settings: Mapping[str, Any], number: int) -> Mapping[str, Any]:
+    """The settings for reply `number` of `n`. Each gets its own seed, or all would be the same."""
     seed = settings.get("seed")
     has_seed = type(seed) is int and 0 <= seed < RANDOM_SEED
     return {**settings, "seed": settings["seed"] + number} if has_seed else settings
 
 
 def _characters(given: object) -> int:
-    """In all the text of a JSON value. Anything else in it, such as an id, counts as one."""
+    """Count the characters in a JSON value's strings. Anything else, such as an id, counts as one."""
     total, left = 0, [given]
     while left:
         match item := left.pop():

@@ -1,4 +1,4 @@
-"""The thread that runs the generation loop, passes each step to whoever asked, and counts the work."""
+"""The thread that runs the generation loop and passes each step to its request, and the server's metrics."""
 
 import threading
 import time
@@ -17,8 +17,8 @@ from llmlab.engine.sequence import Sequence
 from llmlab.errors import InputError, ServerError
 from llmlab.records.step import Step
 
-RECENT = 64  # passes, over which a speed is taken
-MEANINGS = {
+RECENT = 64  # forward passes, over which a speed is averaged
+MEANINGS = {  # the help text of each Prometheus metric
     "prompt_tokens_total": "Prompt tokens evaluated.",
     "prompt_seconds_total": "Seconds that requests spent on their prompts.",
     "tokens_predicted_total": "Tokens generated.",
@@ -36,6 +36,8 @@ MEANINGS = {
 
 
 class Work(NamedTuple):
+    """Tokens and seconds of prefill, and then of decode."""
+
     prompt_tokens: int = 0
     prompt_seconds: float = 0
     tokens: int = 0
@@ -45,65 +47,13 @@ class Work(NamedTuple):
         return Work(*map(add, self, other))
 
 
-class Meter:
-    """One thread adds to it, and any may read it."""
-
-    def __init__(self) -> None:
-        self._total, self._passes, self._busy, self._longest = Work(), 0, 0, 0
-        self._reading: deque[tuple[int, float]] = deque(maxlen=RECENT)
-        self._writing: deque[tuple[int, float]] = deque(maxlen=RECENT)
-
-    def add(self, step: list[Work], longest: int) -> None:
-        """What one step of the scheduler did for each request."""
-        if not (busy := [work for work in step if any(work)]):
-            return
-        whole = Work(*map(sum, zip(*busy, strict=True)))
-        self._total, self._longest = self._total.plus(whole), max(self._longest, longest)
-        self._passes, self._busy = self._passes + 1, self._busy + len(busy)
-        if whole.prompt_seconds:
-            self._reading.append((whole.prompt_tokens, whole.prompt_seconds))
-        if whole.seconds:  # a first token comes with its prompt, and takes no time of its own
-            self._writing.append((sum(work.tokens for work in busy if work.seconds), whole.seconds))
-
-    def readings(self) -> dict[str, float]:
-        return {
-            "prompt_tokens_total": self._total.prompt_tokens,
-            "prompt_seconds_total": self._total.prompt_seconds,
-            "tokens_predicted_total": self._total.tokens,
-            "tokens_predicted_seconds_total": self._total.seconds,
-            "n_decode_total": self._passes,
-            "n_tokens_max": self._longest,
-            "prompt_tokens_seconds": _speed(list(self._reading.copy())),
-            "predicted_tokens_seconds": _speed(list(self._writing.copy())),
-            "n_busy_slots_per_decode": self._busy / max(self._passes, 1),
-        }
-
-
-def as_prometheus(readings: Mapping[str, float]) -> bytes:
-    return generate_latest(_Collector(readings))
-
-
-@dataclass
-class _Collector:
-    readings: Mapping[str, float]
-
-    def collect(self) -> Iterator[Metric]:
-        for name, value in self.readings.items():
-            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            yield family(f"llamacpp:{name}", MEANINGS[name], value)
-
-
-def _speed(passes: list[tuple[int, float]]) -> float:
-    return sum(tokens for tokens, _ in passes) / (sum(seconds for _, seconds in passes) or 1)
-
-
 @dataclass(eq=False)
 class Task:
     """One reply that a client is waiting for. Its seconds include the passes that it shared."""
 
     sequence: Sequence
     index: int  # among its request's replies
-    notify: Callable[["Task", Step | None], None]  # of each step, and then of the end
+    notify: Callable[["Task", Step | None], None]  # called for each step, then with None
     work: Work = Work()  # noqa: RUF009 (it is a tuple)
 
     def catch_up(self, seconds: float) -> Work:
@@ -122,6 +72,8 @@ class Task:
 
 
 class Worker:
+    """Runs the scheduler on a thread of its own, for as long as there are tasks."""
+
     def __init__(self, context: Context, queue: int) -> None:
         self.context, self.meter = context, Meter()
         self.tasks: tuple[Task, ...] = ()  # replaced whole, so that any thread may read it
@@ -132,7 +84,7 @@ class Worker:
 
     @contextmanager
     def places(self, count: int) -> Iterator[Callable[[list[Task]], None]]:
-        """Hold places while a request is made ready. Gives the function that fills them."""
+        """Reserve `count` places in the slots or the queue. Yields the function that puts tasks in them."""
         if count > self._places:
             raise InputError(
                 f"prompt and n ask for {count:,} replies, and the slots and the queue hold "
@@ -193,3 +145,55 @@ class Worker:
             self.tasks = tuple(task for task in self.tasks if task not in ended)
         for task in ended:
             task.notify(task, None)
+
+
+class Meter:
+    """Counts the work done, for /metrics. One thread adds to it, and any may read it."""
+
+    def __init__(self) -> None:
+        self._total, self._passes, self._busy, self._longest = Work(), 0, 0, 0
+        self._prefills: deque[tuple[int, float]] = deque(maxlen=RECENT)
+        self._decodes: deque[tuple[int, float]] = deque(maxlen=RECENT)
+
+    def add(self, step: list[Work], longest: int) -> None:
+        """Count one forward pass. `step` has the work that it did for each request."""
+        if not (busy := [work for work in step if any(work)]):
+            return
+        whole = Work(*map(sum, zip(*busy, strict=True)))
+        self._total, self._longest = self._total.plus(whole), max(self._longest, longest)
+        self._passes, self._busy = self._passes + 1, self._busy + len(busy)
+        if whole.prompt_seconds:
+            self._prefills.append((whole.prompt_tokens, whole.prompt_seconds))
+        if whole.seconds:  # a first token comes with its prompt, and takes no time of its own
+            self._decodes.append((sum(work.tokens for work in busy if work.seconds), whole.seconds))
+
+    def readings(self) -> dict[str, float]:
+        return {
+            "prompt_tokens_total": self._total.prompt_tokens,
+            "prompt_seconds_total": self._total.prompt_seconds,
+            "tokens_predicted_total": self._total.tokens,
+            "tokens_predicted_seconds_total": self._total.seconds,
+            "n_decode_total": self._passes,
+            "n_tokens_max": self._longest,
+            "prompt_tokens_seconds": _speed(list(self._prefills.copy())),
+            "predicted_tokens_seconds": _speed(list(self._decodes.copy())),
+            "n_busy_slots_per_decode": self._busy / max(self._passes, 1),
+        }
+
+
+def _speed(passes: list[tuple[int, float]]) -> float:
+    return sum(tokens for tokens, _ in passes) / (sum(seconds for _, seconds in passes) or 1)
+
+
+def as_prometheus(readings: Mapping[str, float]) -> bytes:
+    return generate_latest(_Collector(readings))
+
+
+@dataclass
+class _Collector:
+    readings: Mapping[str, float]
+
+    def collect(self) -> Iterator[Metric]:
+        for name, value in self.readings.items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(f"llamacpp:{name}", MEANINGS[name], value)

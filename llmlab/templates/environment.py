@@ -1,6 +1,6 @@
 """The Jinja dialect that chat templates are written in, which is that of transformers.
 
-`llama_cpp_jinja.py` bends it into llama.cpp's.
+`llama_cpp_jinja.py` adapts it to llama.cpp's dialect.
 """
 
 import json
@@ -20,10 +20,9 @@ from llmlab.templates import llama_cpp_jinja
 DIALECTS = LLAMA_CPP, TRANSFORMERS = "llama.cpp", "transformers"
 MAX_TEXT = 32 * 2**20
 GENERATION = "_generation"
-REASONING = ("reasoning_content", "thinking", "reasoning")  # a message's names for its thought
-READS_REASONING = re.compile(
-    r"""[.'"](reasoning(_content)?|thinking)\b"""
-)  # in a template's source
+REASONING = ("reasoning_content", "thinking", "reasoning")  # the fields that may hold reasoning
+# Matches the source of a template that reads one of those fields.
+READS_REASONING = re.compile(r"""[.'"](reasoning(_content)?|thinking)\b""")
 
 
 class TooLarge(Exception):
@@ -50,7 +49,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
-        """Jinja would print nothing for `x.__class__`. No honest template asks, so say so."""
+        """Raise an error for `x.__class__` and the like, where Jinja would print nothing."""
         if attribute.startswith("__"):
             raise SecurityError(f"it reaches for Python's {attribute}, which is unsafe")
         return super().unsafe_undefined(obj, attribute)
@@ -85,7 +84,7 @@ def in_dialect(
     """The syntax tree as the environment's dialect runs it."""
     if isinstance(environment, llama_cpp_jinja.Dialect):
         llama_cpp_jinja.check_syntax(environment, source)
-        llama_cpp_jinja.bend(environment)
+        llama_cpp_jinja.patch_builtins(environment)
         llama_cpp_jinja.Rewriter().visit(tree)
     return tree.set_environment(environment)  # type: ignore[return-value]
 
@@ -97,7 +96,7 @@ def tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, and no model was trained on that."""
+    """Plain JSON. Jinja's own filter escapes HTML and sorts keys, and no model was trained on that."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

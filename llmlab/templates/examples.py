@@ -1,4 +1,4 @@
-"""Requests of every shape that templates treat differently. No two fields have the same text."""
+"""Example requests, one for each case that templates treat differently. No two fields share a text."""
 
 from datetime import datetime
 from typing import Any

@@ -1,4 +1,4 @@
-"""llama.cpp has a Jinja of its own. This bends ours to lack what it lacks and allow what it allows.
+"""Making Python's Jinja behave like llama.cpp's own, which lacks some features and allows others.
 
 The tables were found by trying each feature on llama-server, and a test tries them again.
 """
@@ -53,7 +53,7 @@ def check_syntax(environment: jinja2.Environment, source: str) -> None:
 
 
 class Dialect:
-    """A mix-in for a sandbox."""
+    """A sandbox mix-in that gives operators, attributes and methods llama.cpp's behaviour."""
 
     intercepted_binops = frozenset({"+", "*", "%"})
 
@@ -113,7 +113,8 @@ def _is_method(value: Any) -> bool:
     return callable(value) and not isinstance(value, jinja2.Undefined)
 
 
-def bend(environment: jinja2.Environment) -> None:
+def patch_builtins(environment: jinja2.Environment) -> None:
+    """Replace the filters, tests and globals that llama.cpp lacks, or runs differently."""
     filters, tojson = environment.filters, environment.filters["tojson"]
     filters |= {name: _refusing(f"the filter {name}") for name in LACKING_FILTERS}
     environment.tests |= {name: _refusing(f"the test {name}") for name in LACKING_TESTS}
@@ -134,7 +135,7 @@ def bend(environment: jinja2.Environment) -> None:
 
 
 class Rewriter(NodeTransformer):
-    """The differences that no hook of Jinja's reaches."""
+    """Rewrites the syntax tree, for the differences that Jinja has no hook for."""
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         node.nodes = [
@@ -175,19 +176,19 @@ def _looped_over(items: Any) -> Any:
 
 
 def _set_field(holder: Any, name: str, value: Any) -> None:
-    """Jinja sets only a namespace's fields, and llama.cpp a dict's too."""
+    """`{% set holder.name = value %}`. Jinja allows it on a namespace, and llama.cpp on a dict too."""
     if not isinstance(holder, dict | jinja2.utils.Namespace) or name.startswith("_"):
         raise jinja2.TemplateError(f"cannot set {name} on what is not a namespace")
     holder[str.__str__(name)] = value
 
 
 def _unfolded(function: Callable[..., Any]) -> Any:
-    """Asking for the context keeps Jinja from working it out in advance."""
+    """A filter that Jinja will not constant-fold, because it asks for the context."""
     return jinja2.pass_context(lambda _, *arguments: function(*arguments))
 
 
 def _listing(function: Callable[..., Any]) -> Any:
-    """Jinja's own gives a generator, which has no length and is always true."""
+    """Make a filter give a list. Jinja's own gives a generator, which has no length and is always true."""
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -198,7 +199,7 @@ def _listing(function: Callable[..., Any]) -> Any:
 
 
 def _only_if(allowed: Callable[[Any], bool], function: Callable[..., Any], feature: str) -> Any:
-    """`allowed` is asked about a filter's own positional arguments."""
+    """Make a filter fail, for lack of `feature`, unless `allowed` accepts its positional arguments."""
     first = 2 if hasattr(function, "jinja_pass_arg") else 1  # after any context, and the value
 
     @wraps(function)

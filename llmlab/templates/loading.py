@@ -16,7 +16,7 @@ MAX_CONFIG_BYTES = 64 * MAX_SOURCE_BYTES  # tokenizer_config.json also lists eve
 
 
 def find_template(given: TemplateLike, variants: Mapping[str, str] | None = None) -> Template:
-    """From Jinja source, a file, a format's name, or the name of one of a model's own `variants`."""
+    """The template for Jinja source, a file, a format's name, or the name of one of a model's `variants`."""
     if isinstance(given, Template):
         return given
     check_type("template", given, str | os.PathLike, "Jinja source, a name, a file or a Template")
@@ -39,12 +39,12 @@ def find_template(given: TemplateLike, variants: Mapping[str, str] | None = None
 
 
 def read_source(path: Path) -> str:
-    """A Jinja file, or a tokenizer_config.json or chat_template.json that has one inside it."""
+    """The template in a Jinja file, a tokenizer_config.json or a chat_template.json."""
     return read_sources(path)["default"]
 
 
 def read_sources(path: Path) -> dict[str, str]:
-    """The same, with any other templates that the file has, by name."""
+    """Every template in such a file, by name. The main one is "default"."""
     with reporting("read", path):
         if (size := path.stat().st_size) > MAX_CONFIG_BYTES:
             raise FileError(
@@ -67,10 +67,8 @@ def read_sources(path: Path) -> dict[str, str]:
 
 def _from_config(entry: Any, path: Path) -> dict[str, str]:
     items = entry if isinstance(entry, list) else [{"name": "default", "template": entry}]
-    named = {
-        str(item.get("name")): item.get("template") for item in items if isinstance(item, dict)
-    }
-    sources = {name: source for name, source in named.items() if isinstance(source, str)}
+    listed = {str(i.get("name")): i.get("template") for i in items if isinstance(i, dict)}
+    sources = {name: source for name, source in listed.items() if isinstance(source, str)}
     if "default" not in sources:
         raise FileError(f"{path} has no chat_template. Look for a chat_template.jinja beside it.")
     return sources

@@ -1,4 +1,4 @@
-"""Conversations, in the shapes that people have them."""
+"""Reading a conversation, in any of its common formats, into checked messages."""
 
 import dataclasses
 import json
@@ -26,11 +26,11 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 
 
 class Message(dict[str, Any]):
-    """A message that has been checked, in OpenAI's shape. Only `as_messages` reads a caller's."""
+    """A checked message in OpenAI's format. `as_messages` makes these from a caller's input."""
 
     @property
     def role(self) -> str:
-        """As llama.cpp reads it. `message["role"]` is as it was typed."""
+        """The role, stripped and in lower case as llama.cpp reads it. `message["role"]` is as typed."""
         return str(self["role"]).strip().lower()
 
     @property
@@ -83,7 +83,7 @@ def read_conversation(path: Path) -> list[Message] | dict[str, Any]:
 
 
 def plain_data(value: Any, path: str, depth: int = 0) -> Any:
-    """A copy made of dicts, lists, text and numbers. A template gets no object with methods to call."""
+    """A copy made only of dicts, lists, text and numbers, so that a template can call no other object."""
     if depth > MAX_NESTING:
         raise InputError(f"{path[:60]} is nested more than {MAX_NESTING} deep.")
     if isinstance(value, str):

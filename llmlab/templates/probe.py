@@ -14,20 +14,23 @@ from llmlab.cache.reuse import common_prefix
 from llmlab.templates.environment import REASONING
 from llmlab.templates.messages import Message, MessageLike
 
-# Words that no template has of its own.
-ASKS, ANSWERS, ASKS_AGAIN, THINKS, MARK = (
-    "zq7first",
-    "zq7reply",
-    "zq7second",
-    "zq7thought",
-    "zq7probe",
-)
+# Nonsense words for the made-up chats. No template has them, so they are easy to find again.
+ASKS, ANSWERS, ASKS_AGAIN = "zq7first", "zq7reply", "zq7second"
+THINKS, MARK = "zq7thought", "zq7probe"
 PROBE = [
     Message(role="user", content=ASKS),
     Message(role="assistant", content=ANSWERS),
     Message(role="user", content=ASKS_AGAIN),
 ]
 TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+
+# Markers, such as <|im_end|>, are told from ordinary text by their spelling.
+# The lookahead lets matches overlap, so that the marker in "[[INST]" or "<<s>" is found too.
+_BRACKETED = re.compile(r"(?=(<[^<>\s]{1,60}>|[\[\]][^\[\]\s]{1,60}[\[\]]))")
+# Nobody writes these as plain text by chance. <human> or [INST] may well be meant as text.
+_UNMISTAKABLE = re.compile(r"<[^<>]*[|｜_][^<>]*>|</?s>|<[be]os>|\[e~\[")
+_CAPITALS = re.compile(r"\[/?[A-Z_]{3,}\]")
+_WITHIN_A_REPLY = re.compile("think|thought|reason|tool|function|channel", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,12 @@ class Frames:
     between_turns: str
     with_instructions: str  # a system or developer message, and any text that the template adds
     call: str  # a turn that calls a tool
-    is_complete: bool  # false if the template refused to show its turns
+    is_complete: bool  # false if the template refused one of the made-up chats
 
 
 @dataclass(eq=False)
 class Probe:
-    """What `Template.probe` gives, for one set of variables. Each fact is worked out once."""
+    """What a template accepts and writes, under one set of variables. Each fact is found once."""
 
     source: str
     try_render: Callable[..., str | None]
@@ -59,11 +62,11 @@ class Probe:
     plain: "Probe | None"  # the same template's probe with no variables, unless this is that one
 
     def text(self, *chat: MessageLike, opens_reply: bool = False) -> str:
-        """What it renders, or nothing if it refuses."""
+        """The text that the template renders for `chat`, or "" if it refuses."""
         return self.try_render(self.suited(chat), opens_reply, **self.variables) or ""
 
     def suited(self, chat: Iterable[MessageLike]) -> list[Message]:
-        """Messages of plain text, as parts if the template takes nothing else."""
+        """The messages, with their text wrapped in content parts if the template takes nothing else."""
         if not (self.plain or self).needs_parts:
             return list(map(Message, chat))
         return [Message(m, content=[{"type": "text", "text": m["content"]}]) for m in chat]
@@ -91,13 +94,12 @@ class Probe:
     @cached_property
     def takes_object_arguments(self) -> bool:
         """Whether a tool call's arguments should be a dict, and not JSON text."""
-        as_object, as_text = (
-            [PROBE[0], _calling(a)] for a in ({"a": MARK}, json.dumps({"a": MARK}))
-        )
+        as_object = [PROBE[0], _tool_call_message({"a": MARK})]
+        as_text = [PROBE[0], _tool_call_message(json.dumps({"a": MARK}))]
         return self._shows_mark(as_object) or not self._shows_mark(as_text)
 
     def _shows_mark(self, chat: Sequence[MessageLike]) -> bool:
-        """Whether the marked text comes out, and not inside the printed form of a part."""
+        """Whether the template prints `MARK` as text, and not inside a content part dumped as a dict."""
         text = self.try_render(chat, True, **self.variables) or ""
         return MARK in text and f"'text': '{MARK}" not in text and f'"text": "{MARK}' not in text
 
@@ -105,7 +107,7 @@ class Probe:
 
     @cached_property
     def turns(self) -> Turns | None:
-        """None if the template refuses a plain conversation, or drops a part of it."""
+        """The text around a reply. None if the template refuses a plain chat, or drops a part of it."""
         whole, finished = self.text(*PROBE), self.text(*PROBE[:2])
         if (
             not all(mark in whole for mark in (ASKS, ANSWERS, ASKS_AGAIN))
@@ -123,7 +125,7 @@ class Probe:
 
     @cached_property
     def after_thought(self) -> str:
-        """What stands between a thought and its answer, and so cannot be the end of a reply."""
+        """The text between the reasoning and the answer. A marker there cannot end a reply."""
         text = self.text(PROBE[0], PROBE[1] | dict.fromkeys(REASONING, THINKS))
         return text.partition(THINKS)[2].partition(ANSWERS)[0] if ANSWERS in text else ""
 
@@ -132,21 +134,20 @@ class Probe:
         """The marker that ends a turn of tool calls, if that has one of its own, as in gpt-oss."""
         if "tool_calls" not in self.source or not self.turns:
             return None
-        tail = self.text(PROBE[0], _calling({"a": ANSWERS})).partition(ANSWERS)[2].rstrip()
+        tail = (
+            self.text(PROBE[0], _tool_call_message({"a": ANSWERS})).partition(ANSWERS)[2].rstrip()
+        )
         last = next((marker for marker in turn_markers(tail) if tail.endswith(marker)), None)
         return None if last is None or last in "".join(astuple(self.turns)) else last
 
     @cached_property
     def frames(self) -> Frames:
         asks, answers, _ = PROBE
-        calls = _calling({"x": "y"}, ANSWERS)
+        calls = _tool_call_message({"x": "y"}, ANSWERS)
         result = {"role": "tool", "content": "zq7result", "tool_call_id": "call00001", "name": "f"}
         opened = partial(self.text, opens_reply=True)
-        plain, with_call, with_result = (
-            opened(*PROBE),
-            self.text(asks, calls),
-            opened(asks, calls, result),
-        )
+        plain = opened(*PROBE)
+        with_call, with_result = self.text(asks, calls), opened(asks, calls, result)
         shared = with_result[: common_prefix(with_call, with_result)]
         shared = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)  # two markers may start alike
         after_call = with_result[len(shared) :].rpartition(ANSWERS)[2]
@@ -160,28 +161,14 @@ class Probe:
         )
 
 
-def _calling(arguments: Any, content: str = "") -> dict[str, Any]:
-    call = {
-        "id": "call00001",
-        "type": "function",
-        "function": {"name": "f", "arguments": arguments},
-    }
+def _tool_call_message(arguments: Any, content: str = "") -> dict[str, Any]:
+    function = {"name": "f", "arguments": arguments}
+    call = {"id": "call00001", "type": "function", "function": function}
     return {"role": "assistant", "content": content, "tool_calls": [call]}
 
 
-# Markers, such as <|im_end|>, are told from ordinary text by their spelling.
-
-
-# The lookahead lets matches overlap, so that the marker in "[[INST]" or "<<s>" is found too.
-_BRACKETED = re.compile(r"(?=(<[^<>\s]{1,60}>|[\[\]][^\[\]\s]{1,60}[\[\]]))")
-# Nobody writes these as plain text by chance. <human> or [INST] may well be meant as text.
-_UNMISTAKABLE = re.compile(r"<[^<>]*[|｜_][^<>]*>|</?s>|<[be]os>|\[e~\[")
-_CAPITALS = re.compile(r"\[/?[A-Z_]{3,}\]")
-_WITHIN_A_REPLY = re.compile("think|thought|reason|tool|function|channel", re.IGNORECASE)
-
-
 def spelled_in(text: str) -> Iterator[tuple[int, str]]:
-    """Whatever looks like a marker, with its place."""
+    """Each piece of `text` that looks like a marker, as (offset, spelling)."""
     found = ((match.start(), match[1]) for match in _BRACKETED.finditer(text))
     return ((start, spelling) for start, spelling in found if re.search("[A-Za-z]", spelling))
 

@@ -1,4 +1,4 @@
-"""A rendered prompt, in which every character knows where it came from."""
+"""A template's output, with the origin of every character, and how to leave its last message open."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -7,22 +7,26 @@ from typing import Any
 
 from llmlab.errors import InputError, TemplateError
 
+# A template always closes a message. To leave the last one open (continue_final_message), this is
+# put at the end of its text and the result is cut there, as in transformers.
+MARKER = "CONTINUE_FROM_THIS_POINT "  # its last space shows whether the template trims
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
+    """A range of characters with one origin: a line of the template, and perhaps a field of the input."""
+
     start: int
     end: int
     line: int | None  # of the template: where a literal stands, or where a value was printed
     path: str | None = None  # into the input, such as "messages[1].content"
-    computed: bool = (
-        False  # from a number, the clock, or an operation that hides each character's source
-    )
+    computed: bool = False  # from a number, the clock, or an operation that cannot be traced
     generated: bool = False  # inside the template's {% generation %} tag
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """What `Template.render` gives. The spans tile the text."""
+    """A template's output. The spans cover the text in order, with no gaps or overlaps."""
 
     text: str
     spans: tuple[Span, ...] = field(repr=False)
@@ -42,15 +46,10 @@ def overlapping(spans: Sequence[Span], start: int, end: int) -> Iterator[Span]:
         index += 1
 
 
-# To leave the last message open, a marker is put at the end of its text and the result is cut there,
-# as in transformers.
-MARKER = "CONTINUE_FROM_THIS_POINT "  # its last space shows whether the template trims
-
-
 def with_marker(
     messages: list[dict[str, Any]], field: bool | str
 ) -> tuple[list[dict[str, Any]], str]:
-    """The marked messages, and the text that is left open. `messages` is our own copy."""
+    """Append `MARKER` to the last message, in place. Gives the messages, and that message's text."""
     name = field if isinstance(field, str) else "content"
     holder = messages[-1] if messages else {}
     if isinstance(parts := holder.get(name), list):

@@ -2,7 +2,7 @@
 
 A template arrives inside a downloaded file. A sandbox cannot bound its time or memory: one filter
 call or one comparison can run for ever inside C, where nothing can interrupt it. A process can
-always be killed. One is started at first use, and serves every template until it has to be.
+always be killed. One is started at first use, and serves every template until it breaks a limit.
 """
 
 import atexit
@@ -65,7 +65,7 @@ class Worker:
             self._process.wait()
 
     def _seconds_used(self) -> float:
-        """Of processor time, so that a busy machine does not make a template seem to loop."""
+        """The worker's CPU time. By the wall clock, a busy machine would make a template seem to loop."""
         with suppress(psutil.Error):
             return float(sum(self._watched.cpu_times()[:2]))
         return 0.0
@@ -93,11 +93,11 @@ class Worker:
 
 
 _worker: Worker | None = None
-_lock = threading.RLock()  # since in Python 3.14, Ctrl-C can leave it held
+_lock = threading.RLock()  # re-entrant, since in Python 3.14 Ctrl-C can leave it held
 
 
 def _new_lock() -> None:
-    """A forked child would inherit a lock that another thread holds, and wait for ever."""
+    """Replace the lock in a forked child, which may have inherited it held and would wait for ever."""
     global _lock
     _lock = threading.RLock()
 
@@ -107,7 +107,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def run(task: str, *arguments: Any, seconds: float | None = None) -> Any:
-    """Call one of the functions in `worker.py`."""
+    """Call the function `task` of `worker.py` in the worker process, within the time and memory limits."""
     global _worker
     with _lock:
         if _worker is None or not _worker.usable:

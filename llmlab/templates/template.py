@@ -1,4 +1,4 @@
-"""Rendering messages through a template, as transformers does."""
+"""`Template`, which renders messages through a chat template, and the named formats such as ChatML."""
 
 import json
 import re
@@ -23,19 +23,14 @@ from llmlab.templates.probe import PROBE, TOKENS, Probe
 from llmlab.templates.rendered import Rendered, Span, cut_at_marker, with_marker
 
 MAX_SOURCE_BYTES = 2**20
+FORMATS = {path.stem: path for path in sorted(Path(__file__).with_name("formats").glob("*.jinja"))}
 # Names that no variable may have, since they are arguments of `render` or of `Model.prompt`.
 RESERVED = frozenset({"self", "messages", "add_generation_prompt", "parse_special"})
 _GO_TEMPLATE = re.compile(r"\{\{-?\s*(\.[A-Z]|end\s*-?\}\}|(if|range|with) [^}]*[.$])")
-
-
-def check_variables(name: str, variables: object, beside_tools: bool = False) -> None:
-    """Refuse variables with a reserved name. A request has its own field for tools, and its own clock."""
-    check_type(name, variables, Mapping | None, "a dict of the template's variables")
-    for each in variables if isinstance(variables, Mapping) else ():
-        check_text(f"A name in {name}", each)
-    reserved = RESERVED | {"tools", "now"} if beside_tools else RESERVED
-    if isinstance(variables, Mapping) and (taken := reserved & variables.keys()):
-        raise InputError(f"{name} cannot have {min(taken)!r}.")
+# What two templates of one format may differ in: one writes `eos_token` where another spells it
+# out, and a reasoning model's adds an empty thought.
+_THOUGHT_OR_SPACE = re.compile(r"\s|</?think>|<s>")
+_EOS = re.compile(r"</s>|<\|endoftext\|>|<｜end▁of▁sentence｜>")
 
 
 class Template:
@@ -64,16 +59,14 @@ class Template:
         return f"<Template of {len(self.source):,} characters>"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Template) and (other.source, other.dialect) == (
-            self.source,
-            self.dialect,
-        )
+        key = self.source, self.dialect
+        return isinstance(other, Template) and (other.source, other.dialect) == key
 
     def __hash__(self) -> int:
         return hash(self.source)
 
     def in_dialect(self, dialect: str) -> "Template":
-        """The same source, as the Jinja of "transformers" or of "llama.cpp" runs it."""
+        """A copy that runs in the Jinja dialect of "transformers" or of "llama.cpp"."""
         check_names("engine", [dialect], DIALECTS)
         other = copy(self)
         other.dialect = dialect
@@ -81,15 +74,15 @@ class Template:
 
     @cached_property
     def family(self) -> str | None:
-        """The named format whose turns it renders, if there is one."""
-        if (markers := _turn_markers(self)) is None:
+        """The named format, such as "chatml", that it matches, judged by its output. None if none does."""
+        if (markers := _turn_signature(self)) is None:
             return None
-        alike = [name for name in FORMATS if _turn_markers(named(name)) == markers]
-        # Llama 2 and the Mistrals have the same markers. They differ in spaces and in the system message.
+        alike = [name for name in FORMATS if _turn_signature(named(name)) == markers]
+        # Llama 2 and the Mistrals share markers, and differ in spaces and in the system message.
         return max(alike, key=lambda name: _likeness(self, named(name)), default=None)
 
     def probe(self, variables: Mapping[str, Any] | None = None) -> Probe:
-        """What it takes and writes, when it is given these variables. Equal templates share one."""
+        """What it accepts and writes under these variables. Equal templates share one cached probe."""
         return _probe(self, json.dumps({**TOKENS, **(variables or {})}, skipkeys=True))
 
     def render(
@@ -120,7 +113,7 @@ class Template:
         add_generation_prompt: bool,
         variables: Mapping[str, Any],
     ) -> Rendered:
-        """`render`, for input that is checked already. Its other arguments are among `variables`."""
+        """`render` for input that is already checked, with its other arguments inside `variables`."""
         variables, listed = dict(variables), [dict(message) for message in messages]
         now, field = variables.pop("now", None), variables.pop("continue_final_message", False)
         if field:
@@ -134,7 +127,7 @@ class Template:
     def try_render(
         self, messages: Sequence[MessageLike], add_generation_prompt: bool = False, **variables: Any
     ) -> str | None:
-        """The text alone, or None if the template refuses. It is for probing, so nothing is checked."""
+        """Render without checks or origins, for probing. Gives None if the template refuses."""
         inputs = self._inputs([dict(m) for m in messages], add_generation_prompt, variables)
         with suppress(TemplateError):
             return str(
@@ -155,9 +148,25 @@ class Template:
             "documents": None,
             "add_generation_prompt": opens_reply,
         }
-        if self.dialect == LLAMA_CPP:  # which leaves undefined what it has no use for
+        if self.dialect == LLAMA_CPP:  # llama.cpp leaves these undefined if they are empty or false
             usual = {name: value for name, value in usual.items() if value}
         return usual | variables | {"messages": messages}
+
+
+@cache
+def named(name: str) -> Template:
+    """One of the named formats. The folder `formats/` is the only list of them."""
+    return Template(read_text(FORMATS[name]))
+
+
+def check_variables(name: str, variables: object, beside_tools: bool = False) -> None:
+    """Refuse variables with a reserved name. `beside_tools` also reserves "tools" and "now"."""
+    check_type(name, variables, Mapping | None, "a dict of the template's variables")
+    for each in variables if isinstance(variables, Mapping) else ():
+        check_text(f"A name in {name}", each)
+    reserved = RESERVED | {"tools", "now"} if beside_tools else RESERVED
+    if isinstance(variables, Mapping) and (taken := reserved & variables.keys()):
+        raise InputError(f"{name} cannot have {min(taken)!r}.")
 
 
 def _trace(text: str, arguments: tuple[Any, ...]) -> tuple[Span, ...]:
@@ -177,15 +186,6 @@ def _trace(text: str, arguments: tuple[Any, ...]) -> tuple[Span, ...]:
     return (Span(0, len(text), line=None, computed=True),) if text else ()
 
 
-FORMATS = {path.stem: path for path in sorted(Path(__file__).with_name("formats").glob("*.jinja"))}
-
-
-@cache
-def named(name: str) -> Template:
-    """One of the named formats. The folder `formats/` is the only list of them."""
-    return Template(read_text(FORMATS[name]))
-
-
 @lru_cache(maxsize=64)
 def _probe(template: Template, variables_json: str) -> Probe:
     variables = json.loads(variables_json)
@@ -193,12 +193,8 @@ def _probe(template: Template, variables_json: str) -> Probe:
     return Probe(template.source, template.try_render, variables, plain)
 
 
-# One template writes `eos_token` where another spells it out. Reasoning models add an empty thought.
-_THOUGHT_OR_SPACE = re.compile(r"\s|</?think>|<s>")
-_EOS = re.compile(r"</s>|<\|endoftext\|>|<｜end▁of▁sentence｜>")
-
-
-def _turn_markers(template: Template) -> list[str] | None:
+def _turn_signature(template: Template) -> list[str] | None:
+    """The text before and after a reply, normalised so that templates of one format compare equal."""
     if not (turns := template.probe().turns or template.probe({"tools": []}).turns):
         return None
     texts = (turns.before_reply, turns.after_reply)

@@ -14,6 +14,8 @@ from jinja2 import Environment
 from jinja2.sandbox import SandboxedFormatter
 from markupsafe import Markup
 
+_PERCENT_FIELD = re.compile(r"(%(?:\([^)]*\))?[-#0 +]*\d*(?:\.\d+)?[a-zA-Z%])")
+
 
 class Origin(NamedTuple):
     line: int | None = None
@@ -22,7 +24,7 @@ class Origin(NamedTuple):
     generated: bool = False  # inside {% generation %}
 
 
-Stretch = tuple[int, Origin]  # so many characters with one origin
+Stretch = tuple[int, Origin]  # a length, and the origin of that many characters
 COMPUTED = Origin(computed=True)
 
 
@@ -91,7 +93,7 @@ class Traced(str):
     def replace(self, old: str, new: str, count: SupportsIndex = -1, /) -> str:
         if old:
             parts = self.split(old, count)
-        else:  # which is found before every character, and at the end
+        else:  # the empty string is found before every character, and at the end
             cuts = len(self) + 1 if int(count) < 0 else min(int(count), len(self) + 1)
             parts = ["", *self[: cuts - 1], self[cuts - 1 :]] if cuts else [self]
         return joined([text for part in parts for text in (new, part)][1:])
@@ -129,7 +131,7 @@ def tagged(text: str, origin: Origin) -> Traced:
 
 
 def tag_input(value: Any, path: str | None) -> Any:
-    """A copy of the template's input in which each string knows its path, unless it did."""
+    """A copy of a template's input with each string tagged by its path. One already tagged is kept."""
     if isinstance(value, str):
         return value if isinstance(value, Traced) else tagged(value, Origin(path=path))
     if isinstance(value, list | tuple):
@@ -157,7 +159,7 @@ def joined(parts: Iterable[str]) -> Traced:
 
 
 def rewritten(text: str, change: Callable[[str], str]) -> str:
-    """For a change that works character by character, such as to upper case or to escapes."""
+    """Apply a character-by-character change, such as upper-casing or escaping, and keep the origins."""
     result, at, runs = change(str.__str__(text)), 0, []
     if len(result) == len(text):
         return traced(result, runs_of(text))
@@ -167,7 +169,7 @@ def rewritten(text: str, change: Callable[[str], str]) -> str:
     return traced(result, runs) if sum(length for length, _ in runs) == len(result) else result
 
 
-def embedding(whole: str, parts: Iterable[str]) -> str:
+def with_origins_of(whole: str, parts: Iterable[str]) -> str:
     """`whole`, with the origins of `parts`, which all appear in it and in this order."""
     pieces, at = [], 0
     for part in parts:
@@ -179,15 +181,15 @@ def embedding(whole: str, parts: Iterable[str]) -> str:
 
 
 def derived(result: str, *sources: Any) -> str:
-    """`result` was made from `sources`, mostly the first, by an operation that may do anything.
+    """Give origins to `result`, which an arbitrary operation made from `sources`, mainly the first.
 
-    It keeps their origins if it only padded the first, or changed its case or its white space.
-    Failing that, what was made from the input alone is still the input's, though computed.
+    It keeps the first one's origins if it was only padded, or changed in case or white space.
+    Otherwise, text made from the input alone still counts as the input's, marked as computed.
     """
     result, texts = str.__str__(result), [text for text in _strings_in(sources, False) if text]
     if sources and isinstance(first := sources[0], str) and first:
         if first in result:
-            return embedding(result, [first])
+            return with_origins_of(result, [first])
         if len(result) == len(first) and result.lower() == str.lower(first):
             return traced(result, runs_of(first))
         if "".join(result.split()) == "".join(str.split(first)):
@@ -207,7 +209,7 @@ def printed(value: Any, quote: Callable[[str], str], whole: str, sort_keys: bool
         mark = quote(str.__str__(text))[0]
         return joined([mark, rewritten(text, lambda part: quote(part)[1:-1]), mark])
 
-    return embedding(whole, map(quoted, _strings_in(value, sort_keys)))
+    return with_origins_of(whole, map(quoted, _strings_in(value, sort_keys)))
 
 
 def _strings_in(value: Any, sort_keys: bool) -> Iterator[str]:
@@ -223,7 +225,7 @@ def _strings_in(value: Any, sort_keys: bool) -> Iterator[str]:
 
 
 def _is_plain_text(value: Any) -> bool:
-    return isinstance(value, str) and not isinstance(value, Markup)  # that has a + of its own
+    return isinstance(value, str) and not isinstance(value, Markup)  # Markup has its own +
 
 
 def _part(text: Traced, start: int, end: int) -> Traced:
@@ -237,7 +239,7 @@ def _part(text: Traced, start: int, end: int) -> Traced:
 
 
 def _found_in(text: Traced, parts: Iterable[str], gap: int = 0) -> list[str]:
-    """`parts` were cut from `text`, with at least `gap` characters between one and the next."""
+    """Give origins to `parts`, which were cut from `text` at least `gap` characters apart."""
     found, at = [], 0
     for part in parts:
         start = text.find(part, at)
@@ -246,11 +248,8 @@ def _found_in(text: Traced, parts: Iterable[str], gap: int = 0) -> list[str]:
     return found
 
 
-_PERCENT_FIELD = re.compile(r"(%(?:\([^)]*\))?[-#0 +]*\d*(?:\.\d+)?[a-zA-Z%])")
-
-
 def percent(pattern: Traced, values: Any, as_text: Callable[[Any], str]) -> str:
-    """`pattern % values`, which the filter `format` also uses."""
+    """`pattern % values` with origins. The filter `format` uses it too."""
     whole = str.__mod__(pattern, values)
     left = list(values) if isinstance(values, tuple) else [values]
     parts, at = [], 0
@@ -267,7 +266,7 @@ def percent(pattern: Traced, values: Any, as_text: Callable[[Any], str]) -> str:
 
 
 class Formatter(SandboxedFormatter):
-    """`pattern.format(...)`, by the sandbox's rules."""
+    """`pattern.format(...)` with origins, by the sandbox's rules."""
 
     def __init__(self, environment: Environment, as_text: Callable[[Any], str]) -> None:
         super().__init__(environment)
@@ -290,14 +289,14 @@ class Formatter(SandboxedFormatter):
         at, fields = 0, iter(self._fields)
         for literal, name, _, _ in self.parse(str.__str__(pattern)):
             at = max(pattern.find(literal, at), 0)
-            yield embedding(literal, [pattern[at : at + len(literal)]])
+            yield with_origins_of(literal, [pattern[at : at + len(literal)]])
             at += len(literal)
             if name is not None:
                 yield next(fields)
 
 
 def traced_filter(function: Callable[..., Any], keep: Callable[[str, str], str]) -> Any:
-    """One of Jinja's own filters, whose result is put down to its arguments."""
+    """Wrap one of Jinja's own filters, so that its result takes its origins from its arguments."""
     skipped = int(hasattr(function, "jinja_pass_arg"))  # the environment, or the like
 
     @wraps(function)

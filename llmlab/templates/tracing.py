@@ -22,7 +22,6 @@ from llmlab.templates.traced import (
     Origin,
     Traced,
     derived,
-    embedding,
     joined,
     percent,
     printed,
@@ -30,19 +29,20 @@ from llmlab.templates.traced import (
     runs_of,
     traced,
     traced_filter,
+    with_origins_of,
 )
 from llmlab.templates.undefined import Noted
 
-_OTHER_FILTERS = (
-    "e",
-    "escape",
-    "forceescape",
-    "striptags",
-    "urlencode",
-    "urlize",
-    "wordwrap",
-    "xmlattr",
-)
+# These run as Jinja has them, and the origins of the result are worked out afterwards.
+_OTHER_FILTERS = "e escape forceescape striptags urlencode urlize wordwrap xmlattr"
+# The fields of an expression that hold what it prints, as against what it only tests or looks up.
+_PRINTED_PARTS: dict[type, tuple[str, ...]] = {
+    **dict.fromkeys([nodes.Add, nodes.And, nodes.Or], ("left", "right")),
+    **dict.fromkeys([nodes.Filter, nodes.Call, nodes.Getattr, nodes.Getitem], ("node",)),
+    **dict.fromkeys([nodes.List, nodes.Tuple], ("items",)),
+    nodes.Concat: ("nodes",),
+    nodes.CondExpr: ("expr1", "expr2"),
+}
 
 
 class _TracingSandbox(plain.Sandbox):
@@ -54,7 +54,7 @@ class _TracingSandbox(plain.Sandbox):
         return super().call_binop(context, operator, left, right)
 
     def wrap_str_format(self, value: Any) -> Any:
-        """The sandbox runs `text.format` and `text.format_map` itself."""
+        """Trace `text.format` and `text.format_map`, which the sandbox runs itself."""
         if super().wrap_str_format(value) is None:
             return None
         pattern = traced(value.__self__, runs_of(value.__self__))
@@ -65,7 +65,7 @@ class _TracingSandbox(plain.Sandbox):
 
 def compile_traced(source: str, dialect: str) -> jinja2.Template:
     environment = plain.make_environment(_TracingSandbox, dialect)
-    for name in _OTHER_FILTERS:
+    for name in _OTHER_FILTERS.split():
         environment.filters[name] = traced_filter(environment.filters[name], _as_safe_as)
     environment.concat = joined  # type: ignore[method-assign]  # macros and blocks end in this
     environment.filters |= {
@@ -81,7 +81,7 @@ def compile_traced(source: str, dialect: str) -> jinja2.Template:
         plain.GENERATION: partial(_relabelled, generated=True),
     }
     for function in (_literal, _placed, _output, _concatenated):
-        # Asking for the context keeps Jinja from working these out in advance, as plain constants.
+        # Asking for the context keeps Jinja from constant-folding these into plain text.
         environment.filters[function.__name__] = jinja2.pass_context(function)
     environment.undefined = Noted
     tree = _Tagger().visit(
@@ -91,9 +91,9 @@ def compile_traced(source: str, dialect: str) -> jinja2.Template:
 
 
 class _LineParser(Parser):
-    """Jinja keeps only a string's first line. This gives it `lines`: (length, line) for each part.
+    """Gives each string literal `lines`: a (length, line) for each source line that it spans.
 
-    It takes the source to do that, since a written \\n and a real line break have the same value.
+    Jinja keeps only the first line. This reads the source, since \\n and a real line break parse alike.
     """
 
     def __init__(self, environment: jinja2.Environment, source: str) -> None:
@@ -138,18 +138,8 @@ class _Tagger(NodeTransformer):
         return node
 
 
-# The fields of an expression that hold what it prints, as against what it only tests or looks up.
-_PRINTED_PARTS: dict[type, tuple[str, ...]] = {
-    **dict.fromkeys([nodes.Add, nodes.And, nodes.Or], ("left", "right")),
-    **dict.fromkeys([nodes.Filter, nodes.Call, nodes.Getattr, nodes.Getitem], ("node",)),
-    **dict.fromkeys([nodes.List, nodes.Tuple], ("items",)),
-    nodes.Concat: ("nodes",),
-    nodes.CondExpr: ("expr1", "expr2"),
-}
-
-
 def _place(node: Any, line: int) -> Any:
-    """In a printed expression that starts on `line`, give each part that starts later its own."""
+    """In a printed expression that starts on `line`, tag each part that starts later with its own line."""
     if isinstance(node, list):
         return [_place(item, line) for item in node]
     if node is None or isinstance(node, nodes.Const | nodes.TemplateData):
@@ -161,7 +151,7 @@ def _place(node: Any, line: int) -> Any:
 
 
 def _line_of(node: nodes.Node) -> int:
-    """Where it starts. Jinja gives `a + b + c` the line of `b`."""
+    """The line on which an expression starts. Jinja itself gives `a + b + c` the line of `b`."""
     return min(each.lineno for each in (node, *node.find_all(nodes.Expr)) if each.lineno)
 
 
@@ -183,12 +173,12 @@ def _concatenated(context: object, parts: list[Any]) -> str:
 
 
 def _placed(context: object, value: Any, line: int) -> Any:
-    """Text is put down to this line. Any other value goes on as it is."""
+    """Tag text with this line. Any other value passes through unchanged."""
     return _output(context, value, line) if type(value) in (str, Traced) else value
 
 
 def _output(context: object, value: Any, line: int) -> str:
-    """Whatever has no line yet gets the one that prints it."""
+    """The value as text, in which characters that have no line yet get the line that prints them."""
     text = _as_text(value)
     return traced(text, ((n, o if o.line else o._replace(line=line)) for n, o in runs_of(text)))
 
@@ -234,7 +224,7 @@ def _join(environment: jinja2.Environment, items: Any, d: Any = "", attribute: A
 
 def _indent(text: Any, *args: Any, **options: Any) -> str:
     whole = filters.do_indent(str.__str__(text), *args, **options)
-    return embedding(whole, (line.strip() for line in text.splitlines()))
+    return with_origins_of(whole, (line.strip() for line in text.splitlines()))
 
 
 class _Safe(Traced):

@@ -17,7 +17,7 @@ from jinja2.utils import missing
 
 from llmlab.templates.traced import runs_of
 
-# Names that are absent from most requests, and are no slip however like another they look.
+# Optional names. Most requests lack them, so they are never taken for typos.
 _OPTIONAL = re.compile(
     r"content|name|id|type|text|function|arguments|tools?|tool_(calls|call_id|responses)|items"
     r"|(enable_)?thinking|reasoning(_content)?|description|parameters|properties|required|\w+_token"
@@ -38,7 +38,7 @@ _lookups: dict[tuple[object, ...], Lookup] = {}
 
 
 class Noted(jinja2.Undefined):
-    """Behaves as Jinja's own, and notes where it was asked for."""
+    """Behaves as Jinja's `Undefined`, and records which name was looked up, and on which line."""
 
     __slots__ = ("_lookup",)
 
@@ -63,7 +63,7 @@ class Noted(jinja2.Undefined):
 
 @contextmanager
 def noting_undefined() -> Iterator[list[Lookup]]:
-    """The list is filled when the block ends."""
+    """Collect the undefined names that a render looks up. The list is filled when the block ends."""
     found: list[Lookup] = []
     try:
         yield found
@@ -75,7 +75,7 @@ def noting_undefined() -> Iterator[list[Lookup]]:
 def lost_inputs(
     lookups: list[Lookup], inputs: Mapping[str, Any], printed: set[str], source: str
 ) -> list[str]:
-    """`printed` has the path of each input that reached the text."""
+    """A warning for each input lost to a wrong name. `printed` has the paths that reached the text."""
     shown = {path[: end.start()] for path in printed for end in re.finditer(r"[.\[]|$", path)}
     named = set(re.findall(r"\w+", source))
     typos: dict[str, str] = {}  # a sentence for each key that was lost
@@ -94,9 +94,8 @@ def lost_inputs(
                 key for key in _ESSENTIAL if key in lost and (key != "role" or key not in named)
             ]
             guesses |= {key: _sentence(lookup, key, paths[key]) for key in suspects[:1]}
-        if (
-            lookup.is_printed and lookup.holder is None
-        ):  # a message's field, written without `message.`
+        # A message's field, written without `message.` before it.
+        if lookup.is_printed and lookup.holder is None:
             fields = (
                 f"messages[{n}].{lookup.name}"
                 for n, m in enumerate(inputs["messages"])
@@ -116,7 +115,7 @@ def _sentence(lookup: Lookup, meant: str, path: str | None) -> str:
 
 
 def _path_of(key: object) -> str | None:
-    """A key of the input knows its own place there. One that the template made has none."""
+    """The path of a dict key in the input. None for a key that the template made."""
     return runs_of(key)[0][1].path if isinstance(key, str) and key else None
 
 

@@ -1,6 +1,7 @@
-"""The process in which templates really run. `supervisor.py` starts it, and says why.
+"""The process in which templates run. `supervisor.py` starts it, and says why.
 
-Each request arrives pickled on stdin, and each answer leaves as a line of JSON.
+Each request arrives pickled on stdin, and each answer leaves as a line of JSON. There are three
+tasks: `check` compiles a template and lists its variables, `render` runs it, and `trace` finds origins.
 """
 
 import faulthandler
@@ -32,13 +33,35 @@ from llmlab.templates.traced import joined, runs_of, tag_input
 from llmlab.templates.tracing import compile_traced
 from llmlab.templates.undefined import lost_inputs, noting_undefined
 
+AS_BOOLEAN, AS_DATA = "as a boolean", "as data"
+_EXISTENCE_TESTS = ("defined", "undefined", "none")
+
+
+def main(max_memory: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the user's program
+    with suppress(ImportError, ValueError, OSError):  # not every system has this memory limit
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_DATA, (max_memory, max_memory))
+    tasks: dict[str, Any] = {task.__name__: task for task in (check, render, trace)}
+    with suppress(EOFError):
+        while True:
+            name, arguments, seconds = pickle.load(sys.stdin.buffer)
+            faulthandler.dump_traceback_later(30 * seconds + 5, exit=True)  # if the supervisor dies
+            try:
+                answer = json.dumps({"value": tasks[name](*arguments)})
+            except Exception as error:  # a template is a program, and can fail in any way
+                answer = json.dumps(_failure(error))
+            faulthandler.cancel_dump_traceback_later()
+            print(answer, flush=True)
+
 
 @lru_cache(maxsize=128)
 def check(source: str) -> tuple[list[str], list[str]]:
-    """Compile it. Gives the names that it reads, and those of them that are switches."""
+    """Compile a template. Gives the variables that it reads, and those of them that are switches."""
     _compiled(source, TRANSFORMERS, False)
     tree = make_environment().parse(source)
-    switches = find_switches(tree)  # first, since Jinja's own search changes the tree
+    switches = _find_switches(tree)  # first, since Jinja's own search changes the tree
     names = meta.find_undeclared_variables(tree)
     return sorted(names), sorted(names & switches)
 
@@ -50,8 +73,8 @@ def render(source: str, dialect: str, inputs: dict[str, Any], now: datetime) -> 
 def trace(
     source: str, dialect: str, inputs: dict[str, Any], now: datetime
 ) -> tuple[str, list[Any], list[str]]:
-    """The text again, runs of (length, origin), and a sentence on each input lost to a wrong name."""
-    # bos_token and its kin are the template's own markers. All else is somebody's text.
+    """Render with origins. Gives the text, its runs of (length, origin), and warnings of lost inputs."""
+    # bos_token and the like count as the template's own text, so they get no path.
     inputs = {
         k: tag_input(value, None if k.endswith("_token") else k) for k, value in inputs.items()
     }
@@ -111,18 +134,14 @@ def _failure(error: Exception) -> dict[str, Any]:
     return {"kind": kind, "message": str(error)[:2000], "line": line}
 
 
-AS_BOOLEAN, AS_DATA = "as a boolean", "as data"
-_EXISTENCE_TESTS = ("defined", "undefined", "none")
-
-
-def find_switches(tree: nodes.Template) -> set[str]:
+def _find_switches(tree: nodes.Template) -> set[str]:
     """A template's switches: the variables that it only ever takes as true or false."""
     uses: dict[str, set[str]] = defaultdict(set)
     for name, use in _uses(tree, None):
         uses[name].add(use)
 
     def ends_in(name: str, seen: set[str]) -> set[str]:
-        """A use may be the name that the value is copied to, whose own uses then count."""
+        """How `name` is used in the end, following it through the variables that it is copied to."""
         seen.add(name)
         copies = uses.get(name, set()) - {AS_BOOLEAN, AS_DATA} - seen
         own = uses.get(name, set()) & {AS_BOOLEAN, AS_DATA}
@@ -132,7 +151,7 @@ def find_switches(tree: nodes.Template) -> set[str]:
 
 
 def _own_names(tree: nodes.Template) -> set[str]:
-    """Those that the template sets before it reads them, and not from themselves."""
+    """The template's local variables: it sets them before it reads them, and not from themselves."""
     first: dict[str, nodes.Name] = {}
     for name in tree.find_all(nodes.Name):
         first.setdefault(name.name, name)
@@ -182,7 +201,7 @@ def _use_of(node: nodes.Node, field: str, use: str | None) -> str | None:
 
 
 def _name_of(node: nodes.Node) -> str | None:
-    """A variable, or a field of a namespace."""
+    """The name of a variable or of a namespace's field. None for any other node."""
     match node:
         case nodes.Name(name=name):
             return name
@@ -191,27 +210,6 @@ def _name_of(node: nodes.Node) -> str | None:
         ):
             return f"{name}.{attr}"
     return None
-
-
-def main(max_memory: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the user's program
-    with suppress(ImportError, ValueError, OSError):  # where the system can, it refuses at once
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_DATA, (max_memory, max_memory))
-    tasks: dict[str, Any] = {task.__name__: task for task in (check, render, trace)}
-    with suppress(EOFError):
-        while True:
-            name, arguments, seconds = pickle.load(sys.stdin.buffer)
-            faulthandler.dump_traceback_later(
-                30 * seconds + 5, exit=True
-            )  # in case the supervisor died
-            try:
-                answer = json.dumps({"value": tasks[name](*arguments)})
-            except Exception as error:  # a template is a program, and can fail in any way
-                answer = json.dumps(_failure(error))
-            faulthandler.cancel_dump_traceback_later()
-            print(answer, flush=True)
 
 
 if __name__ == "__main__":
