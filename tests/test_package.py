@@ -34,6 +34,12 @@ def test_importing_and_generating_load_no_heavy_library(tiny_path):
         "print(*sys.modules)"
     )
     heavy = {"matplotlib", "ipywidgets", "IPython", "torch", "transformers", "gguf", "llama_cpp"}
+    heavy |= {
+        "huggingface_hub",
+        "httpx",
+        "safetensors",
+        "sentencepiece",
+    }  # which a local file does not need
     assert not heavy & set(python("-c", code).split())
 
 

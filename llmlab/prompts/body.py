@@ -135,7 +135,7 @@ def _unknown_to_the_template(chat: Chat) -> Iterator[Ignored]:
             fix = suggest(role, _ROLES)
         why = f"{chat.engine} passes on the role {role!r:.40} as it is, and the template does not name it."
         yield Ignored(why, fix)
-    named = [n for n, m in enumerate(chat.messages) if m.get("name") and m["role"] != "tool"]
+    named = [n for n, m in enumerate(chat.messages) if m.get("name") and m.role != "tool"]
     if named and "name" not in words:
         yield Ignored(f"The template ignores messages[{named[0]}].name.", "Put it in the content.")
 

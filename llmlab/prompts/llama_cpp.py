@@ -75,7 +75,7 @@ def doubts(messages: Sequence[Message]) -> Iterator[str]:
     """Where our prompt may differ from llama-server's, whose own probes we do not match everywhere."""
     if any(isinstance(message.get("content"), list) for message in messages):
         yield "whether llama-server joins a message's parts, which it does for most templates"
-    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+    if messages and messages[-1].is_reply and not messages[-1].get("tool_calls"):
         yield "the tags that llama-server puts before a prefill, which differ for a few templates"
 
 

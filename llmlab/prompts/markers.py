@@ -80,6 +80,9 @@ def template_stops(
     closer = _first_marker(turns.after_last_reply, tokenizer)
     spelled = closer.text if isinstance(closer, Token) else closer or ""
     rest = turns.after_reply.lstrip().removeprefix(spelled) if closer else turns.after_reply
+    enders = reply_enders(probe, tokenizer) if isinstance(closer, Token) else []
+    if enders and enders[0].special and enders[0].text in turns.after_last_reply:
+        closer = enders[0]  # of several markers in a row, the one that the doctor also checks
     opener = _first_marker(rest, tokenizer)
     if closer and opener and (isinstance(opener, Token) or opener in probe.after_thought):
         opener = None  # it may come within a reply too, as <|end|> does after gpt-oss's thought

@@ -103,7 +103,7 @@ class Run:
     @property
     def why_stopped(self) -> str:
         """Why the reply ended, in a sentence or two."""
-        return why_stopped(self)
+        return " ".join(filter(None, [_ending(self), shift_story(self)]))
 
     @property
     def stopping(self) -> "Stopping":
@@ -195,10 +195,6 @@ class Stopping:
         """The step at which a stop token was likeliest, if that is known."""
         probabilities = self.probabilities
         return None if np.isnan(probabilities).all() else int(np.nanargmax(probabilities))
-
-
-def why_stopped(run: Run) -> str:
-    return " ".join(filter(None, [_ending(run), shift_story(run)]))
 
 
 def _ending(run: Run) -> str:

@@ -6,7 +6,6 @@ import pytest
 import llmlab
 from llmlab import Context, LLMLabError, LLMLabWarning, Sampling
 from llmlab.kernels.numpy.activations import log_softmax, softmax
-from llmlab.records.run import why_stopped
 from tests import tiny
 
 PROMPT = list(range(40, 60))
@@ -165,18 +164,19 @@ def test_a_bad_setting_is_refused_before_any_work(model, passes, settings, words
 
 
 def test_a_reply_that_was_cut_off_says_what_stood_in_its_way(context):
-    assert "Token 4 was <|im_end|>" in why_stopped(context.complete("x", stop_ids=[], max_tokens=6))
-    assert "stage ignore_eos" in why_stopped(
-        context.complete("x", ignore_eos=True, max_tokens=4, seed=1)
+    assert "Token 4 was <|im_end|>" in context.complete("x", stop_ids=[], max_tokens=6).why_stopped
+    assert (
+        "stage ignore_eos"
+        in context.complete("x", ignore_eos=True, max_tokens=4, seed=1).why_stopped
     )
-    assert why_stopped(context.complete("x", max_tokens=2)).endswith("at the token limit.")
+    assert context.complete("x", max_tokens=2).why_stopped.endswith("at the token limit.")
 
 
 def test_a_setting_whose_stage_does_not_run_is_pointed_out():
     assert Sampling(temperature=0, top_k=3, samplers="kp").unused == ["temperature"]
     assert Sampling(mirostat=1, top_k=3, cfg_negative_prompt="a").unused == [
-        "top_k",
         "cfg_negative_prompt",
+        "top_k",
     ]
 
 

@@ -305,3 +305,17 @@ def test_a_variant_may_have_capitals(tiny_path):
 def test_what_a_template_gets_wrong_without_failing_has_a_warning(model, template, messages, words):
     with pytest.warns(llmlab.LLMLabWarning, match=words):
         model.with_template(template).prompt(messages)
+
+
+def test_of_two_markers_after_a_reply_the_stop_rule_and_the_doctor_take_the_same(tmp_path):
+    template = tiny.CHATML.replace(
+        "{{ m.content }}", "{{ m.content }}{{ '<|done|>' * (m.role == 'assistant') }}"
+    )
+    metadata, arrays = tiny.llama([("<|done|>", 3)])
+    path = tiny.write(tmp_path / "m.gguf", metadata | {"tokenizer.chat_template": template}, arrays)
+    model = llmlab.load(path)
+    assert (
+        "Hi<|done|><|im_end|>" in model.prompt([{"role": "assistant", "content": "Hi"}], False).text
+    )
+    assert [token.text for token in model.prompt(CHAT).stops.tokens] == ["<|im_end|>"]
+    assert "ends a reply with <|im_end|>" in str(llmlab.diagnose(model))

@@ -8,6 +8,7 @@ import pytest
 
 import llmlab
 from llmlab import LLMLabError
+from llmlab.errors import gathering_warnings
 from tests import peers
 from tests.conversations import user
 from tests.doctor.patients import chatml, header
@@ -188,3 +189,13 @@ def test_a_prefilled_thought_must_be_text(model):
 )
 def test_a_flag_that_would_do_nothing_is_named_or_refused(command, tiny_path, words, said):
     assert said in command(*words, "-m", tiny_path)[2]
+
+
+def test_a_role_counts_as_the_assistants_however_it_is_typed(model):
+    def notes(role):
+        with gathering_warnings():
+            return model.request(
+                {"messages": [{"role": "user", "content": "Hi"}, {"role": role, "content": "So"}]}
+            ).notes
+
+    assert "before a prefill" in notes("assistant")[-1] == notes(" Assistant")[-1]

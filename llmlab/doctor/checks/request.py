@@ -150,7 +150,7 @@ def _why(exam: Exam, ours: Prompt, theirs: Prompt, at: int) -> str:
     )
     if cause := next((why for part, why in _BY_PATH.items() if part in paths), None):
         return cause
-    if chat.messages[-1]["role"] == "assistant":
+    if chat.messages[-1].is_reply:
         return (
             "llama.cpp goes on with a last message from the assistant, and transformers closes it"
         )
@@ -168,7 +168,7 @@ def empty_last_reply(exam: Exam) -> Iterator[Finding]:
     """Report an empty assistant message at the end, which clients often append as a placeholder."""
     *earlier, last = exam.given.messages or [Message(role="")]
     has_nothing = not (last.text or any(map(last.get, ("tool_calls", *REASONING))))
-    if not (exam.prompt and earlier and last["role"] == "assistant" and has_nothing):
+    if not (exam.prompt and earlier and last.is_reply and has_nothing):
         return
     without = exam.sent(exam.given.engine, earlier)
     is_meant = exam.prompt.variables.get("continue_final_message")
@@ -188,7 +188,7 @@ def empty_last_reply(exam: Exam) -> Iterator[Finding]:
 def prompt_ends_mid_token(prompt: Prompt, tokenizer: Tokenizer) -> Iterator[Finding]:
     """Report a trailing space. It belongs to the next word's token, so the model seldom saw it alone."""
     last = prompt.chat.messages[-1] if prompt.chat and prompt.chat.messages else None
-    is_users = last is None or (last["role"] == "assistant" and last.text.endswith(" "))
+    is_users = last is None or (last.is_reply and last.text.endswith(" "))
     if not (is_users and prompt.text.endswith(" ") and prompt.text.rpartition("\n")[2].strip()):
         return
     ending, longer = (tokenizer.encode(prompt.text[-64:] + more, False) for more in ("", "the"))

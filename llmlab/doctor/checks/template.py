@@ -180,7 +180,7 @@ def generation_prompt(exam: Exam) -> Iterator[Finding]:
         evidence = exam.evidence("The end of a prompt", ASKS + opening, writes=ANSWERS)
         yield Finding("generation-prompt", severity, message, evidence, fix, changes=changes)
     elif chat and exam.prompt and not chat.add_generation_prompt:
-        is_asking = chat.messages and chat.messages[-1]["role"] != "assistant"
+        is_asking = chat.messages and not chat.messages[-1].is_reply
         if is_asking and exam.served(chat.messages).text != exam.served(chat.messages, False).text:
             message = (
                 "This prompt does not open the assistant's turn, so the model may write anybody's."
