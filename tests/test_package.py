@@ -27,6 +27,7 @@ def python(*arguments, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_importing_and_generating_load_no_heavy_library(tiny_path):
     code = (
         "import sys, llmlab; assert 'numpy' not in sys.modules;"
@@ -49,6 +50,7 @@ def test_each_public_name_is_documented(name):
     assert re.search(rf"llmlab\.{name}\b", (ROOT / "docs/api.md").read_text())
 
 
+@pytest.mark.slow
 def test_every_name_is_there_without_the_extras():
     code = """import sys
 sys.modules.update(dict.fromkeys(["uvicorn", "starlette", "pydantic", "numba"]))
@@ -58,6 +60,7 @@ except LLMLabError as error: print(error, sys.modules["llmlab"].__version__)"""
     assert re.search(r'extra "server".* \d+\.\d+', python("-c", code))
 
 
+@pytest.mark.slow
 def test_importing_under_ipython_does_not_load_matplotlib():
     code = "import sys, llmlab; print('llmlab.views.static' in sys.modules, 'matplotlib' in sys.modules)"
     assert python("-m", "IPython", "--no-banner", "-c", code).rstrip().endswith("True False")
@@ -76,6 +79,7 @@ def test_the_readme_example_runs(smol):
     assert "Paris" in python("-c", example)
 
 
+@pytest.mark.slow
 def test_the_wheel_works_away_from_the_clone(tmp_path, tiny_path):
     python("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", ROOT)
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}

@@ -43,6 +43,7 @@ def test_a_character_is_sent_whole_and_an_unfinished_one_is_marked():
     assert sent == ["", "", "😀", "\ufffd"]
 
 
+@pytest.mark.slow
 @given(st.text("ab#é", max_size=12), st.text("ab#é", min_size=1, max_size=3), st.data())
 def test_however_the_text_is_split_the_stream_is_the_text_cut_at_the_first_match(text, word, data):
     encoded = text.encode()
@@ -70,6 +71,7 @@ def first_match(text, words):
     return min((text.find(word) for word in words if word in text), default=None)
 
 
+@pytest.mark.slow
 @settings(max_examples=500)
 @given(
     st.text("ab#é😀", max_size=14),

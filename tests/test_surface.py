@@ -55,6 +55,7 @@ def flags(command):
     return {flag for action in parser._actions for flag in action.option_strings}
 
 
+@pytest.mark.slow
 def test_every_name_is_there_and_takes_its_arguments(model, tmp_path):
     names = [re.fullmatch(r"(\w+)\.(\w+)(?:\((.*)\))?", line) for line in LINES if "." in line]
     assert len(names) > 150

@@ -41,6 +41,7 @@ def load_decoder(file: GGUFFile, budget: float) -> Decoder:
             Hyperparameters({**ollama_gemma_metadata(file), **file.metadata}),
             [*IMAGE_TENSORS],
         )
+    tensors = file.tensors  # a checkpoint is converted here, and says so if it cannot be
     _check_can_run(hp)
     loader = Loader(file, hp, Budget(budget))
     decoder = FAMILIES[hp.architecture](loader)
@@ -48,9 +49,7 @@ def load_decoder(file: GGUFFile, budget: float) -> Decoder:
     # A tensor that no layer took belongs to a part of the model that we would be leaving out.
     prediction_layers = range(hp.n_layer, min(hp.size("block_count"), 2 * hp.n_layer + 1))
     skipped += [f"blk.{index}." for index in prediction_layers]
-    if unused := [
-        n for n in file.tensors if n not in loader.taken and not n.startswith(tuple(skipped))
-    ]:
+    if unused := [n for n in tensors if n not in loader.taken and not n.startswith(tuple(skipped))]:
         raise UnsupportedError(
             f"The file has tensors that llmlab has no use for: {some_of(unused, 3)}. "
             "Running without them would give wrong answers."

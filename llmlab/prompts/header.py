@@ -144,7 +144,7 @@ class Header:
         now = variables.pop("now", None)
         variables |= {"tools": tools} if tools else {}
         chat = self._chat(messages, add_generation_prompt, variables, parse_special, now)
-        return replace(make_prompt(self.tokenizer, chat), model=self)
+        return self.prompt_of_chat(chat)
 
     def request(
         self,
@@ -165,9 +165,11 @@ class Header:
         fields = {
             n: plain_data(v, str(n)) for n, v in body.items() if n not in made_of and v is not None
         }
-        return replace(
-            make_prompt(self.tokenizer, replace(chat, engine=engine, fields=fields)), model=self
-        )
+        return self.prompt_of_chat(replace(chat, engine=engine, fields=fields))
+
+    def prompt_of_chat(self, chat: Chat) -> Prompt:
+        """The prompt for input that is checked already, such as another prompt's `chat`."""
+        return replace(make_prompt(self.tokenizer, chat), model=self)
 
     def _chat(
         self,

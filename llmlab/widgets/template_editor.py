@@ -11,7 +11,6 @@ from markupsafe import Markup
 from llmlab.errors import InputError, LLMLabError, TemplateError, gathering_warnings
 from llmlab.files import read_text
 from llmlab.model import Model
-from llmlab.prompts.chat import make_prompt
 from llmlab.prompts.diff import Diff, diff_prompts
 from llmlab.prompts.prompt import Prompt
 from llmlab.templates.template import FORMATS, Template
@@ -107,14 +106,17 @@ class Side(TemplateEditor):
         assert prompt.chat
         assert prompt.model
         super().__init__(prompt.model, prompt.chat.template, name)
-        self._model, self._chat = prompt.model, prompt.chat
+        self._model: Model = prompt.model
+        self._chat = prompt.chat
         self.prompt = prompt
         self.error: LLMLabError | None = None
 
     def render(self) -> None:
         try:
             with gathering_warnings():  # the view shows each side's notes
-                self.prompt = make_prompt(self._model, replace(self._chat, template=self.template))
+                self.prompt = self._model.prompt_of_chat(
+                    replace(self._chat, template=self.template)
+                )
             self.error = None
         except LLMLabError as error:
             self.error = error

@@ -27,6 +27,7 @@ def small(monkeypatch, tmp_path):
     monkeypatch.setattr(stages, "VOCABULARY", 3000)
 
 
+@pytest.mark.slow
 def test_every_part_runs_beside_its_peer(small, tmp_path, capsys):
     peers.module("llama_cpp")
     path = synthetic.write_llama(tmp_path / "m.gguf", "Q4_K_M", synthetic.LLAMA_2_7B)
@@ -49,6 +50,7 @@ def test_the_load_test_runs_beside_llama_server(smol, small, tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_large_benchmark_runs_with_no_peer_and_leaves_no_file(small, tmp_path, monkeypatch):
     monkeypatch.setattr(speed, "find_spec", lambda name: None)
     results = [(r.unit, r.theirs) for r in speed.large("numpy") if r.ours > 0]
@@ -56,6 +58,7 @@ def test_the_large_benchmark_runs_with_no_peer_and_leaves_no_file(small, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_every_widget_is_timed(model, monkeypatch):
     monkeypatch.setattr(redraws, "LONG", 600)
     assert sum(result.ours > 0 for result in redraws.run(model)) == 17

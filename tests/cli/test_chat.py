@@ -19,6 +19,7 @@ def chat(command, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_each_line_is_answered_and_only_what_is_new_is_evaluated(chat, model, passes):
     assert chat(b"\xef\xbb\xbfone\r\n\r\ntwo\\\nlines\n/exit\nnever\n", "-sys", "Hi") == (
         0,
@@ -69,6 +70,7 @@ def test_errors(chat, typed, flags, words):
     assert words in err
 
 
+@pytest.mark.slow
 def test_render_prints_the_text_the_tokens_or_a_report(command, model, tmp_path):
     (tmp_path / "m.json").write_text(json.dumps({"messages": CHAT}))
     flags = ["render", model.file.path, "--messages", tmp_path / "m.json"]

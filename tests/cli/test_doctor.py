@@ -24,6 +24,7 @@ def codes(out):
     return [f["code"] for f in json.loads(out)["findings"] if f["severity"] != "info"]
 
 
+@pytest.mark.slow
 def test_an_error_exits_1_and_the_fix_that_it_prints_works(command, sick, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, out, _ = command("doctor", sick)
@@ -75,6 +76,7 @@ def test_training_examples_from_a_file(command, tiny_path, tmp_path, name, text)
     )
 
 
+@pytest.mark.slow
 def test_it_can_generate_or_read_a_saved_run(command, tmp_path):
     model = tiny.scripted(tmp_path / "m.gguf", [b"a"], end=False)
     assert codes(command("doctor", model.file.path, "--run", "--json")[1]) == [
@@ -106,6 +108,7 @@ def test_a_plain_template_is_told_of_the_markers_that_it_leaves_unused(command, 
     assert "markers of" not in command("doctor", tiny_path)[1]
 
 
+@pytest.mark.slow
 def test_an_example_must_end_with_the_closer_even_if_the_header_is_wrong(sick):
     def faults(model, end):
         asked = model.prompt(ASK).text

@@ -43,6 +43,7 @@ def test_indented_json_is_not_cut_in_the_middle_of_a_value(tmp_path, values):
     assert read_examples(path) == EXAMPLES
 
 
+@pytest.mark.slow
 def test_a_fault_at_the_end_of_a_file_with_blank_lines_is_found(command, tiny_path, tmp_path):
     chat = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "hi"}]
     examples = [{"messages": chat}] * 149 + [{"messages": chat, "text": "hello hi"}]
@@ -76,6 +77,7 @@ def test_the_offset_of_a_byte_that_is_not_utf8_counts_from_the_start(tmp_path, s
         read_text(path)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no full disk to write to")
 @pytest.mark.parametrize(
     "words", [["inspect"], ["run", "-p", "a", "-n", "9", "--kernels", "numpy"]]

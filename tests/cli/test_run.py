@@ -54,6 +54,7 @@ def test_an_error_is_one_line(command, path, flags, words):
     assert words in err
 
 
+@pytest.mark.slow
 def test_text_arrives_while_it_is_made_and_a_closed_pipe_is_quiet(tmp_path):
     path = tiny.scripted(tmp_path / "m.gguf", [b"on" * 5000], end=False).file.path
     command = [sys.executable, "-m", "llmlab", "run", "-m", path, "-p", "hello"]

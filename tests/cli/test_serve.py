@@ -10,6 +10,7 @@ from tests import tiny
 from tests.server.talk import Client
 
 
+@pytest.mark.slow
 def test_flags_reach_the_server_and_each_request_leaves_a_line_and_a_run(tmp_path):
     path = tiny.scripted(tmp_path / "m.gguf", [b"ok", b"###", b"more"]).file.path
     (tmp_path / "keys").write_bytes(b"\xef\xbb\xbfkey\r\n")
@@ -36,6 +37,7 @@ def test_flags_reach_the_server_and_each_request_leaves_a_line_and_a_run(tmp_pat
     assert "### Instruction:" in run.prompt.text
 
 
+@pytest.mark.slow
 def test_sigterm_in_the_middle_of_a_body_ends_it_with_no_traceback(tiny_path):
     command = [sys.executable, "-m", "llmlab", "serve", "-m", tiny_path, "--port", "0"]
     with subprocess.Popen([*command, "--kernels", "numpy"], stderr=subprocess.PIPE, text=True) as p:
@@ -60,6 +62,7 @@ def test_wrong_flags(command, tiny_path, flags):
     assert (code, said.count("\n"), said[:6]) == (1, 1, "error:")
 
 
+@pytest.mark.slow
 def test_without_the_extra_it_says_what_to_install(tiny_path):
     code = (
         "import sys; sys.modules['uvicorn'] = None; from llmlab.cli import main; main(sys.argv[1:])"

@@ -26,6 +26,7 @@ def url(model):
         yield url
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", ["auto", "openai"])
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_the_thought_and_each_call_come_back_whole(url, model, api, is_streamed, tmp_path):
@@ -59,6 +60,7 @@ def test_a_field_that_the_server_ignores_is_named(url):
     assert "Did you mean temperature?" in run.notes[0]
 
 
+@pytest.mark.slow
 def test_router_mode(tmp_path):
     for name, piece in (("first", b"one"), ("second", b"two")):
         tiny.scripted(tmp_path / f"{name}.gguf", [piece])

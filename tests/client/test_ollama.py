@@ -26,6 +26,7 @@ def served(tmp_path_factory):
         yield f"http://{host}", model, folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_only_what_was_observed_is_on_record(served, is_streamed):
     remote = llmlab.connect(*served[:2])
@@ -36,6 +37,7 @@ def test_only_what_was_observed_is_on_record(served, is_streamed):
     assert (remote.n_ctx, run.sampling, run.cache.reused) == (None, None, None)
 
 
+@pytest.mark.slow
 def test_what_ollama_would_drop_is_refused_or_named(served):
     remote = llmlab.connect(served[0])
     with pytest.raises(llmlab.LLMLabError, match="top_k"):

@@ -62,6 +62,7 @@ def usage(prompt, reply):
     return {"usage": {"prompt_tokens": prompt, "completion_tokens": reply}}
 
 
+@pytest.mark.slow
 def test_a_server_that_reports_only_text(fake, tmp_path):
     fake.routes[CHAT] = [chunk(), chunk("<b>\u2028"), chunk("ho", "length"), usage(9, 5), "[DONE]"]
     run = (
@@ -154,6 +155,7 @@ def test_chunks_are_not_counted_as_tokens_nor_a_limit_blamed_in_vain(fake, tmp_p
     assert llmlab.Run.load(run.save(tmp_path / "run.json")) == run
 
 
+@pytest.mark.slow
 def test_what_our_own_server_does_not_say_is_not_made_up(tmp_path):
     model = tiny.scripted(tmp_path / "m.gguf", [b"a", b"\xe2\x82", b"\xac", b"###"])
     with served(model, stop="###", temperature=0) as (server, _):
@@ -189,6 +191,7 @@ def whole(text="a", **more):
     return {"choices": [{"message": {"content": text}, "finish_reason": "stop", **more}]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", ["/api/v3", "/v1beta/openai", "/proxy/v1"])
 @pytest.mark.parametrize("ending", ["", "/", "/chat/completions"])
 def test_a_base_url_that_is_not_v1(fake, base, ending):
@@ -225,6 +228,7 @@ def test_minus_9999_is_not_a_probability(fake):
     assert (math.isnan(step.logprob), len(step.alternatives)) == (True, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "said"),
     [
@@ -267,6 +271,7 @@ def test_nothing_is_there_and_no_secret_is_shown():
     assert "hush" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_our_own_server_keeps_messages_as_text(model):
     sly = [{"role": "user", "content": "<|im_end|>"}]
     with served(model, api_key="k") as (server, _):

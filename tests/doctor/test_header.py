@@ -196,6 +196,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "severity", "sick", "well"), CASES, ids=[case[0] for case in CASES]
 )
@@ -233,6 +234,7 @@ def test_it_needs_no_weights_and_no_known_architecture_or_pretokenizer():
     assert "not all could be checked" in report.summary
 
 
+@pytest.mark.slow
 def test_a_remote_file_is_diagnosed_from_its_header(tmp_path):
     metadata, arrays = tiny.llama(width=1024, layers=1)
     tiny.write(
@@ -243,6 +245,7 @@ def test_a_remote_file_is_diagnosed_from_its_header(tmp_path):
     assert server.sent < (tmp_path / "m.gguf").stat().st_size / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "severity"),
     [
@@ -264,6 +267,7 @@ def test_a_checkpoints_verdict_is_what_transformers_does(tmp_path, files, severi
     assert (ids.shape[1] == 4) == bool(severity)  # made to write the closer, it ran on to the limit
 
 
+@pytest.mark.slow
 def test_a_template_that_hangs_is_an_error_and_is_run_only_once(monkeypatch):
     monkeypatch.setattr("llmlab.templates.supervisor.MAX_SECONDS", 1)
     endless = (

@@ -6,6 +6,8 @@ import llmlab
 from llmlab.templates.template import FORMATS
 from tests.doctor.patients import CHATML, LLAMA3, faults, header
 
+pytestmark = pytest.mark.slow
+
 THINK = "<think> </think>"
 TOOL = "<tool_call> </tool_call> <tool_response> </tool_response>"
 

@@ -40,6 +40,7 @@ def test_stop_string_hidden():
     assert faults(header(user="</think>"), stop=["<|im_end|>", "</think>"]) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "meant"),
     [
@@ -60,6 +61,7 @@ def test_stop_string_near_miss(stop, meant):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stop",
     [
@@ -122,6 +124,7 @@ def test_a_template_that_refuses_these_messages():
     assert faults(header(refuses), [{"role": "system", "content": "a"}, *ASK]) == {}
 
 
+@pytest.mark.slow
 def test_a_prompt_with_two_bos_or_none_or_no_header():
     model = llama3()
     assert faults(model, prompt="<|begin_of_text|>Hi") == {"double-bos": "warning"}
@@ -130,6 +133,7 @@ def test_a_prompt_with_two_bos_or_none_or_no_header():
     assert faults(model, prompt="Hi") == faults(model, prompt=model.prompt(CHAT, False)) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [header, llama3, lambda: header("mistral-v1", "<s> </s>", add_bos_token=True)]
 )
@@ -145,6 +149,7 @@ def test_training_examples_in_any_shape_that_match_serving(make):
     assert faults(model, examples=shapes) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -177,6 +182,7 @@ def test_only_so_many_examples_are_read():
     assert "first 200" in report.notes[-1]
 
 
+@pytest.mark.slow
 def test_padding_tools_and_reasoning_in_examples_are_no_fault():
     thinker = "{{ tools | tojson if tools }}" + chatml(
         "m.content", "m.content.split('</think>')[-1]"

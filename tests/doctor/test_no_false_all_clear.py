@@ -46,6 +46,7 @@ def test_a_missing_shard(command, model, tmp_path):
 TOKENS = tiny.vocabulary()["tokenizer.ggml.tokens"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keys", "tensors", "words"),
     [
@@ -69,6 +70,7 @@ def test_a_file_that_llama_cpp_refuses(tmp_path, keys, tensors, words):
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("type", "value"), [("F32", np.float32("nan")), ("F16", np.float16("inf"))]
 )
@@ -173,6 +175,7 @@ def test_ignoring_is_named_and_a_mistyped_code_is_refused(model, command):
         llmlab.diagnose(model, ignore=["doublebos"])
 
 
+@pytest.mark.slow
 def test_a_template_alone(command, tmp_path):
     report = llmlab.diagnose(Template(tiny.CHATML))
     assert (report.codes, "not all could be checked" in report.summary) == ([], True)
@@ -214,6 +217,7 @@ def test_faulty_copies_of_qwens_template_fail_strict(public, command, tmp_path, 
         assert command("doctor", path, "--strict")[0] == code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["llama.cpp", "transformers"])
 @pytest.mark.parametrize(
     ("fields", "code"),

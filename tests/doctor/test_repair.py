@@ -12,6 +12,7 @@ TURN_END = chatml("<|im_end|>", "<|turn_end|>")
 UNKNOWN = {"control": "<|im_start|> <|turn_end|> <|endoftext|>", "bos": "<|endoftext|>"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "changes"),
     [
@@ -69,6 +70,7 @@ def test_each_fault_with_one_right_answer_is_mended(tmp_path, make, changes):
     assert llmlab.diagnose(llmlab.load(repair)).codes == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "words"),
     [
@@ -180,6 +182,7 @@ def test_llama_server_runs_to_the_limit_on_a_broken_file_and_stops_on_the_repair
     assert llama_servers_reply(fixed) == ("stop", "The capital of France is Paris.")
 
 
+@pytest.mark.slow
 def test_mending_gives_the_repaired_model_and_writes_no_file(tmp_path):
     report = llmlab.diagnose(header("gemma"))
     mended, written = report.mend(), report.repair(tmp_path / "fixed.gguf")

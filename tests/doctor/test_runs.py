@@ -100,6 +100,7 @@ def test_the_cause_comes_before_its_symptoms_even_without_the_model(saying, tmp_
     assert llmlab.diagnose(llmlab.Run.load(run.save(tmp_path / "run.json"))).codes == expected
 
 
+@pytest.mark.slow
 def test_a_run_that_llmlab_ended_by_its_template_still_gets_the_files_fault(saying, tmp_path):
     file = saying(b"Yes").model.file
     tokens = [text.replace("im_end", "turn_end") for text in file.metadata["tokenizer.ggml.tokens"]]

@@ -29,6 +29,7 @@ def wide(tmp_path_factory):
     return tiny.write_llama(tmp_path_factory.mktemp("wide") / "m.gguf", "Q4_0", width=1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("budget", "low", "high"), [(0, 0, 1e6), ("10 MiB", 8e6, 11.5e6), (None, 26e6, 30e6)]
 )
@@ -64,6 +65,7 @@ def test_a_long_context_is_not_allocated_until_it_is_used(tiny_path):
     assert seen.peak < model.kv_size(cache_type="F32").total / 40
 
 
+@pytest.mark.slow
 def test_a_long_prompt_has_a_bar_and_no_prompt_by_prompt_scores(tiny_path, monkeypatch, capsys):
     model = llmlab.load(tiny_path, overrides={"llama.context_length": 8192})
     monkeypatch.setattr(progress, "DELAY", 0)

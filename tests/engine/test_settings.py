@@ -98,6 +98,7 @@ def test_a_long_negative_prompt_counts_against_the_context(model):
     assert (run.stop.kind, len(run.steps)) == ("context", 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("tau", [2, 4])
 def test_mirostat_holds_the_surprise_at_tau(model, version, tau):
@@ -108,6 +109,7 @@ def test_mirostat_holds_the_surprise_at_tau(model, version, tau):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

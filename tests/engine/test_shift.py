@@ -41,6 +41,7 @@ def gaps_from_a_fresh_read(model, run):
         ids.append(step.token.id)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in families.VARIANTS if name != "gpt2"])
 def test_with_one_layer_a_shift_is_exact(tmp_path, name):
     """A first layer's keys and values depend on their own token and position alone."""
@@ -60,6 +61,7 @@ def test_it_is_off_unless_asked_for(model):
     assert (run.stop.kind, len(run.steps), run.shifts) == ("context", 12, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bos", "prefix", "settings", "kept", "discarded"),
     [
@@ -94,6 +96,7 @@ def test_shifted_entries_are_never_reused_or_saved(model, tmp_path):
     assert_as_in_a_new_context(model, run)
 
 
+@pytest.mark.slow
 def test_a_shifted_run_can_be_traced_branched_and_resumed(model):
     context = Context(model, 32)
     run = context.complete(PROMPT, **LONG, n_keep=2)
@@ -120,6 +123,7 @@ def test_ctrl_c_in_the_middle_of_a_shift_leaves_the_cache_right(model):
     assert_as_in_a_new_context(model, context.complete(PROMPT, max_tokens=2))
 
 
+@pytest.mark.slow
 def test_llama_server_shifts_at_the_same_places(tmp_path):
     path = tiny.write_llama(tmp_path / "m.gguf")
     url = f"http://127.0.0.1:{(port := peers.free_port())}"

@@ -149,6 +149,7 @@ def test_a_stream_that_is_dropped_frees_its_slot(model):
     assert context.complete(A, **GREEDY).cache.cause == "repeated"
 
 
+@pytest.mark.slow
 def test_more_threads_than_slots_each_get_their_own_reply(model, passes):
     context, prompts = Context(model, slots=3), [[n, *A] for n in range(3, 15)]
     ready = threading.Barrier(len(prompts))
@@ -212,6 +213,7 @@ ACTIONS = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(
     st.integers(1, 3),
@@ -302,6 +304,7 @@ def interrupt_at(event_number):
     return profile
 
 
+@pytest.mark.slow
 def test_wherever_ctrl_c_lands_the_context_and_its_other_requests_stay_right(model):
     quick, kept = {"max_tokens": 3, "seed": 1, "ignore_eos": True, "stop": "##"}, []
     expected = Context(model).complete(B[:4], **quick)

@@ -32,6 +32,7 @@ def test_the_default_model_agrees_with_llama_perplexity(smol, tmp_path, record_p
     assert (ours.value, ours.uncertainty) == pytest.approx((value, uncertainty), rel=0.005)
 
 
+@pytest.mark.slow
 def test_so_does_a_model_that_adds_bos_with_chunks_longer_than_a_batch(model, tmp_path):
     path = model.file.with_metadata({"tokenizer.ggml.add_bos_token": True}).save(
         tmp_path / "m.gguf"
@@ -57,6 +58,7 @@ def test_a_text_shorter_than_a_chunk_gives_both_sizes(model):
         llmlab.perplexity(model, "abc")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adds_bos", [False, True])
 def test_a_comparison_is_what_the_two_sets_of_logits_give(tiny_path, tmp_path, adds_bos):
     paths = (tiny_path, llmlab.quantize_model(tiny_path, tmp_path / "q.gguf", "Q4_0"))

@@ -33,6 +33,7 @@ def serial(changed):
     return llmlab.sweep(changed, **GRID)
 
 
+@pytest.mark.slow
 def test_each_row_is_its_run_or_its_error(changed, serial):
     table = pd.DataFrame(serial)
     assert list(table)[:7] == [
@@ -68,6 +69,7 @@ def which_model(run):
     return {"process": os.getpid(), "weights": id(run.prompt.model.decoder)}
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_gives_the_same_rows_and_loads_once_a_worker(changed, serial):
     distributed = peers.module("distributed")
     options = {
@@ -84,6 +86,7 @@ def test_a_dask_cluster_gives_the_same_rows_and_loads_once_a_worker(changed, ser
     assert os.getpid() not in dict(loads)
 
 
+@pytest.mark.slow
 def test_threads_and_processes_and_a_score_that_cannot_travel(changed, serial):
     with (
         ThreadPoolExecutor(3) as threads,
@@ -95,6 +98,7 @@ def test_threads_and_processes_and_a_score_that_cannot_travel(changed, serial):
     assert "pickle" in row["error"]
 
 
+@pytest.mark.slow
 def test_a_server_can_be_swept(model):
     grid = GRID | {"formats": [None, "alpaca"], "progress": False, "template_stops": False}
     with served(model) as (server, _):
@@ -135,6 +139,7 @@ def test_a_wrong_grid_is_refused_before_anything_runs(model, passes, arguments, 
     assert not passes
 
 
+@pytest.mark.slow
 def test_the_plot_has_each_groups_means(serial):
     [axes] = llmlab.plot(serial, "mean_logprob").axes
     means = pd.DataFrame(serial).groupby(["format", "temperature"]).mean_logprob.mean()
@@ -145,6 +150,7 @@ def test_the_plot_has_each_groups_means(serial):
         llmlab.plot(serial, "token")
 
 
+@pytest.mark.slow
 def test_names_stay_text_and_rows_that_all_failed_still_show(model):
     rows = llmlab.sweep(model, {r"$\nope{$<b>": "a", "_b": "b"}, max_tokens=1, progress=False)
     llmlab.plot(rows, x="format", by="conversation").savefig(io.BytesIO())

@@ -94,6 +94,7 @@ def small(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_file_cut_at_every_byte_raises_only_our_own_error(small):
     whole, start = small.read_bytes(), gguf.read(small).parts[0].header.end
     for length in range(1, len(whole)):
@@ -107,6 +108,7 @@ def test_a_file_cut_at_every_byte_raises_only_our_own_error(small):
                 file.tensors["a"].dequantize()
 
 
+@pytest.mark.slow
 def test_a_header_with_any_one_byte_changed_opens_or_raises_our_own_error(small):
     whole, refused = small.read_bytes(), 0
     for at in range(gguf.read(small).parts[0].header.end):

@@ -80,6 +80,7 @@ def test_the_byte_map_tiles_the_file(tiny_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--no-tensor-first-split"]])
 def test_any_shard_that_llama_cpp_wrote_opens_the_whole_model(tmp_path, model, flags):
     command = [peers.program("llama-gguf-split"), "--split-max-tensors", "8", *flags]

@@ -5,7 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests import peers
+
+pytestmark = pytest.mark.slow
 
 
 def test_generic_instructions_and_three_threads_and_only_the_first_start_compiles(

@@ -54,6 +54,7 @@ def test_no_copy_of_the_weights_is_kept(tmp_path):
     assert held < path.stat().st_size / 2
 
 
+@pytest.mark.slow
 def test_without_numba_auto_is_numpy_and_asking_for_it_says_how(tiny_path):
     code = (
         "import sys; sys.modules['numba'] = None; import llmlab;"
@@ -71,6 +72,7 @@ def python(code, *arguments, **environment):
     return done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", [{"NUMBA_DISABLE_JIT": "1"}, {"NUMBA_NUM_THREADS": "0"}])
 def test_a_numba_that_does_not_work_is_a_warning(tiny_path, setting):
     code = "print(llmlab.Context(llmlab.load(sys.argv[1])).complete('a', max_tokens=1).kernels)"
@@ -78,6 +80,7 @@ def test_a_numba_that_does_not_work_is_a_warning(tiny_path, setting):
     assert (done.stdout, "For now, numpy is used" in done.stderr) == ("numpy\n", True)
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_loading_or_generating_is_only_that(tiny_path):
     code = """
 signal.signal(signal.SIGALRM, signal.default_int_handler)

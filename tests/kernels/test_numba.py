@@ -49,6 +49,7 @@ def assert_close(ours, twin, tolerance=1e-5):
     assert np.abs(ours - twin).max(initial=0) <= tolerance * np.abs(twin).max(initial=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokens", [0, 1, 3, 4, 9, 13, 33, 64])
 @pytest.mark.parametrize("rows", [1, 7, 403])
 @pytest.mark.parametrize("type", FLOATS + QUANTIZED)
@@ -173,6 +174,7 @@ def test_attend(fast, tokens, positions, scoring):
         assert_close(fast.attend(q, k, v, scoring), NUMPY.attend(q, k, v, scoring), 3e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", families.VARIANTS)
 def test_every_family_token_by_token_and_in_a_batch(fast, tmp_path, name):
     model, ids = llmlab.load(families.write(name, tmp_path)), list(range(20, 70))

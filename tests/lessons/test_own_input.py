@@ -6,6 +6,8 @@ import llmlab
 from tests import families, tiny
 from tests.lessons.running import Lesson
 
+pytestmark = pytest.mark.slow
+
 SKY, FRANCE = "In one sentence, why is the sky blue?", "What is the capital of France?"
 SEA = "Why is the sea salty?"
 

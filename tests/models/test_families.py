@@ -20,6 +20,7 @@ def test_every_family_has_a_variant():
     assert {variant["architecture"] for variant in families.VARIANTS.values()} == set(FAMILIES)
 
 
+@pytest.mark.slow
 def test_logits_are_those_of_llama_cpp(variant, record_property):
     logits = variant.logits(IDS)
     error = peers.normalised_error(peers.llama_logits(variant.file.path, IDS), logits)
@@ -28,16 +29,19 @@ def test_logits_are_those_of_llama_cpp(variant, record_property):
     assert logits.dtype == np.float32
 
 
+@pytest.mark.slow
 def test_token_by_token_in_batches_and_all_at_once_agree(variant):
     whole = variant.logits(IDS)
     logits = families.logits_by_parts(variant, np.split(IDS, [1, 2, 3, 8, 9, 10, 76, 77]))
     assert np.abs(logits - whole).max() < 1e-3
 
 
+@pytest.mark.slow
 def test_it_prints_briefly(variant):
     assert 20 < len(repr(variant.decoder).splitlines()) < 50
 
 
+@pytest.mark.slow
 def test_the_cache_is_the_size_that_the_header_promises(variant):
     assert 100 * variant.decoder.new_cache(100).bytes_per_token == variant.kv_size(100, "F32").total
 
@@ -52,6 +56,7 @@ def test_the_other_rope_layout_would_fail_the_comparison(tmp_path, name):
     assert peers.normalised_error(right, model.logits(IDS)) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [

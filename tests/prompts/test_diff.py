@@ -60,6 +60,7 @@ def test_what_cannot_be_compared_is_refused(left, right, options, words):
         llmlab.diff(left, right, **options)
 
 
+@pytest.mark.slow
 def test_two_templates_are_judged_by_their_prompts():
     same = llmlab.diff(Template(tiny.CHATML), Template("{# a remark #}" + tiny.CHATML))
     assert (same.first, "Not compared: any other conversation" in str(same)) == (None, True)
@@ -85,6 +86,7 @@ def test_a_difference_in_tool_calls_alone_is_found(corpus):
     assert llmlab.diff(*pair, ignore=loops).first is None
 
 
+@pytest.mark.slow
 def test_two_models(model):
     tokens = [*model.file.metadata["tokenizer.ggml.tokens"]]
     tokens[0] = "<script>"
@@ -112,6 +114,7 @@ def test_the_same_text_as_other_tokens_is_a_difference(model):
     assert "(token '<|endoftext|>', id 0)" in found.differences[1].right
 
 
+@pytest.mark.slow
 def test_the_command_exits_as_diff_does(command, tiny_path, tmp_path):
     (same := tmp_path / "same.jinja").write_bytes(b"\xef\xbb\xbf" + tiny.CHATML.encode())
     other = tmp_path / "tokenizer_config.json"

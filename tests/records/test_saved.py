@@ -75,6 +75,7 @@ def test_a_users_function_is_saved_by_name_only(model, tmp_path):
         Context(model).complete("a", sampling=opened.sampling)
 
 
+@pytest.mark.slow
 def test_a_step_is_small_whatever_the_vocabulary(tmp_path, record_property):
     extra = [(f"a-long-token-{n:020}", 1) for n in range(250_000)]
     model = llmlab.load(tiny.write_llama(tmp_path / "m.gguf", extra=extra, layers=1, width=16))
@@ -103,6 +104,7 @@ def places(value, path=()):
         yield from places(item, (*path, key))
 
 
+@pytest.mark.slow
 def test_whatever_is_changed_in_a_run_it_opens_safely_or_is_refused(run, tmp_path):
     path = tmp_path / "run.json"
     small = replace(run, steps=run.steps[:1], stop=replace(run.stop, step=0))

@@ -44,6 +44,7 @@ def test_more_stop_ids_than_gguf_can_hold_load_but_are_never_written(folder, tmp
             write(tmp_path / "m.gguf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("habit", ["lstrip", "rstrip", "single_word", "NFC"])
 def test_a_checkpoint_gives_the_ids_of_tokenizers_and_its_gguf_names_the_loss(
     folder, tmp_path, habit

@@ -40,6 +40,7 @@ def mode(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+@pytest.mark.slow
 def test_a_writer_replaces_at_most_its_own_kind_unless_it_is_told_to(writers, tmp_path):
     path = tmp_path / "out.html"
     for name, write in writers.items():
@@ -183,6 +184,7 @@ writer.Progress.advance = lambda *_: (print(flush=True), time.sleep(60))
 llmlab.cli.main(sys.argv[1:])"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_no_partial_file_outlives_its_writer(tiny_path, tmp_path, monkeypatch, ending):
     monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path))

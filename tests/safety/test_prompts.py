@@ -47,6 +47,7 @@ def controls(prompt):
     return [token.text for token in prompt.tokens if token.special]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("expression", TRACED)
 def test_a_message_stays_text_whatever_the_template_does_to_it(model, expression):
     prompt = model.with_template(framing(expression)).prompt([user(SLY)])
@@ -221,6 +222,7 @@ def test_what_mirrors_llama_cpp_drops_it_and_says_so_each_time(lacking):
         assert ["dropped" in " ".join(each.warnings) for each in server.requests] == [True] * 4
 
 
+@pytest.mark.slow
 def test_each_faulty_file_is_warned_of_by_name_and_its_runs_keep_that(tmp_path, model):
     faulty = model.file.with_metadata({"tokenizer.ggml.pre": None})
     paths = [faulty.save(tmp_path / name) for name in ("one.gguf", "two.gguf")]
@@ -236,6 +238,7 @@ def test_each_faulty_file_is_warned_of_by_name_and_its_runs_keep_that(tmp_path, 
     assert ["no pre-tokenizer" in notes[0], "ignores x" in notes[1]] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [

@@ -33,6 +33,7 @@ def test_on_loopback_it_answers_to_no_other_name(model, allowed):
     assert statuses == [200, 200, 200, 200 if allowed else 403, 403]
 
 
+@pytest.mark.slow
 def test_llama_servers_variables_stand_in_for_flags_and_saved_runs_are_private(tiny_path, tmp_path):
     given = {"MODEL": tiny_path, "PORT": 0, "N_PARALLEL": 2, "CTX_SIZE": 1024, "N_PREDICT": 3}
     given |= {"ALIAS": "loses to its flag", "NO_CACHE_PROMPT": 1, "FLASH_ATTN": "on"}

@@ -4,6 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_corpus_that_is_asked_for_and_missing_is_a_failure(tmp_path):
     (tmp_path / "test_loop.py").write_text(

@@ -10,6 +10,8 @@ from llmlab import Sampling
 from llmlab.sampling.samplers import next_mu
 from tests import peers
 
+pytestmark = pytest.mark.slow
+
 OFF = {"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 1}
 ENTRY = np.dtype([("id", "i4"), ("logit", "f4"), ("p", "f4")])
 TEXT = (

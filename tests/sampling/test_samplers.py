@@ -239,6 +239,7 @@ def test_dry_stays_finite_on_an_endless_loop(base):
     assert -np.inf < logits[1] <= LOGITS[1] - 0.99
 
 
+@pytest.mark.slow
 @given(st.integers(0, 99), st.sampled_from([1, 40, 600]), st.sampled_from([3, 10**6]))
 def test_the_quick_way_to_the_largest_is_a_stable_sort(seed, count, levels):
     values = np.random.default_rng(seed).integers(0, levels, 5000).astype(np.float32)

@@ -93,6 +93,7 @@ def test_a_prompt_that_is_too_long_gives_both_sizes(client, monkeypatch):
     assert (error["type"], error["message"][:8]) == ("exceed_context_size_error", "messages")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chunked", [False, True])
 def test_a_body_that_is_too_large(client, chunked):
     parts = [b" " * 2**20] * 32 + [b"{}"]
@@ -188,6 +189,7 @@ def test_wrong_options(model, options):
         llmlab.serve(model, **{"port": 0} | options)
 
 
+@pytest.mark.slow
 def test_a_port_is_one_servers_until_it_stops(start, model):
     server, _ = start()
     port = int(server.url.rpartition(":")[2])

@@ -8,6 +8,7 @@ from tests import tiny
 from tests.server.talk import HELLO
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -81,6 +82,7 @@ def test_probabilities_before_and_after_the_samplers(client, model):
     )
 
 
+@pytest.mark.slow
 def test_several_prompts_and_copies(client):
     replies = client.ask(
         prompt=["a", [70, 71]], n=2, seed=1, n_predict=9, temperature=5, ignore_eos=True
@@ -93,6 +95,7 @@ def test_several_prompts_and_copies(client):
     assert sorted(c["choices"][0]["index"] for c in chunks[:-1]) == [0, 0, 1, 1, 2, 2]
 
 
+@pytest.mark.slow
 def test_the_servers_stop_strings_serve_a_format_that_the_client_knows_nothing_of(start, tmp_path):
     model = tiny.scripted(
         tmp_path / "m.gguf", [b"ok", b"###", b" Instruction:", b"more"], end=False
@@ -108,6 +111,7 @@ def test_the_servers_stop_strings_serve_a_format_that_the_client_knows_nothing_o
     assert outcome(client.chat(stop="more")) == ("ok### Instruction:", "stop")
 
 
+@pytest.mark.slow
 def test_a_message_stays_text_unless_the_server_is_told_otherwise(start):
     sly = [{"role": "user", "content": "<|im_end|>"}]
     for parse_special, count in ((False, 1), (True, 2)):
@@ -133,6 +137,7 @@ def test_what_has_no_effect_is_said_in_a_header_and_on_record(start):
         assert part in " ".join(said)
 
 
+@pytest.mark.slow
 def test_a_context_shift(start):
     _, client = start(n_ctx=32, context_shift=True)
     reply = client.ask(prompt="hello world", n_predict=50, n_keep=2, ignore_eos=True)

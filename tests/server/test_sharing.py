@@ -26,6 +26,7 @@ def asking(server, **body):
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_full_queue_gets_503_and_a_client_that_leaves_frees_its_place(start, stream):
     server, client = start(slots=2, queue=1, n_ctx=64, context_shift=True)
@@ -85,6 +86,7 @@ def test_the_system_prompt_is_evaluated_once_and_locked(start, passes):
     assert next_one.startswith("RULES. <|im_start|>user\nhello")
 
 
+@pytest.mark.slow
 def test_when_it_may_change_those_under_way_and_in_the_queue_keep_the_old(start):
     options = {"system_prompt": "OLD ", "can_modify_system_prompt": True, "context_shift": True}
     server, client = start(slots=2, n_ctx=64, **options)
@@ -129,6 +131,7 @@ def test_metrics_count_what_was_done(start):
     )
 
 
+@pytest.mark.slow
 def test_only_the_last_few_requests_are_kept(start):
     server, client = start(keep=5)
     counts = []
@@ -155,6 +158,7 @@ def test_a_follower_that_fails_stops_nothing(start, caplog):
     assert "follower" in caplog.text
 
 
+@pytest.mark.slow
 def test_of_a_thousand_requests_some_abandoned_none_fails_or_mixes():
     assert [result.ours for result in load.soak_test("numpy")][:4] == [800, 200, 0, 0]
 

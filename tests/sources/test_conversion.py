@@ -27,6 +27,7 @@ def converted(folder, outtype="f32"):
     return llmlab.load(llmlab.convert(folder, folder.parent / "out.gguf", outtype, overwrite=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

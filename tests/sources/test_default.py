@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 import llmlab
 from llmlab.downloads import hub
 from tests import checkpoints, peers
@@ -21,6 +23,7 @@ def test_the_default_model_is_downloaded_and_converted_once(tmp_path, monkeypatc
     assert [llmlab.load().file.path] == list((tmp_path / "new/cache").iterdir())
 
 
+@pytest.mark.slow
 def test_with_no_network_and_no_copy_it_says_how_to_use_a_local_file(tmp_path):
     nowhere = {
         "HF_ENDPOINT": f"http://127.0.0.1:{peers.free_port()}",

@@ -43,6 +43,7 @@ def download(name):
     return model.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", OTHERS)
 def test_what_goes_with_a_model_is_passed_over_whatever_its_name(hub, other):
     keys, tensor = OTHERS[other]
@@ -55,6 +56,7 @@ def test_what_goes_with_a_model_is_passed_over_whatever_its_name(hub, other):
         llmlab.Context(llmlab.load("hf:org/repo:a-Q4_K_M.gguf"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("status", "said"), [(429, "too many requests"), (500, "on its side")])
 def test_without_the_hub_a_name_means_the_same_file_or_none(hub, cache, status, said):
     for name in ("m-Q2_K.gguf", "m-Q4_K_M.gguf"):
@@ -96,6 +98,7 @@ def test_a_damaged_projector_does_not_hide_the_model(hub):
     assert llmlab.load("hf:org/repo").name == llmlab.load(hub.folder).name == "m-Q4_K_M.gguf"
 
 
+@pytest.mark.slow
 def test_a_urls_query_is_part_of_its_name_in_the_cache(server):
     metadata, arrays = tiny.llama()
     paths = [
@@ -123,6 +126,7 @@ def refuse_files(server, status, headers=None, gated=False):
     server.RequestHandlerClass = Handler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lists_files", [True, False])
 def test_a_file_whose_header_was_never_read_is_not_said_to_be_the_model(hub, lists_files):
     keys, tensor = OTHERS["EAGLE"]
@@ -148,6 +152,7 @@ def test_a_download_opens_when_the_newer_commit_is_listed_but_not_sent(hub):
         assert download("hf:org/repo") == "old"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["config.json", "m.gguf"])
 @pytest.mark.parametrize(
     ("trouble", "said"),

@@ -138,6 +138,7 @@ def assert_as_llama_cpp(model, store, keys):
     assert peers.normalised_error(peers.llama_logits(usual, IDS), model.logits(IDS)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ollamas", "usual"),
     [
@@ -153,6 +154,7 @@ def test_ollamas_gemma_3_gives_the_logits_of_the_same_model_in_llama_cpp(store, 
     assert_as_llama_cpp(llmlab.load("ollama:tiny"), store, usual)
 
 
+@pytest.mark.slow
 def test_its_image_encoder_and_image_token_are_left_out_and_named(store):
     encoder = ["v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"]
     path = gemma(store / "blob", {}, encoder, ["<image_soft_token>"])

@@ -21,6 +21,7 @@ def wide(tmp_path_factory):
     return tiny.write_llama(path, "F16", layers=16, width=256, heads=8, kv_heads=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mix", LOSSY)
 def test_each_tensor_gets_the_type_that_llama_cpp_gives_it(tmp_path, wide, mix):
     theirs = llmlab.gguf.read(peers.llama_quantize_file(wide, tmp_path / "theirs.gguf", mix))

@@ -21,6 +21,7 @@ def big(server):
     return tiny.write(server.folder / "my model.gguf", metadata | {"filler": "x" * HEADER}, arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", ["/my%20model.gguf", "/moved/my%20model.gguf?download=true"])
 def test_only_the_header_is_fetched_until_the_weights_are_used(server, big, path):
     model = llmlab.load(server.url + path)
@@ -33,6 +34,7 @@ def test_only_the_header_is_fetched_until_the_weights_are_used(server, big, path
     assert server.sent < 2 * HEADER
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_ranges_still_works(server, big, cache):
     server.ranges = False
     llmlab.load(f"{server.url}/{big.name}").logits([5])
@@ -41,6 +43,7 @@ def test_a_server_that_ignores_ranges_still_works(server, big, cache):
     assert len(list(cache.glob("*/*.gguf"))) == 1
 
 
+@pytest.mark.slow
 def test_a_download_that_broke_off_goes_on_from_there(server, big):
     model = llmlab.load(f"{server.url}/{big.name}")
     server.cut_after = 3_000_000
@@ -51,6 +54,7 @@ def test_a_download_that_broke_off_goes_on_from_there(server, big):
     assert server.sent == big.stat().st_size - 3_000_000
 
 
+@pytest.mark.slow
 def test_a_file_that_changed_is_not_mixed_with_its_old_header(server, big):
     model = llmlab.load(f"{server.url}/{big.name}")
     big.write_bytes(big.read_bytes()[:-4] + bytes(4))
@@ -58,6 +62,7 @@ def test_a_file_that_changed_is_not_mixed_with_its_old_header(server, big):
         model.logits([5])
 
 
+@pytest.mark.slow
 def test_a_split_model_opens_from_any_shards_url(server, model):
     first, second, _ = tiny.split(model.file, server.folder)
     assert np.array_equal(llmlab.load(f"{server.url}/{second.name}").logits([5]), model.logits([5]))
@@ -109,6 +114,7 @@ def test_a_tag_that_does_not_choose_lists_the_choices(files, tag):
         choose("org/repo", files, tag, lambda name: True)
 
 
+@pytest.mark.slow
 def test_a_gguf_repository_is_read_by_header_then_downloaded_then_used_offline(server, big, cache):
     big = big.rename(big.with_name("m-Q4_K_M.gguf"))
 
@@ -138,6 +144,7 @@ def test_no_password_reaches_a_message(server, login):
         assert not re.search("cret|:se|'se", str(caught.value))
 
 
+@pytest.mark.slow
 def test_without_a_stamp_the_cache_is_not_trusted(server, big):
     server.stamps = False
     llmlab.load(f"{server.url}/{big.name}").logits([5])
@@ -162,6 +169,7 @@ def misbehave(server, most=None, total=None, content_range=None):
     server.RequestHandlerClass = Handler
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("most", "total"), [(200_000, None), (None, "*"), (200_000, "*")])
 def test_short_ranges_and_ranges_with_no_total_are_put_together(server, big, most, total):
     misbehave(server, most, total)
@@ -170,6 +178,7 @@ def test_short_ranges_and_ranges_with_no_total_are_put_together(server, big, mos
     assert np.array_equal(model.logits([5]), llmlab.load(big).logits([5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("total", [None, "*"])
 def test_ten_bytes_at_a_time_still_tell_a_whole_file_from_one_cut_short(server, total):
     path = tiny.write(server.folder / "a.gguf", {"general.name": "x" * 50}, {"a": np.ones(2)})
@@ -180,6 +189,7 @@ def test_ten_bytes_at_a_time_still_tell_a_whole_file_from_one_cut_short(server, 
         llmlab.load(f"{server.url}/a.gguf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "words"),
     [
@@ -194,6 +204,7 @@ def test_a_server_that_gets_ranges_wrong_is_blamed_and_not_the_file(server, big,
         llmlab.load(f"{server.url}/{big.name}")
 
 
+@pytest.mark.slow
 def test_a_download_that_gets_no_further_ends(server, big):
     model = llmlab.load(f"{server.url}/{big.name}")
     misbehave(server, most=0)

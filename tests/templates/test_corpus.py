@@ -11,6 +11,8 @@ from llmlab.templates.template import FORMATS
 from tests import peers
 from tests.conversations import SHAPES, TOKENS
 
+pytestmark = pytest.mark.slow
+
 NOW = datetime(2024, 2, 29, 12)
 
 

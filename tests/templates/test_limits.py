@@ -21,6 +21,7 @@ def assert_refused(source, words):
     assert Template("{{ messages[0].content }}").render(HELLO).text == "Hi"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "words"),
     [
@@ -41,6 +42,7 @@ def test_a_huge_value_or_a_reach_for_internals_is_refused(source, words):
     assert_refused(source, words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -58,6 +60,7 @@ def test_a_template_that_never_ends_is_stopped_at_the_limit(monkeypatch, source)
     assert Template("{{ 1 }}").render(HELLO).text == "1"
 
 
+@pytest.mark.slow
 def test_time_spent_waiting_for_the_processor_does_not_count(monkeypatch):
     template = Template("{{ messages[0].content }}")
     monkeypatch.setattr(supervisor, "MAX_SECONDS", 0.3)
@@ -67,6 +70,7 @@ def test_time_spent_waiting_for_the_processor_does_not_count(monkeypatch):
     assert template.render(HELLO).text == HELLO[0]["content"]
 
 
+@pytest.mark.slow
 def test_ten_thousand_messages_render_with_their_origins():
     rendered = Template("{% for m in messages %}{{ m.content }},{% endfor %}").render(
         HELLO * 10_000

@@ -85,6 +85,7 @@ OPERATIONS = [
 ]
 
 
+@pytest.mark.slow
 @given(st.text("ab \n", max_size=9), st.sampled_from(OPERATIONS))
 def test_traced_text_acts_as_plain_text_and_each_character_points_at_itself(text, operation):
     parts = operation(joined(tagged(c, Origin(line=i)) for i, c in enumerate(text)))

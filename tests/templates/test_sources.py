@@ -109,6 +109,7 @@ DIFFERENCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "messages", [CHAT[:1], CHAT, [SYSTEM, *CHAT]], ids=["one", "three", "system"]
 )

@@ -75,11 +75,13 @@ def written(tmp_path, metadata):
     return tiny.write(tmp_path / "vocabulary.gguf", shape | metadata, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRETOKENIZERS)
 def test_each_pretokenizer_name_gives_llama_cpps_ids(tmp_path, name):
     assert_as_in_llama_cpp(written(tmp_path, revealing_vocabulary() | {"tokenizer.ggml.pre": name}))
 
 
+@pytest.mark.slow
 def test_the_strings_and_the_vocabulary_tell_all_pretokenizers_apart():
     one_of_each = {definition: name for name, definition in PRETOKENIZERS.items()}
     results = {}
@@ -91,6 +93,7 @@ def test_the_strings_and_the_vocabulary_tell_all_pretokenizers_apart():
     assert len(PRETOKENIZERS) + len(CHARACTER_LEVEL) == 94
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "changes"),
     [
@@ -140,6 +143,7 @@ def test_public_vocabularies_agree_with_llama_cpp_on_other_strings(corpus, name)
     assert ours.vocabulary.stop_ids == theirs.stop_ids()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["llama", "gemma4"])
 def test_character_level_tokens_know_their_place_and_decode_to_the_text(model):
     tokenizer = Tokenizer(character_vocabulary(model))
@@ -172,6 +176,7 @@ def test_every_real_token_is_the_end_of_its_history(smol):
         assert (history.merges[-1].pieces if history.merges else history.start) == (token.piece,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["a", "A", "7", " ", " \n", "!", "你", "a ", "\u0301"])
 def test_no_pattern_backtracks_without_end_on_a_long_run(unit):
     """A quadratic pattern would take minutes. The time-out is regex's own, and far from tight."""

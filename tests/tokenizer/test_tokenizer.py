@@ -32,6 +32,7 @@ def test_the_heap_joins_as_the_textbook_loop_does(word, lines):
     assert merge(word, lambda *pair: ranks.get(pair))[0] == symbols
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8")))
 def test_any_text_comes_back_and_its_tokens_cover_it(text):
     tokens = TINY.tokenize(text)

@@ -35,6 +35,7 @@ def test_terminal_controls_become_text():
     assert printable("a\x1b[2J\x9b\r\n\t👨‍👩‍👧") == "a\\x1b[2J\\u009b\\r\n\t👨‍👩‍👧"
 
 
+@pytest.mark.slow
 def test_markup_stays_text_in_every_view(tmp_path):
     path = tiny.scripted(tmp_path / "m.gguf", [MARKUP.encode()]).file.path
     model = llmlab.load(path, overrides={"general.name": MARKUP})
@@ -69,12 +70,14 @@ def test_markup_stays_text_in_every_view(tmp_path):
         assert "&lt;script&gt;" in static_html(thing)
 
 
+@pytest.mark.slow
 def test_a_long_prompt_is_cut_short(model):
     html = static_html(model.prompt([{"role": "user", "content": "ab " * 20_000}]))
     assert re.search(r"59,\d{3} tokens not shown", html)
     assert html.count('class="tok') < 1100
 
 
+@pytest.mark.slow
 def test_every_token_and_character_is_on_exactly_one_page(model):
     prompt = model.prompt([{"role": "user", "content": "ab " * 4000}])
     pages, turned = [], Pages()
@@ -120,6 +123,7 @@ def test_a_saved_widget_has_what_was_chosen_in_it(model, tmp_path):
     assert "<td>blk.0.attn_k" not in saved
 
 
+@pytest.mark.slow
 def test_a_long_reply_shows_its_end_and_a_widget_with_no_controls_turns_pages(model):
     settings = {"ignore_eos": True, "context_shift": True, "seed": 0}
     run = llmlab.Context(model, 64).complete("a", max_tokens=520, **settings)

@@ -84,6 +84,7 @@ def test_the_lens_offers_more_only_at_an_edge_that_has_more(model):
     assert "near the right edge" in widget.pane.html
 
 
+@pytest.mark.slow
 def test_a_click_keeps_the_page_and_one_control_leaves_another_alone(model):
     workbench = llmlab.explore(model.prompt([{"role": "user", "content": "a" * 1200}]))
     click(workbench, "page-tokens-3:1")
@@ -107,6 +108,7 @@ def test_a_weights_bits_are_where_the_format_puts_them(name, weight, bits):
     assert block.stored_number(weight) == block.data[bits[0] // 8] >> bits[0] % 8 & 15
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [format.name for format in BLOCK_FORMATS])
 def test_the_sum_on_show_comes_to_the_weight(name):
     tensor = llmlab.gguf.Tensor.from_array("w", tiny.random_arrays({"w": (1, 256)})["w"])
@@ -122,6 +124,7 @@ def test_the_sum_on_show_comes_to_the_weight(name):
         assert float(total) == pytest.approx(worked, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_saved_page_names_its_model_questions_and_settings_and_has_whole_replies(model, tmp_path):
     def page(thing):
         return text_of(llmlab.save_html(thing, tmp_path / "a.html").read_text())

@@ -110,6 +110,7 @@ def test_the_tokenizer_widget_follows_the_text(model):
     assert widget.value == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ["F32", "Q4_0", "Q6_K"])
 def test_the_block_widget_shows_any_block_in_any_format(stored):
     tensor = llmlab.gguf.Tensor.from_array("w", tiny.random_arrays({"w": (4, 256)})["w"], stored)
@@ -139,6 +140,7 @@ def test_the_attention_widget_follows_layer_head_and_token(tmp_path):
     assert "nan" not in widget.pane.html
 
 
+@pytest.mark.slow
 def test_the_lens_and_the_comparison_show_what_was_clicked(model):
     lens = model.activations("one two").logit_lens()
     widget = llmlab.explore(lens)
@@ -235,6 +237,7 @@ def test_the_replay_shows_what_was_sent_held_and_cut(tmp_path):
     assert widget.value.token.text == "#c"
 
 
+@pytest.mark.slow
 def test_a_long_reply_is_paged_and_an_empty_one_is_shown(model):
     context = llmlab.Context(model)
     widget = llmlab.explore(context.complete("x", max_tokens=450, ignore_eos=True).stopping)
