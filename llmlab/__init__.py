@@ -1,4 +1,7 @@
-"""A glass-box llama.cpp: GGUF models in readable numpy, with every stage on show."""
+"""A glass-box llama.cpp: GGUF models in readable numpy, with every stage on show.
+
+To read the code, start with `reference.py`, which runs a whole Llama in one file.
+"""
 
 import importlib
 import sys

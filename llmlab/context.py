@@ -113,9 +113,8 @@ class Context:
     that size, stored as `cache_type`. `shared_prefix` is text that goes before every prompt.
     """
 
-    as_llama_server = (
-        False  # whether to copy its choice of slots, and go on past an unknown character
-    )
+    # Whether to choose slots as llama-server does, and to go on past a character that has no token.
+    as_llama_server = False
 
     def __init__(
         self,
@@ -323,7 +322,7 @@ class Context:
         force: int | None = None,
     ) -> Sequence:
         whole = self._with_prefix(as_prompt(self.model, prompt), prefix)
-        model, can_shift = self.model, self.model.decoder.rope is not None
+        model, can_shift = self.model, self.model.decoder.embedding.positions is None
         request = make_request(model, self.n_ctx, len(self.slots), can_shift, whole, settings)
         sequence = Sequence(request, model.tokenizer, prefix, earlier, force)
         # If the vocabulary lacks "-", a bias on "-5" would fall on "5".

@@ -105,7 +105,7 @@ class Model(Header):
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
         ids = self.tokenizer.check_ids(ids)
         self._check_length("ids", len(ids))
-        shape = (len(ids), len(self.decoder.output.weight.blocks))
+        shape = (len(ids), self.decoder.output.weight.shape[0])
         check_memory("These logits", 4 * shape[0] * shape[1], "Use fewer ids.")
         logits, filled = np.empty(shape, np.float32), 0
         for rows in self.logits_in_batches(ids):

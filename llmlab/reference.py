@@ -30,9 +30,7 @@ class Llama:
     layers: list[Weights]
     head_dim: int
     epsilon: float
-    frequencies: (
-        Floats  # [head_dim / 2]: the angle that each pair of features turns for one position
-    )
+    frequencies: Floats  # [head_dim / 2]: each pair's RoPE angle for one position
     tokenizer: Tokenizer
 
 
@@ -77,10 +75,8 @@ def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
 def attention(x: Floats, layer: Weights, angles: Floats, cache: KVCache, n: int) -> Floats:
     """Each token takes a weighted mean of the values of itself and the tokens before it."""
     tokens, head_dim = len(x), 2 * angles.shape[1]
-    q, k, v = (
-        (x @ layer[name].T)
-        .reshape(tokens, -1, head_dim)
-        .swapaxes(0, 1)  # [heads, tokens, head_dim]
+    q, k, v = (  # each is [heads, tokens, head_dim]
+        (x @ layer[name].T).reshape(tokens, -1, head_dim).swapaxes(0, 1)
         for name in ("attn_q", "attn_k", "attn_v")
     )
     q, k = rope(q, angles), rope(k, angles)
@@ -179,13 +175,17 @@ def check_is_plain_llama(file: gguf.GGUFFile) -> None:
 def main(arguments: list[str]) -> None:
     if len(arguments) != 2:
         sys.exit('Usage: python -m llmlab.reference MODEL.gguf "PROMPT"')
+    written = ""
     try:
         for text in generate(load(arguments[0]), arguments[1]):
+            written += text
             # A model's text must not be able to command the terminal.
             print("".join(c for c in text if c.isprintable() or c.isspace()), end="", flush=True)
     except Exception as error:  # llmlab's own errors say what is wrong with a file in one sentence
         sys.exit(f"error: {error}")
     print()
+    if not written:
+        print("The model stopped at once. Give it a text to continue.", file=sys.stderr)
 
 
 if __name__ == "__main__":

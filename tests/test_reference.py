@@ -62,3 +62,8 @@ def test_it_is_short_and_stands_on_the_file_format_and_the_tokenizer_alone():
     imports = [n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.ImportFrom)]
     ours = {f"{n.module}.{n.names[0].name}".split(".")[1] for n in imports if "llmlab" in n.module}
     assert (ours, source.count("\n") < 220) == ({"gguf", "tokenizer"}, True)
+
+
+def test_a_model_that_stops_at_once_is_not_taken_for_a_failure(tmp_path, capsys):
+    reference.main([str(tiny.scripted(tmp_path / "m.gguf", [b"Z"]).file.path), "Z"])
+    assert "stopped at once" in capsys.readouterr().err

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class CachePlan:
-    shared: int  # leading tokens that the cache and the prompt have in common
+    common: int  # leading tokens that the cache and the prompt have in common
     reused: int
     evaluated: int
 
@@ -17,10 +17,10 @@ def plan_reuse(cached: Sequence[int], prompt: Sequence[int]) -> CachePlan:
 
     A token's keys and values depend on every token before it, so nothing after a change can be reused.
     """
-    shared = common_prefix(cached, prompt)
+    common = common_prefix(cached, prompt)
     # The cache holds no logits, so the prompt's last token always goes through the model.
-    reused = min(shared, len(prompt) - 1)
-    return CachePlan(shared, reused, evaluated=len(prompt) - reused)
+    reused = min(common, len(prompt) - 1)
+    return CachePlan(common, reused, evaluated=len(prompt) - reused)
 
 
 def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:

@@ -182,10 +182,11 @@ class Scheduler:
         """Do `work` while no other thread uses the slots. Ctrl-C may come anywhere in here."""
         if self._thread == threading.get_ident():
             raise InputError("A sampler cannot use the context that it runs in. Give it another.")
+        # Queueing keeps a busy thread from taking the lock every time.
         with (
             self._queue,
             self._lock,
-        ):  # queueing keeps a busy thread from taking the lock every time
+        ):
             pass
         with self._lock:
             try:

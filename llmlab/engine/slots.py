@@ -112,7 +112,10 @@ class SlotPool:
     def forecast(
         self, slot: Slot, prompt: Prompt, prefix: SharedPrefix | None, reuse: bool = True
     ) -> CacheUse:
-        """What `prompt` would reuse in `slot`, and why no more. Nothing is changed."""
+        """Decide how much of `slot` a prompt reuses, and find why it is no more. `hand_over` acts on this.
+
+        The rule itself is `plan_reuse`, in `cache/reuse.py`.
+        """
         ids = prompt.ids
         shared = min(len(prefix.tokens), len(ids) - 1) if prefix else 0
         if reuse:

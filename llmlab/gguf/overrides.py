@@ -1,7 +1,7 @@
 """Checking changes to metadata. A mistyped key or a wrong id would otherwise do nothing, or worse.
 
 `keys.txt` has the keys that GGUF defines, by namespace. ARCH stands for the file's architecture,
-and N for a number. `architectures.txt` has the architectures that llama.cpp knows.
+and N for a number. `llama_cpp_architectures.txt` has the architectures that llama.cpp knows.
 """
 
 import re
@@ -52,7 +52,7 @@ def check_token_ids(changed: Collection[str], stored: Mapping[str, Stored]) -> N
 
 def _is_foreign(key: str, architecture: str) -> bool:
     namespace, _, name = key.strip().lower().partition(".")
-    if not name or namespace in (*INNER_NAMESPACES, *_read("architectures.txt").split()):
+    if not name or namespace in (*INNER_NAMESPACES, *_read("llama_cpp_architectures.txt").split()):
         return False
     return not any(_is_like(namespace, ours) for ours in ("general", "tokenizer", architecture))
 

@@ -57,9 +57,8 @@ class CachedAttention:
             else:  # each value is the start of its key, so it is not stored again
                 keys, _ = chunk.cache.append(self.index, k[rows], v[rows, :, :0])
                 values = keys[..., : v.shape[-1]]
-            if hook := chunk.hooks.get(
-                f"{name}.attention"
-            ):  # the kernels never hold all the weights
+            # `kernels.attend` never holds all the weights at once, so a hook on them takes the plain way.
+            if hook := chunk.hooks.get(f"{name}.attention"):
                 weights = hook(attention_weights(q[rows], keys, self.scoring))
                 outputs.append(weighted_values(weights, values))
             else:
@@ -87,8 +86,8 @@ class Attention(CachedAttention):
         q = q.reshape(len(x), self.heads, -1)  # [tokens, heads, head_dim]
         k = k.reshape(len(x), self.memory.kv_heads, -1)  # [tokens, kv heads, head_dim]
         v = v.reshape(len(x), self.memory.kv_heads, -1)
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(q, batch), self.k_norm(k, batch)
+        q = self.q_norm(q, batch) if self.q_norm else q
+        k = self.k_norm(k, batch) if self.k_norm else k
         if self.rope:
             q, k = self.rope(q, k, batch)
         return self.output(self.attend(q, k, v, batch).reshape(len(x), -1), batch)
@@ -121,14 +120,14 @@ class LatentAttention(CachedAttention):
         latent, k_rope = np.split(kv, [-rope_dim], axis=-1)  # [tokens, 1, ...]
         latent = self.kv_norm(latent, batch)
 
-        if isinstance(
-            self.kv_up, Linear
-        ):  # make each head's key and value, and cache them as usual
+        if isinstance(self.kv_up, Linear):
+            # Make each head's key and value, and cache them as usual.
             kv = self.kv_up(latent[:, 0], batch).reshape(len(x), self.heads, -1)
             k, v = np.split(kv, [q.shape[-1]], axis=-1)
             k = np.dstack([k, np.broadcast_to(k_rope, q_rope.shape)])
             heads = self.attend(np.dstack([q, q_rope]), k, v, batch)
-        else:  # cache the latent alone: q . (W latent) = (W.T q) . latent, so multiply the queries
+        else:
+            # Cache the latent alone: q . (W latent) = (W.T q) . latent, so multiply the queries.
             k_up, v_up = self.kv_up
             q = np.dstack([self._each_head(q, k_up), q_rope])
             heads = self._each_head(

@@ -1,4 +1,4 @@
-"""The small layers: linear, norms and embeddings. Each `name` is its tensor's name in the GGUF file."""
+"""The small layers: linear, norms and embeddings. `name + ".weight"` is the tensor in the GGUF file."""
 
 from dataclasses import dataclass, field, fields
 from textwrap import indent
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar, dataclass_transform
 from llmlab.arrays import Floats
 from llmlab.kernels.numpy.activations import layer_norm
 from llmlab.kernels.numpy.matrix import Matrix
-from llmlab.layers.batch import Batch
+from llmlab.layers.batch import NO_CHUNKS, Batch
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Repeated(list[T]):
     """A list of layers that prints only its first."""
 
     def __repr__(self) -> str:
-        return f"{len(self)} in all, of which the first is {self[0]}"
+        return f"{len(self)} layers, of which the first is {self[0]}"
 
 
 @layer
@@ -43,13 +43,15 @@ class Linear:
     weight: Matrix  # [outputs, inputs]
     bias: Floats | None = None
 
-    def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, inputs] -> [tokens, outputs]
+    def __call__(
+        self, x: Floats, batch: Batch = NO_CHUNKS
+    ) -> Floats:  # [tokens, inputs] -> [tokens, outputs]
         product = batch.kernels.matmul(x, self.weight)
         return product if self.bias is None else product + self.bias
 
     def __repr__(self) -> str:
         weight, bias = self.weight, "" if self.bias is None else ", with bias"
-        return f"Linear({self.name}: {weight.inputs} -> {len(weight.blocks)}, {weight.type}{bias})"
+        return f"Linear({self.name}: {weight.inputs} -> {weight.shape[0]}, {weight.type}{bias})"
 
 
 def can_fuse(*linears: Linear) -> bool:
@@ -65,7 +67,7 @@ class RMSNorm:
     weight: Floats
     epsilon: float
 
-    def __call__(self, x: Floats, batch: Batch) -> Floats:
+    def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:
         return batch.kernels.rms_norm(x, self.weight, self.epsilon)
 
     def __repr__(self) -> str:
@@ -81,7 +83,7 @@ class LayerNorm:
     bias: Floats | float
     epsilon: float
 
-    def __call__(self, x: Floats, batch: Batch) -> Floats:
+    def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:
         return layer_norm(x, self.weight, self.epsilon) + self.bias
 
     def __repr__(self) -> str:
@@ -105,4 +107,4 @@ class Embedding:
 
     def __repr__(self) -> str:
         table, more = self.tokens, "" if self.positions is None else ", with position_embd"
-        return f"Embedding(token_embd: {len(table.blocks)} x {table.inputs}, {table.type}{more})"
+        return f"Embedding(token_embd: {table.shape[0]} x {table.inputs}, {table.type}{more})"

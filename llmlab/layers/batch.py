@@ -9,7 +9,7 @@ import numpy as np
 
 from llmlab.arrays import Floats, Ints
 from llmlab.cache.kv import KVCache
-from llmlab.kernels import Kernels
+from llmlab.kernels import NUMPY, Kernels
 from llmlab.kernels.numpy.rope import CosSin
 
 # A hook is given one sequence's activations, and gives the array that the model goes on with.
@@ -59,3 +59,7 @@ class Batch:
                 x = x.copy()
                 x[rows] = hooks[name](x[rows])
         return x
+
+
+# For calling a layer by hand, on numpy kernels. Attention needs a real batch, with its caches.
+NO_CHUNKS = Batch((), NUMPY)

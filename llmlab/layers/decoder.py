@@ -1,4 +1,4 @@
-"""The forward pass: embed the tokens, go through the layers, and score the vocabulary."""
+"""The whole network. `forward` embeds the tokens and runs the layers, and `logits` scores the vocabulary."""
 
 from collections.abc import Sequence
 from dataclasses import field
@@ -104,17 +104,22 @@ class Decoder:
     def new_cache(self, n_ctx: int, cache_type: str = "F32") -> KVCache:
         return KVCache([block.attention.memory for block in self.layers], n_ctx, cache_type)
 
+    def new_batch(self, ids: Sequence[int]) -> Batch:
+        """A batch of one new sequence, for calling layers by hand."""
+        return Batch([Chunk(self.new_cache(len(ids)), ids)], NUMPY)
+
     @property
     def rope(self) -> Rope | None:
-        """The first layer's. None if the model learnt its positions instead."""
-        return self.layers[0].attention.rope
+        """The RoPE of the first layer that has one."""
+        return next((block.attention.rope for block in self.layers if block.attention.rope), None)
 
     def shift(self, cache: KVCache, keep: int, discard: int) -> None:
         """Context shift: drop `discard` tokens, and rotate the later keys back to their new positions."""
 
         def rotate_back(index: int, keys: Floats) -> Floats:
             rope = self.layers[index].attention.rope
-            assert rope is not None
-            return rope.rotate(keys, rope.cos_sin(np.array([-discard]), cache.limit))
+            return (
+                rope.rotate(keys, rope.cos_sin(np.array([-discard]), cache.limit)) if rope else keys
+            )
 
         cache.shift(keep, discard, rotate_back)

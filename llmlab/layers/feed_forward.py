@@ -7,7 +7,7 @@ import numpy as np
 from llmlab.arrays import Bools, Floats
 from llmlab.kernels.numpy.activations import Activation, silu, softmax
 from llmlab.layers.basic import Linear, Repeated, can_fuse, layer
-from llmlab.layers.batch import Batch
+from llmlab.layers.batch import NO_CHUNKS, Batch
 
 
 @layer
@@ -18,7 +18,7 @@ class MLP:
     activation: Activation
     down: Linear
 
-    def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
+    def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:  # [tokens, n_embd]
         return self.down(self.activation(self.up(x, batch)), batch)
 
 
@@ -31,7 +31,7 @@ class GatedMLP:
     activation: Activation
     down: Linear
 
-    def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
+    def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:  # [tokens, n_embd]
         gate, up, down, fused = self.gate, self.up, self.down, batch.kernels.fused_swiglu
         if fused and self.activation is silu and can_fuse(gate, up, down):
             return fused(x, gate.weight, up.weight, down.weight)
@@ -61,7 +61,7 @@ class MixtureOfExperts:
     experts: Repeated[GatedMLP]
     shared: GatedMLP | None = None  # one that every token uses
 
-    def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
+    def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:  # [tokens, n_embd]
         shares = route(self.router(x, batch), self.bias, self.routing)  # [tokens, experts]
         shares = batch.hook(f"blk.{self.index}.experts", shares)
         total = np.zeros_like(x)

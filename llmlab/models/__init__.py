@@ -20,7 +20,7 @@ FAMILIES: dict[str, Callable[[Loader], Decoder]] = {  # by the value of `general
     "llama": llama.llama,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
-    "qwen3moe": qwen.qwen3,
+    "qwen3moe": qwen.qwen3_moe,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "phi2": phi.phi2,

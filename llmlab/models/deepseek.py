@@ -16,9 +16,9 @@ from llmlab.models.loader import Loader
 _GATES = {1: softmax, 2: sigmoid}
 
 
-def deepseek2(file: Loader) -> Decoder:
-    rope, scoring = _rope_and_scoring(file)
-    embedding, dense = file.embedding(), file.hp.count("leading_dense_block_count")
+def deepseek2(loader: Loader) -> Decoder:
+    rope, scoring = _rope_and_scoring(loader)
+    embedding, dense = loader.embedding(), loader.hp.count("leading_dense_block_count")
     layers = [
         Block(
             attention_norm=blk.rms_norm("attn_norm"),
@@ -26,14 +26,14 @@ def deepseek2(file: Loader) -> Decoder:
             feed_forward_norm=blk.rms_norm("ffn_norm"),
             feed_forward=blk.gated_mlp(silu) if blk.index < dense else _experts(blk),
         )
-        for blk in file.blocks()
+        for blk in loader.blocks()
     ]
-    return file.decoder(embedding, layers, file.rms_norm("output_norm"))
+    return loader.decoder(embedding, layers, loader.rms_norm("output_norm"))
 
 
-def _rope_and_scoring(file: Loader) -> tuple[Rope, Scoring]:
+def _rope_and_scoring(loader: Loader) -> tuple[Rope, Scoring]:
     """YaRN usually scales up only the rotated features. Here it scales the whole query and key."""
-    hp, rope = file.hp, file.rope(rotate_last_neighbours)
+    hp, rope = loader.hp, loader.rope(rotate_last_neighbours)
     if hp.number("attention.temperature_scale", 0.0):
         raise UnsupportedError("llmlab cannot run attention whose temperature rises with position.")
     if hp.rope_factor != 1 and not hp.is_yarn:

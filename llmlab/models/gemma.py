@@ -21,25 +21,25 @@ from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.loader import Loader
 
 
-def gemma2(file: Loader) -> Decoder:
-    hp, rope = file.hp, file.rope(rotate_halves)
+def gemma2(loader: Loader) -> Decoder:
+    hp, rope = loader.hp, loader.rope(rotate_halves)
     window_rope = _window_rope(hp, rope, hp.rope_factor) if "rope.freq_base_swa" in hp else rope
-    embedding, layers = file.embedding(scale=math.sqrt(hp.n_embd)), []
-    for blk in file.blocks():
+    embedding, layers = loader.embedding(scale=math.sqrt(hp.n_embd)), []
+    for blk in loader.blocks():
         window = _window(blk, default=4096, period=2)
         scoring = Scoring(
             _scale(hp, layers_of_27b=46), window, hp.number("attn_logit_softcapping", 50.0)
         )
         layers.append(_block(blk, blk.attention(window_rope if window else rope, scoring)))
     cap = hp.number("final_logit_softcapping", 30.0)
-    return file.decoder(embedding, layers, file.rms_norm("output_norm"), cap)
+    return loader.decoder(embedding, layers, loader.rms_norm("output_norm"), cap)
 
 
-def gemma3(file: Loader) -> Decoder:
-    hp, rope = file.hp, file.rope(rotate_halves)
+def gemma3(loader: Loader) -> Decoder:
+    hp, rope = loader.hp, loader.rope(rotate_halves)
     window_rope = _window_rope(hp, rope, factor=1)  # sliding-window layers do not use RoPE scaling
-    embedding, layers = file.embedding(scale=math.sqrt(hp.n_embd)), []
-    for blk in file.blocks():
+    embedding, layers = loader.embedding(scale=math.sqrt(hp.n_embd)), []
+    for blk in loader.blocks():
         window = _window(blk, default=0, period=6)
         attention = blk.attention(
             window_rope if window else rope,
@@ -49,7 +49,7 @@ def gemma3(file: Loader) -> Decoder:
         )
         layers.append(_block(blk, attention))
     cap = hp.number("final_logit_softcapping", 0.0)
-    return file.decoder(embedding, layers, file.rms_norm("output_norm"), cap)
+    return loader.decoder(embedding, layers, loader.rms_norm("output_norm"), cap)
 
 
 def _block(blk: Loader, attention: Attention) -> SandwichBlock:

@@ -5,10 +5,12 @@ from llmlab.layers.decoder import Block, Decoder
 from llmlab.models.loader import Loader
 
 
-def gpt2(file: Loader) -> Decoder:
-    positions = file.matrix("position_embd.weight", file.hp.size("context_length"), file.hp.n_embd)
-    embedding, layers = file.embedding(positions=positions), []
-    for blk in file.blocks():
+def gpt2(loader: Loader) -> Decoder:
+    positions = loader.matrix(
+        "position_embd.weight", loader.hp.size("context_length"), loader.hp.n_embd
+    )
+    embedding, layers = loader.embedding(positions=positions), []
+    for blk in loader.blocks():
         blk.require("attn_qkv.bias", "attn_output.bias", "ffn_up.bias", "ffn_down.bias")
         block = Block(
             attention_norm=blk.layer_norm("attn_norm"),
@@ -17,4 +19,4 @@ def gpt2(file: Loader) -> Decoder:
             feed_forward=blk.mlp(gelu),
         )
         layers.append(block)
-    return file.decoder(embedding, layers, file.layer_norm("output_norm"))
+    return loader.decoder(embedding, layers, loader.layer_norm("output_norm"))

@@ -8,18 +8,18 @@ from llmlab.layers.decoder import Block, Decoder
 from llmlab.models.loader import Loader
 
 
-def llama(file: Loader) -> Decoder:
-    rope = file.rope(rotate_neighbours)  # conversion reorders the rows of Q and K to suit this
-    embedding = file.embedding()
+def llama(loader: Loader) -> Decoder:
+    rope = loader.rope(rotate_neighbours)  # conversion reorders the rows of Q and K to suit this
+    embedding = loader.embedding()
     layers = [
         Block(
             attention_norm=blk.rms_norm("attn_norm"),
             attention=blk.attention(rope),
             feed_forward_norm=blk.rms_norm("ffn_norm"),
             feed_forward=blk.experts(silu)
-            if file.hp.count("expert_count")
+            if loader.hp.count("expert_count")
             else blk.gated_mlp(silu),
         )
-        for blk in file.blocks()
+        for blk in loader.blocks()
     ]
-    return file.decoder(embedding, layers, file.rms_norm("output_norm"))
+    return loader.decoder(embedding, layers, loader.rms_norm("output_norm"))

@@ -147,9 +147,8 @@ class Loader:
         else:
             q, k, v = (self.linear(name, size, hp.n_embd) for name, size in sizes.items())
         output = self.linear("attn_output", hp.n_embd, hp.n_head * memory.value_dim)
-        scoring = scoring or Scoring(
-            scale=hp.head_dim**-0.5
-        )  # a sum of n products grows as sqrt(n)
+        # A sum of n products grows as sqrt(n).
+        scoring = scoring or Scoring(scale=hp.head_dim**-0.5)
         return Attention(
             self.index, hp.n_head, memory, scoring, q, k, v, q_norm, k_norm, rope, output
         )

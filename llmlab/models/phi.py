@@ -8,20 +8,20 @@ from llmlab.layers.decoder import Block, Decoder, ParallelBlock
 from llmlab.models.loader import Loader
 
 
-def phi2(file: Loader) -> Decoder:
-    file.require("output.weight", "output.bias")
-    rope, embedding, layers = file.rope(rotate_halves), file.embedding(), []
-    for blk in file.blocks():
+def phi2(loader: Loader) -> Decoder:
+    loader.require("output.weight", "output.bias")
+    rope, embedding, layers = loader.rope(rotate_halves), loader.embedding(), []
+    for blk in loader.blocks():
         blk.require("attn_output.bias", "ffn_up.bias", "ffn_down.bias")
         layers.append(
             ParallelBlock(blk.layer_norm("attn_norm"), blk.attention(rope), blk.mlp(gelu))
         )
-    return file.decoder(embedding, layers, file.layer_norm("output_norm"))
+    return loader.decoder(embedding, layers, loader.layer_norm("output_norm"))
 
 
-def phi3(file: Loader) -> Decoder:
+def phi3(loader: Loader) -> Decoder:
     """Its files name a sliding window, which llama.cpp does not apply. Neither does this."""
-    rope, embedding = file.rope(rotate_halves), file.embedding()
+    rope, embedding = loader.rope(rotate_halves), loader.embedding()
     layers = [
         Block(
             attention_norm=blk.rms_norm("attn_norm"),
@@ -29,6 +29,6 @@ def phi3(file: Loader) -> Decoder:
             feed_forward_norm=blk.rms_norm("ffn_norm"),
             feed_forward=blk.gated_mlp(silu, stacked=True),
         )
-        for blk in file.blocks()
+        for blk in loader.blocks()
     ]
-    return file.decoder(embedding, layers, file.rms_norm("output_norm"))
+    return loader.decoder(embedding, layers, loader.rms_norm("output_norm"))

@@ -8,8 +8,8 @@ from llmlab.layers.decoder import Block, Decoder
 from llmlab.models.loader import Loader
 
 
-def qwen2(file: Loader) -> Decoder:
-    rope, embedding = file.rope(rotate_halves), file.embedding()
+def qwen2(loader: Loader) -> Decoder:
+    rope, embedding = loader.rope(rotate_halves), loader.embedding()
     layers = [
         Block(
             attention_norm=blk.rms_norm("attn_norm"),
@@ -17,25 +17,28 @@ def qwen2(file: Loader) -> Decoder:
             feed_forward_norm=blk.rms_norm("ffn_norm"),
             feed_forward=blk.gated_mlp(silu),
         )
-        for blk in file.blocks()
+        for blk in loader.blocks()
     ]
-    return file.decoder(embedding, layers, file.rms_norm("output_norm"))
+    return loader.decoder(embedding, layers, loader.rms_norm("output_norm"))
 
 
-def qwen3(file: Loader) -> Decoder:
-    rope, embedding = file.rope(rotate_halves), file.embedding()
-    has_experts = file.hp.architecture == "qwen3moe"
+def qwen3(loader: Loader, has_experts: bool = False) -> Decoder:
+    rope, embedding = loader.rope(rotate_halves), loader.embedding()
     layers = [
         Block(
             attention_norm=blk.rms_norm("attn_norm"),
             attention=blk.attention(
                 rope,
-                q_norm=blk.rms_norm("attn_q_norm", file.hp.head_dim),
-                k_norm=blk.rms_norm("attn_k_norm", file.hp.head_dim),
+                q_norm=blk.rms_norm("attn_q_norm", loader.hp.head_dim),
+                k_norm=blk.rms_norm("attn_k_norm", loader.hp.head_dim),
             ),
             feed_forward_norm=blk.rms_norm("ffn_norm"),
             feed_forward=blk.experts(silu) if has_experts else blk.gated_mlp(silu),
         )
-        for blk in file.blocks()
+        for blk in loader.blocks()
     ]
-    return file.decoder(embedding, layers, file.rms_norm("output_norm"))
+    return loader.decoder(embedding, layers, loader.rms_norm("output_norm"))
+
+
+def qwen3_moe(loader: Loader) -> Decoder:
+    return qwen3(loader, has_experts=True)

@@ -9,11 +9,11 @@ from llmlab.layers.decoder import Block, Decoder, ParallelBlock
 from llmlab.models.loader import Loader
 
 
-def stablelm(file: Loader) -> Decoder:
-    file.require("output.weight")
-    rope, embedding = file.rope(rotate_halves), file.embedding()
-    layers = [_block(blk, rope) for blk in file.blocks()]
-    return file.decoder(embedding, layers, file.layer_norm("output_norm"))
+def stablelm(loader: Loader) -> Decoder:
+    loader.require("output.weight")
+    rope, embedding = loader.rope(rotate_halves), loader.embedding()
+    layers = [_block(blk, rope) for blk in loader.blocks()]
+    return loader.decoder(embedding, layers, loader.layer_norm("output_norm"))
 
 
 def _block(blk: Loader, rope: Rope) -> Block | ParallelBlock:

@@ -26,14 +26,16 @@ PromptOrChat: TypeAlias = PromptLike | Sequence[MessageLike]
 
 
 class Cause(StrEnum):
-    COLD = "cold"  # the slot was empty
+    COLD = "cold"  # the slot was empty, or cache_prompt was off
     EXTENDED = "extended"  # the prompt goes on from the last one
     REPEATED = "repeated"  # the same prompt as before, or a prefix of it
     EDITED = "edited"  # the input changed
     HISTORY_REWRITTEN = "history-rewritten"  # the template renders an earlier turn differently
     RETOKENIZED = "retokenized"  # the same text, cut into other tokens
     CLOCK = "clock"  # the template prints the date or the time
-    EVICTED = "evicted"  # it was cached once, and something has pushed it out
+    EVICTED = (
+        "evicted"  # it was cached once, until another request or a context shift pushed it out
+    )
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,8 @@ def _cause(tokenizer: Tokenizer, cached: Cached, prompt: Prompt) -> Cause:
     at, old = common_prefix(cached.intended, prompt.ids), cached.prompt
     if not cached.ids:
         return Cause.COLD
-    if at == len(prompt.tokens) <= min(len(old.tokens), len(cached.ids)):
+    is_all_cached = at == len(prompt.tokens) and at <= len(cached.ids)
+    if is_all_cached and at <= len(old.tokens):
         return Cause.REPEATED
     if at in (len(cached.intended), len(prompt.tokens)):
         return Cause.EXTENDED
@@ -183,9 +186,13 @@ def _is_same_reply(message: Message, reply: str) -> bool:
 
 
 def _is_retokenized(old: Sequence[Token], new: Sequence[Token], in_old_prompt: int) -> bool:
-    """Whether `old` and `new` start with the same text, cut into different tokens."""
+    """Whether `old` and `new` start with the same text, cut into different tokens.
+
+    For example, the model wrote "he" and "llo", and the next prompt has the one token "hello".
+    """
     agreed = common_prefix(_bytes(old), _bytes(new))
     old_ends, new_ends = (list(accumulate(len(t.piece) for t in side)) for side in (old, new))
+    # The two are back in step where both end a token at the same byte.
     in_step = min(set(old_ends) & set(new_ends), default=agreed) < agreed
     # They need not get that far if the old text ends, and the new one has all of it. But a new text
     # that ends in the middle of an old token was cut short, which is an edit.

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -70,6 +73,29 @@ def test_a_layer_prints_its_parts_under_their_tensors_names(model):
     assert "    k: Linear(blk.1.attn_k: 64 -> 32, F32)\n" in text
     assert "    memory: KVMemory(kv_heads=2, key_dim=16, value_dim=16)\n" in text
     assert model.layers[1].attention.q.name + ".weight" in model.file.tensors
+
+
+def test_layers_can_be_called_by_hand_as_the_docs_show(tmp_path):
+    model = llmlab.load(tiny.write_llama(tmp_path / "m.gguf", "Q8_0"))
+    page = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    names = {"model": model, "np": np}
+    exec(re.search(r"```python\n(block, batch.*?)```", page, re.DOTALL)[1], names)
+    block, inside = model.layers[0], model.activations("Hello there")
+    assert np.allclose(names["x"], inside["blk.0.residual"], atol=1e-5)
+    assert np.allclose(
+        names["q"], block.attention_norm(inside["embedding"]) @ names["w"].T, atol=1e-5
+    )
+    names["w"] *= 0  # it is a copy
+    assert np.array_equal(model.activations("Hello there")["blk.0.q"], inside["blk.0.q"])
+    with pytest.raises(ValueError, match="read-only"):
+        block.attention.q.weight.floats()[:] = 0
+
+
+def test_a_context_shifts_when_only_some_layers_have_rope(tiny_path):
+    model = llmlab.load(tiny_path, kernels="numpy")
+    model.layers[0].attention.rope = None
+    run = llmlab.Context(model, 8).complete([5], max_tokens=12, ignore_eos=True, context_shift=True)
+    assert (run.length, len(run.shifts) > 0) == (12, True)
 
 
 def test_on_numpy_kernels_every_linear_layer_is_called(model, monkeypatch):

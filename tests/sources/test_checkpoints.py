@@ -59,6 +59,7 @@ def test_an_unknown_split_opens_and_an_override_names_it(folder):
     assert model.logits(model.tokenizer.encode("hello")).shape == (1, 272)
 
 
+@pytest.mark.slow
 def test_a_real_repository_tokenizes_as_transformers_does():
     theirs = peers.module("transformers").AutoTokenizer.from_pretrained("openai-community/gpt2")
     ours = llmlab.load("hf:openai-community/gpt2").tokenizer
@@ -94,6 +95,7 @@ def test_a_sentencepiece_model_gives_its_own_ids(folder, pieces):
     assert_as_sentencepiece(folder, pieces)
 
 
+@pytest.mark.slow
 def test_the_tokenizer_json_that_transformers_makes_of_it_gives_transformers_ids(folder, pieces):
     original = peers.module("transformers").LlamaTokenizer.from_pretrained(
         folder, add_bos_token=True

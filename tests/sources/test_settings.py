@@ -68,6 +68,7 @@ PROCESSORS = {
 
 @pytest.mark.parametrize("processor", PROCESSORS)
 @pytest.mark.parametrize("flag", [True, False, None])
+@pytest.mark.slow
 def test_bos_and_eos_are_added_as_in_transformers(folder, processor, flag):
     change(folder / "tokenizer.json", {"post_processor": PROCESSORS[processor]})
     change(folder / "tokenizer_config.json", {"add_bos_token": flag, "add_eos_token": flag})
@@ -100,6 +101,7 @@ PADDING = {
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "files",
     [
@@ -175,6 +177,7 @@ def test_sampling_defaults_have_the_keys_and_types_that_llama_cpps_converter_giv
     )
 
 
+@pytest.mark.slow
 def test_llmlab_and_llama_server_start_from_the_checkpoints_sampling(folder):
     given = {"temperature": 0.6, "top_k": 20, "min_p": None, "repetition_penalty": 1.05}
     change(folder / "generation_config.json", given)

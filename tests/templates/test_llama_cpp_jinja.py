@@ -67,6 +67,7 @@ def ours(model, source, body):
         return None
 
 
+@pytest.mark.slow
 def test_each_feature_does_as_in_llama_server(model, tmp_path):
     """One template holds them all, and the message chooses which is reached."""
     source = "{% set s = 'ab' %}{% set l = [2, 1] %}{% set d = {'a': 1} %}{{ messages[0].content }}"
@@ -80,6 +81,7 @@ def test_each_feature_does_as_in_llama_server(model, tmp_path):
     assert 30 < sum(text is None for text in wanted.values()) < len(CASES) - 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", AT_LOAD)
 def test_some_keep_it_from_loading_a_template(model, tmp_path, case):
     source = f"{{{{ messages[0].content }}}}{{% if false %}}{case}{{% endif %}}"
@@ -88,6 +90,7 @@ def test_some_keep_it_from_loading_a_template(model, tmp_path, case):
         assert (theirs, ours(model, source, {"messages": [user("Hi")]})) == (None, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "expression",
     [

@@ -5,10 +5,11 @@ but is 7 times the size of a 4-bit matrix. So copies are kept only while a budge
 """
 
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from llmlab.arrays import Bytes, Floats, Ints
 from llmlab.quant import dequantize
@@ -30,14 +31,24 @@ class Budget:
         return affordable
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Matrix:
-    """Weights [outputs, inputs], as the file stores them."""
+    """Weights [outputs, inputs], as the file stores them. `np.asarray` decodes a copy."""
 
-    blocks: Bytes = field(repr=False)  # [outputs, bytes a row]
+    blocks: Bytes  # [outputs, bytes a row]
     type: str
     inputs: int
-    budget: Budget = field(repr=False)
+    budget: Budget
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.blocks), self.inputs
+
+    def __repr__(self) -> str:
+        return f"Matrix({self.shape}, {self.type})"
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Floats:
+        return np.array(self.rows(slice(None)), dtype)
 
     @cached_property
     def kept(self) -> Floats | None:
@@ -48,10 +59,12 @@ class Matrix:
             return None
         started = time.perf_counter()
         floats = self.rows(slice(None))
+        floats.flags.writeable = False  # or an edit would change the model, if the budget allowed
         self.budget.seconds += time.perf_counter() - started
         return floats
 
     def floats(self) -> Floats:
+        """The whole matrix: the kept copy, if there is one."""
         return self.rows(slice(None)) if self.kept is None else self.kept
 
     def part(self, rows: slice) -> "Matrix":
