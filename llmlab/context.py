@@ -91,7 +91,7 @@ class Stream:
     def _next(self) -> Step | None:
         sequence = self._sequence
         with self._lock:
-            sequence.wanted = max(sequence.wanted, sequence.read + 1)
+            sequence.steps_wanted = max(sequence.steps_wanted, sequence.steps_read + 1)
             if sequence.is_prefilling:
                 with prompt_bar(sequence.prompt_length, self.progress) as bar:
                     while sequence.is_prefilling and not sequence.has_news:
@@ -99,10 +99,10 @@ class Stream:
                         bar.advance(sequence.reused + sequence.evaluated - bar.done)
             while not sequence.has_news:
                 self._scheduler.step(lambda: not sequence.has_news)
-            if sequence.read == len(sequence.steps):
+            if sequence.steps_read == len(sequence.steps):
                 return None
-            sequence.read += 1
-            return sequence.steps[sequence.read - 1]
+            sequence.steps_read += 1
+            return sequence.steps[sequence.steps_read - 1]
 
 
 class Context:
@@ -290,9 +290,8 @@ class Context:
             [t.id for t in prefix.tokens],
         )
         with prompt_bar(len(ids)) as bar:
-            self.scheduler.locked(
-                lambda: deque(prefill(decoder, kernels, [prefix.cache], [ids], bar), 0)
-            )
+            passes = prefill(decoder, kernels, [prefix.cache], [ids], bar)
+            self.scheduler.locked(lambda: list(passes))
         return prefix
 
     def _new_cache(self) -> KVCache:
@@ -326,8 +325,9 @@ class Context:
         request = make_request(model, self.n_ctx, len(self.slots), can_shift, whole, settings)
         sequence = Sequence(request, model.tokenizer, prefix, earlier, force)
         # If the vocabulary lacks "-", a bias on "-5" would fall on "5".
-        for character in dropped(sequence.sampling.logit_bias, model.tokenizer):
-            if not self.as_llama_server:
-                check_whole("logit_bias", character)
+        unknown = dropped(sequence.sampling.logit_bias, model.tokenizer)
+        if not self.as_llama_server:
+            check_whole("logit_bias", unknown)
+        for character in unknown:
             warn_of_dropped(character)
         return sequence

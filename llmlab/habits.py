@@ -14,3 +14,6 @@ class Habits:
     # Whether SentencePiece's leading space, if missing, goes before every fragment or the first.
     space_prefix: Literal["always", "first"] | None = None
     template_problem: str | None = None  # why its chat template could not be read
+
+
+NOT_CARRIED = "llmlab.not_carried"  # the key under which a converted file lists what it lost

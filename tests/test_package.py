@@ -31,7 +31,7 @@ def python(*arguments, **options):
 def test_importing_and_generating_load_no_heavy_library(tiny_path):
     code = (
         "import sys, llmlab; assert 'numpy' not in sys.modules;"
-        f"llmlab.Context(llmlab.load({str(tiny_path)!r})).complete('hi', max_tokens=2);"
+        f"llmlab.diagnose(llmlab.Context(llmlab.load({str(tiny_path)!r})).complete('hi', max_tokens=2));"
         "print(*sys.modules)"
     )
     heavy = {"matplotlib", "ipywidgets", "IPython", "torch", "transformers", "gguf", "llama_cpp"}

@@ -23,6 +23,7 @@ from llmlab.errors import InputError, ServerError, UnsupportedError, warn
 from llmlab.prompts.cache_use import CacheUse
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt
+from llmlab.records.run import BESIDE_THE_TEXT
 from llmlab.records.step import Step
 from llmlab.stopping import StopKind
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
@@ -34,7 +35,6 @@ VLLM |= {"repeat_penalty": "repetition_penalty", "extra_stop_ids": "stop_token_i
 BAN = -100  # the lowest bias that the API takes
 UNLIKELY = -9999  # in place of a log-probability, for a token that is not among the top 20
 COMMON_CAP = 5  # the most alternatives that many servers allow
-BESIDE_THE_TEXT = ("reasoning_content", "reasoning", "refusal")
 
 
 @dataclass

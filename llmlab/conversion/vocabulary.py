@@ -10,11 +10,10 @@ from llmlab.conversion.tokens import UNKNOWN_PRETOKENIZER, added_tokens, steps_o
 from llmlab.errors import FileError, UnsupportedError, warn
 from llmlab.files import read_text
 from llmlab.gguf import GGUFFile
-from llmlab.habits import Habits
+from llmlab.habits import NOT_CARRIED, Habits
 from llmlab.tokenizer.specials import find_specials
 from llmlab.tokenizer.vocabulary import PREFIX, Vocabulary, read_vocabulary
 
-NOT_CARRIED = "llmlab.not_carried"
 TEMPLATE_KEY = "tokenizer.chat_template"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _ADDS = ("add_bos_token", "add_eos_token")

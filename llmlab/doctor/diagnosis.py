@@ -9,7 +9,6 @@ from typing import Any
 
 from llmlab.checks import check_count, check_names, check_type, one_or_many, some_of
 from llmlab.context import Context
-from llmlab.conversion.vocabulary import NOT_CARRIED
 from llmlab.doctor.checklist import (
     CODES,
     OF_A_MODEL,
@@ -31,6 +30,7 @@ from llmlab.doctor.remedies import fitting_formats, role_key
 from llmlab.doctor.report import Report
 from llmlab.errors import FileError, InputError, gathering_warnings
 from llmlab.gguf.reader import what_else
+from llmlab.habits import NOT_CARRIED
 from llmlab.model import Model
 from llmlab.prompts.body import read_body
 from llmlab.prompts.diff import stand_in_file

@@ -36,11 +36,10 @@ def next_chunks(
         if shift and len(cache) == shift.size:
             decoder.shift(cache, shift.keep, shift.discard)
     missing = [len(ids) - len(cache.ids) for cache, ids in zip(caches, inputs, strict=True)]
-    counts = [
-        min(n, shift.size - len(c)) if shift else n for n, c in zip(missing, caches, strict=True)
-    ]
-    if counts != missing or sum(missing) > room:
-        # Leave each last token for a later pass, so that both inputs get their logits together.
+    space = [shift.size - len(cache) if shift else BATCH_TOKENS for cache in caches]
+    counts = list(map(min, missing, space))
+    if len(caches) > 1 and (counts != missing or sum(missing) > room):
+        # Guidance needs the logits of both inputs at once, so both last tokens wait for a later pass.
         counts = [min(count, n - 1) for count, n in zip(counts, missing, strict=True)]
     chunks = []
     for cache, ids, count in zip(caches, inputs, counts, strict=True):

@@ -38,19 +38,18 @@ class Sequence:
         self._tokenizer, self._force = tokenizer, force
         self.steps = list(earlier)
         self.slot: Slot | None = None
-        self._is_consistent = False
-        self.recover()  # sets `ids`, `text` and `inputs`
+        self._follow_steps()
 
         # Its place in the engine.
         self.caches: list[KVCache] = []  # the slot's, and with guidance one for the negative prompt
-        self.use = CacheUse(cause=Cause.COLD)  # what it found in its slot
+        self.use = CacheUse(cause=Cause.COLD)  # as forecast when it got its slot
         self.prompt_length = len(self.ids)  # for a branch, with the steps that it repeats
-        self.reused = self.evaluated = self.reread = 0  # tokens of the prompt
+        self.reused = self.evaluated = self.reread = 0  # tokens of the prompt, counted so far
         self.seconds = self.prompt_seconds = 0.0
 
         # Its reader.
-        self.read = len(self.steps)  # how many steps it has taken
-        self.wanted: float = 0  # how many it is waiting for
+        self.steps_read = len(self.steps)
+        self.steps_wanted: float = 0
         self.is_cancelled = False
         self.run: Run | None = None  # once it has ended
         self.error: Exception | None = None
@@ -97,8 +96,11 @@ class Sequence:
 
     def recover(self) -> None:
         """Rebuild all that follows from `steps`, if Ctrl-C came while one was being added."""
-        if self._is_consistent:
-            return
+        if not self._is_consistent:
+            self._follow_steps()
+
+    def _follow_steps(self) -> None:
+        """Work out the ids, the text and the stop rules' state, from the prompt and `steps`."""
         request = self.request
         self.ids, self.text = request.prompt.ids, ""
         # What the model reads. With guidance, the same reply also follows the negative prompt.
@@ -164,7 +166,7 @@ class Sequence:
 
     def run_to_end(self) -> None:
         """Go on without waiting to be read, and keep the slot until the reply ends."""
-        self.wanted = math.inf
+        self.steps_wanted = math.inf
 
     def cancel(self, error: Exception | None = None) -> None:
         """Stop before the next token. Any thread may call this."""
@@ -173,9 +175,9 @@ class Sequence:
     @property
     def is_wanted(self) -> bool:
         """Whether its reader is waiting for a step. If not, it is paused."""
-        return len(self.steps) < self.wanted
+        return len(self.steps) < self.steps_wanted
 
     @property
     def has_news(self) -> bool:
         """Whether it has ended, or has a step that has not been read."""
-        return self.read < len(self.steps) or self.run is not None
+        return self.steps_read < len(self.steps) or self.run is not None

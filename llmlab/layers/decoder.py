@@ -95,7 +95,7 @@ class Decoder:
     def logits(self, x: Floats, kernels: Kernels = NUMPY) -> Floats:
         """[tokens, n_embd] -> [tokens, vocabulary]. This is costly, so give it only the rows needed."""
         self.file.check_unchanged()
-        batch = Batch((), kernels)
+        batch = Batch((), kernels)  # these layers need only the kernels
         return soft_cap(self.output(self.output_norm(x, batch), batch), self.logit_cap)
 
     def __deepcopy__(self, memo: object) -> "Decoder":

@@ -33,9 +33,7 @@ class Cause(StrEnum):
     HISTORY_REWRITTEN = "history-rewritten"  # the template renders an earlier turn differently
     RETOKENIZED = "retokenized"  # the same text, cut into other tokens
     CLOCK = "clock"  # the template prints the date or the time
-    EVICTED = (
-        "evicted"  # it was cached once, until another request or a context shift pushed it out
-    )
+    EVICTED = "evicted"  # another request, or a context shift, has pushed it out
 
 
 @dataclass(frozen=True)

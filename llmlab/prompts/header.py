@@ -184,7 +184,12 @@ class Header:
         template = self._tool_template if has_tools else self.template
         given = {name: plain_data(value, name) for name, value in variables.items()}
         return Chat(
-            as_messages(messages), opens, given, template, parse_special, now or datetime.now()
+            as_messages(messages),
+            bool(opens),
+            given,
+            template,
+            bool(parse_special),
+            now or datetime.now(),
         )
 
     def addition(

@@ -7,7 +7,6 @@ tools, adds variables, and has a few special cases, which it detects by words in
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any
@@ -16,7 +15,7 @@ from llmlab.checks import check_text
 from llmlab.errors import InputError
 from llmlab.prompts.normalising import Messages, normalised
 from llmlab.templates.environment import LLAMA_CPP
-from llmlab.templates.messages import Message, MessageLike
+from llmlab.templates.messages import Message, MessageLike, plain_data
 from llmlab.templates.probe import TOKENS
 from llmlab.templates.rendered import Rendered, Span
 from llmlab.templates.template import Template
@@ -165,9 +164,14 @@ def _results_beside_calls(messages: Messages) -> Messages:
 def _response(result: dict[str, Any], calls: list[Any], number: int) -> dict[str, Any]:
     name = calls[number]["function"]["name"] if number < len(calls) else result.get("tool_call_id")
     response = result["content"]
-    with suppress(ValueError, TypeError):
-        response = tag_input(json.loads(response), runs_of(response)[0][1].path)
-    return {"name": name or "", "response": response}
+    try:
+        parsed, path = json.loads(response), runs_of(response)[0][1].path
+    except (ValueError, TypeError, RecursionError):  # it is plain text
+        return {"name": name or "", "response": response}
+    return {
+        "name": name or "",
+        "response": tag_input(plain_data(parsed, path or "A tool's result"), path),
+    }
 
 
 def prefilled(

@@ -80,13 +80,15 @@ def template_stops(
     closer = _first_marker(turns.after_last_reply, tokenizer)
     spelled = closer.text if isinstance(closer, Token) else closer or ""
     rest = turns.after_reply.lstrip().removeprefix(spelled) if closer else turns.after_reply
-    enders = reply_enders(probe, tokenizer) if isinstance(closer, Token) else []
-    if enders and enders[0].special and enders[0].text in turns.after_last_reply:
-        closer = enders[0]  # of several markers in a row, the one that the doctor also checks
+    # Of several markers in a row, the first ends the text, and the one that the doctor checks the turn.
+    of_turn = reply_enders(probe, tokenizer)[:1] if isinstance(closer, Token) else []
+    of_turn = [
+        t for t in of_turn if t.special and t.text != spelled and t.text in turns.after_last_reply
+    ]
     opener = _first_marker(rest, tokenizer)
     if closer and opener and (isinstance(opener, Token) or opener in probe.after_thought):
         opener = None  # it may come within a reply too, as <|end|> does after gpt-oss's thought
-    markers = (closer, opener, _first_marker(probe.call_closer or "", tokenizer))
+    markers = (closer, *of_turn, opener, _first_marker(probe.call_closer or "", tokenizer))
     return TemplateStops(
         tokens=tuple(tokenizer.tokens(m.id for m in markers if isinstance(m, Token))),
         words=tuple(marker for marker in markers if isinstance(marker, str)),

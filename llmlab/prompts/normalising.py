@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from llmlab.errors import InputError, UnsupportedError, warn
-from llmlab.templates.messages import Message
+from llmlab.templates.messages import Message, plain_data
 from llmlab.templates.template import Template
 from llmlab.templates.traced import Origin, joined, tag_input, tagged
 
@@ -84,6 +84,7 @@ def _suited_call(call: dict[str, Any], path: str, template: Template) -> dict[st
             arguments = json.loads(arguments or "{}")
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}.function.arguments is not valid JSON: {error}.") from None
+        arguments = plain_data(arguments, f"{path}.function.arguments")
     elif not isinstance(arguments, str) and not wants_object:
         arguments = json.dumps(arguments, ensure_ascii=False, separators=(",", ":"))
     return {"type": "function", **call, "function": function | {"arguments": arguments}}

@@ -78,9 +78,9 @@ class Prompt:
         return self.chat.template if self.chat else None
 
     @property
-    def messages(self) -> Sequence[Message]:
-        """The messages that it was rendered from. Empty for raw text or ids."""
-        return self.chat.messages if self.chat else []
+    def messages(self) -> list[dict[str, Any]]:
+        """A copy of the messages that it was rendered from. Empty for raw text or ids."""
+        return [dict(message) for message in self.chat.messages] if self.chat else []
 
     @property
     def variables(self) -> Mapping[str, Any]:

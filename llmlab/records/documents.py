@@ -9,16 +9,13 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from datetime import datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, get_origin
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, get_args, get_origin
 from weakref import WeakKeyDictionary
-
-from cattrs import Converter, override
-from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
 
 from llmlab.arrays import Bytes
 from llmlab.errors import FileError, InputError, LLMLabError
@@ -31,6 +28,9 @@ from llmlab.sampling.settings import SETTINGS
 from llmlab.templates.messages import Message, plain_data
 from llmlab.templates.template import Template
 from llmlab.tokenizer.token import NO_ID, Token, TokenType
+
+if TYPE_CHECKING:
+    from cattrs import Converter
 
 RUN, REMOTE_RUN, RUN_VERSION = "llmlab run", "llmlab remote run", 2
 MAX_BYTES = 2**30
@@ -109,8 +109,9 @@ def from_document(kind: str, version: int, hint: Any, document: Any) -> Any:
         raise BadDocumentError(f"is damaged ({error!s:.200}). Save it again.") from None
 
 
-def _writer(table: dict[str, Any]) -> Converter:
+def _writer(table: dict[str, Any]) -> "Converter":
     """A cattrs converter from records to JSON values. It adds each token that it meets to `table`."""
+    import cattrs.gen  # only when needed, since every command imports this file
 
     def write_token(token: Token) -> Any:
         entry = [token.piece.decode(errors="surrogateescape"), token.type]
@@ -126,9 +127,10 @@ def _writer(table: dict[str, Any]) -> Converter:
             "samplers": [{"function": name_of(s)} if callable(s) else s for s in sampling.samplers],
         }
 
-    writer = Converter(unstruct_collection_overrides={frozenset: sorted})
+    writer = cattrs.Converter(unstruct_collection_overrides={frozenset: sorted})
     writer.register_unstructure_hook_factory(
-        is_dataclass, lambda kind: make_dict_unstructure_fn(kind, writer, **_overrides(kind))
+        is_dataclass,
+        lambda kind: cattrs.gen.make_dict_unstructure_fn(kind, writer, **_overrides(kind)),
     )
     writer.register_unstructure_hook_func(
         _is_free_form, lambda v: plain_data(v, "A template's input")
@@ -141,8 +143,10 @@ def _writer(table: dict[str, Any]) -> Converter:
     return writer
 
 
-def _reader(table: Mapping[str, Any]) -> Converter:
+def _reader(table: Mapping[str, Any]) -> "Converter":
     """A cattrs converter from JSON values to records. A value of the wrong type is refused, not coerced."""
+    import cattrs.gen
+
     tokens = {int(id): _table_token(id, *entry) for id, entry in table.items()}
 
     def read_token(plain: Any, _: object) -> Token:
@@ -163,10 +167,20 @@ def _reader(table: Mapping[str, Any]) -> Converter:
         ]
         return Sampling(**settings)
 
-    reader = Converter(detailed_validation=False)
-    reader.register_structure_hook_factory(
-        is_dataclass, lambda kind: make_dict_structure_fn(kind, reader, **_overrides(kind))
-    )
+    def record_reader(kind: Any) -> Callable[[Any, Any], Any]:
+        read = cattrs.gen.make_dict_structure_fn(kind, reader, **_overrides(kind))
+        return lambda plain, kind: read(_exactly(plain, dict), kind)
+
+    def read_items(plain: Any, kind: Any) -> Any:  # cattrs's own would take "ab" for ["a", "b"]
+        item, make = get_args(kind)[0], get_origin(kind)
+        read = reader.get_structure_hook(item)
+        return (list if make is Sequence else make)(
+            read(each, item) for each in _exactly(plain, list)
+        )
+
+    reader = cattrs.Converter(detailed_validation=False)
+    reader.register_structure_hook_factory(is_dataclass, record_reader)
+    reader.register_structure_hook_func(_is_collection, read_items)
     reader.register_structure_hook_func(_is_free_form, lambda plain, _: _exactly(plain, dict))
     for kind in (str, int, bool):
         reader.register_structure_hook(kind, _exactly)
@@ -182,12 +196,18 @@ def _reader(table: Mapping[str, Any]) -> Converter:
 
 def _overrides(kind: Any) -> dict[str, Any]:
     """cattrs's options for a record's fields, whose metadata can omit or rename them in the file."""
+    from cattrs import override
+
     return {
         each.name: override(
             omit=not each.metadata.get("saved", True), rename=each.metadata.get("saved_as")
         )
         for each in fields(kind)
     }
+
+
+def _is_collection(kind: Any) -> bool:
+    return get_origin(kind) in (list, frozenset, Sequence) or get_args(kind)[1:] == (...,)
 
 
 def _is_free_form(kind: Any) -> bool:

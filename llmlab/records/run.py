@@ -24,6 +24,9 @@ from llmlab.sampling.trace import SamplerTrace
 from llmlab.stopping import Stop, StopKind, StopRules
 from llmlab.tokenizer.token import TokenType
 
+# The fields of `Run.reported` in which a server gives a part of the reply.
+BESIDE_THE_TEXT = ("reasoning_content", "reasoning", "refusal")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -69,6 +72,9 @@ class Run:
         if self.stop.step != (len(self.steps) - 1 if self.steps else None):
             raise InputError("A run must stop on its last step.")
         if not self.url:
+            request, use = self.request, self.cache
+            if None in (request.sampling, request.n_ctx, use.reused, use.evaluated, use.cause):
+                raise InputError("Only a server's run may lack its settings or its cache counts.")
             object.__setattr__(self, "prompt_tokens", len(self.prompt.tokens))
 
     @property

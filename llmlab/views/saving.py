@@ -120,7 +120,7 @@ def _of_prompt(prompt: Prompt) -> Facts:
     variables = ", ".join(f"{name}={value!r}" for name, value in prompt.variables.items())
     return [
         ("Model", prompt.model.name if prompt.model else ""),
-        ("Asked", transcript(prompt.messages) or prompt.text),
+        ("Asked", transcript(prompt.chat.messages if prompt.chat else []) or prompt.text),
         ("Variables", variables),
     ]
 

@@ -307,7 +307,7 @@ def test_what_a_template_gets_wrong_without_failing_has_a_warning(model, templat
         model.with_template(template).prompt(messages)
 
 
-def test_of_two_markers_after_a_reply_the_stop_rule_and_the_doctor_take_the_same(tmp_path):
+def test_of_two_markers_after_a_reply_both_stop_it_and_the_doctor_checks_the_turns(tmp_path):
     template = tiny.CHATML.replace(
         "{{ m.content }}", "{{ m.content }}{{ '<|done|>' * (m.role == 'assistant') }}"
     )
@@ -317,5 +317,21 @@ def test_of_two_markers_after_a_reply_the_stop_rule_and_the_doctor_take_the_same
     assert (
         "Hi<|done|><|im_end|>" in model.prompt([{"role": "assistant", "content": "Hi"}], False).text
     )
-    assert [token.text for token in model.prompt(CHAT).stops.tokens] == ["<|im_end|>"]
+    assert [token.text for token in model.prompt(CHAT).stops.tokens] == ["<|done|>", "<|im_end|>"]
     assert "ends a reply with <|im_end|>" in str(llmlab.diagnose(model))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ('{"a":' + "[" * 400 + "]" * 400 + "}", "nested more than"),
+        ('{"a":"\\ud83d"}', "arguments.a"),
+    ],
+    ids=["deep", "half a character"],
+)
+def test_arguments_sent_as_json_text_are_checked_once_they_are_parsed(model, arguments, words):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    template = "{% for m in messages %}{{ m.content }}{{ m.tool_calls | default([]) | tojson }}{% endfor %}"
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}]
+    with pytest.raises(llmlab.LLMLabError, match=words):
+        model.with_template(template).prompt(chat)

@@ -4,6 +4,8 @@ import json
 import pickle
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -259,3 +261,31 @@ def test_the_sample_slot_of_each_version_opens(version):
     run = context.chat(ASK, max_tokens=2)
     assert (run.cache.cause, run.cache.evaluated) == ("repeated", 1)
     assert_as_in_a_new_context(model, run)
+
+
+@pytest.mark.parametrize(
+    ("path", "wrong"),
+    [
+        ("request.rules.words", "ab"),
+        ("request.prompt.tokens", {}),
+        ("request.sampling", None),
+        ("request.n_ctx", None),
+        ("cache", []),
+        ("cache.reused", None),
+    ],
+)
+def test_a_value_of_the_wrong_shape_is_refused_and_not_converted(run, tmp_path, path, wrong):
+    document = json.loads((file := run.save(tmp_path / "run.json")).read_text())
+    *outer, name = path.split(".")
+    reduce(getitem, outer, document["record"])[name] = wrong
+    file.write_text(json.dumps(document))
+    with pytest.raises(LLMLabError, match="damaged"):
+        Run.load(file)
+
+
+def test_a_prompts_messages_are_a_plain_copy_and_a_flag_given_as_a_number_is_saved(model, tmp_path):
+    prompt = model.prompt([{"role": "user", "content": "a"}], 1, parse_special=1)
+    prompt.messages.append({"role": "assistant", "content": "b"})
+    assert [type(message) for message in prompt.messages] == [dict]
+    run = llmlab.Context(model).complete(prompt, max_tokens=1)
+    assert Run.load(run.save(tmp_path / "run.json")) == run

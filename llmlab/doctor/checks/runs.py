@@ -7,12 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from llmlab.client.openai import BESIDE_THE_TEXT
 from llmlab.doctor.checks.request import parts_of
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, is_python, named, setting
 from llmlab.doctor.remedies import stopping_on_id
 from llmlab.phrases import chance, count
-from llmlab.records.run import Run
+from llmlab.records.run import BESIDE_THE_TEXT, Run
 from llmlab.records.step import Step
 from llmlab.stopping import StopKind
 from llmlab.tokenizer.token import HIDDEN
