@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template as GGUF metadata, and what GGUF has no key for."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,6 +12,7 @@ from llmlab.errors import FileError, UnsupportedError, warn
 from llmlab.files import read_text
 from llmlab.gguf import GGUFFile
 from llmlab.habits import NOT_CARRIED, Habits
+from llmlab.parsing.declared import RESPONSE_TEMPLATE_KEY
 from llmlab.tokenizer.specials import find_specials
 from llmlab.tokenizer.vocabulary import PREFIX, Vocabulary, read_vocabulary
 
@@ -65,7 +67,9 @@ def habits_of(checkpoint: Checkpoint) -> Habits:
 def template_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
     with _trusting_layout(checkpoint):
         named = _templates(checkpoint)
+        declared = checkpoint.optional_json("tokenizer_config.json").get("response_template")
     metadata = {TEMPLATE_KEY: named.pop("default")} if "default" in named else {}
+    metadata |= {RESPONSE_TEMPLATE_KEY: json.dumps(declared)} if declared else {}
     metadata |= {f"{TEMPLATE_KEY}.{name}": source for name, source in named.items()}
     return metadata | ({"tokenizer.chat_templates": list(named)} if named else {})
 

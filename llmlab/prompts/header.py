@@ -12,6 +12,7 @@ from llmlab.errors import InputError, Notes, TemplateError, warn
 from llmlab.gguf import GGUFFile
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.overview import model_name
+from llmlab.parsing.declared import RESPONSE_TEMPLATE_KEY
 from llmlab.prompts.body import read_body
 from llmlab.prompts.chat import make_prompt
 from llmlab.prompts.normalising import stands_alone
@@ -183,6 +184,8 @@ class Header:
         has_tools = variables.get("tools") and not self.chosen_template
         template = self._tool_template if has_tools else self.template
         given = {name: plain_data(value, name) for name, value in variables.items()}
+        declared = None if self.chosen_template else self.file.metadata.get(RESPONSE_TEMPLATE_KEY)
+        vocabulary = self.tokenizer.vocabulary
         return Chat(
             as_messages(messages),
             bool(opens),
@@ -190,6 +193,8 @@ class Header:
             template,
             bool(parse_special),
             now or datetime.now(),
+            response_template=declared if isinstance(declared, str) else None,
+            roles={f"{role}_token": vocabulary.role_text(role) for role in ("bos", "eos")},
         )
 
     def addition(

@@ -8,11 +8,17 @@ from typing import Any, TypeAlias
 
 from llmlab.cache.reuse import common_prefix
 from llmlab.errors import InputError
+from llmlab.parsing.declared import with_declared
+from llmlab.parsing.format import ReplyFormat
+from llmlab.parsing.parser import Parser
+from llmlab.parsing.reply import Reply
 from llmlab.templates.messages import Message, MessageLike
-from llmlab.templates.rendered import Span, overlapping
+from llmlab.templates.rendered import Rendered, ReplyContext, Span, overlapping
 from llmlab.templates.template import Template
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import described, warn_of_dropped
+
+_NO_TEMPLATE = "A raw prompt has no template, so all of its reply is read as content."
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,15 @@ class Chat:
     now: datetime = field(compare=False)  # what the template's clock showed
     engine: str | None = None  # whose behaviour to copy; None if it did not come as a request
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its other fields
+    response_template: str | None = None  # as JSON, if the model declares its reply format
+    roles: Mapping[str, str] = field(
+        default_factory=dict, compare=False
+    )  # its BOS and EOS, as text
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        format = self.template.reply_format({**self.roles, **self.variables})
+        return with_declared(format, self.response_template) if self.response_template else format
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,21 @@ class Prompt:
     def variables(self) -> Mapping[str, Any]:
         """The template's other inputs, including any `tools`."""
         return self.chat.variables if self.chat else {}
+
+    @property
+    def reply_format(self) -> ReplyFormat:
+        """How its template writes a thought, an answer and tool calls."""
+        return self.chat.reply_format if self.chat else ReplyFormat(notes=(_NO_TEMPLATE,))
+
+    def parse(self, text: str) -> Reply:
+        """Read the text that a model wrote after this as a message: content, reasoning and calls."""
+        return replace(self.parser().read(text), source=self)
+
+    def parser(self, format: ReplyFormat | None = None) -> Parser:
+        """A parser for a reply that comes in pieces. `format` replaces the template's."""
+        is_prefill = self.chat and self.chat.messages and self.chat.messages[-1].is_reply
+        context = ReplyContext(tools=self.variables.get("tools"), is_prefill=bool(is_prefill))
+        return Rendered(self.text, self.spans, context).parser(format or self.reply_format)
 
 
 PromptLike: TypeAlias = str | Iterable[int] | Prompt

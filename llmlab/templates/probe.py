@@ -1,6 +1,6 @@
 """What a template does, found by rendering made-up chats and looking for their words in the result.
 
-Stop rules, the guard against forged turns and the doctor all read this one record.
+Stop rules, the reply parser, the guard against forged turns and the doctor all read this one record.
 """
 
 import json
@@ -11,8 +11,10 @@ from functools import cached_property, partial
 from typing import Any
 
 from llmlab.cache.reuse import common_prefix
+from llmlab.parsing.format import ReplyFormat
 from llmlab.templates.environment import REASONING
 from llmlab.templates.messages import Message, MessageLike
+from llmlab.templates.reply_format import derive
 
 # Nonsense words for the made-up chats. No template has them, so they are easy to find again.
 ASKS, ANSWERS, ASKS_AGAIN = "zq7first", "zq7reply", "zq7second"
@@ -69,7 +71,12 @@ class Probe:
         """The messages, with their text wrapped in content parts if the template takes nothing else."""
         if not (self.plain or self).needs_parts:
             return list(map(Message, chat))
-        return [Message(m, content=[{"type": "text", "text": m["content"]}]) for m in chat]
+        return [
+            Message(m, content=[{"type": "text", "text": m["content"]}])
+            if isinstance(m["content"], str)
+            else Message(m)
+            for m in chat
+        ]
 
     # What it can be given
 
@@ -139,6 +146,15 @@ class Probe:
         )
         last = next((marker for marker in turn_markers(tail) if tail.endswith(marker)), None)
         return None if last is None or last in "".join(astuple(self.turns)) else last
+
+    @cached_property
+    def reply_format(self) -> ReplyFormat:
+        """The markers around a reply's thought, its answer and its tool calls."""
+
+        def render(chat: list[dict[str, Any]], opens_reply: bool, **more: Any) -> str | None:
+            return self.try_render(self.suited(chat), opens_reply, **{**self.variables, **more})
+
+        return derive(self.source, render)
 
     @cached_property
     def frames(self) -> Frames:

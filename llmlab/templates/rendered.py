@@ -1,11 +1,14 @@
 """A template's output, with the origin of every character, and how to leave its last message open."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmlab.errors import InputError, TemplateError
+from llmlab.parsing.format import ReplyFormat, schemas_of
+from llmlab.parsing.parser import Parser
+from llmlab.parsing.reply import Reply
 
 # A template always closes a message. To leave the last one open (continue_final_message), this is
 # put at the end of its text and the result is cut there, as in transformers.
@@ -25,18 +28,51 @@ class Span:
 
 
 @dataclass(frozen=True)
+class ReplyContext:
+    """What it takes to parse the reply to a prompt, beside that prompt's text."""
+
+    format: Callable[[], ReplyFormat] = ReplyFormat  # derived only when it is first needed
+    tools: Any = None
+    is_prefill: bool = False  # whether the last message is the assistant's, and is left open
+
+
+@dataclass(frozen=True)
 class Rendered:
     """A template's output. The spans cover the text in order, with no gaps or overlaps."""
 
     text: str
     spans: tuple[Span, ...] = field(repr=False)
+    context: ReplyContext = field(default=ReplyContext(), repr=False, compare=False)
+
+    def parse(self, text: str) -> Reply:
+        """Read the text that a model wrote after this as a message: content, reasoning and calls."""
+        return self.parser().read(text)
+
+    def parser(self, format: ReplyFormat | None = None) -> Parser:
+        """A parser for a reply that comes in pieces."""
+        format = format or self.context.format()
+        return Parser(format, schemas_of(self.context.tools), self._begun(format), self.text)
+
+    def _begun(self, format: ReplyFormat) -> str:
+        """The part of the reply that the prompt has written: an opened thought, say, or a prefill."""
+        start = len(self.text)
+        if self.context.is_prefill and self.spans and (path := self.spans[-1].path):
+            message = path.partition(".")[0]
+            own = (s for s in self.spans if (s.path or "").startswith(f"{message}."))
+            start = next((s.start for s in own if s.path != f"{message}.role"), start)
+        before, prefill = self.text[max(start - 200, 0) : start].rstrip(), self.text[start:]
+        if (thought := format.thought) and before.endswith(thought.opens.text.strip()):
+            return thought.opens.text + prefill
+        if thought and not thought.repeats and before.endswith(thought.closes.text.strip()):
+            return thought.opens.text + thought.closes.text + prefill
+        return prefill or format.lead * before.endswith(format.lead)
 
     def part(self, start: int, end: int) -> "Rendered":
         spans = (
             replace(span, start=max(span.start, start) - start, end=min(span.end, end) - start)
             for span in overlapping(self.spans, start, end)
         )
-        return Rendered(self.text[start:end], tuple(spans))
+        return Rendered(self.text[start:end], tuple(spans), self.context)
 
 
 def overlapping(spans: Sequence[Span], start: int, end: int) -> Iterator[Span]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from copy import copy, deepcopy
 from datetime import datetime
 from difflib import SequenceMatcher
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -15,17 +15,19 @@ from typing import Any
 from llmlab.checks import check_names, check_text, check_type
 from llmlab.errors import InputError, NotJinjaError, TemplateError, warn
 from llmlab.files import read_text
+from llmlab.parsing.format import ReplyFormat
 from llmlab.templates import supervisor
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
-from llmlab.templates.messages import MessageLike, as_messages, plain_data
+from llmlab.templates.messages import Message, MessageLike, as_messages, plain_data
 from llmlab.templates.probe import PROBE, TOKENS, Probe
-from llmlab.templates.rendered import Rendered, Span, cut_at_marker, with_marker
+from llmlab.templates.rendered import Rendered, ReplyContext, Span, cut_at_marker, with_marker
 
 MAX_SOURCE_BYTES = 2**20
 FORMATS = {path.stem: path for path in sorted(Path(__file__).with_name("formats").glob("*.jinja"))}
 # Names that no variable may have, since they are arguments of `render` or of `Model.prompt`.
 RESERVED = frozenset({"self", "messages", "add_generation_prompt", "parse_special"})
+_NOT_OF_THE_FORMAT = ("tools", "documents", "enable_thinking", "continue_final_message", "now")
 _GO_TEMPLATE = re.compile(r"\{\{-?\s*(\.[A-Z]|end\s*-?\}\}|(if|range|with) [^}]*[.$])")
 # What two templates of one format may differ in: one writes `eos_token` where another spells it
 # out, and a reasoning model's adds an empty thought.
@@ -85,6 +87,17 @@ class Template:
         """What it accepts and writes under these variables. Equal templates share one cached probe."""
         return _probe(self, json.dumps({**TOKENS, **(variables or {})}, skipkeys=True))
 
+    def reply_format(self, variables: Mapping[str, Any] | None = None) -> ReplyFormat:
+        """How it writes a reply's thought, answer and tool calls."""
+        # The probes bring their own tools, so one record serves every request.
+        own = {n: v for n, v in (variables or {}).items() if n not in _NOT_OF_THE_FORMAT}
+        first = self.probe(own).reply_format
+        if not first.notes:
+            return first
+        # Some templates work in only one engine's Jinja.
+        other = self.in_dialect(TRANSFORMERS if self.dialect == LLAMA_CPP else LLAMA_CPP)
+        return min(first, other.probe(own).reply_format, key=lambda f: (not f.calls, len(f.notes)))
+
     def render(
         self,
         messages: Sequence[MessageLike],
@@ -121,7 +134,11 @@ class Template:
         inputs = self._inputs(listed, add_generation_prompt and not field, variables)
         arguments = (self.source, self.dialect, inputs, now or datetime.now())
         text = supervisor.run("render", *arguments)
-        rendered = Rendered(text, _trace(text, arguments))
+        is_prefill = bool(field) and Message(listed[-1]).is_reply
+        context = ReplyContext(
+            partial(self.reply_format, variables), inputs.get("tools"), is_prefill
+        )
+        rendered = Rendered(text, _trace(text, arguments), context)
         return cut_at_marker(rendered, open_text) if field else rendered
 
     def try_render(
