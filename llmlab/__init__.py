@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from llmlab.doctor.diagnosis import diagnose
     from llmlab.experiments.diff import diff
     from llmlab.experiments.perplexity import compare, perplexity
+    from llmlab.experiments.reciter import reciter
     from llmlab.experiments.sweep import sweep
     from llmlab.experiments.templates import compare_templates
     from llmlab.model import Model, load
@@ -52,6 +53,7 @@ __all__ = [
     "plot",
     "quant",
     "quantize_model",
+    "reciter",
     "save_html",
     "serve",
     "sweep",
@@ -74,6 +76,7 @@ _HOMES = {
     "connect": "client.connect",
     "plot": "views.sweep",
     "save_html": "views.saving",
+    "reciter": "experiments.reciter",
     "serve": "server.launch",
     "sweep": "experiments.sweep",
     "load": "model",

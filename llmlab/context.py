@@ -167,6 +167,8 @@ class Context:
 
         The settings are the fields of `Sampling`, one by one or together as `sampling`, and:
         - to stop: `max_tokens`, `stop`, `stop_ids`, `extra_stop_ids` and `template_stops`;
+        - to constrain: `json_schema`, `grammar`, `tool_choice`, `parallel_tool_calls`, `tool_grammar`
+          and `reasoning_budget`;
         - for the cache: `cache_prompt`, `id_slot`, `context_shift`, `n_keep` and `n_discard`.
         """
         return self.stream(prompt, **settings).result()

@@ -7,6 +7,7 @@ import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Protocol
 
 from llmlab.checks import check_text, one_or_many
 from llmlab.errors import InputError
@@ -34,6 +35,17 @@ class Stop:
     word: str | None = None  # the stop string, for `StopKind.WORD`
 
 
+class Printable(Protocol):
+    """The part of a `Token` that the stop rules use."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def piece(self) -> bytes: ...
+    @property
+    def printed(self) -> bytes: ...
+
+
 @dataclass(frozen=True)
 class StopRules:
     """What ends a reply: stop tokens, stop strings, a token limit, and a full context."""
@@ -42,6 +54,12 @@ class StopRules:
     words: tuple[str, ...]
     max_tokens: int | None
     room: int | None  # the tokens that the context has left after the prompt; None if it shifts
+    # Control tokens print as nothing, except these, which mark a thought or a tool call.
+    shown: frozenset[int] = frozenset()
+
+    def printed(self, token: Printable) -> bytes:
+        """What a token adds to the reply's text."""
+        return token.piece if token.id in self.shown else token.printed
 
 
 class StopChecker:

@@ -7,7 +7,10 @@ from typing import Any
 
 from llmlab.cache.shift import ShiftRule, shift_rule
 from llmlab.checks import check_count, check_names, check_type, one_or_many
-from llmlab.errors import InputError, LongPromptError, UnsupportedError
+from llmlab.constraints.constraint import CONSTRAINT_SETTINGS, Constraint, read_constraint
+from llmlab.constraints.guide import Guide
+from llmlab.errors import InputError, LongPromptError, UnsupportedError, warn
+from llmlab.parsing.format import schemas_of
 from llmlab.prompts.header import Header
 from llmlab.prompts.prompt import Prompt, TemplateStops, check_whole
 from llmlab.records.run import Request
@@ -30,6 +33,7 @@ REQUEST_SETTINGS: dict[str, Any] = {
     "n_keep": 0,
     "n_discard": 0,
     "sampling": None,
+    **CONSTRAINT_SETTINGS,
 }
 
 
@@ -64,7 +68,46 @@ def make_request(
     room = None if shift else n_ctx - max(len(prompt.tokens), len(negative))
     slot = _count_or_none("id_slot", own["id_slot"], slots - 1)
     rules = _rules(model.tokenizer, prompt, room, own)
-    return Request(prompt, sampling, rules, n_ctx, negative, shift, slot, own["cache_prompt"])
+    request = Request(prompt, sampling, rules, n_ctx, negative, shift, slot, own["cache_prompt"])
+    constraint = read_constraint(own, schemas_of(prompt.variables.get("tools")))
+    return _constrained(request, constraint, model.tokenizer)
+
+
+def guide_for(request: Request, tokenizer: Tokenizer) -> Guide | None:
+    """What holds a reply to the request's constraint. None if nothing needs holding."""
+    constraint, prompt = request.constraint, request.prompt
+    has_calls = prompt.variables.get("tools") and constraint.allows_calls
+    if not (has_calls or constraint.shapes_the_answer or constraint.reasoning_budget is not None):
+        return None
+    format = prompt.chat.written_format if prompt.chat else prompt.reply_format
+    return Guide(constraint, format, request.parser(), tokenizer, request.rules)
+
+
+def _constrained(request: Request, constraint: Constraint, tokenizer: Tokenizer) -> Request:
+    """The request with this constraint, whose grammar is compiled now so that a fault is refused."""
+    prompt, sampling = request.prompt, request.sampling
+    if not request.rules.ids or (sampling and sampling.ignore_eos):
+        if constraint.shapes_the_answer or constraint.tool_choice == "required":
+            raise InputError(
+                "A constrained reply ends with a stop token, and this request bans them or has "
+                "none. Leave out ignore_eos, or give stop_ids."
+            )
+        constraint = replace(constraint, tool_grammar=False)
+    guide = guide_for(replace(request, constraint=constraint), tokenizer)
+    grammar, has_tools = guide and guide.grammar, bool(prompt.variables.get("tools"))
+    notes = list(grammar.notes) if grammar else []
+    if constraint.reasoning_budget is not None and not prompt.reply_format.thought:
+        notes.append("reasoning_budget has no effect, since the prompt's format has no thoughts.")
+    if has_tools and constraint.shapes_the_answer and constraint.tool_choice == "auto":
+        notes.append(
+            "No tool can be called, since the whole answer is held to a schema or grammar."
+        )
+    calls = prompt.reply_format.calls if has_tools and constraint.allows_calls else None
+    if calls and calls.between and not (constraint.parallel_tool_calls or grammar):
+        notes.append("parallel_tool_calls has no effect, since no grammar holds these calls.")
+    for note in notes:
+        warn(note)
+    return replace(request, constraint=replace(constraint, notes=tuple(notes)))
 
 
 def settings_of(request: Request, model: Header) -> dict[str, Any]:
@@ -72,6 +115,7 @@ def settings_of(request: Request, model: Header) -> dict[str, Any]:
     rules, shift = request.rules, request.shift
     settings: dict[str, Any] = {"sampling": request.sampling, "max_tokens": rules.max_tokens}
     settings |= {"stop": rules.words, "stop_ids": rules.ids, "template_stops": False}
+    settings |= request.constraint.settings
     if shift:
         n_keep = max(0, shift.keep - _fixed_tokens(model, request.prompt))
         settings |= {"context_shift": True, "n_keep": n_keep, "n_discard": shift.discard}
@@ -134,7 +178,11 @@ def _rules(
     if own["stop_ids"] is not None:
         ids = _single_tokens(tokenizer, "stop_ids", own["stop_ids"])
     ids |= _single_tokens(tokenizer, "extra_stop_ids", own["extra_stop_ids"])
-    return StopRules(ids, words, _count_or_none("max_tokens", own["max_tokens"]), room)
+    # As in llama-server's chat route, the markers of thoughts and calls are printed, for the parser.
+    shown = frozenset(
+        token.id for token in tokenizer.control_tokens_in(prompt.reply_format.markers)
+    )
+    return StopRules(ids, words, _count_or_none("max_tokens", own["max_tokens"]), room, shown - ids)
 
 
 def _single_tokens(tokenizer: Tokenizer, name: str, given: object) -> frozenset[int]:

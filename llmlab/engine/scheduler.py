@@ -145,19 +145,21 @@ class Scheduler:
         if sequence.slot:
             sequence.slot.reply = sequence.text
             self.vacate(sequence.slot)
+        request = sequence.request
+        notes = [*self._model.notes, *request.prompt.notes, *request.constraint.notes]
         run = Run(
             text=sequence.text,
             stop=sequence.stop,
             cache=sequence.cache_use,
             steps=tuple(sequence.steps),
-            request=sequence.request,
+            request=request,
             model_name=self._model.name,
             kernels=name_in_use(self._kernels),
             cache_type=self.pool.slots[0].cache.type,
             slot_lengths=tuple(len(slot.cache) for slot in self.pool.slots),
             seconds=sequence.seconds,
             prompt_seconds=sequence.prompt_seconds,
-            notes=tuple(dict.fromkeys([*self._model.notes, *sequence.request.prompt.notes])),
+            notes=tuple(dict.fromkeys(notes)),
             is_made_here=True,
         )
         sequence.error, sequence.run = error or sequence.error, run

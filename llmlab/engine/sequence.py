@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
+from llmlab.engine.request import guide_for
 from llmlab.engine.slots import SharedPrefix, Slot
+from llmlab.errors import InputError
 from llmlab.prompts.cache_use import CacheUse, Cause
 from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Request, Run
@@ -14,7 +16,7 @@ from llmlab.records.step import TOP, Step, describe_choices, describe_stops, sum
 from llmlab.sampling.candidates import draw
 from llmlab.sampling.chain import run_chain
 from llmlab.sampling.samplers import next_mu
-from llmlab.sampling.trace import SamplerInputs, SamplerTrace
+from llmlab.sampling.trace import Mask, SamplerInputs, SamplerTrace
 from llmlab.stopping import Stop, StopChecker, StopKind
 from llmlab.tokenizer.tokenizer import Tokenizer
 
@@ -39,6 +41,13 @@ class Sequence:
         self.steps = list(earlier)
         self.slot: Slot | None = None
         self._follow_steps()
+        for mask in self._masks() if force is not None else ():
+            if not mask.allowed[force]:
+                [token] = tokenizer.tokens([force or 0])
+                raise InputError(
+                    f"The stage {mask.name} does not allow {token.text!r} here. Choose a token that "
+                    "it kept."
+                )
 
         # Its place in the engine.
         self.caches: list[KVCache] = []  # the slot's, and with guidance one for the negative prompt
@@ -68,7 +77,7 @@ class Sequence:
         samplers, stops = summarise_stages(trace, tokens), describe_stops(trace, tokens)
 
         self._is_consistent = False
-        text = self._checker.push(choice.token.id, choice.token.printed)
+        text = self._checker.push(choice.token.id, self.request.rules.printed(choice.token))
         forced, held = self._force is not None, self._checker.held
         step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced, trace.states)
         self._force = None
@@ -77,12 +86,19 @@ class Sequence:
         self._is_consistent = True
 
     def run_samplers(self, logits: Floats, negative_logits: Floats | None = None) -> SamplerTrace:
-        states = self.steps[-1].states if self.steps else {}
-        stop_ids = self.request.rules.ids
         inputs = SamplerInputs(
-            tuple(self.ids), self._tokenizer, stop_ids, negative_logits, self._mu, states
+            history=tuple(self.ids),
+            vocabulary=self._tokenizer,
+            stop_ids=self.request.rules.ids,
+            negative_logits=negative_logits,
+            mu=self._mu,
+            states=self.steps[-1].states if self.steps else {},
+            masks=self._masks(),
         )
         return run_chain(self.sampling, logits, inputs)
+
+    def _masks(self) -> tuple[Mask, ...]:
+        return self._guide.masks() if self._guide else ()
 
     def finish(self, kind: StopKind) -> None:
         """End between two tokens, and release any text that was held back."""
@@ -100,14 +116,15 @@ class Sequence:
             self._follow_steps()
 
     def _follow_steps(self) -> None:
-        """Work out the ids, the text and the stop rules' state, from the prompt and `steps`."""
+        """Work out the ids, the text, and the state of stop rules and grammar, from the steps."""
         request = self.request
         self.ids, self.text = request.prompt.ids, ""
         # What the model reads. With guidance, the same reply also follows the negative prompt.
         self.inputs = [self.ids, list(request.negative)] if request.negative else [self.ids]
         self._checker, self._mu = StopChecker(request.rules), 2 * self.sampling.mirostat_tau
+        self._guide = guide_for(request, self._tokenizer)
         for step in self.steps:
-            self._checker.push(step.token.id, step.token.printed)
+            self._checker.push(step.token.id, request.rules.printed(step.token))
             self._append(step)
         self._is_consistent = True
 
@@ -115,6 +132,8 @@ class Sequence:
         for ids in self.inputs:
             ids.append(step.token.id)
         self.text += step.text
+        if self._guide:
+            self._guide.accept(step.token)
         if self.sampling.mirostat:
             tau, eta = self.sampling.mirostat_tau, self.sampling.mirostat_eta
             self._mu = next_mu(self._mu, step.choice.chance, tau, eta)

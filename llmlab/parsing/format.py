@@ -88,6 +88,7 @@ class Pairs:
     quote: str = ""
     escapes: bool = False  # whether a backslash in such a string starts an escape
     bare_keys: bool = False  # whether a nested object is in that notation too, and not JSON
+    prints_python: bool = False  # whether a list or an object is as Python prints it: ['a', True]
     has_cdata: bool = False  # whether a string with markup in it is wrapped as XML wraps one
 
 

@@ -53,6 +53,7 @@ class Parser:
         self, format: ReplyFormat, tools: Schemas | None = None, begun: str = "", seed: str = ""
     ) -> None:
         self.format, self.tools, self.state = format, tools or {}, State.START
+        self.begun = begun
         self._seed, self._is_over, self._has_markers = seed, False, bool(format.markers)
         self._pieces: list[str] = []  # all that was fed
         self._unread: list[str] = []  # what is held back
@@ -114,7 +115,12 @@ class Parser:
     @property
     def open_call(self) -> str | None:
         """The text from the start of the first tool call on, or None if none has opened."""
-        return "".join(self._unread) if self._is_in_call else None
+        return "".join(self._unread) if self._is_in_call and not self._is_quoted else None
+
+    @property
+    def _is_quoted(self) -> bool:
+        """Whether a backtick comes just before this place, as in an answer that talks about a tag."""
+        return self._last.endswith("`") and not self._last.endswith("``") and not self._spaces
 
     # Finding the markers
 
@@ -167,7 +173,7 @@ class Parser:
         return found.end()
 
     def _leak(self, tag: str, fault: str) -> None:
-        is_quoted = self._last.endswith("`") and not self._spaces
+        is_quoted = self._is_quoted
         self._text(tag)
         if not is_quoted:
             at = self._at + len("".join(self._spaces)) - len(tag)
@@ -234,7 +240,7 @@ class Parser:
     def _is_meant(self, text: str, start: int, calls: list[ToolCall]) -> bool:
         """Whether this is a call, and not an answer that quotes a tag or happens to hold JSON."""
         if self.format.declared_calls or (self.format.calls and self.format.calls.is_marked):
-            return bool(calls or self._spaces) or not self._last.endswith("`")
+            return bool(calls) or not self._is_quoted
         if calls and self.state == State.START:
             return True
         nearby = regex.findall(A_NAME, text[start : start + 160])

@@ -89,8 +89,12 @@ def template_stops(
     if closer and opener and (isinstance(opener, Token) or opener in probe.after_thought):
         opener = None  # it may come within a reply too, as <|end|> does after gpt-oss's thought
     markers = (closer, *of_turn, opener, _first_marker(probe.call_closer or "", tokenizer))
+    thought = probe.reply_format.thought  # a marker that also closes a thought ends no reply
+    tokens = [
+        m for m in markers if isinstance(m, Token) and m.text != str(thought and thought.closes)
+    ]
     return TemplateStops(
-        tokens=tuple(tokenizer.tokens(m.id for m in markers if isinstance(m, Token))),
+        tokens=tuple(tokenizer.tokens(token.id for token in tokens)),
         words=tuple(marker for marker in markers if isinstance(marker, str)),
     )
 

@@ -60,8 +60,14 @@ class Chat:
     )  # its BOS and EOS, as text
 
     @property
+    def written_format(self) -> ReplyFormat:
+        """How the template writes a reply."""
+        return self.template.reply_format({**self.roles, **self.variables})
+
+    @property
     def reply_format(self) -> ReplyFormat:
-        format = self.template.reply_format({**self.roles, **self.variables})
+        """How a reply is read: in the same way, unless the model declares another."""
+        format = self.written_format
         return with_declared(format, self.response_template) if self.response_template else format
 
 

@@ -32,7 +32,7 @@ from llmlab.tokenizer.token import NO_ID, Token, TokenType
 if TYPE_CHECKING:
     from cattrs import Converter
 
-RUN, REMOTE_RUN, RUN_VERSION = "llmlab run", "llmlab remote run", 2
+RUN, REMOTE_RUN, RUN_VERSION = "llmlab run", "llmlab remote run", 3
 MAX_BYTES = 2**30
 T = TypeVar("T")
 _DAMAGED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, LLMLabError)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,12 @@ import numpy as np
 from llmlab.arrays import Floats
 from llmlab.cache.shift import Shift, ShiftRule
 from llmlab.checks import check_count
+from llmlab.constraints.constraint import Constraint
 from llmlab.errors import FileError, InputError, UnsupportedError, warn
 from llmlab.files import PathLike, as_path, check_not_input, check_output
+from llmlab.parsing.parser import Parser
+from llmlab.parsing.reply import Reply
+from llmlab.parsing.reported import reported_reply
 from llmlab.phrases import count
 from llmlab.prompts.cache_use import CacheUse
 from llmlab.prompts.header import Header, as_prompt
@@ -22,6 +27,7 @@ from llmlab.records.step import Step
 from llmlab.sampling.chain import Sampling
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.stopping import Stop, StopKind, StopRules
+from llmlab.templates.environment import REASONING
 from llmlab.tokenizer.token import TokenType
 
 # The fields of `Run.reported` in which a server gives a part of the reply.
@@ -41,6 +47,17 @@ class Request:
     slot: int | None = None
     cache_prompt: bool = True
     is_prompt_assumed: bool = False  # if we made the prompt, and the server did not confirm it
+    constraint: Constraint = field(default_factory=Constraint)
+
+    def parser(self, thoughts: bool = True) -> Parser:
+        """A parser for this request's reply. Without `thoughts`, a thought stays in the content."""
+        # An end token never reaches the text, so an end marker there is one that the model spelled.
+        format = replace(self.prompt.reply_format, ends=())
+        if not self.constraint.allows_calls:
+            format = replace(format, calls=None, declared_calls=None, notes=())
+        parser = self.prompt.parser(format if thoughts else replace(format, thought=None))
+        parser.tools = parser.tools if self.constraint.allows_calls else {}
+        return parser
 
 
 @dataclass(frozen=True)
@@ -76,6 +93,24 @@ class Run:
             if None in (request.sampling, request.n_ctx, use.reused, use.evaluated, use.cause):
                 raise InputError("Only a server's run may lack its settings or its cache counts.")
             object.__setattr__(self, "prompt_tokens", len(self.prompt.tokens))
+
+    @cached_property
+    def reply(self) -> Reply:
+        """The reply as a message: its content, its reasoning and its tool calls."""
+        if any(map(self.reported.get, ("tool_calls", *REASONING))):  # a server has parsed it
+            return replace(reported_reply({**self.reported, "content": self.text}), source=self)
+        return replace(self.request.parser().read(self._text_with_markers()), source=self)
+
+    def _text_with_markers(self) -> str:
+        """`text`, with any markers that a server, or a run saved in an older format, did not print."""
+        rules, markers = self.request.rules, self.prompt.reply_format.markers
+        tokens = [step.token for step in self.steps if step.token.id not in rules.ids]
+        lacking = {t.id for t in tokens if t.piece and not rules.printed(t) and t.text in markers}
+        if not lacking:
+            return self.text
+        rules = replace(rules, shown=rules.shown | lacking)
+        text = b"".join(map(rules.printed, tokens)).decode(errors="replace")
+        return text.partition(self.stop.word)[0] if self.stop.word else text
 
     @property
     def ids(self) -> list[int]:
@@ -234,7 +269,7 @@ def _ending(run: Run) -> str:
 def _missed_stop(run: Run) -> str:
     """For a reply that was cut off: any point at which it nearly stopped by itself."""
     for number, step in enumerate(run.steps, start=1):
-        if step.token.type == TokenType.CONTROL:
+        if step.token.type == TokenType.CONTROL and step.token.id not in run.request.rules.shown:
             return (
                 f"Token {number:,} was {step.token.text}, which prints as nothing and is not one "
                 "of this request's stop tokens."

@@ -16,7 +16,7 @@ from llmlab.sampling import samplers
 from llmlab.sampling.candidates import Candidates, Vocabulary
 from llmlab.sampling.parsing import OwnSampler, by_id, dropped, extras_of, name_of
 from llmlab.sampling.settings import SamplerSettings, read_ids
-from llmlab.sampling.trace import SamplerInputs, SamplerTrace, Stage
+from llmlab.sampling.trace import Mask, SamplerInputs, SamplerTrace, Stage
 
 States = dict[tuple[str, int], dict[Any, Any]]  # of the user's samplers, by name and occurrence
 
@@ -73,7 +73,7 @@ def run_chain(settings: SamplerSettings, logits: Floats, inputs: SamplerInputs) 
     stages: list[Stage] = []
     states: States = {}
     with np.errstate(over="ignore", invalid="ignore"):  # _check_left gives a clearer error
-        for name, sampler in _samplers(settings, inputs, states):
+        for name, sampler in _samplers(settings, inputs, states, len(logits)):
             if outcome := sampler(candidates):
                 _check_left(name, outcome.candidates)
                 stages.append(Stage(name, outcome.setting, candidates, outcome.candidates))
@@ -82,22 +82,28 @@ def run_chain(settings: SamplerSettings, logits: Floats, inputs: SamplerInputs) 
 
 
 def _samplers(
-    settings: SamplerSettings, inputs: SamplerInputs, states: States
+    settings: SamplerSettings, inputs: SamplerInputs, states: States, size: int
 ) -> Iterator[tuple[str, Callable[[Candidates], Outcome | None]]]:
+    for mask in inputs.masks:  # first, so that top_k and the like choose among what is allowed
+        yield mask.name, partial(_masked, mask)
     listed = ("temperature", "mirostat") if settings.mirostat else settings.samplers
     for sampler in ("logit_bias", "ignore_eos", "guidance", *listed):
         if isinstance(sampler, str):
-            yield sampler, partial(_built_in, sampler, settings, inputs)
+            yield sampler, partial(_built_in, sampler, settings, inputs, size)
         else:
             yield name_of(sampler), partial(_own, sampler, settings, inputs, states)
 
 
+def _masked(mask: Mask, candidates: Candidates) -> Outcome:
+    return Outcome(samplers.grammar(candidates, mask.allowed), mask.setting)
+
+
 def _built_in(
-    name: str, s: SamplerSettings, inputs: SamplerInputs, c: Candidates
+    name: str, s: SamplerSettings, inputs: SamplerInputs, size: int, c: Candidates
 ) -> Outcome | None:
     """Run one of llmlab's samplers, with its settings. Gives None if they turn it off."""
     match name:
-        case "logit_bias" if biases := _biases(s, inputs, len(c)):
+        case "logit_bias" if biases := _biases(s, inputs, size):
             return Outcome(samplers.logit_bias(c, biases), f"on {len(dict(biases))} of the tokens")
         case "ignore_eos" if s.ignore_eos:
             stop_ids = _needed(inputs.stop_ids, "ignore_eos", "tokenizer")

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from llmlab.arrays import Floats, Ints
+from llmlab.arrays import Bools, Floats, Ints
 from llmlab.kernels.numpy.activations import log_softmax
 from llmlab.sampling.candidates import Candidates, Vocabulary
 
@@ -16,6 +16,12 @@ from llmlab.sampling.candidates import Candidates, Vocabulary
 Tails: TypeAlias = Callable[[int], set[tuple[int, ...]]]
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 MIROSTAT_FIT = 100  # how many of the best tokens Mirostat 1 fits Zipf's law to
+
+
+def grammar(candidates: Candidates, allowed: Bools) -> Candidates:
+    """Keep the tokens that a grammar allows. `allowed` has a flag for each token of the vocabulary."""
+    is_whole = len(candidates) == len(allowed)
+    return candidates.where(np.flatnonzero(allowed if is_whole else allowed[candidates.ids]))
 
 
 def top_k(candidates: Candidates, k: int) -> Candidates:

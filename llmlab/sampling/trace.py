@@ -7,10 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from llmlab.arrays import Floats, Ints
+from llmlab.arrays import Bools, Floats, Ints
 from llmlab.checks import check_count
 from llmlab.sampling.candidates import FEW, Candidates, Vocabulary
 from llmlab.sampling.settings import SamplerSettings
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """The tokens that a grammar or a reasoning budget allows at one step."""
+
+    name: str
+    setting: str
+    allowed: Bools = field(repr=False)  # [vocabulary]
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +33,7 @@ class SamplerInputs:
     mu: float | None = None  # Mirostat's ceiling; None before its first step
     # The state of the user's own samplers after the previous step, by name and occurrence.
     states: Mapping[tuple[str, int], dict[Any, Any]] = field(default_factory=dict)
+    masks: tuple[Mask, ...] = ()
 
     def recent(self, count: int) -> Sequence[int]:
         """The last `count` ids, or all of them for -1."""

@@ -161,7 +161,8 @@ def _with_answer(writer: _Writer, thought: Region) -> ReplyFormat:
         between, restart = between[: tag.end()], rest
     if thought.opens and between.strip():
         thought = Region(thought.opens, Marker.of(between), repeats=bool(restart))
-        return replace(format, thought=thought, restart=Marker.of(restart))
+        ends = tuple(end for end in ends if end != between.strip())
+        return replace(format, thought=thought, restart=Marker.of(restart), ends=ends)
     note = "The template prints reasoning with no markers around it, so that stays content."
     return replace(format, notes=(note,) * (THINKS in writer.reply(_says(ANSWERS, **_REASONING))))
 
@@ -300,6 +301,7 @@ def _as_pairs(text: str, write: Callable[..., str]) -> Calls:
         _region(opens_text, closes_text),
         _region(opens_other, closes_other),
     )
+    pairs = replace(pairs, prints_python=f"['{TEXT}']" in write((TOOL, {first: [TEXT]})))
     if not closes_other:
         escapes = "\\\\" in write((TOOL, {first: TEXT + "\\"}))
         bare_keys = not re.search(f"['\"]{third}", write((TOOL, {first: {third: TEXT}})))
