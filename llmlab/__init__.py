@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from llmlab.experiments.diff import diff
     from llmlab.experiments.perplexity import compare, perplexity
     from llmlab.experiments.reciter import reciter
+    from llmlab.experiments.round_trip import round_trip
     from llmlab.experiments.sweep import sweep
     from llmlab.experiments.templates import compare_templates
     from llmlab.model import Model, load
@@ -54,6 +55,7 @@ __all__ = [
     "quant",
     "quantize_model",
     "reciter",
+    "round_trip",
     "save_html",
     "serve",
     "sweep",
@@ -77,6 +79,7 @@ _HOMES = {
     "plot": "views.sweep",
     "save_html": "views.saving",
     "reciter": "experiments.reciter",
+    "round_trip": "experiments.round_trip",
     "serve": "server.launch",
     "sweep": "experiments.sweep",
     "load": "model",

@@ -17,6 +17,7 @@ from llmlab.engine.slots import SharedPrefix, Slot, SlotPool
 from llmlab.errors import InputError, taking_notes
 from llmlab.files import PathLike, as_path
 from llmlab.model import Model
+from llmlab.parsing.parser import Parser
 from llmlab.prompts.cache_use import CacheUse, PromptOrChat, prompt_of
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt, PromptLike, check_whole
@@ -59,6 +60,10 @@ class Stream:
     def steps(self) -> tuple[Step, ...]:
         """The steps so far."""
         return tuple(self._sequence.steps)
+
+    def parser(self, thoughts: bool = True) -> Parser:
+        """A parser to feed each step's text to. Without `thoughts`, a thought stays in the content."""
+        return self._sequence.request.parser(thoughts)
 
     def start(self) -> Self:
         """Let it run to its end, in the same passes as the context's other requests.

@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llmlab.bench import synthetic
 from llmlab.bench.engines import N_CTX, Engine, EngineProcess, LlamaCpp, LLMLab, Transformers
 from llmlab.bench.measure import Result, race
+from llmlab.context import Context
 from llmlab.downloads.cache_folder import cache_folder
 from llmlab.errors import warn
 from llmlab.kernels import thread_count
@@ -75,6 +76,31 @@ def of_file(
     theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
     yield from _beside(label, partial(LLMLab, path, kernels), "llama.cpp", theirs, fitting)
     yield _first_token(label, path, kernels, bool(theirs))
+
+
+def under_a_schema(kernels: str) -> Iterator[Result]:
+    """What a grammar costs. The default model in Q8_0 is the quickest, so there its share is largest."""
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        quantize_model(default_model().location, path := Path(folder) / "Q8_0", "Q8_0")
+        context = Context(load(path, kernels=kernels))
+        ask = [
+            {"role": "user", "content": "List towns in JSON, each with a name and a description."}
+        ]
+
+        def speed(**settings: Any) -> float:
+            run = context.chat(ask, max_tokens=GENERATE.tokens, seed=0, **settings)
+            return len(run.steps) / (run.seconds - run.prompt_seconds)
+
+        # Inside a string almost every token fits, which is the most work for the mask and its record.
+        text = {"type": "string"}
+        town = {
+            "properties": {"name": text, "description": text},
+            "required": ["name", "description"],
+        }
+        schema = {"type": "array", "items": town | {"type": "object"}, "minItems": 50}
+        turns = [(speed(json_schema=schema), speed()) for _ in range(3 * TURNS)]
+        held, free = map(max, zip(*turns, strict=True))
+    yield Result("135M Q8_0: generate under a JSON schema", held, "no schema", free, "tok/s")
 
 
 def _beside(

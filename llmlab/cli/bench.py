@@ -14,7 +14,7 @@ from llmlab.files import as_path, replacing
 from llmlab.kernels import KERNEL_NAMES, check_kernels
 from llmlab.views.listing import sparkline, table
 
-PARTS = ("speed", "reading", "sampling", "doctor", "widgets", "load")
+PARTS = ("speed", "reading", "sampling", "doctor", "grammar", "widgets", "load")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +38,8 @@ def main(args: argparse.Namespace) -> None:
     is_chosen = args.source or args.model or args.kernels
     if is_chosen and {*(args.only or PARTS)} <= {"sampling", "doctor"}:
         tell("Those parts have inputs of their own, so the model and --kernels have no effect.")
+    elif (args.source or args.model) and "grammar" in (args.only or ()):
+        tell("The part grammar always uses the default model.")
     described, results, trials = machine(), [], list[load.Trial]()
     for result in _results(args, trials):
         tell(f"Measured: {result.name}")
@@ -78,7 +80,8 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
     parts, model = args.only or PARTS, options.load_model(args)
     if (path := model.file.path) is None:
         raise InputError("bench needs a GGUF file on this machine. Convert or download it first.")
-    if "speed" in parts and not (args.source or args.model):
+    is_default = not (args.source or args.model)
+    if "speed" in parts and is_default:
         yield from speed.usual(args.kernels)
     elif "speed" in parts and not model.file.tensors:
         tell("The file has no weights, so its speed is left out.")
@@ -88,6 +91,7 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
         "reading": lambda: stages.time_reading(model, path),
         "sampling": stages.time_sampling,
         "doctor": stages.time_doctor,
+        "grammar": lambda: speed.under_a_schema(args.kernels) if is_default or args.only else (),
         "widgets": lambda: redraws.run(model) if model.file.tensors else (),
     }
     for part, run in others.items():

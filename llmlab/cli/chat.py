@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from llmlab.cli import generation, options
 from llmlab.cli.terminal import show, tell
 from llmlab.context import Context
 from llmlab.errors import InputError, warn
+from llmlab.parsing.parser import Delta
 from llmlab.prompts.prompt import Prompt, drop_oldest_turns
 from llmlab.records.run import Run
 from llmlab.stopping import StopKind
@@ -30,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="say why each reply stopped, and what it reused",
     )
+    generation.add_reasoning_format(parser)
     generation.add_flags(parser)
 
 
@@ -60,20 +63,42 @@ def _turn(
 
     reply_room = min(args.n_predict or context.n_ctx, context.n_ctx // 4)
     messages, dropped = drop_oldest_turns(messages, to_prompt, context.n_ctx - reply_room)
-    stream = context.stream(to_prompt(messages), **generation.settings(args))
+    prompt = to_prompt(messages)
+    choice = "auto" if prompt.variables.get("tools") else "none"
+    stream = context.stream(prompt, tool_choice=choice, **generation.settings(args))
     if dropped:
         tell(f"[The context is full, so {phrases.count(dropped, 'old turn')} had to go.]")
-    shown = 0
+    parser, printer, read = stream.parser(args.reasoning_format != "none"), _Printer(), 0
     try:
         for step in stream:
-            shown += len(step.text)
-            show(step.text, end="")
+            read += len(step.text)
+            printer.show(parser.feed(step.text))
     except KeyboardInterrupt:
         stream.cancel()
     run = stream.result()
-    show(run.text[shown:])
+    printer.show(parser.feed(run.text[read:]))
+    printer.show(parser.finish(), is_last=True)
+    for problem in parser.reply.problems:
+        warn(problem.message)
     _remark(run, args)
-    return [*messages, {"role": "assistant", "content": run.text}]
+    return [*messages, parser.reply.message]
+
+
+class _Printer:
+    """Prints a reply as it comes. A thought goes to stderr, so that a pipe gets the answer alone."""
+
+    def __init__(self) -> None:
+        self._is_thinking = False
+
+    def show(self, delta: Delta, is_last: bool = False) -> None:
+        if delta.reasoning:
+            tell("[Thinking]\n" * (not self._is_thinking) + delta.reasoning, end="")
+            self._is_thinking = True
+        if self._is_thinking and (delta.content or is_last):
+            tell("\n[End of thinking]")
+            self._is_thinking = False
+        calls = [json.dumps(call.as_openai(), ensure_ascii=False) for call in delta.tool_calls]
+        show("\n".join(filter(None, [delta.content, *calls])), end="\n" * is_last)
 
 
 def _remark(run: Run, args: argparse.Namespace) -> None:

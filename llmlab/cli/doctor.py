@@ -11,7 +11,7 @@ from llmlab.doctor.exam import StandIn
 from llmlab.doctor.finding import asked_from
 from llmlab.doctor.report import Report
 from llmlab.errors import DamagedFileError, InputError
-from llmlab.files import as_path, check_not_input, check_output
+from llmlab.files import as_path, check_not_input, check_output, read_text
 from llmlab.model import Model
 from llmlab.prompts.diff import stand_in_file
 from llmlab.records.run import Run
@@ -44,6 +44,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="TEXT",
         help="a stop string that you use",
+    )
+    add(
+        "--reply",
+        metavar="FILE",
+        type=as_path,
+        help="what came back: raw text, or a server's response",
     )
     add("--examples", metavar="FILE", type=as_path, help="training examples, as JSON or JSON Lines")
     add("-c", "--ctx-size", type=int, metavar="N", help="the context that you serve with")
@@ -103,10 +109,17 @@ def _check_flags(args: argparse.Namespace) -> None:
     if args.force and not args.fix:
         tell("--force has no effect without --fix.")
     has_model = args.source or args.model
-    own = (args.run, args.examples, args.ctx_size, args.system_prompt, args.chat_template_kwargs)
-    if args.saved_run and (any(own) or args.template or (args.override_kv and not has_model)):
+    own: tuple[object, ...] = (
+        args.run,
+        args.examples,
+        args.ctx_size,
+        args.system_prompt,
+        args.chat_template_kwargs,
+    )
+    own += (args.reply, args.template)
+    if args.saved_run and (any(own) or (args.override_kv and not has_model)):
         raise InputError(
-            "--saved-run has its own settings. Leave out --run, --examples, -c, -sys and the "
+            "--saved-run has its own settings. Leave out --run, --reply, --examples, -c, -sys and the "
             "template flags, and give --override-kv only with its model."
         )
 
@@ -117,7 +130,7 @@ def _check_output(args: argparse.Namespace) -> None:
         raise InputError("Name the model first, and the copy after --fix: doctor MODEL --fix OUT")
     template = None if isinstance(args.template, str) else args.template
     inputs = (as_path(args.source or args.model), args.messages, args.examples, args.saved_run)
-    check_not_input(args.fix, filter(None, (*inputs, template)))
+    check_not_input(args.fix, filter(None, (*inputs, args.reply, template)))
     check_output(args.fix, args.force)
 
 
@@ -141,6 +154,7 @@ def _diagnose(args: argparse.Namespace) -> Report:
         _load_subject(args),
         prompt=None if args.prompt is None else options.typed(args.prompt, args),
         examples=read_examples(args.examples) if args.examples else (),
+        reply=read_text(args.reply).removesuffix("\n") if args.reply else None,
         n_ctx=args.ctx_size or None,
         generate=args.run,
         **common,

@@ -10,7 +10,10 @@ from typing import Any
 from llmlab.cli.options import add_cache_type, cache_type, count_or_none, typed
 from llmlab.cli.terminal import tell
 from llmlab.context import Context
+from llmlab.errors import FileError
+from llmlab.files import as_path, read_text
 from llmlab.model import Model
+from llmlab.parsing.parser import REASONING_FORMATS
 from llmlab.sampling.chain import Sampling
 from llmlab.sampling.settings import SETTINGS
 from llmlab.views.words import unused_story
@@ -23,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser, n_ctx: int | None = 2048) -> None
     add_cache_type(cache)
     sampling = parser.add_argument_group("sampling", "A model's file may set other defaults.")
     _add_sampling(sampling.add_argument)
+    _add_constraints(parser.add_argument_group("constraints"))
 
 
 def context(model: Model, args: argparse.Namespace) -> Context:
@@ -36,6 +40,7 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
         given["dry_sequence_breakers"] = [typed(b, args) for b in breakers if b != "none"]
     if args.cfg_negative_prompt:
         given["cfg_negative_prompt"] = typed(args.cfg_negative_prompt, args)
+    given |= {name: getattr(args, name) for name in ("grammar", "json_schema", "reasoning_budget")}
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -76,7 +81,30 @@ def _add_sampling(add: Callable[..., object]) -> None:
         help="replaces the default breakers; may be repeated; none leaves none")
     add("-l", "--logit-bias", type=_bias, action="append", metavar="ID±N",
         help="as in 15043+1.5 or 15043-inf; may be repeated")
+
+
+def _add_constraints(group: argparse._ArgumentGroup) -> None:
+    one = group.add_mutually_exclusive_group().add_argument
+    one("--grammar", metavar="GBNF", help="a grammar that the reply must fit")
+    one("--grammar-file", dest="grammar", type=_text_of, metavar="FILE", help="the same, from a file")
+    one("-j", "--json-schema", metavar="JSON", help="a schema that it must fit; {} is any object")
+    one("-jf", "--json-schema-file", dest="json_schema", type=_text_of, metavar="FILE",
+        help="the same, from a file")
+    group.add_argument("--reasoning-budget", type=count_or_none, metavar="N",
+        help="close a thought after this many tokens (default: -1, no limit)")
+
+
+def add_reasoning_format(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--reasoning-format", choices=REASONING_FORMATS, default="deepseek",
+        help="none leaves a thought in the answer; the others take it out (default: deepseek)")
 # fmt: on
+
+
+def _text_of(name: str) -> str:
+    try:
+        return read_text(as_path(name))
+    except FileError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -20,7 +20,8 @@ from llmlab.views.requests import summary
 PAD = 256  # llama-server rounds a context up to a multiple of this
 PREFIX = "LLAMA_ARG_"
 # Each variable, less the prefix, and its flag's name in argparse, which converts the text.
-VALUES = {"N_PARALLEL": "parallel", "CHAT_TEMPLATE": "template"} | {
+VALUES = {"N_PARALLEL": "parallel", "CHAT_TEMPLATE": "template"}
+VALUES |= {"THINK": "reasoning_format", "THINK_BUDGET": "reasoning_budget"} | {
     name.upper(): name
     for name in (
         *("model", "host", "port", "alias", "api_key_file", "cors_origins", "threads", "ctx_size"),
@@ -60,6 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--cache-ram", choices=["0"], help="there is no cache but the slots")
     options.add_template(parser, system="raw text that goes before every prompt, evaluated once")
     add("--allowed-hosts", metavar="LIST", help="other names by which a loopback server may be called")
+    generation.add_reasoning_format(parser)
     generation.add_flags(parser, n_ctx=None)
     parser.set_defaults(**_environment_defaults())
 # fmt: on
@@ -92,6 +94,7 @@ def main(args: argparse.Namespace) -> None:
         allowed_hosts=() if args.allowed_hosts is None else args.allowed_hosts.split(","),
         parse_special=variables.pop("parse_special"),
         variables=variables,
+        reasoning_format=args.reasoning_format,
         keep=1,
         **settings | generation.settings(args),
     ) as server:

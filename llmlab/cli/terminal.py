@@ -18,9 +18,9 @@ def show_json(value: object) -> None:
     show(json.dumps(finite, indent=2))
 
 
-def tell(text: str) -> None:
+def tell(text: str, end: str = "\n") -> None:
     """Print a remark, a warning or an error."""
-    _write(sys.stderr, text + "\n")
+    _write(sys.stderr, text + end)
 
 
 def _write(stream: TextIO, text: str) -> None:

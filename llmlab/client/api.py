@@ -1,5 +1,6 @@
 """What the client needs from every kind of server: the settings to send, and the reply that it collects."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Generator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 from llmlab.checks import check_count, check_names, check_type, some_of
 from llmlab.client.connection import Connection
+from llmlab.constraints.constraint import TOOL_CHOICES, schema_text
 from llmlab.engine.request import REQUEST_SETTINGS
 from llmlab.errors import InputError, LLMLabError, UnsupportedError, gathering_warnings, warn
 from llmlab.model import Model
@@ -27,6 +29,7 @@ from llmlab.tokenizer.token import Token
 # Fields that the run's record depends on, so that `extra` may not set them.
 RECORDED = {"n", "n_cmpl", "stream", "stop", "response_fields", "prompt", "messages"}
 LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")  # as llama-server ranks them
+OF_A_CHAT = ("tool_choice", "parallel_tool_calls", "reasoning_budget")
 
 Json = Mapping[str, Any]
 Steps = Generator[Step, None, None]
@@ -64,6 +67,10 @@ class Settings:
             given["stop"] = words
         if given.get("template_stops") is False:  # which is what a server does anyway
             del given["template_stops"]
+        if "json_schema" in given:
+            given["json_schema"] = json.loads(schema_text("json_schema", given["json_schema"]))
+        if isinstance(tool := given.get("tool_choice"), str) and tool not in TOOL_CHOICES:
+            given["tool_choice"] = {"type": "function", "function": {"name": tool}}
         return cls(plain_data(given, "settings"), plain_data(extra, "extra"))
 
     def only(self, known: Collection[str], server: str) -> dict[str, Any]:
@@ -74,6 +81,12 @@ class Settings:
                 "server's own fields as extra={...}."
             )
         return dict(self.given)
+
+    def check_for(self, given: "Input") -> None:
+        """Refuse a setting that only a chat route reads, if `given` goes to another route."""
+        others = [name for name in OF_A_CHAT if name in self.given]
+        if others and not isinstance(given, Conversation):
+            raise InputError(f"A server reads {some_of(others)} only beside messages. Send those.")
 
     @property
     def limit(self) -> int | None:

@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any
 
 from llmlab.client.api import (
+    OF_A_CHAT,
     Api,
     Conversation,
     Input,
@@ -32,7 +33,7 @@ from llmlab.client.openai import (
     note_ending,
     note_other_fields,
 )
-from llmlab.errors import InputError, TemplateError, warn
+from llmlab.errors import InputError, TemplateError, UnsupportedError, warn
 from llmlab.model import Model
 from llmlab.prompts.body import ignored_settings, read_body
 from llmlab.prompts.prompt import Chat, Prompt
@@ -155,9 +156,16 @@ class LlamaServerApi(Api):
     def _fields(self, settings: Settings) -> dict[str, Any]:
         is_ours = str(self.props.get("build_info")).startswith("llmlab")
         known = {*SETTINGS, "stop", "max_tokens", "cache_prompt", "id_slot", "n_keep", "n_discard"}
+        known |= {"json_schema", "grammar", *OF_A_CHAT}
         body = settings.only(known if is_ours else known - DROPPED, "llama-server")
         if "max_tokens" in body:
             body["n_predict"] = body.pop("max_tokens")
+        if "reasoning_budget" in body:  # newer builds also have another name for it
+            body["thinking_budget_tokens"] = body.pop("reasoning_budget")
+        if isinstance(body.get("tool_choice"), dict) and not is_ours:
+            raise UnsupportedError(
+                'llama-server ignores a tool_choice that names a tool. Offer only that tool, with "required".'
+            )
         if "logit_bias" in body:
             body["logit_bias"] = settings.biases(ban=False)
         usual = {"model": self.name, "n_probs": self.alternatives, "return_tokens": True}

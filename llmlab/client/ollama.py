@@ -4,7 +4,7 @@ from typing import Any
 
 from llmlab.checks import some_of
 from llmlab.client.api import Conversation, Input, Json, Response, Settings, Steps
-from llmlab.client.openai import STANDARD, OpenAIApi
+from llmlab.client.openai import STANDARD, OpenAIApi, with_response_format
 from llmlab.errors import UnsupportedError, warn
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt
@@ -58,7 +58,8 @@ class OllamaApi(OpenAIApi):
         return as_prompt(self.header, text) if self.header and text else Prompt(text, ()), False
 
     def _fields(self, settings: Settings) -> dict[str, Any]:
-        return settings.only(SETTINGS, "Ollama's copy of OpenAI's API") | {"model": self.name}
+        given = settings.only({*SETTINGS, "json_schema"}, "Ollama's copy of OpenAI's API")
+        return with_response_format(given) | {"model": self.name}
 
     def _has_own_stop_strings(self, reply: Json) -> bool:
         return True

@@ -1,6 +1,5 @@
 """A server with OpenAI's API, and its replies. vLLM adds a few fields and routes, which are used too."""
 
-import json
 import math
 import re
 from contextlib import closing
@@ -20,6 +19,7 @@ from llmlab.client.api import (
     with_text,
 )
 from llmlab.errors import InputError, ServerError, UnsupportedError, warn
+from llmlab.parsing.reported import add_call
 from llmlab.prompts.cache_use import CacheUse
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt
@@ -32,6 +32,7 @@ STANDARD = {"temperature", "top_p", "seed", "stop", "max_tokens", "logit_bias"}
 STANDARD |= {"presence_penalty", "frequency_penalty"}
 VLLM = {name: name for name in ("top_k", "min_p", "ignore_eos")}
 VLLM |= {"repeat_penalty": "repetition_penalty", "extra_stop_ids": "stop_token_ids"}
+OF_TOOLS = ("tool_choice", "parallel_tool_calls")
 BAN = -100  # the lowest bias that the API takes
 UNLIKELY = -9999  # in place of a log-probability, for a token that is not among the top 20
 COMMON_CAP = 5  # the most alternatives that many servers allow
@@ -63,6 +64,8 @@ class OpenAIApi(Api):
 
     def ask(self, given: Input, settings: Settings, streaming: bool) -> tuple[Response, Steps]:
         body = self._fields(settings) | {"stream": streaming}
+        if "response_format" in body and not (self.is_vllm or isinstance(given, Conversation)):
+            raise InputError("This server reads json_schema only beside messages. Send those.")
         prompt, is_assumed = self._prompt_on_record(given)
         if isinstance(given, Conversation):
             body |= given.body()
@@ -127,13 +130,14 @@ class OpenAIApi(Api):
         return Prompt(given if isinstance(given, str) else "", tokens), False
 
     def _fields(self, settings: Settings) -> dict[str, Any]:
-        names = {name: name for name in STANDARD} | (VLLM if self.is_vllm else {})
+        names = {name: name for name in (*STANDARD, *OF_TOOLS, "json_schema")}
+        names |= VLLM if self.is_vllm else {}
         given = settings.only(names, "vLLM" if self.is_vllm else "OpenAI's API")
         if any(isinstance(key, str) for key, _ in settings.biases(BAN)):
             raise InputError("On this server, logit_bias takes ids and not text.")
         if "logit_bias" in given:
             given["logit_bias"] = {str(id): amount for id, amount in settings.biases(BAN)}
-        body = {names[name]: value for name, value in given.items()}
+        body = with_response_format({names[name]: value for name, value in given.items()})
         return body | {"model": self.name} | ({"return_token_ids": True} if self.is_vllm else {})
 
     def _whole(self, path: str, body: Json, response: Response) -> Steps:
@@ -201,6 +205,14 @@ class OpenAIApi(Api):
         return {token.piece: token for token in tokens if token.piece}
 
 
+def with_response_format(body: dict[str, Any]) -> dict[str, Any]:
+    """The same fields, with any `json_schema` as OpenAI's API takes it."""
+    if "json_schema" in body:
+        named = {"name": "reply", "schema": body.pop("json_schema")}
+        body["response_format"] = {"type": "json_schema", "json_schema": named}
+    return body
+
+
 def entries_of(logprobs: Json) -> list[Json]:
     """A choice's log-probabilities, one entry a token as in the chat route. The older route has lists."""
     if not logprobs.get("tokens"):
@@ -232,27 +244,8 @@ def note_other_fields(reply: Json, choice: Json, response: Response) -> None:
         if more := _message(choice).get(name):
             response.reported[name] = response.reported.get(name, "") + more
     for call in _message(choice).get("tool_calls") or ():
-        _add_call(call, response, is_whole="message" in choice)
-
-
-def _add_call(piece: Json, response: Response, is_whole: bool) -> None:
-    """Add a tool call, or a streamed piece of one. The pieces of a call share an index.
-
-    Some servers give every call the same index, or none, so a new id also starts a new call.
-    """
-    calls: list[dict[str, Any]] = response.reported.setdefault("tool_calls", [])
-    index, id = piece.get("index") or 0, piece.get("id")
-    known = calls[response.calls[index]] if index in response.calls else None
-    if is_whole or known is None or (id and known.get("id", id) != id):
-        response.calls[index] = len(calls)
-        calls.append({})
-    call = calls[response.calls[index]]
-    call |= {name: v for name, v in piece.items() if v and name not in ("index", "function")}
-    if more := piece.get("function"):
-        function = call.setdefault("function", {"name": "", "arguments": ""})
-        function["name"] = more.get("name") or function["name"]
-        arguments = more.get("arguments") or ""
-        function["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
+        calls = response.reported.setdefault("tool_calls", [])
+        add_call(calls, response.calls, call, is_whole="message" in choice)
 
 
 def note_counts(response: Response) -> None:

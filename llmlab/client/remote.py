@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -134,7 +135,7 @@ class Remote:
     def chat(self, messages: Sequence[MessageLike] | Mapping[str, Any], **settings: Any) -> Run:
         """Send `messages`, or a whole request, to the server's chat route.
 
-        It may have `tools` and `variables`. Tool calls and reasoning come back in `run.reported`.
+        It may have `tools` and `variables`. Tool calls and reasoning come back in `run.reply`.
         """
         body = messages if _is_request(messages) else {"messages": as_messages(messages)}
         return self._stream(body, settings, streaming=False).result()
@@ -165,11 +166,14 @@ class Remote:
 
     def _stream(self, prompt: Any, settings: dict[str, Any], streaming: bool) -> RemoteStream:
         given, checked = _read(prompt, **settings)
+        checked.check_for(given)
         with self._api.connection.reporting(), taking_notes() as notes:
             if _is_request(prompt) and prompt.get("model") not in (None, self.name):
                 warn(f"The request's model is ignored: this remote is connected to {self.name}.")
             response, steps = self._api.ask(given, checked, streaming)
         response.notes += notes
+        is_chat = isinstance(given, Conversation)
+        response.request = replace(response.request, is_for_chat_route=is_chat)
         return RemoteStream(self._api, response, steps)
 
 

@@ -18,7 +18,7 @@ CONSTRAINT_SETTINGS: dict[str, Any] = {
     "tool_grammar": True,
     "reasoning_budget": None,
 }
-_CHOICES = ("auto", "none", "required")
+TOOL_CHOICES = ("auto", "none", "required")
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def read_constraint(settings: Mapping[str, Any], tools: Schemas) -> Constraint:
     if len(tools) > MAX_TOOLS:
         raise InputError(f"There are {len(tools):,} tools, and the limit is {MAX_TOOLS:,}.")
     given["tool_choice"], tool = _tool_choice(given.get("tool_choice", "auto"), tools)
-    rivals = [name for name in ("json_schema", "grammar") if name in given]
+    rivals: list[str] = [name for name in ("json_schema", "grammar") if name in given]
     rivals += ["tool_choice"] * (given["tool_choice"] == "required")
     if len(rivals) > 1:
         raise InputError(f"{' and '.join(rivals)} each say what the reply must be. Give only one.")
@@ -84,7 +84,7 @@ def _tool_choice(given: Any, tools: Schemas) -> tuple[str, str | None]:
         return given, None
     if not tools:
         raise InputError(f"tool_choice is {given!r:.60}, but the prompt has no tools. Give some.")
-    check_names("tool or tool_choice called", [given], [*tools, *_CHOICES])
+    check_names("tool or tool_choice called", [given], [*tools, *TOOL_CHOICES])
     check_names("tool called", [given], tools)
     return "required", given
 
@@ -127,14 +127,19 @@ def _depth(value: Any) -> int:
     return depth
 
 
-def schema_of_response_format(given: Any) -> Any:
-    """The schema that an OpenAI request's `response_format` asks for, or None for plain text."""
+def requested_schema(body: Mapping[str, Any]) -> Any:
+    """The schema in a request's `response_format` or `json_schema`, or None if it has neither."""
+    schema, given = body.get("json_schema"), body.get("response_format") or {}
     check_type("response_format", given, Mapping, 'an object, such as {"type": "json_object"}')
     kind = given.get("type") or "text"
     check_names("response_format.type", [kind], ("text", "json_object", "json_schema"))
-    if kind == "json_schema":
-        wrapper = given.get("json_schema")
-        if not isinstance(wrapper, Mapping) or "schema" not in wrapper:
-            raise InputError("response_format needs its schema under json_schema.schema.")
-        return wrapper["schema"]
-    return None if kind == "text" else given.get("schema") or {"type": "object"}
+    holder = given.get("json_schema") if kind == "json_schema" else given
+    inner = holder.get("schema") if isinstance(holder, Mapping) else None
+    if inner is None and kind == "json_schema":
+        raise InputError("response_format needs its schema under json_schema.schema.")
+    if inner is not None and kind == "text":
+        raise InputError('response_format has a schema, so give it "type": "json_object".')
+    if inner is not None and schema not in (None, inner):
+        raise InputError("response_format and json_schema each have a schema. Give only one.")
+    any_object = {"type": "object"} if kind == "json_object" else None
+    return next((each for each in (inner, schema) if each is not None), any_object)

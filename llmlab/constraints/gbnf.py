@@ -69,7 +69,7 @@ class Gbnf:
     def _alternatives(self, depth: int, is_first: bool) -> str:
         if depth > MAX_NESTING:
             self._fail(f"at most {MAX_NESTING} open brackets")
-        choices = []
+        choices: list[str] = []
         while not choices or self._take(r"\|"):
             self._skip(across_lines=True)
             items: list[str] = []

@@ -23,9 +23,7 @@ class Grammar:
     lark: str
     name: str  # what it came from, for the sampler's trace
     is_lazy: bool = False  # whether it sleeps until a tool call opens
-    has_the_start: bool = (
-        False  # whether it also covers the part of the reply that is in the prompt
-    )
+    has_the_start: bool = False  # whether it covers a start of the reply that is in the prompt
     notes: tuple[str, ...] = ()  # what it does not enforce
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from llmlab.checks import some_of
 from llmlab.doctor.checks import content, file, request, runs, stopping, structure, template, tokens
+from llmlab.doctor.checks.schemas import schema_unsupported
 from llmlab.doctor.checks.training import training_mismatch
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.finding import Finding, is_python
@@ -16,10 +17,12 @@ from llmlab.templates.llama_cpp_jinja import VERSION
 
 CODES = """clock-in-template closer-ignored closer-not-stop content-dropped content-mangled
 context-overflow control-token-in-content double-bos engines-differ file-damaged
-generation-prompt history-rewritten marker-split missing-bos near-tie pad-is-eos
-pretokenizer-missing prompt-ends-mid-token repetition-loop role-overrun setting-ignored
-stop-is-text stop-string-hidden stop-string-near-miss stop-suppressed stop-unlikely
-stopped-early template-error template-mismatch template-missing training-mismatch""".split()  # noqa: SIM905
+generation-prompt history-rewritten marker-in-content marker-leaked marker-split missing-bos
+near-tie pad-is-eos pretokenizer-missing prompt-ends-mid-token repetition-loop role-overrun
+schema-unsupported setting-ignored stop-is-text stop-list-replaced stop-string-hidden
+stop-string-near-miss stop-suppressed stop-unlikely stopped-early template-error
+template-mismatch template-missing thought-leaked thought-unclosed tool-call-as-text
+tool-call-invalid tool-call-malformed training-mismatch""".split()  # noqa: SIM905
 
 # Within one severity, findings keep this order: causes before their symptoms.
 OF_ANY_PROMPT = (
@@ -37,13 +40,17 @@ OF_A_MODEL = (
     stopping.no_closer,
     tokens.marker_split,
     template.generation_prompt,
+    request.marker_in_content,
     content.content_dropped,
     content.content_mangled,
     structure.structure,
     *OF_ANY_PROMPT,
     request.empty_last_reply,
     request.setting_ignored,
+    request.tool_choice_ignored,
+    schema_unsupported,
     request.stop_tokens_banned,
+    request.stop_list_replaced,
     request.engines_differ,
     request.context_overflow,
     training_mismatch,
@@ -75,8 +82,14 @@ OF_A_RUN = (
 )
 
 # Fields of a request that do not change its prompt, and do change its reply.
-_CONSTRAINING = ("response_format", "json_schema", "grammar", "tool_choice")
-_OF_THE_REPLY = {*SETTINGS, "max_tokens", "max_completion_tokens", "n_predict"}
+_OF_THE_REPLY = {
+    *SETTINGS,
+    "max_tokens",
+    "max_completion_tokens",
+    "n_predict",
+    "parallel_tool_calls",
+}
+_OF_THE_REPLY |= {"reasoning_format", "reasoning_budget_tokens", "thinking_budget_tokens"}
 
 
 def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]) -> list[Finding]:
@@ -98,11 +111,6 @@ def gaps(exam: Exam | None, runs: Sequence[Run]) -> Iterator[str]:
     if exam:
         yield from exam.model.file.unread
         yield from exam.gaps
-        yield from (
-            f"the request's {name}"
-            for name in _CONSTRAINING
-            if (exam.given.request or {}).get(name) not in (None, "auto")
-        )
     for run in (run for run in runs if run.url):
         yield "what the samplers did, since a server does not report it"
         if not any(step.alternatives for step in run.steps):
@@ -124,6 +132,10 @@ def limits(exam: Exam | None, runs: Sequence[Run], given: Given, generate: bool)
         yield f"what the request's {some_of(acting)} will do to a reply"
     if given.messages and given.engine == LLAMA_CPP:
         yield from doubts(given.messages)
+    if given.reply and given.reply.message is None:
+        yield "the engine's own parser, which may be stricter or looser than the template's format"
+    if given.reply and (given.request or {}).get("grammar"):
+        yield "whether the reply fits the grammar"
     if given.ignore:
         yield f"{some_of(sorted(given.ignore), 40)}, as you asked"
     yield f"any engine but llama.cpp ({VERSION}) and transformers"

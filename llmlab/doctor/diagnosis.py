@@ -9,6 +9,7 @@ from typing import Any
 
 from llmlab.checks import check_count, check_names, check_type, one_or_many, some_of
 from llmlab.context import Context
+from llmlab.doctor.answer import answer_in, answer_of
 from llmlab.doctor.checklist import (
     CODES,
     OF_A_MODEL,
@@ -20,6 +21,7 @@ from llmlab.doctor.checklist import (
     run_checks,
 )
 from llmlab.doctor.checks.file import damaged, weights_damaged
+from llmlab.doctor.checks.replies import reply_findings, stopped_early
 from llmlab.doctor.checks.request import control_token_in_content, prompt_ends_mid_token
 from llmlab.doctor.checks.stopping import stop_string_hidden, stop_string_near_miss
 from llmlab.doctor.checks.tools import stop_after_call
@@ -32,6 +34,8 @@ from llmlab.errors import FileError, InputError, gathering_warnings
 from llmlab.gguf.reader import what_else
 from llmlab.habits import NOT_CARRIED
 from llmlab.model import Model
+from llmlab.parsing.reply import Reply
+from llmlab.parsing.reported import received
 from llmlab.prompts.body import read_body
 from llmlab.prompts.diff import stand_in_file
 from llmlab.prompts.header import as_prompt
@@ -61,6 +65,7 @@ def diagnose(
     *,
     prompt: PromptLike | None = None,
     request: Mapping[str, Any] | None = None,
+    reply: Any = None,
     engine: str = LLAMA_CPP,
     tools: Sequence[Mapping[str, Any]] | None = None,
     variables: Mapping[str, Any] | None = None,
@@ -73,7 +78,8 @@ def diagnose(
 
     It also checks what you will send to `engine`: a whole `request`, or `messages` (with `tools`
     and the template's `variables`), or a `prompt`; `stop` strings, a context of `n_ctx`, and
-    training `examples`. `generate` also reads the weights, and runs a few short replies as llama.cpp
+    training `examples`. A `reply` to it is raw text or a server's response. `generate` also
+    reads the weights, and runs a few short replies as llama.cpp
     would. Findings with a code in `ignore` are left out.
     """
     subject = model_or_run
@@ -84,6 +90,8 @@ def diagnose(
     if isinstance(subject, Run):
         if messages or prompt or request or tools or variables or examples or n_ctx or generate:
             raise InputError("A run has its own prompt and settings. Give those with a model.")
+        if reply is not None:
+            raise InputError("A run has its own reply. Give another with a model or a template.")
         with gathering_warnings():
             return _of_run(subject, given)
     if sum(each is not None for each in (messages, prompt, request)) > 1:
@@ -103,6 +111,10 @@ def diagnose(
     given = replace(
         given, variables=variables, examples=list(islice(examples, MOST_EXAMPLES + 1)), n_ctx=n_ctx
     )
+    if isinstance(reply, Run | Reply):
+        reply = reply.reply if isinstance(reply, Run) else reply
+        reply = reply.text or reply.message
+    given = replace(given, reply=None if reply is None else received(reply))
     if isinstance(subject, Template):
         subject = StandIn(stand_in_file({"default": subject.source}))
     if isinstance(subject, StandIn) and (prompt is not None or given.examples or n_ctx or generate):
@@ -175,11 +187,15 @@ def _of_model(exam: Exam, generate: bool) -> Report:
 def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
     checks = OF_A_MODEL if exam.has_model else OF_A_TEMPLATE
     findings = run_checks(exam, [*checks, _of_the_request])
+    findings[:0] = run_checks(exam, [_of_the_reply])
     if generate and "file-damaged" not in (finding.code for finding in findings):
         findings[:0] = weights_damaged(exam)
     is_sound = "file-damaged" not in (finding.code for finding in findings)
     trials = _trial_runs(exam) if generate and is_sound else []
-    for finding in (finding for run in trials for check in OF_A_RUN for finding in check(run)):
+    for finding in (finding for run in trials for finding in _symptoms(run, exam.gaps)):
+        if finding.code == "thought-unclosed" and "limit" in finding.message:
+            exam.gaps.append(f"how replies end, since a thought outlasted {TRIAL_TOKENS} tokens")
+            continue
         # A model that ends some replies by itself was only being long-winded in the others.
         is_excused = finding.code == "stop-unlikely" and any(
             run.stop.kind == "eos" for run in trials
@@ -192,11 +208,35 @@ def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
 def _of_run(run: Run, given: Given) -> Report:
     is_request = run.prompt.chat and run.prompt.chat.engine
     with asked_from("request") if is_request else nullcontext():
-        findings, exam = _findings_of_run(run, given)
-    return _report(run.model_name, findings, [], [run], exam, given, generate=False)
+        findings, exam = _findings_of_run(run, given, missed := list[str]())
+    return _report(run.model_name, findings, [], [run], exam, given, False, missed)
 
 
-def _findings_of_run(run: Run, given: Given) -> tuple[list[Finding], Exam | None]:
+def _symptoms(run: Run, gaps: list[str]) -> list[Finding]:
+    """The faults that a run itself shows, in its steps and in its message."""
+    is_chat = run.prompt.chat or run.is_parsed_by_server
+    of_reply = list(reply_findings(answer_of(run), gaps)) if is_chat else []
+    # No stop token is due within a thought or a call, and those findings name the rule that cut it.
+    is_explained = {"thought-unclosed", "tool-call-malformed"} & {f.code for f in of_reply}
+    moot = ("stop-unlikely", "stopped-early") if is_explained else ()
+    return [*of_reply, *(f for check in OF_A_RUN for f in check(run) if f.code not in moot)]
+
+
+def _of_the_reply(exam: Exam) -> Iterator[Finding]:
+    if not (got := exam.given.reply):
+        return
+    exam.gaps += got.unread
+    prompt = exam.prompt or (exam.template and exam.served([{"role": "user", "content": "Hi"}]))
+    if not prompt or not prompt.chat:
+        exam.gaps.append(
+            "the reply's thought and calls in the template's format, since none rendered it"
+        )
+    answer = answer_in(got, prompt or Prompt("", ()), exam.fields, knows_tools=bool(exam.prompt))
+    yield from reply_findings(answer, exam.gaps)
+    yield from stopped_early(answer, exam.given.stop)
+
+
+def _findings_of_run(run: Run, given: Given, gaps: list[str]) -> tuple[list[Finding], Exam | None]:
     words = tuple(dict.fromkeys([*run.request.rules.words, *given.stop]))
     words = tuple(word for word in words if word not in run.prompt.stops.words)
     if model := run.prompt.model:
@@ -214,7 +254,7 @@ def _findings_of_run(run: Run, given: Given) -> tuple[list[Finding], Exam | None
             *stop_string_near_miss(words, texts),
             *control_token_in_content(run.prompt),
         ]
-    symptoms = [finding for check in OF_A_RUN for finding in check(run)]
+    symptoms = _symptoms(run, gaps)
     # An observed reason why the reply ran on comes before the causes that are only suspected.
     seen = [f for f in symptoms if f.code in ("closer-ignored", "stop-suppressed")]
     return [*seen, *causes, *(f for f in symptoms if f not in seen)], exam
@@ -228,9 +268,10 @@ def _report(
     exam: Exam | None,
     given: Given,
     generate: bool,
+    more_gaps: Sequence[str] = (),
 ) -> Report:
     kept = ranked(finding for finding in findings if finding.code not in given.ignore)
-    missed = list(dict.fromkeys(gaps(exam, runs)))
+    missed = list(dict.fromkeys([*gaps(exam, runs), *more_gaps]))
     unchecked = (*missed, *limits(exam, runs, given, generate))
     again = partial(_of_model, generate=generate)
     return Report(name, kept, tuple(facts), unchecked, bool(missed), tuple(runs), exam, again)

@@ -11,6 +11,7 @@ from llmlab.doctor.finding import Evidence, is_python
 from llmlab.errors import InputError, LLMLabError, TemplateError, UnsupportedError
 from llmlab.gguf.values import Stored
 from llmlab.model import Model
+from llmlab.parsing.reported import Received
 from llmlab.prompts.header import TEMPLATE_KEY
 from llmlab.prompts.llama_cpp import template_for, variables_for
 from llmlab.prompts.markers import reply_enders, reply_openers
@@ -54,6 +55,7 @@ class Given:
     request: Mapping[str, Any] | None = None  # the whole body, if the messages came in one
     engine: str = LLAMA_CPP
     ignore: frozenset[str] = frozenset()  # codes
+    reply: Received | None = None
 
 
 @dataclass(frozen=True)
@@ -204,6 +206,12 @@ class Exam:
             return None  # template-error reports it
         self.dropped = prompt.dropped
         return replace(prompt, dropped="")
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """The fields of the user's request, even if that came as a ready-made prompt."""
+        chat = self.given.prompt and self.given.prompt.chat
+        return self.given.request or (chat.fields if chat else {})
 
     @cached_property
     def probed(self) -> Probe | None:

@@ -46,6 +46,11 @@ class Evidence:
     line: int | None = None  # of the template
     source: str = ""  # that line
 
+    @classmethod
+    def near(cls, caption: str, text: str, at: int) -> "Evidence":
+        """The part of a text around one character."""
+        return cls(caption, text=text[max(at - 60, 0) : at + 100])
+
     def __str__(self) -> str:
         tokens = " ".join(
             f"[{token.text!r} {token.id}]" if index in self.marked else repr(token.text)
@@ -118,7 +123,8 @@ def setting(name: str, value: Any = None) -> str:
     """A setting, with any value, as the user would type it: top_k=1, --top-k 1 or "top_k": 1."""
     if is_python():
         return name if value is None else f"{name}={value!r}"
-    if _place.get() == "request" and name not in _OF_THE_SERVER:
+    if name == "tool_choice" or (_place.get() == "request" and name not in _OF_THE_SERVER):
+        name = "thinking_budget_tokens" if name == "reasoning_budget" else name
         return f'"{name}"' + ("" if value is None else f": {json.dumps(value, ensure_ascii=False)}")
     flag = _FLAGS.get(name, "--" + name.replace("_", "-"))
     if isinstance(value, dict):  # a bias

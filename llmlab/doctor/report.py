@@ -107,7 +107,7 @@ class Report:
 
     def _outcome(self, model: Model, changes: tuple[str, ...], path: Path | None) -> "Repair":
         assert self._exam is not None
-        given = replace(self._exam.given, prompt=None)  # which the old template and vocabulary made
+        given = replace(self._exam.given, prompt=None, reply=None)  # which the old file made
         with gathering_warnings():
             return Repair(path, changes, self._diagnose(Exam(model, given)), model)
 

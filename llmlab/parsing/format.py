@@ -22,6 +22,7 @@ SPACE = r"[ \t\r\n]"
 GAP = SPACE + "{0,32}"  # bounded, so that a grammar cannot let a model write spaces for ever
 # A whole marker, such as <|end|> or [TOOL_CALLS]. A fence's bracket or a list's is not one.
 TAG = re.compile(r"<[^<>\s]{1,60}>|\[/?[A-Z][A-Z_ ]{2,60}\]|\[e~\[")
+THINKING_TAG = re.compile(r"</?[\w:]*(?:think|thought)[\w:]*>|\[/?THINK\w*\]")
 _ATOM = re.compile(rf"{TAG.pattern}|⟨\w+⟩|\w+|.", re.DOTALL)
 
 Schemas = Mapping[str, Any]  # each tool's JSON schema, by the tool's name

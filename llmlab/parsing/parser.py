@@ -22,6 +22,8 @@ from llmlab.parsing.reply import Kind, Problem, Reply, ReplySpan, ToolCall
 from llmlab.parsing.values import Cursor, Malformed, compiled, search
 
 LONGEST_MARKER = 512
+# llama.cpp's names. "none" leaves a thought in the content, and the others all take it out.
+REASONING_FORMATS = ("auto", "deepseek", "deepseek-legacy", "none")
 _AFTER_A_MARKER = regex.compile(r"\s*\n|\s*")  # a new line keeps its indentation
 _IN_CODE = regex.compile(r"`\w*\Z")  # text that ends in an opening backtick or fence
 
@@ -158,9 +160,7 @@ class Parser:
                 self._add(Kind.END, found[0])
             case "opens_thought" if self.state == State.START or may_repeat:
                 self._marker(found[0], State.THOUGHT)
-            case "opens_thought" if (
-                is_thinking
-            ):  # the prompt opened it, and the model does so again
+            case "opens_thought" if is_thinking:  # which the prompt has opened already
                 (self._marker if self._follows_marker else self._text)(found[0])
             case "closes_thought" if self.state != State.CONTENT or may_repeat:
                 self._marker(found[0], State.CONTENT)
@@ -189,9 +189,8 @@ class Parser:
         if self.state != State.ENDED:
             return
         start, ends = self._spans[-1].start if self._spans else 0, self.format.ends
-        end, *rest = regex.split(f"({'|'.join(map(escaped, ends))})", self.reply.text[start:])[
-            1:
-        ] or [""]
+        pieces = regex.split(f"({'|'.join(map(escaped, ends))})", self.reply.text[start:])
+        end, *rest = pieces[1:] or [""]
         usual = "".join(self.format.epilogue.split())
         if any("".join(piece.split()) not in usual for piece in rest[::2]):
             message = f"{end} ends the turn, and what follows it is no part of the message."
@@ -302,7 +301,7 @@ class Parser:
 @lru_cache(maxsize=256)
 def _markers(format: ReplyFormat, state: State, has_tools: bool) -> str:
     """A pattern for the markers that count in this state, with a named group for each kind."""
-    patterns = {}
+    patterns: dict[str, str] = {}
     if thought := format.thought:
         patterns |= {
             "opens_thought": thought.opens.pattern,

@@ -24,7 +24,7 @@ _TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float:
 _TYPES |= {str: "string", type(None): "null"}
 
 compiled = lru_cache(maxsize=512)(lambda pattern: regex.compile(pattern, regex.DOTALL))
-_SPACE = compiled(r"\s*")
+_SPACE = compiled(r"\s*+")
 
 
 class Malformed(Exception):
@@ -52,11 +52,15 @@ class Cursor:
     at: int = 0
 
     def skip_space(self) -> int:
-        self.at = _SPACE.match(self.text, self.at).end()
+        self.at = self._after_space()
         return self.at
 
+    def _after_space(self) -> int:
+        space = _SPACE.match(self.text, self.at)
+        return space.end() if space else self.at
+
     def peek(self, pattern: str) -> "regex.Match[str] | None":
-        return compiled(pattern).match(self.text, _SPACE.match(self.text, self.at).end())
+        return compiled(pattern).match(self.text, self._after_space())
 
     def take(self, pattern: str) -> "regex.Match[str] | None":
         if found := self.peek(pattern):
@@ -83,9 +87,8 @@ class Notation:
     """JSON or, if `is_loose`, also Python's strings and constants, bare keys and a last comma."""
 
     is_loose: bool = False
-    quotes: tuple[
-        tuple[str, str], ...
-    ] = ()  # more ways to open and close a string, with no escapes
+    # More ways to open and close a string, with no escapes.
+    quotes: tuple[tuple[str, str], ...] = ()
 
 
 JSON, LOOSE = Notation(), Notation(is_loose=True)

@@ -122,9 +122,9 @@ def forecast(
     earlier = prompt_of(model, first, now)
     if reply is None:
         text, written = _quoted_reply(model, earlier, later)
-        ids = _as_generated(model, earlier, written)
+        ids = as_generated(model, earlier, written)
     elif isinstance(reply, str):
-        text, ids = reply, _as_generated(model, earlier, reply)
+        text, ids = reply, as_generated(model, earlier, reply)
     else:
         ids = model.tokenizer.check_ids(reply, "reply")
         text = b"".join(t.printed for t in model.tokenizer.tokens(ids)).decode(errors="replace")
@@ -247,7 +247,7 @@ def _quoted_reply(model: Header, earlier: Prompt, later: Prompt) -> tuple[str, s
     return content, whole[len(earlier.text) : end] + content if is_shown else content
 
 
-def _as_generated(model: Header, prompt: Prompt, reply: str) -> list[int]:
+def as_generated(model: Header, prompt: Prompt, reply: str) -> list[int]:
     """The ids that a model would likely generate for `reply`: its tokens when it follows the prompt."""
     encode = model.tokenizer.encode
     before, together = encode(prompt.text, False), encode(prompt.text + reply, False)

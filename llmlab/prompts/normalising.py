@@ -37,6 +37,8 @@ def _suited_message(message: Message, path: str, template: Template) -> dict[str
         "role": role,
         "content": _suited_content(message.get("content", ""), path, template),
     }
+    if "reasoning_content" in message and "reasoning_content" not in template.source:
+        result = {"thinking": message["reasoning_content"], **result}  # gpt-oss's name for it
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise InputError(f"{path}.tool_calls must be a list of calls, as in OpenAI's API.")

@@ -55,9 +55,7 @@ class Chat:
     engine: str | None = None  # whose behaviour to copy; None if it did not come as a request
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its other fields
     response_template: str | None = None  # as JSON, if the model declares its reply format
-    roles: Mapping[str, str] = field(
-        default_factory=dict, compare=False
-    )  # its BOS and EOS, as text
+    roles: Mapping[str, str] = field(default_factory=dict, compare=False)  # BOS and EOS, as text
 
     @property
     def written_format(self) -> ReplyFormat:

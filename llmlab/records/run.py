@@ -48,6 +48,7 @@ class Request:
     cache_prompt: bool = True
     is_prompt_assumed: bool = False  # if we made the prompt, and the server did not confirm it
     constraint: Constraint = field(default_factory=Constraint)
+    is_for_chat_route: bool = False  # whether it went to a server as messages, and was parsed there
 
     def parser(self, thoughts: bool = True) -> Parser:
         """A parser for this request's reply. Without `thoughts`, a thought stays in the content."""
@@ -97,9 +98,14 @@ class Run:
     @cached_property
     def reply(self) -> Reply:
         """The reply as a message: its content, its reasoning and its tool calls."""
-        if any(map(self.reported.get, ("tool_calls", *REASONING))):  # a server has parsed it
+        if self.is_parsed_by_server:
             return replace(reported_reply({**self.reported, "content": self.text}), source=self)
         return replace(self.request.parser().read(self._text_with_markers()), source=self)
+
+    @property
+    def is_parsed_by_server(self) -> bool:
+        has_parts = any(map(self.reported.get, ("tool_calls", *REASONING)))  # all that v2 tells
+        return self.request.is_for_chat_route or has_parts
 
     def _text_with_markers(self) -> str:
         """`text`, with any markers that a server, or a run saved in an older format, did not print."""

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -19,10 +19,8 @@ Top = Annotated[int, Field(ge=0, le=TOP)]
 SYNONYMS = (("n_predict", "max_completion_tokens", "max_tokens"), ("n_cmpl", "n"))
 # Fields that llmlab refuses: the feature that each needs, and the values that leave it off.
 LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
-    "grammar": ("grammars", ("",)),
-    "json_schema": ("grammars", ()),
-    "response_format": ("grammars", ({}, {"type": "text"})),
-    "tool_choice": ("grammars, to force a tool call", ("auto", "none")),
+    "grammar_lazy": ("triggers for a grammar of your own", (False,)),
+    "grammar_triggers": ("triggers for a grammar of your own", ([],)),
     "functions": ("the old way to give tools", ([],)),
     "image_data": ("images", ([],)),
     "multimodal_data": ("images", ([],)),
@@ -36,13 +34,11 @@ LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "n_indent": ("stopping by indentation", (0,)),
     "t_max_predict_ms": ("time limits", (0, -1)),
     "adaptive_target": ("the adaptive-p sampler", (-1,)),
-    "reasoning_budget_tokens": ("a budget for reasoning", (-1,)),
-    "thinking_budget_tokens": ("a budget for reasoning", (-1,)),
 }
 # Fields that only label a request. They are accepted without a warning.
 LABELS = {"model", "user", "metadata", "service_tier"}
 # With these values, a field asks for what llmlab does anyway.
-ALREADY = {"store": False, "parallel_tool_calls": True}
+ALREADY = {"store": False}
 
 
 class Fields(BaseModel, strict=True, extra="allow"):
@@ -85,6 +81,9 @@ class Generation(Fields):
     n_discard: Annotated[int, Field(ge=0)] | None = None
     system_prompt: str | None = None
     verbose: bool = False
+    grammar: str = ""
+    json_schema: Any = None
+    response_format: dict[str, Any] = {}
 
     @property
     def limit(self) -> int:
@@ -132,13 +131,22 @@ class Completion(Generation):
 class Chat(Generation):
     messages: Annotated[list[Any], Field(min_length=1)]
     tools: list[dict[str, Any]] = []
-    tool_choice: Literal["auto", "none"] = "auto"
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_format: str | None = None
+    reasoning_budget_tokens: Limit | None = None
+    thinking_budget_tokens: Limit | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     logprobs: bool = False
     top_logprobs: Top | None = None
+
+    @property
+    def reasoning_budget(self) -> int | None:
+        budgets = (self.reasoning_budget_tokens, self.thinking_budget_tokens)
+        return next((budget for budget in budgets if budget not in (None, -1)), None)
 
     @property
     def alternatives(self) -> int:
@@ -150,6 +158,8 @@ class Chat(Generation):
         yield from super().unused()
         if self.top_logprobs not in (None, self.alternatives):
             yield "top_logprobs (beside n_probs)"
+        if self.thinking_budget_tokens not in (None, self.reasoning_budget):
+            yield "thinking_budget_tokens (beside reasoning_budget_tokens)"
 
 
 F = TypeVar("F", bound=Fields)

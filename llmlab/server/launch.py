@@ -8,9 +8,10 @@ from importlib.util import find_spec
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from llmlab.checks import check_count, check_text, check_type, one_or_many
+from llmlab.checks import check_count, check_names, check_text, check_type, one_or_many
 from llmlab.errors import InputError, ServerError, UnsupportedError, warn
 from llmlab.model import Model
+from llmlab.parsing.parser import REASONING_FORMATS
 from llmlab.templates.template import check_variables
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def serve(
     alias: str | None = None,
     parse_special: bool = False,
     variables: Mapping[str, Any] | None = None,
+    reasoning_format: str = "deepseek",
     **settings: Any,
 ) -> "Server":
     """Serve `model` as llama-server would, in the background. Port 0 takes any free one.
@@ -62,6 +64,8 @@ def serve(
     check_type("can_modify_system_prompt", can_modify_system_prompt, bool, "True or False")
     check_type("parse_special", parse_special, bool, "True or False")
     check_variables("variables", variables, beside_tools=True)
+    check_names("reasoning_format", [reasoning_format], REASONING_FORMATS)
+    check_count("reasoning_budget", settings.get("reasoning_budget") or 0, low=-1)
     if api_key is None and KEY_VARIABLE in os.environ:
         api_key = _words(KEY_VARIABLE, os.environ[KEY_VARIABLE].split(","))
     if api_key is not None and not (api_key := one_or_many(api_key)):
@@ -75,10 +79,15 @@ def serve(
     # A model that does not stop in llama-server must not stop here.
     defaults = {"template_stops": False, **settings}
     with as_system_prompt():
-        [usual] = context.sequences([([0], defaults)], system_prompt)
+        [usual] = context.sequences([([0], defaults | {"reasoning_budget": None})], system_prompt)
     _ = model.kernels, model.template  # made now, so that no client waits for them
     reader = RequestReader(
-        context, defaults, variables or {}, parse_special, can_modify_system_prompt
+        context,
+        defaults,
+        variables or {},
+        parse_special,
+        can_modify_system_prompt,
+        reasoning_format,
     )
     listener = _listen(host, port)
     is_private = is_loopback(listener.getsockname()[0])

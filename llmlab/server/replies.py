@@ -13,6 +13,8 @@ from importlib.metadata import version
 from operator import getitem
 from typing import Any, ClassVar
 
+from llmlab.parsing.parser import Delta, Parser
+from llmlab.parsing.reply import Reply
 from llmlab.records.run import Request, Run
 from llmlab.records.step import Step
 from llmlab.sampling.chain import Sampling
@@ -39,7 +41,8 @@ _OFF = {
     "backend_sampling": False,
     "lora": [],
 }
-_NO_GRAMMAR = {"grammar": "", "grammar_lazy": False, "grammar_triggers": [], "preserved_tokens": []}
+_NO_TRIGGERS = {"grammar_lazy": False, "grammar_triggers": [], "preserved_tokens": []}
+_OPENING = {"role": "assistant", "content": None}
 
 
 @dataclass
@@ -128,10 +131,7 @@ class TextCompletion:
                 yield f"{name} (without verbose)"
 
     def whole(self, tasks: Sequence[Task]) -> Any:
-        choices = [
-            self._choice(task, run.text, steps_of_text(run), _reason(run))
-            for task, run in zip(tasks, map(_run, tasks), strict=True)
-        ]
+        choices = list(map(self._whole_choice, tasks))
         first = tasks[0]  # as in llama-server, the rest is about the first reply alone
         reply = self._reply(choices, usage=self._usage(first), timings=timings(first))
         return reply | self._verbose(first)
@@ -144,6 +144,10 @@ class TextCompletion:
         choice = self._choice(task, "", [], _reason(_run(task)))
         last = self._reply([choice], usage=self._usage(task), timings=timings(task))
         yield last | self._verbose(task)
+
+    def _whole_choice(self, task: Task) -> Json:
+        run = _run(task)
+        return self._choice(task, run.text, steps_of_text(run), _reason(run))
 
     def _verbose(self, task: Task) -> Json:
         """If `verbose` is set, the same reply in llama-server's own format, which says more."""
@@ -174,20 +178,29 @@ class TextCompletion:
         }
 
 
+@dataclass
 class ChatCompletion(TextCompletion):
+    """OpenAI's format for /v1/chat/completions, in which the reply is parsed into a message."""
+
     takes = Chat
+    parsers: dict[int, Parser] = field(default_factory=dict)  # by each reply's index
 
     def chunks(self, task: Task, step: Step, count: int) -> Iterator[Json]:
         if count == 1:
-            yield self._opening(task)
-        if step.text or self.fields.alternatives:
-            yield from super().chunks(task, step, count)
+            yield self._chunk(task, _OPENING)
+        deltas = _deltas(self._parser(task).feed(step.text))
+        if not deltas and self.fields.alternatives:  # which need a chunk to travel in
+            deltas = [{"content": ""}]
+        timed = {"timings": timings(task)} if self.fields.timings_per_token else {}
+        for delta in deltas:
+            yield self._chunk(task, delta, [step] if delta is deltas[-1] else []) | timed
 
     def endings(self, task: Task) -> Iterator[Json]:
         if not _run(task).steps:
-            yield self._opening(task)
-        last = self._reply([self._choice(task, "", [], _reason(_run(task)))])
-        last |= self._verbose(task)
+            yield self._chunk(task, _OPENING)
+        parser = self._parser(task)
+        yield from (self._chunk(task, delta) for delta in _deltas(parser.finish()))
+        last = self._chunk(task, {}, reason=_reason(_run(task), parser.reply)) | self._verbose(task)
         if self.fields.stream_options.include_usage:
             yield last
             last = self._reply([], usage=self._usage(task))
@@ -196,20 +209,36 @@ class ChatCompletion(TextCompletion):
     def _kind(self) -> str:
         return "chat.completion.chunk" if self.fields.stream else "chat.completion"
 
-    def _opening(self, task: Task) -> Json:
-        delta = {"role": "assistant", "content": None}
-        return self._reply([self._choice(task, "", []) | {"delta": delta}])
+    def _parser(self, task: Task) -> Parser:
+        if task.index not in self.parsers:
+            has_thoughts = getattr(self.fields, "reasoning_format", None) != "none"
+            self.parsers[task.index] = task.sequence.request.parser(has_thoughts)
+        return self.parsers[task.index]
 
-    def _choice(
-        self, task: Task, text: str, steps: Sequence[Step], reason: str | None = None
+    def _whole_choice(self, task: Task) -> Json:
+        run = _run(task)
+        reply = self._parser(task).read(run.text)
+        part = {"message": reply.message}
+        return self._with(part, self._choice(task, "", steps_of_text(run), _reason(run, reply)))
+
+    def _chunk(
+        self, task: Task, delta: Json, steps: Sequence[Step] = (), reason: str | None = None
     ) -> Json:
-        choice = super()._choice(task, text, steps, reason)
-        del choice["text"]
-        if not choice["logprobs"]:
-            del choice["logprobs"]
-        if self.fields.stream:
-            return choice | {"delta": {"content": text} if steps else {}}
-        return choice | {"message": {"role": "assistant", "content": text}}
+        return self._reply([self._with({"delta": delta}, self._choice(task, "", steps, reason))])
+
+    @staticmethod
+    def _with(part: Json, choice: Json) -> Json:
+        """A text completion's choice, with a message or a delta in place of its text."""
+        unwanted = ("text",) if choice["logprobs"] else ("text", "logprobs")
+        return {name: value for name, value in choice.items() if name not in unwanted} | part
+
+
+def _deltas(delta: Delta) -> list[Json]:
+    """What the parser has just found, as OpenAI streams it. Each call comes whole."""
+    texts = {"reasoning_content": delta.reasoning, "content": delta.content}
+    calls = [{"index": index, **call.as_openai()} for index, call in enumerate(delta.tool_calls)]
+    deltas: list[Json] = [{name: text} for name, text in texts.items() if text]
+    return deltas + [{"tool_calls": [call]} for call in calls]
 
 
 def _only(reply: Json, paths: Sequence[str]) -> Json:
@@ -226,8 +255,10 @@ def _run(task: Task) -> Run:
     return task.sequence.run
 
 
-def _reason(run: Run) -> str:
-    return "stop" if run.stop.kind in (StopKind.EOS, StopKind.WORD) else "length"
+def _reason(run: Run, reply: Reply | None = None) -> str:
+    if run.stop.kind not in (StopKind.EOS, StopKind.WORD):
+        return "length"
+    return "tool_calls" if reply and reply.tool_calls else "stop"
 
 
 def timings(task: Task) -> dict[str, float]:
@@ -272,7 +303,7 @@ def steps_of_text(run: Run) -> Sequence[Step]:
     for step in run.steps[:-1] if not run.steps[-1].text else run.steps:
         if left > 0:
             kept.append(step)
-        left -= len(step.token.printed)
+        left -= len(run.request.rules.printed(step.token))
     return kept
 
 
@@ -303,7 +334,8 @@ def all_settings(request: Request, fields: Generation) -> dict[str, Any]:
         "stop": request.rules.words,
         "dry_sequence_breakers": request.sampling.dry_sequence_breakers,
         "logit_bias": [{"bias": max(bias, LOWEST), "token": id} for id, bias in biases],
-        **_NO_GRAMMAR,
+        "grammar": request.constraint.grammar or "",
+        **_NO_TRIGGERS,
     }
 
 

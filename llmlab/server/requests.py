@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llmlab.checks import check_text
+from llmlab.checks import check_names, check_text
+from llmlab.constraints.constraint import requested_schema
 from llmlab.context import Context
 from llmlab.engine.sequence import Sequence
 from llmlab.errors import InputError, LongPromptError, ServerError, warn
+from llmlab.parsing.parser import REASONING_FORMATS
 from llmlab.prompts.body import OF_THE_PROMPT
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt, PromptLike, as_llama_cpp_reads
@@ -37,16 +39,18 @@ class RequestReader:
     variables: Mapping[str, Any]  # for the template
     parse_special: bool
     can_modify_system_prompt: bool
+    reasoning_format: str
 
     def sequences(self, fields: Chat | Completion) -> list[Sequence]:
         """The request's sequences: `n` for each of its prompts."""
         if fields.system_prompt is not None and not self.can_modify_system_prompt:
             self._check_unchanged(fields.system_prompt)
+        if isinstance(fields, Chat):
+            fields.reasoning_format = fields.reasoning_format or self.reasoning_format
+            check_names("reasoning_format", [fields.reasoning_format], REASONING_FORMATS)
         settings = self._settings(fields)
         copies = [_settings_for_copy(settings, number) for number in range(fields.copies)]
         prompts = [self.chat_prompt(fields)] if isinstance(fields, Chat) else self._prompts(fields)
-        if isinstance(fields, Chat) and fields.tools and fields.tool_choice != "none":
-            warn("llmlab does not parse tool calls. Any call will be in the reply's content.")
         read = [as_llama_cpp_reads(as_prompt(self.context.model, prompt)) for prompt in prompts]
         asked = [(prompt, own) for prompt in read for own in copies]
         try:
@@ -91,7 +95,22 @@ class RequestReader:
             given |= {"n_keep": fields.n_keep, "n_discard": fields.n_discard}
         elif fields.n_keep or fields.n_discard:
             warn("n_keep and n_discard have no effect, since the server has no --context-shift.")
-        return {**self.defaults, **own, **{name: v for name, v in given.items() if v is not None}}
+        own |= {name: value for name, value in given.items() if value is not None}
+        return {**self.defaults, **own, **self._constraint(fields)}
+
+    def _constraint(self, fields: Generation) -> dict[str, Any]:
+        """The settings that constrain the reply. A request's own replace the server's grammar."""
+        own = {"json_schema": requested_schema(vars(fields)), "grammar": fields.grammar or None}
+        given: dict[str, Any] = {"reasoning_budget": None}  # a raw prompt has no thought
+        if isinstance(fields, Chat):
+            names = ("tool_choice", "parallel_tool_calls", "reasoning_budget")
+            given = {name: value for name in names if (value := getattr(fields, name)) is not None}
+            # With no tools, text that looks like a call is an answer.
+            if not fields.tools and fields.tool_choice in (None, "auto"):
+                given["tool_choice"] = "none"
+        is_forced = given.get("tool_choice", "auto") not in ("auto", "none")
+        has_own = is_forced or any(value is not None for value in own.values())
+        return given | own if has_own else given
 
     def _check_unchanged(self, system_prompt: str) -> None:
         if system_prompt != (self.context.shared_prefix or ""):

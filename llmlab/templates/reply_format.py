@@ -21,6 +21,7 @@ from llmlab.parsing.format import (
     NAME,
     NONE,
     TAG,
+    THINKING_TAG,
     Calls,
     JsonKeys,
     Marker,
@@ -54,7 +55,6 @@ TOOLS = [
     for name in (TOOL, OTHER_TOOL)
 ]
 _REASONING = dict.fromkeys(REASONING, THINKS)
-_THINKING_TAG = re.compile(r"</?[\w:]*(?:think|thought)[\w:]*>|\[/?THINK\w*\]")
 
 
 class Underivable(Exception):
@@ -104,7 +104,7 @@ class _Writer:
         # A template may put more instructions between the question and its generation prompt.
         ending = next((start for start in starts if self.opening.endswith(start)), "")
         header = max(ending, _shared_start(self.before_answer, self.opening), key=len)
-        return re.sub(rf"(?:(?:{_THINKING_TAG.pattern})\s*)+\Z", "", header)  # that is the reply's
+        return re.sub(rf"(?:(?:{THINKING_TAG.pattern})\s*)+\Z", "", header)  # that is the reply's
 
     def after_question(
         self, more: Sequence[Fields], opens: bool = False, **variables: Any
@@ -184,7 +184,7 @@ def _written_thought(writer: _Writer) -> tuple[str, str] | None:
 def _mentioned_thought(writer: _Writer) -> tuple[str, str] | None:
     """The tags of a template that never prints reasoning, but opens a thought or cuts one out."""
     text = f"{writer.opening}\n{writer.source}".replace("</", "<").replace("[/", "[")
-    tag = _THINKING_TAG.search(text)
+    tag = THINKING_TAG.search(text)
     return (tag[0], f"{tag[0][0]}/{tag[0][1:]}") if tag else None
 
 

@@ -29,6 +29,8 @@ def run_view(run: Run, picked: int | None = None) -> Markup:
     sentences = [
         run.why_stopped,
         _left_out(run),
+        _constraint_story(run),
+        _message_story(run),
         words.cache_story(run.cache),
         words.unused_story(run.sampling),
     ]
@@ -52,6 +54,34 @@ def _left_out(run: Run) -> str:
     if (run.length or 0) <= len(run.steps):
         return ""
     return f"The server sent them as {count(len(run.steps), 'piece')}, so some tokens are unknown."
+
+
+def _constraint_story(run: Run) -> str:
+    """How often a grammar or a budget overruled the model, and how much probability it took."""
+    masks = ("grammar", "reasoning_budget")
+    kept = [
+        min(stage.mass for stage in own)
+        for step in run.steps
+        if (own := [s for s in step.samplers if s.name in masks])
+    ]
+    if not kept:
+        return ""
+    overruled = sum(step.alternatives[0].removed_by in masks for step in run.steps)
+    return (
+        f"A mask held {count(len(kept), 'step')}, and forbade the model's first choice at {overruled:,}. "
+        f"On average it took away {phrases.percent(1 - sum(kept) / len(kept))} of the probability."
+    )
+
+
+def _message_story(run: Run) -> str:
+    reply = run.reply
+    parts = ["a thought"] * bool(reply.reasoning)
+    parts += [
+        count(len(each), name)
+        for each, name in ((reply.tool_calls, "tool call"), (reply.problems, "problem"))
+        if each
+    ]
+    return f"As a message it has {' and '.join(parts)}: see run.reply." if parts else ""
 
 
 def growing_view(steps: Sequence[Step], status: str) -> Markup:
@@ -127,8 +157,8 @@ def _cut(run: Run) -> str:
     """The text that was cut from the reply: the stop string, and the rest of its last token."""
     if run.stop.kind != StopKind.WORD:
         return ""
-    whole = b"".join(step.token.printed for step in run.steps).decode(errors="replace")
-    return whole[len(run.text) :]
+    whole = b"".join(run.request.rules.printed(step.token) for step in run.steps)
+    return whole.decode(errors="replace")[len(run.text) :]
 
 
 def _closest(stopping: Stopping) -> str:

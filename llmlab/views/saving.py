@@ -10,6 +10,7 @@ from markupsafe import Markup
 from llmlab.context import Context
 from llmlab.doctor.report import Repair, Report
 from llmlab.errors import InputError
+from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.files import PathLike, as_path, first_bytes, replacing
@@ -17,6 +18,7 @@ from llmlab.gguf import Tensor
 from llmlab.interpret.activations import Activations, LogitLens
 from llmlab.interpret.geometry import Geometry
 from llmlab.model import Model
+from llmlab.parsing.reply import Reply
 from llmlab.prompts.diff import Diff
 from llmlab.prompts.prompt import Addition, Prompt
 from llmlab.records.log import Exchange, Traffic
@@ -77,6 +79,8 @@ def background(thing: object) -> Markup:
             return _section(_of_prompt(thing))
         case Activations() | LogitLens():
             return background(thing.prompt)
+        case Reply() | RoundTrip():
+            return background((thing if isinstance(thing, Reply) else thing.reply).source)
         case Addition():
             return background(thing.after)
         case Diff():

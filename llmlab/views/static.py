@@ -10,6 +10,7 @@ from llmlab.doctor.finding import Finding
 from llmlab.doctor.report import Repair, Report
 from llmlab.errors import InputError
 from llmlab.experiments.perplexity import Comparison
+from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
@@ -17,6 +18,7 @@ from llmlab.interpret.activations import Activations, LogitLens
 from llmlab.interpret.geometry import Geometry
 from llmlab.model import Model
 from llmlab.models.overview import overview
+from llmlab.parsing.reply import Reply
 from llmlab.prompts.cache_use import CacheUse
 from llmlab.prompts.diff import Diff, Differences
 from llmlab.prompts.prompt import Addition, Prompt
@@ -42,6 +44,7 @@ from llmlab.views.quantization import comparison_view, costs_view
 from llmlab.views.reply import run_view, stopping_view
 from llmlab.views.report import finding_view, repair_view, report_view
 from llmlab.views.requests import cache_view, exchange_view, traffic_view, use_view
+from llmlab.views.round_trip import parsed_view, round_trip_view
 from llmlab.views.samplers import step_view, trace_view
 from llmlab.views.sweep import sweep_view
 from llmlab.views.words import cache_story
@@ -62,6 +65,8 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     Model: lambda model: overview_view(overview(model.file)),
     Prompt: prompt_view,
     Run: run_view,
+    Reply: parsed_view,
+    RoundTrip: round_trip_view,
     Report: report_view,
     Repair: repair_view,
     Finding: finding_view,

@@ -7,12 +7,14 @@ from llmlab.context import Context
 from llmlab.doctor.report import Report
 from llmlab.errors import InputError
 from llmlab.experiments.perplexity import Comparison
+from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.interpret.activations import Activations, LogitLens
 from llmlab.interpret.geometry import Geometry
 from llmlab.model import Model
+from llmlab.parsing.reply import Reply
 from llmlab.prompts.diff import Diff, Differences
 from llmlab.prompts.prompt import Prompt
 from llmlab.records.log import Traffic
@@ -24,7 +26,7 @@ from llmlab.widgets.base import Explorer, Still
 from llmlab.widgets.experiments import ComparisonExplorer, ScoresExplorer, SweepExplorer
 from llmlab.widgets.file import BlockExplorer, FileExplorer, TokenizerExplorer
 from llmlab.widgets.interpret import AttentionExplorer, GeometryExplorer, LensExplorer
-from llmlab.widgets.reply import ReplyExplorer, StoppingExplorer
+from llmlab.widgets.reply import ReplyExplorer, StoppingExplorer, explore_reply
 from llmlab.widgets.report import ReportExplorer
 from llmlab.widgets.requests import CacheExplorer, TrafficExplorer
 from llmlab.widgets.samplers import SamplerExplorer
@@ -46,6 +48,8 @@ _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Model: lambda model: FileExplorer(model.file),
     Prompt: TemplateExplorer,
     Run: ReplyExplorer,
+    Reply: explore_reply,
+    RoundTrip: lambda trip: explore_reply(trip.reply),
     Report: ReportExplorer,
     SamplerTrace: SamplerExplorer,
     Stopping: StoppingExplorer,

@@ -1,4 +1,4 @@
-"""Widgets for a reply: click a token to go on from an alternative, or replay how it stopped."""
+"""Widgets for a reply: click a token to branch there, replay how it stopped, or see how it is parsed."""
 
 import time
 from functools import cached_property
@@ -7,15 +7,20 @@ import ipywidgets
 from markupsafe import Markup
 
 from llmlab.context import Context, Stream
+from llmlab.engine.request import settings_of
+from llmlab.parsing.reply import Reply
+from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Run, Stopping
 from llmlab.records.step import Step
 from llmlab.views.reply import growing_view, least_likely_step, run_view, stopping_view
+from llmlab.views.round_trip import parsed_view
 from llmlab.views.saving import background
-from llmlab.widgets.base import Explorer
-from llmlab.widgets.controls import button, labelled, row
+from llmlab.widgets.base import Explorer, Still
+from llmlab.widgets.controls import button, labelled, row, text_box
 
 # If a long reply were redrawn at every token, the browser could lag so far that Stop seemed dead.
 SHORT_REPLY, FRAME_SECONDS = 32, 0.15
+ROOM = 1024  # tokens for a reply, when no run says how large the context is
 
 
 class GeneratingExplorer(Explorer):
@@ -160,3 +165,59 @@ class StoppingExplorer(Explorer):
 
     def pick(self, kind: str, number: int) -> None:
         self.token.value = number + 1  # the slider keeps it in range
+
+
+class RoundTripExplorer(GeneratingExplorer):
+    """Paste a raw reply, or generate one, to see how it is parsed and what the next prompt makes of it."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self.shown = self._made = reply  # `_made` still has the model's own tokens
+        source = reply.source
+        self._run = source if isinstance(source, Run) else None
+        self._prompt: Prompt = self._run.prompt if self._run else source
+        self.text = text_box(reply.text, 5, "Paste what the model wrote, with its tags")
+        self.text.description = "Raw reply"
+        self.follow(self.text)
+        self._button = button("Generate", self.generate_reply, "Have the model answer the prompt")
+        self.children = [
+            row(self.text),
+            row(self._button, self.stop_button),
+            self.problem,
+            self.pane,
+        ]
+        self.redraw()
+
+    def compute(self) -> None:
+        is_as_made = self.text.value == self._made.text
+        self.shown = self._made if is_as_made else self._prompt.parse(self.text.value)
+
+    def view_at_rest(self) -> Markup:
+        return parsed_view(self.shown)
+
+    def redraw(self) -> None:
+        self._button.disabled = self.text.disabled = self.stream is not None
+        super().redraw()
+
+    def whole_page(self) -> Markup:
+        return self.on_show() + background(self.shown)
+
+    def generate_reply(self) -> None:
+        """Generate with a new seed, and the settings of the run that this started from, if any."""
+        if self.stream:
+            return
+        with self.acting():
+            model = self._run.require_model() if self._run else self._prompt.model
+            settings = settings_of(self._run.request, model) if self._run else {}
+            n_ctx = self._run and self._run.request.n_ctx
+            context = Context(model, n_ctx or len(self._prompt.tokens) + ROOM)
+            self.generate(context.stream(self._prompt, **settings, seed=None))
+
+    def finished(self, run: Run) -> None:
+        self.shown = self._made = run.reply
+        self.text.value = run.reply.text
+
+
+def explore_reply(reply: Reply) -> Explorer:
+    """A reply from a bare `Rendered` has no prompt with which to parse another text."""
+    return RoundTripExplorer(reply) if reply.source else Still(reply, parsed_view)

@@ -62,3 +62,10 @@ def test_the_large_benchmark_runs_with_no_peer_and_leaves_no_file(small, tmp_pat
 def test_every_widget_is_timed(model, monkeypatch):
     monkeypatch.setattr(redraws, "LONG", 600)
     assert sum(result.ours > 0 for result in redraws.run(model)) == 17
+
+
+def test_a_schema_is_timed_beside_free_text(smol, monkeypatch):
+    monkeypatch.setattr(speed, "TURNS", 1)
+    monkeypatch.setattr(speed, "GENERATE", speed.Work("generate 4", 4, 0))
+    [result] = speed.under_a_schema("auto")
+    assert (result.peer, result.ratio > 0) == ("no schema", True)

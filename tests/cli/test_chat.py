@@ -3,9 +3,11 @@ import json
 
 import pytest
 
+import llmlab
 from llmlab.engine.sequence import Sequence
 from tests import tiny
-from tests.conversations import CHAT
+from tests.agents import TEMPLATE
+from tests.conversations import CHAT, user
 
 
 @pytest.fixture
@@ -90,3 +92,28 @@ def test_it_says_when_llama_cpp_would_have_gone_on(chat, tmp_path):
     _, out, err = chat(b"", *flags)
     assert (out.strip(), "llama.cpp would go on" in err) == ("A", True)
     assert chat(b"", *flags, "-r", r"\nuser:") == (0, "A\n", "")
+
+
+def test_a_thought_is_shown_apart_and_goes_back_as_reasoning(command, tmp_path, monkeypatch):
+    first = [user("a")]
+    second = [*first, {"role": "assistant", "content": "Hi", "reasoning_content": "Hm."}, user("b")]
+    model = llmlab.reciter(TEMPLATE, [(first, "<think>Hm.</think>Hi"), (second, "Bye")])
+    path = model.file.save(tmp_path / "m.gguf")
+    for flags, wanted in [
+        ([], ("Hi\nBye\n", "[Thinking]\nHm.\n[End of thinking]\n")),
+        (["--reasoning-format", "none"], ("<think>Hm.</think>Hi\nBye\n", "")),
+    ]:
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"a\nb\n")))
+        assert command("chat", "-m", path, *flags) == (0, *wanted)
+
+
+def test_a_grammar_or_a_schema_comes_from_a_flag_or_a_file(command, tiny_path, tmp_path):
+    (tmp_path / "g.gbnf").write_bytes(b'\xef\xbb\xbfroot ::= a\r\na ::= "7"\r\n')
+    (tmp_path / "s.json").write_bytes(b'\xef\xbb\xbf{"const": 7}')
+    for flags in (
+        ["--grammar", 'root ::= "7"'],
+        ["--grammar-file", tmp_path / "g.gbnf"],
+        ["-j", '{"const": 7}'],
+        ["-jf", tmp_path / "s.json"],
+    ):
+        assert command("run", "-m", tiny_path, "-p", "a", *flags)[1].strip() == "7"

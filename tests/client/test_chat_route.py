@@ -1,28 +1,21 @@
 """A chat goes to real llama-server's chat route, which parses thoughts and tool calls."""
 
-import json
-
 import pytest
 
 import llmlab
 from tests import peers, tiny
-from tests.client.reciter import reciter
-from tests.conversations import TOOLS, user
+from tests.agents import REQUEST, calls_of, reciting
 from tests.server.talk import HELLO
-
-REQUEST = {"messages": [user("Weather?")], "tools": TOOLS, "temperature": 0}
-CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "%s"}}\n</tool_call>'
-SCRIPT = "<think>Look it up.</think>" + CALL % "Oslo" + CALL % "Rome"
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return reciter(tmp_path_factory.mktemp("reciter") / "m.gguf", REQUEST, SCRIPT)
+    return llmlab.load(reciting().file.save(tmp_path_factory.mktemp("reciter") / "m.gguf"))
 
 
 @pytest.fixture(scope="module")
 def url(model):
-    with peers.llama_server(model.file.path, "-np", 1, "-c", 512) as url:
+    with peers.llama_server(model.file.path, "-np", 1, "-c", 1024) as url:
         yield url
 
 
@@ -31,10 +24,9 @@ def url(model):
 @pytest.mark.parametrize("is_streamed", [False, True])
 def test_the_thought_and_each_call_come_back_whole(url, model, api, is_streamed, tmp_path):
     remote = llmlab.connect(url, model, api=api, alternatives=0)
-    body = REQUEST | {"parallel_tool_calls": True}
+    body = REQUEST | {"parallel_tool_calls": True, "temperature": 0}
     run = remote.stream(body).result() if is_streamed else remote.chat(body)
-    calls = [call["function"] for call in run.reported["tool_calls"]]
-    assert [(call["name"], json.loads(call["arguments"])) for call in calls] == [
+    assert calls_of(run.reply) == [
         ("get_weather", {"city": "Oslo"}),
         ("get_weather", {"city": "Rome"}),
     ]
@@ -52,6 +44,20 @@ def test_response_format_binds_the_reply(url):
     body = {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": False}}
     run = llmlab.connect(url).chat(body | {"response_format": schema, "max_tokens": 40})
     assert '"yes"' in run.text
+
+
+def test_the_settings_that_constrain_reach_the_server(url, model):
+    remote, off = llmlab.connect(url, model), {"enable_thinking": False}
+    assert remote.complete("a", grammar='root ::= "no"').text == "no"
+    assert remote.chat(HELLO, variables=off, json_schema={"const": 7}, max_tokens=60).text == "7"
+    assert remote.chat(REQUEST, reasoning_budget=2, max_tokens=9).reply.reasoning == "Lo"
+    assert len(remote.chat(REQUEST, parallel_tool_calls=False).reply.tool_calls) == 1
+    unparsed = remote.chat(REQUEST, tool_choice="none")
+    assert unparsed.reply.tool_calls == []  # as the server says, whatever our parser would find
+    with pytest.raises(llmlab.LLMLabError, match="ignores a tool_choice that names a tool"):
+        remote.chat(REQUEST, tool_choice="get_weather")
+    with pytest.raises(llmlab.LLMLabError, match="only beside messages"):
+        remote.complete("a", reasoning_budget=2)
 
 
 def test_a_field_that_the_server_ignores_is_named(url):

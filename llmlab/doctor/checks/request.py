@@ -1,23 +1,27 @@
 """Will the user's own request reach the model as it was meant, in each engine?"""
 
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from llmlab.checks import some_of
+from llmlab.checks import one_or_many, some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import WARNING, Evidence, Finding, named, setting
 from llmlab.errors import FileError, LLMLabError, TemplateError
+from llmlab.parsing.format import TAG, THINKING_TAG
 from llmlab.phrases import count
 from llmlab.prompts.body import ignored_settings
-from llmlab.prompts.chat import make_prompt
+from llmlab.prompts.chat import make_prompt, render_chat
 from llmlab.prompts.diff import diff_prompts
 from llmlab.prompts.llama_cpp import template_for, variables_for
 from llmlab.prompts.prompt import Chat, Prompt, drop_oldest_turns
-from llmlab.templates.environment import DIALECTS, REASONING, TRANSFORMERS
+from llmlab.stopping import stop_strings
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP, REASONING, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
 from llmlab.templates.messages import Message
+from llmlab.templates.probe import MARK, belongs_within_a_reply
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
 
@@ -204,3 +208,98 @@ def prompt_ends_mid_token(prompt: Prompt, tokenizer: Tokenizer) -> Iterator[Find
             ),
             f"Cut {spaces!r} off its end.",
         )
+
+
+def tool_choice_ignored(exam: Exam) -> Iterator[Finding]:
+    choice, fix = exam.fields.get("tool_choice"), "Send the tools too."
+    if choice in (None, "auto", "none"):
+        return
+    if not exam.given.variables.get("tools"):
+        message = "tool_choice asks for a call, but the request has no tools."
+    elif exam.given.engine == LLAMA_CPP and choice != "required":
+        message = 'llama-server takes only "auto", "none" and "required" as tool_choice.'
+        fix = 'To force one tool, offer only that one, with "tool_choice": "required".'
+    else:
+        return
+    yield Finding("setting-ignored", WARNING, message, Evidence("It was sent"), fix)
+
+
+def stop_list_replaced(exam: Exam) -> Iterator[Finding]:
+    """Report a request whose stop strings lack the one that ends a turn. A server does not merge lists."""
+    own = stop_strings([word for word in one_or_many(exam.fields.get("stop") or ()) if word])
+    if not (own and exam.prompt and exam.turns):
+        return
+    stops, ending = exam.prompt.stops, exam.turns.after_reply
+    if stops.ids & exam.vocabulary.stop_ids or (stops.tokens and not exam.has_model):
+        return  # a stop token ends the turn, whatever the strings are
+    defaults = [
+        word for word in exam.given.stop if word not in own and word.strip() and word in ending
+    ]
+    needed = defaults or [*stops.words, *(token.text for token in stops.tokens if token.printed)]
+    if needed and not any(word.strip() and word in ending for word in own):
+        yield Finding(
+            "stop-list-replaced",
+            WARNING,
+            f"No stop token ends a turn in this format, so a server needs the stop string {needed[0]!r}. "
+            "The request's list replaces the server's own, from -r or a Modelfile, and lacks it.",
+            Evidence("The request has", text=json.dumps(own, ensure_ascii=False)[:300]),
+            f"Send both: {setting('stop', [*own, needed[0]])}",
+        )
+
+
+def marker_in_content(exam: Exam) -> Iterator[Finding]:
+    """Report a tag in a message on which the template acts. It is found by rendering without that tag."""
+    prompt = exam.prompt
+    if not (prompt and (chat := prompt.chat)):
+        return
+    spelled = dict.fromkeys(tag for message in chat.messages for tag in TAG.findall(message.text))
+    last = chat.messages[-1] if chat.messages else None  # a prefill may well open a thought
+    for tag in (
+        tag for tag in spelled if belongs_within_a_reply(tag) and tag in chat.template.source
+    ):
+        holders = [
+            n
+            for n, m in enumerate(chat.messages)
+            if tag in m.text and not (m is last and m.is_reply)
+        ]
+        if holders and _is_acted_on(exam, chat, holders, tag):
+            # Halve them until one is left, so that a long chat takes few renders.
+            while len(holders) > 1:
+                half = holders[: len(holders) // 2]
+                holders = half if _is_acted_on(exam, chat, half, tag) else holders[len(half) :]
+            message = chat.messages[holders[0]]
+            at = message.text.find(tag)
+            fix = f"Write it so that it is no tag, as in {tag[0]} {tag[1:]}"
+            if message.is_reply and THINKING_TAG.match(tag):
+                fix = f"Send an old thought as reasoning_content. Write a quoted tag as {tag[0]} {tag[1:]}"
+            yield Finding(
+                "marker-in-content",
+                WARNING,
+                f"messages[{holders[0]}].content spells {tag}. The template takes that for its own "
+                "marker, and cuts or rearranges the text there.",
+                Evidence.near("It has", message.text, at),
+                fix,
+            )
+            return
+
+
+def _is_acted_on(exam: Exam, chat: Chat, holders: Sequence[int], tag: str) -> bool:
+    def defused(content: Any) -> Any:
+        if isinstance(content, list):
+            return [
+                part | {"text": defused(part.get("text", ""))}
+                if isinstance(part, dict)
+                else defused(part)
+                for part in content
+            ]
+        return content.replace(tag, MARK)
+
+    changed = {
+        index: Message(m := chat.messages[index], content=defused(m["content"]))
+        for index in holders
+    }
+    messages = [changed.get(index, message) for index, message in enumerate(chat.messages)]
+    with suppress(TemplateError):
+        plain = render_chat(exam.tokenizer, replace(chat, messages=messages)).text
+        return plain.replace(MARK, tag) != render_chat(exam.tokenizer, chat).text
+    return False

@@ -11,6 +11,7 @@ from llmlab.doctor.checks.request import parts_of
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, is_python, named, setting
 from llmlab.doctor.remedies import stopping_on_id
 from llmlab.phrases import chance, count
+from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import BESIDE_THE_TEXT, Run
 from llmlab.records.step import Step
 from llmlab.stopping import StopKind
@@ -32,8 +33,7 @@ def stopped_early(run: Run) -> Iterator[Finding]:
     step, word, is_empty = run.steps[-1], run.stop.word, not run.text.strip()
     harm = "The reply is empty" if is_empty else "The reply was cut short"
     if word is not None:
-        # In a chat the model ends its own turn, so a stop string is only for another's label.
-        is_text = not (re.search(r"[:#<\[]", word) or word in run.prompt.stops.words)
+        is_text = is_ordinary_text(word, run.prompt)
         is_in_a_word = run.text[-1:].isalpha() and word[0].isalpha()
         if not (is_empty or (is_text and (run.prompt.chat or is_in_a_word))):
             return
@@ -51,6 +51,11 @@ def stopped_early(run: Run) -> Iterator[Finding]:
     else:
         return
     yield Finding("stopped-early", WARNING, message, _around(run, len(run.steps) - 1), fix)
+
+
+def is_ordinary_text(word: str, prompt: Prompt) -> bool:
+    """Whether a stop string is no label or marker. In a chat, those are all that one is needed for."""
+    return not (re.search(r"[:#<\[]", word) or word in prompt.stops.words)
 
 
 def _has_more_than_text(run: Run) -> bool:

@@ -1,0 +1,189 @@
+"""Did a reply's tool calls reach the client as calls, and is the reply what its schema asks for?"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from llmlab.checks import some_of, suggest
+from llmlab.doctor.answer import Answer
+from llmlab.doctor.finding import ERROR, Evidence, Finding, setting
+from llmlab.parsing.calls import A_NAME
+from llmlab.stopping import StopKind
+
+_INLINE_CODE = re.compile(r"(?<!`)`[^`\n]+`(?!`)")
+_FENCE = re.compile(r"\A\s*```\w*\s*|```\s*\Z")
+# The ways in which model families write a call. Each finds the tool's name.
+_OTHER_FORMATS = {
+    "JSON": rf"""["'](?:name|tool|tool_name|function|action)["']\s*:\s*["']({A_NAME})["']"""
+    r"""(?!\s*,\s*["']description)(?=[^{}]{0,80}["'](?:arg|param|input|action_input|tool_input))""",
+    "JSON with the arguments first": r"""["']arguments["']\s*:\s*\{.{0,400}?\}\s*,\s*"""
+    rf"""["']name["']\s*:\s*["']({A_NAME})""",
+    "another family's tags": r"(?i:[<\[][^<>\s]{0,30}(?:call|function|invoke|sep)[^<>\s=]{0,30}?"
+    rf"""(?:[>\]]\s*\[?|=| name=["'])|\bto=)(?:functions\.|call:)?({A_NAME}?)(?::\d+)?(?![\w.:/-])""",
+}
+_IN_PYTHON = re.compile(rf"\s*\[?(?:print\()?({A_NAME})\((?:\s*\w+\s*=.*)?\)+\]?\s*", re.DOTALL)
+
+
+def tool_call_malformed(answer: Answer) -> Iterator[Finding]:
+    reply, where = answer.reply, "the reply"
+    problem, text = answer.problem("tool-call-malformed"), reply.text
+    if (
+        answer.is_parsed_by_server and not problem
+    ):  # a server gives up, and leaves it in the content
+        problems = answer.reread(reply.content).problems
+        problem = next((each for each in problems if each.code == "tool-call-malformed"), None)
+        text, where = reply.content, "the content"
+    if not problem or answer.ending == StopKind.CANCELLED:
+        return
+    fix = "Hold calls to a grammar, as llama-server does when it is given the tools."
+    if answer.is_cut_off:
+        fix = f"The limit cut it off. Raise {setting('max_tokens')}."
+    elif answer.word:
+        fix = f"The stop string {answer.word!r} cut it off. Take that out of {setting('stop')}."
+    place = f"character {problem.at:,} of {where if text else 'them'}"
+    message = f"{problem.message.rstrip('.')}, at {place}."
+    evidence = (
+        Evidence.near("It has", text, problem.at) if text else Evidence("The server passed them on")
+    )
+    yield Finding("tool-call-malformed", ERROR, message, evidence, fix)
+
+
+def tool_call_as_text(answer: Answer) -> Iterator[Finding]:
+    for name, why, evidence, fix in calls_in_text(answer):
+        message = f"The reply holds a call to {name}, which the client gets as text: {why}."
+        yield Finding("tool-call-as-text", ERROR, message, evidence, fix)
+        return
+
+
+def calls_in_text(answer: Answer) -> Iterator[tuple[str, str, Evidence, str]]:
+    """Each call that was not read as one: its tool, why not, the evidence, and the fix."""
+    reply, calls = answer.reply, answer.format.calls
+    force = f"To force the right format, use {setting('tool_choice', 'required')}."
+    for call in answer.reread(reply.content).tool_calls:
+        why = "it is in the template's format, but the server did not parse it"
+        fix = (
+            "Have the server parse calls: in llama.cpp, --jinja. Check that it uses this template."
+        )
+        if answer.tool_choice == "none":
+            why, fix = 'tool_choice is "none"', "Leave that out, or leave the tools out too."
+        elif answer.tools == {}:
+            why, fix = "the request has no tools, so no call is looked for", "Send the tools."
+        yield call.name, why, Evidence.near("The content has", reply.content, call.start), fix
+    if not reply.tool_calls:
+        drafted = [call.name for call in answer.reread(reply.reasoning).tool_calls]
+        # A thought may plan a call and then drop it, so anything but a marked call needs no answer.
+        is_unanswered = not reply.content.strip() and not answer.is_cut_off
+        drafted = drafted if is_unanswered or (calls and calls.is_marked) else []
+        drafted += [name for name, _, _ in _foreign_calls(answer, reply.reasoning) if is_unanswered]
+        for name in drafted:
+            evidence = Evidence.near(
+                "The thought has", reply.reasoning, reply.reasoning.rfind(name)
+            )
+            fix = "The model must close its thought before it calls. Turn thinking off for turns with tools."
+            yield name, "it is inside the thought", evidence, fix
+    if answer.schema is not None or any(tool_call_malformed(answer)):
+        return
+    for name, kind, at in _foreign_calls(answer, reply.content):
+        if name in (call.name for call in reply.tool_calls):
+            continue
+        fix = f"Check that this is the template that the model was trained with. {force}"
+        why = f"it is written as {kind}, where this template has {calls.example!r}" if calls else ""
+        if not calls:
+            why = f"it is written as {kind}, and no format for calls is known from the template"
+            fix = "Use a template that writes tool calls."
+        yield name, why, Evidence.near("The content has", reply.content, at), fix
+
+
+def _foreign_calls(answer: Answer, text: str) -> Iterator[tuple[str, str, int]]:
+    """What looks like a call in any family's format: the tool, the kind of format, and the place."""
+    tools, bare = answer.tools or {}, _FENCE.sub("", text)
+    unquoted = _INLINE_CODE.sub(lambda code: " " * len(code[0]), text)
+    is_all = bool(re.fullmatch(r"\s*[\[{<].*[\]}>]\s*", bare, re.DOTALL))
+    for kind, pattern in _OTHER_FORMATS.items():
+        for found in re.finditer(pattern, unquoted, re.DOTALL):
+            # With a name that no tool has, only a reply that is nothing else counts.
+            if found[1] in tools or (is_all and "JSON" in kind):
+                is_fenced = text.count("```", 0, found.start()) % 2
+                yield found[1], kind + " in a code fence" * is_fenced, found.start()
+    if (call := _IN_PYTHON.fullmatch(bare)) and call[1] in tools:
+        yield call[1], "Python", 0
+
+
+def tool_call_invalid(answer: Answer, gaps: list[str]) -> Iterator[Finding]:
+    tools = answer.tools
+    if tools is None:
+        gaps += ["the calls' names and arguments, since no tools were given"] * bool(
+            answer.reply.tool_calls
+        )
+        return
+    for number, call in enumerate(answer.reply.tool_calls):
+        evidence = Evidence(
+            "The call", text=f"{call.name} {call.as_openai()['function']['arguments']}"[:300]
+        )
+        if call.name not in tools:
+            offered = (
+                f"the request offers {some_of(list(tools), 8)}"
+                if tools
+                else "the request has no tools"
+            )
+            message = f"tool_calls[{number}] names {call.name!r:.80}, but {offered}."
+            fix = suggest(call.name, list(tools)) if tools else "Send the tools with the request."
+            yield Finding("tool-call-invalid", ERROR, message, evidence, fix)
+        elif fault := broken(tools[call.name], call.arguments, "arguments", gaps):
+            message = f"tool_calls[{number}] breaks the schema of {call.name}. {fault}"
+            fix = "Send the error back as the tool's result, so that the model can try again."
+            yield Finding("tool-call-invalid", ERROR, message, evidence, fix)
+
+
+def constraint_broken(answer: Answer, gaps: list[str]) -> Iterator[Finding]:
+    """Report a reply that is not what `tool_choice` or the schema asked for. An engine may drop those."""
+    reply, choice = answer.reply, answer.tool_choice
+    if answer.is_cut_off or answer.word or answer.ending == StopKind.CANCELLED:
+        return
+    evidence = Evidence("The content", text=reply.content[:200])
+    if choice not in ("auto", "none") and not reply.tool_calls:
+        message = "tool_choice asks for a tool call, and the reply has none."
+        yield Finding("setting-ignored", ERROR, message, evidence, "See that the server reads it.")
+    if answer.schema is None or reply.tool_calls:
+        return
+    try:
+        fault = broken(answer.schema, json.loads(reply.content), "content", gaps)
+    except (ValueError, RecursionError) as error:
+        fault = f"The content is not JSON: {error}."
+    if fault:
+        message = (
+            f"The reply breaks the request's schema, so the engine did not enforce it. {fault}"
+        )
+        yield Finding(
+            "schema-unsupported",
+            ERROR,
+            message,
+            evidence,
+            "Check each reply yourself, or simplify the schema.",
+        )
+
+
+def broken(schema: Any, value: Any, name: str, gaps: list[str]) -> str | None:
+    """Where and how a value breaks a JSON schema, in a sentence. None if it fits."""
+    import jsonschema  # only when needed, since it is slow to import
+    import referencing.exceptions
+
+    try:
+        kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+        kind.check_schema(schema)
+        # With a registry of its own, it fetches no $ref from the web.
+        errors = kind(schema, registry=referencing.Registry()).iter_errors(value)
+        error = jsonschema.exceptions.best_match(errors)
+    except (
+        jsonschema.SchemaError,
+        referencing.exceptions.Unresolvable,
+        re.error,
+        RecursionError,
+        TypeError,
+    ) as why:
+        gaps.append(
+            f"the reply's {name}, since the schema is faulty ({str(why).splitlines()[0]:.100})"
+        )
+        return None
+    return error and f"At {name}{error.json_path[1:]}: {error.message:.200}."
