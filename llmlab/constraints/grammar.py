@@ -10,12 +10,12 @@ from llmlab.constraints.constraint import Constraint, schema_text
 from llmlab.constraints.gbnf import Gbnf
 from llmlab.constraints.schema import as_lark, prepared
 from llmlab.errors import InputError
-from llmlab.parsing.format import SPACE, Marker, ReplyFormat, Schemas
+from llmlab.parsing.format import Marker, ReplyFormat, Schemas
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 # llguidance would otherwise allow only one way to cut a fixed text into tokens. llama.cpp allows all.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-_A_LITTLE_SPACE = f"/{SPACE}{{1,4}}/?"
+_A_LITTLE_SPACE = r"/[ \n]{1,2}/?"
 
 
 @dataclass(frozen=True)

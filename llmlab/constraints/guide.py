@@ -73,7 +73,8 @@ class Guide:
         if token.id in self._rules.ids:
             return
         self._thought_tokens += self._parser.state == State.THOUGHT
-        self._parser.feed(self._utf8.decode(self._rules.printed(token)))
+        if self._may_wake or self._budget is not None:  # nothing else needs the parser
+            self._parser.feed(self._utf8.decode(self._rules.printed(token)))
         if self._matcher:
             self._matcher.consume_token(token.id)
         elif self._may_wake and (call := self._parser.open_call) is not None:

@@ -97,7 +97,8 @@ def _pairs(format: Calls, pairs: Pairs, cursor: Cursor, schema: Any) -> Iterator
     ending = "|".join(_filled(marker) for marker in (format.between, format.closes) if marker)
     before_key, opening = pairs.first, f"{pairs.text.opens.pattern}|{pairs.other.opens.pattern}"
     while not cursor.peek(ending or r"\Z"):
-        if cursor.peek(r"\S") and _is_cut_short(cursor, format.closes):
+        # A cut "<" may be the start of the closing tag, or of another argument.
+        if _is_cut_short(cursor, format.closes) and not _is_cut_short(cursor, before_key):
             return
         _pass(cursor, before_key)
         key = cursor.expect(rf"{_A_KEY}(?=\s*(?:{opening}))", "an argument's name")[0]
@@ -159,7 +160,8 @@ def _pass(cursor: Cursor, marker: Marker) -> None:
 
 def _is_cut_short(cursor: Cursor, marker: Marker) -> bool:
     """Whether all that is left is the start of this marker."""
-    rest = cursor.text[cursor.at : cursor.at + 200]
+    if not (rest := cursor.text[cursor.at : cursor.at + 200]).strip():
+        return True
     found = compiled(rf"\s*{_filled(marker)}").match(rest, partial=True)
     return len(rest) < 200 and bool(found and found.partial)
 

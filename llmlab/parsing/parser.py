@@ -314,7 +314,7 @@ def _markers(format: ReplyFormat, state: State, has_tools: bool) -> str:
             patterns["call"] = format.declared_calls.trigger.pattern
         elif format.calls and (format.calls.is_marked or has_tools):
             patterns["call"] = format.calls.trigger.pattern
-    patterns["end"] = "|".join(map(escaped, format.ends))
+    patterns["end"] = "|".join(f"{escaped(end)}(?!`)" for end in format.ends)  # or it is quoted
     groups = [f"(?P<{name}>{p})" for name, p in patterns.items() if p and state != State.ENDED]
     return f"(?:{'|'.join(groups) or '(?!)'})"
 

@@ -155,7 +155,11 @@ def summarise_stages(trace: SamplerTrace, tokens: Tokens) -> tuple[StageSummary,
     for stage in trace.stages:
         left = stage.after
         best = largest(left.logits, min(TOP, len(stage.kept)))
-        top = zip(tokens(left.ids[best].tolist()), left.probabilities[best].tolist(), strict=True)
+        if stage.mask is None:
+            shares = left.probabilities[best]
+        else:  # it may keep most of the vocabulary, so this spares a softmax
+            shares = np.exp(np.minimum(left.logits[best].astype(np.float64) - left.log_total, 0))
+        top = zip(tokens(left.ids[best].tolist()), shares.tolist(), strict=True)
         summaries.append(
             StageSummary(stage.name, stage.setting, len(stage.kept), trace.mass(stage), tuple(top))
         )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llmlab.arrays import Floats, Ints, as_numbers
+from llmlab.arrays import Bools, Floats, Ints, as_numbers
 from llmlab.checks import check_number, check_type
 from llmlab.errors import InputError
 from llmlab.sampling import samplers
@@ -62,6 +62,7 @@ class Sampling(SamplerSettings):
 class Outcome(NamedTuple):
     candidates: Candidates
     setting: str  # for the views: the value that the sampler worked with
+    mask: Bools | None = None
 
 
 def run_chain(settings: SamplerSettings, logits: Floats, inputs: SamplerInputs) -> SamplerTrace:
@@ -76,7 +77,9 @@ def run_chain(settings: SamplerSettings, logits: Floats, inputs: SamplerInputs) 
         for name, sampler in _samplers(settings, inputs, states, len(logits)):
             if outcome := sampler(candidates):
                 _check_left(name, outcome.candidates)
-                stages.append(Stage(name, outcome.setting, candidates, outcome.candidates))
+                stages.append(
+                    Stage(name, outcome.setting, candidates, outcome.candidates, outcome.mask)
+                )
                 candidates = outcome.candidates
     return SamplerTrace(settings, tuple(stages), start, inputs, states)
 
@@ -95,7 +98,7 @@ def _samplers(
 
 
 def _masked(mask: Mask, candidates: Candidates) -> Outcome:
-    return Outcome(samplers.grammar(candidates, mask.allowed), mask.setting)
+    return Outcome(samplers.grammar(candidates, mask.allowed), mask.setting, mask.allowed)
 
 
 def _built_in(

@@ -20,8 +20,10 @@ MIROSTAT_FIT = 100  # how many of the best tokens Mirostat 1 fits Zipf's law to
 
 def grammar(candidates: Candidates, allowed: Bools) -> Candidates:
     """Keep the tokens that a grammar allows. `allowed` has a flag for each token of the vocabulary."""
-    is_whole = len(candidates) == len(allowed)
-    return candidates.where(np.flatnonzero(allowed if is_whole else allowed[candidates.ids]))
+    if len(candidates) < len(allowed):
+        return candidates.where(allowed[candidates.ids])
+    ids = allowed.nonzero()[0]  # in the whole vocabulary, a token's place is its id
+    return Candidates(ids, candidates.logits.take(ids))
 
 
 def top_k(candidates: Candidates, k: int) -> Candidates:

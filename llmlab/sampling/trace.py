@@ -1,5 +1,6 @@
 """The inputs of one step's samplers, and the record of what each of them did."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -61,6 +62,7 @@ class Stage:
     setting: str
     before: Candidates = field(repr=False)
     after: Candidates = field(repr=False)
+    mask: Bools | None = field(default=None, repr=False)  # [vocabulary], if it applied one
 
     @cached_property
     def kept(self) -> Ints:
@@ -108,6 +110,8 @@ class SamplerTrace:
         """How much of the model's own probability is still in the running after `stage`."""
         if len(stage.kept) == len(self.start):
             return 1.0
+        if stage.mask is not None:  # masks come first, so the logits are still the model's
+            return min(math.exp(stage.after.log_total - self.start.log_total), 1.0)
         return min(float(np.exp(self.logprobs(stage.kept)).sum()), 1.0)
 
     def chances(self, ids: Sequence[int]) -> Floats:
@@ -124,10 +128,13 @@ class SamplerTrace:
         """For each id, the stage that took it out, if one did."""
         names: dict[int, str] = {}
         for stage in reversed(self.stages):
-            names |= dict.fromkeys(set(ids) - _among(stage.kept, ids), stage.name)
+            names |= dict.fromkeys(set(ids) - _among(stage, ids), stage.name)
         return [names.get(id) for id in ids]
 
 
-def _among(kept: Ints, ids: Sequence[int]) -> set[int]:
-    """A set that includes whichever of `ids` are kept. A short `kept` is quicker to take whole."""
+def _among(stage: Stage, ids: Sequence[int]) -> set[int]:
+    """A set that includes whichever of `ids` a stage kept. A short list is quicker to take whole."""
+    if stage.mask is not None:
+        return {id for id in ids if stage.mask[id]}
+    kept = stage.kept
     return set((kept if len(kept) <= FEW else kept[np.isin(kept, ids, kind="table")]).tolist())

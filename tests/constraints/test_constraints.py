@@ -12,7 +12,7 @@ from tests.conversations import user
 from tests.parsing.writing import tool
 from tests.server.talk import Client
 
-SHORT = {"type": "string", "maxLength": 12}
+SHORT = {"type": "string", "maxLength": 8}
 SCHEMAS = [
     {
         "type": "object",
@@ -33,7 +33,7 @@ SCHEMAS = [
 
 def test_200_hot_replies_fit_their_schemas(smol):
     context = Context(smol, 256, slots=8)
-    prompts = [smol.prompt([user(f"Tell me of thing {number}.")]) for number in range(40)]
+    prompts = [smol.prompt([user(f"Thing {number}?")]) for number in range(40)]
     hot = {"temperature": 1.5, "top_k": 0, "top_p": 1, "min_p": 0}
     for seed, schema in enumerate(SCHEMAS):
         runs = context.complete_many(prompts, json_schema=schema, seed=seed, **hot)

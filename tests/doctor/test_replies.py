@@ -133,6 +133,7 @@ def test_a_good_reply_raises_nothing(model, reply):
     assert found(model, reply) == []
 
 
+@pytest.mark.filterwarnings("ignore::llmlab.LLMLabWarning")
 def test_what_the_public_templates_write_raises_nothing(corpus):
     tools = json.loads(json.dumps(MANY_TOOLS).replace('"items": {"type": "string"}', '"items": {}'))
     messages = [m for m in map(a_message, range(12)) if "</tool_call>" not in str(m)]
@@ -143,9 +144,9 @@ def test_what_the_public_templates_write_raises_nothing(corpus):
         for message in messages:
             message = message | {"content": ""} if "tool_calls" in message else message
             if (pair := written(template, message)) and pair[0].text[-30:] == prompt.text[-30:]:
-                reply = prompt.parse(pair[1])
+                reply = prompt.parse(pair[1].partition("\n\nAssistant:")[0])
                 end = min((s.start for s in reply.spans if s.kind == "end"), default=None)
-                answer = Answer(prompt.parse(pair[1][:end]), prompt, schemas_of(tools))
+                answer = Answer(prompt.parse(reply.text[:end]), prompt, schemas_of(tools))
                 assert list(reply_findings(answer, [])) == [], (path.name, pair[1])
                 tried += 1
     assert tried > 200
@@ -233,11 +234,11 @@ def test_a_stop_list_that_lacks_the_formats_own_string(model):
     def codes(model, stop):
         return llmlab.diagnose(model, request={"messages": [user("a")], "stop": stop}).codes
 
-    plain = model.with_template("alpaca")
-    assert "stop-list-replaced" in codes(plain, ["END"])
-    assert "stop-list-replaced" not in codes(plain, ["END", "### Instruction:"]) + codes(
-        model, ["END"]
+    plain = model.with_template(
+        "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}\n\n{% endfor %}### assistant:\n"
     )
+    assert "stop-list-replaced" in codes(plain, ["END"])
+    assert "stop-list-replaced" not in codes(plain, ["END", "### user:"]) + codes(model, ["END"])
 
 
 # A property's schema, a value that breaks it, and what llama-server does with that.

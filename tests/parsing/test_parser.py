@@ -54,7 +54,7 @@ def test_a_reply_cut_off_anywhere_keeps_what_was_read(corpus):
     message = next(
         m for m in map(a_message, range(99)) if len(m) == 4 and len(m["tool_calls"]) == 1
     )
-    for template in formats.values():
+    for template in (template for calls, template in formats.items() if calls):
         prompt, text = written(template, message | {"content": ""}, MANY_TOOLS)
         whole = prompt.parse(text)
         for end in range(len(text)):
@@ -93,7 +93,9 @@ def test_a_stream_searches_each_character_a_bounded_number_of_times(prompt, unit
 
 
 def test_a_tag_in_backticks_is_text(prompt):
-    text = "Write `<tool_call>` and `</think>` so."
+    text = "Write `<tool_call>` and `</think>` and `<|im_end|>` so."
+    parser = prompt.parser()
+    assert "".join(delta.content for delta in [*map(parser.feed, text), parser.finish()]) == text
     assert (prompt.parse(text).content, prompt.parse(text).problems) == (text, [])
 
 

@@ -19,14 +19,14 @@ FORMATS = [
 
 
 def outcome(client, body, **more):
-    """The message without its ids, and the finish reason. A stream's pieces are joined."""
+    """The message, less ids and outer spaces, and the finish reason."""
     answer = client.chat(**body, temperature=0, **more)
     got = received(
         [event for event in answer if event != "[DONE]"] if more.get("stream") else answer
     )
     reply = reported_reply(got.message)
     assert all(call.id for call in reply.tool_calls)
-    return reply.content, reply.reasoning.strip(), calls_of(reply), got.reason
+    return reply.content.strip(), reply.reasoning.strip(), calls_of(reply), got.reason
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -48,7 +48,7 @@ def test_the_message_is_llama_servers(corpus, name, tmp_path):
         with peers.llama_server(path, "-np", 1, "-c", 0) as url, Client(url) as client:
             theirs = outcome(client, body)
         wanted = [("get_weather", arguments)] * ("tool_calls" in message)
-        assert (theirs[0].strip(), theirs[2]) == (message["content"], wanted)
+        assert (theirs[0], theirs[2]) == (message["content"], wanted)
         with served(model, slots=1, n_ctx=10**6) as (_, client):
             assert outcome(client, body) == outcome(client, body, stream=True) == theirs
 

@@ -151,6 +151,8 @@ def stopped_early(answer: Answer, words: tuple[str, ...]) -> Iterator[Finding]:
     is_empty = not (reply.content.strip() or reply.tool_calls)
     if any(thought_unclosed(answer)) or any(tool_call_malformed(answer)):
         return  # those name the rule
+    if is_empty and any(calls_in_text(answer)):
+        return
     harm = "The reply is empty" if is_empty else "The reply was cut short"
     if answer.is_cut_off:
         message = f"{harm}: it reached the token limit, or the end of the context."
