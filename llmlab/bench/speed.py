@@ -3,14 +3,16 @@
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from itertools import cycle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llmlab.bench import synthetic
 from llmlab.bench.engines import N_CTX, Engine, EngineProcess, LlamaCpp, LLMLab, Transformers
@@ -82,24 +84,29 @@ def under_a_schema(kernels: str) -> Iterator[Result]:
     """What a grammar costs. The default model in Q8_0 is the quickest, so there its share is largest."""
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         quantize_model(default_model().location, path := Path(folder) / "Q8_0", "Q8_0")
-        context = Context(load(path, kernels=kernels))
-        ask = [
-            {"role": "user", "content": "List towns in JSON, each with a name and a description."}
-        ]
-
-        def speed(**settings: Any) -> float:
-            run = context.chat(ask, max_tokens=GENERATE.tokens, seed=0, **settings)
-            return len(run.steps) / (run.seconds - run.prompt_seconds)
-
+        model = load(path, kernels=kernels)
+        ask = "List towns in JSON, each with a name and a description."
+        prompt = model.prompt([{"role": "user", "content": ask}])
         # Inside a string almost every token fits, which is the most work for the mask and its record.
-        text = {"type": "string"}
-        town = {
-            "properties": {"name": text, "description": text},
-            "required": ["name", "description"],
-        }
-        schema = {"type": "array", "items": town | {"type": "object"}, "minItems": 50}
-        turns = [(speed(json_schema=schema), speed()) for _ in range(3 * TURNS)]
-        held, free = map(max, zip(*turns, strict=True))
+        fields = {"name": {"type": "string"}, "description": {"type": "string"}}
+        town = {"type": "object", "properties": fields, "required": list(fields)}
+        schemas = ({"type": "array", "items": town, "minItems": 50}, None)
+        seconds: list[list[float]] = [[], []]
+        for _ in range(TURNS):
+            streams = [
+                Context(model).stream(
+                    prompt, json_schema=schema, seed=0, max_tokens=GENERATE.tokens
+                )
+                for schema in schemas
+            ]
+            next(zip(*streams, strict=True))  # the prefill
+            # They take turns at every token, so that a busy moment hits both alike.
+            for stream, times in cycle(zip(streams, seconds, strict=True)):
+                started = time.perf_counter()
+                if next(stream, None) is None:
+                    break
+                times.append(time.perf_counter() - started)
+        held, free = (len(times) / sum(times) for times in seconds)
     yield Result("135M Q8_0: generate under a JSON schema", held, "no schema", free, "tok/s")
 
 

@@ -293,6 +293,8 @@ def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:
 def _of_the_request(exam: Exam, run: Run | None = None) -> Iterator[Finding]:
     words, prompt, tokenizer = exam.given.stop, exam.prompt, exam.tokenizer
     controls = [token for word in words for token in tokenizer.control_tokens_in(word)]
+    printed = prompt.reply_format.markers if prompt else ""  # for the parser, in a chat
+    controls = [token for token in controls if token.text not in printed]
     if exam.has_model:
         stop_ids = run.request.rules.ids if run else tokenizer.stop_ids
         yield from stop_string_hidden(words, controls, stop_ids, exam.model)

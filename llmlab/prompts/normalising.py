@@ -37,7 +37,7 @@ def _suited_message(message: Message, path: str, template: Template) -> dict[str
         "role": role,
         "content": _suited_content(message.get("content", ""), path, template),
     }
-    if "reasoning_content" in message and "reasoning_content" not in template.source:
+    if "reasoning_content" in message and "<|channel|>" in template.source:
         result = {"thinking": message["reasoning_content"], **result}  # gpt-oss's name for it
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):

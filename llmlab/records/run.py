@@ -104,7 +104,10 @@ class Run:
 
     @property
     def is_parsed_by_server(self) -> bool:
-        has_parts = any(map(self.reported.get, ("tool_calls", *REASONING)))  # all that v2 tells
+        """Whether `reply` is a server's own message, and `text` only its content."""
+        has_parts = any(
+            map(self.reported.get, ("tool_calls", *REASONING))
+        )  # all that an old run has
         return self.request.is_for_chat_route or has_parts
 
     def _text_with_markers(self) -> str:

@@ -311,3 +311,31 @@ def test_the_sweep_widget(lesson):
     expect(widget.locator(".text")).to_contain_text("Tokyo")
     notebook.photograph(widget, "sweep")
     expect(notebook.output("llmlab.plot(own").locator("img")).to_be_visible()
+
+
+def test_the_round_trip_widget(lesson):
+    notebook = lesson("14-tool-calls.ipynb")
+    widget, expect = notebook.output("llmlab.explore(reply)"), notebook.expect
+    box, keys = widget.get_by_label("Raw reply"), notebook.page.keyboard
+    expect(widget).to_contain_text("so the cache keeps them")
+    box.fill(box.input_value().replace('"city": ', '"city":'))
+    expect(widget).to_contain_text("spells the call in its own way")
+    notebook.photograph(widget, "round-trip")
+    box.fill('<img src=x><tool_call>{"name": "weather", "arguments": {}</tool_call>')
+    expect(widget.locator(".card")).to_contain_text("tool-call-malformed")
+    expect(widget.locator("img")).to_have_count(0)
+    notebook.photograph(widget, "malformed")
+    for key in ("Tab", "Enter"):  # the button Generate
+        keys.press(key)
+    expect(widget.locator(".text .as-reasoning")).to_have_text("I·should·look·it·up.")
+    expect(box).to_have_value(re.compile("Oslo"))
+
+
+def test_the_sampler_widget_shows_a_grammar(lesson):
+    notebook = lesson("15-grammars.ipynb")
+    widget = notebook.output("llmlab.explore(run.trace(0))")
+    widget.get_by_role("slider", name="temperature").press("End")
+    stages = widget.locator(".falls tbody tr")
+    notebook.expect(stages.last).to_contain_text("temperature 3")
+    notebook.expect(stages.nth(1)).to_contain_text(re.compile(r"grammar GBNF[\s\S]*The"))
+    notebook.photograph(widget, "grammar")

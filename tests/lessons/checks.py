@@ -79,6 +79,26 @@ SLIPS = {
     ],
     12: [("second", "[{'role': 'user', 'content': 'It is 10:01. Hello!'}]", "Keep its message")],
     13: [("min_p", "-1", "from 0 to just under 1"), ("min_p", "0", "Let fewer tokens through")],
+    14: [
+        ("text", "call", "then for Lima"),
+        ("text", "call[:-20]", "does not parse"),
+        (
+            "text",
+            "call.replace('Oslo', 'Rome') + '\\n' + call.replace('Oslo', 'Lima')",
+            "Both calls",
+        ),
+        (
+            "messages",
+            "request['messages'] + [{'role': 'tool', 'content': 'Snow'}]",
+            "whole message",
+        ),
+    ],
+    15: [
+        ("digits", "np.array([1, 2])", "not a list of ids"),
+        ("digits", "np.ones(len(pieces), bool)", "It allows"),
+        ("clock", "'root ::= [0-2] [0-9] \":\" [0-5] [0-9]'", "allows 24:00"),
+        ("clock", "'root ::= ('", "line 1"),
+    ],
 }
 
 

@@ -1,5 +1,7 @@
 """What each lesson's text says will happen, checked on its variables after a run as shipped."""
 
+import json
+
 import numpy as np
 
 import llmlab
@@ -188,7 +190,24 @@ def sweeps(it):
     assert [row["error"] is None for row in it.mixed] == [False, True]
 
 
+def tool_calls(it):
+    assert (it.run.text, it.reply.reasoning) == (it.script, "I should look it up.")
+    assert (llmlab.round_trip(it.run).lost, it.missed.first[0].text) == (0, "<think>")
+    assert llmlab.round_trip(it.prompt.parse(it.script.replace(": ", ":", 1))).lost > 0
+    calls = ["tool-call-as-text", "tool-call-malformed", "tool-call-invalid"]
+    assert [finding.code for finding in it.found] == [*calls, "thought-unclosed", "thought-leaked"]
+    assert [run.text.endswith("</think>") for run in (it.cut, it.closed)] == [False, True]
+
+
+def grammars(it):
+    assert (it.run.text, it.kept < 0.05, " " in it.free.text) == ("blue", True, True)
+    assert np.array_equal(np.flatnonzero(it.mask_after("")), it.run.trace(0).stages[0].kept)
+    assert all(json.loads(run.text).keys() == {"colour", "sure"} for run in it.hot)
+    assert (it.wrong.text in it.words[:2], it.short.stop.kind) == (True, "limit")
+    assert sum(piece.isdigit() for piece in it.pieces) == 10
+
+
 CLAIMS = [
     *(tour, gguf, tokenizers, templates, quantization, attention, forward_pass, kv_cache),
-    *(samplers, stopping, will_not_stop, gallery, serving, sweeps),
+    *(samplers, stopping, will_not_stop, gallery, serving, sweeps, tool_calls, grammars),
 ]

@@ -32,6 +32,8 @@ SEA = "Why is the sea salty?"
             ],
         ),
         (13, [("What is the capital of Japan?", SEA), ("[0.3, 1.5, 3]", "[1]")]),
+        (14, [("I should look it up.", "Hm."), ("Do I need a coat in Oslo?", SEA)]),
+        (15, [('["red", "green", "blue"]', '["yes", "no"]')]),
     ],
 )
 def test_a_lesson_follows_the_input(smol, number, changes):

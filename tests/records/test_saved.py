@@ -136,7 +136,7 @@ def test_whatever_is_changed_in_a_run_it_opens_safely_or_is_refused(run, tmp_pat
     ("contents", "words"),
     [
         (b'{"messages": []}', "not a saved llmlab run"),
-        (b'{"format": "llmlab run", "version": 3}', "version 3.*Upgrade"),
+        (b'{"format": "llmlab run", "version": 4}', "version 4.*Upgrade"),
         (b'{"format": "llmlab run", "version": 1}', "damaged"),
         (b'{"format": "llmlab', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
@@ -251,6 +251,17 @@ def test_the_sample_run_of_version_2_opens_with_its_model():
     run = Run.load(SAMPLES / "run-v2.json", llmlab.load(SAMPLES / "model.gguf"))
     assert (len(run.fingerprint), "ignores x" in run.notes[0]) == (64, True)
     assert run.trace(1).removed_by(run.ids[1]) is None
+
+
+def test_the_sample_run_of_version_3_opens_with_its_grammar():
+    run = Run.load(SAMPLES / "run-v3.json", llmlab.load(SAMPLES / "model.gguf"))
+    assert (run.reply.content, run.request.constraint.grammar) == ("a", 'root ::= "a"')
+    assert run.trace(1).stages[0].name == "grammar"
+
+
+def test_the_sample_remote_run_of_version_3_keeps_the_servers_message():
+    reply = Run.load(SAMPLES / "remote-run-v3.json").reply
+    assert (reply.content, reply.tool_calls, "A server parsed" in reply.notes[0]) == ("a", [], True)
 
 
 @pytest.mark.parametrize("version", [1, 2])

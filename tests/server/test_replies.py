@@ -56,8 +56,8 @@ def test_the_openai_client(start, smol):
         "".join(c.choices[0].text for c in api.completions.create(**counting, stream=True))
         == " 4, 5"
     )
-    with pytest.raises(openai.BadRequestError, match="response_format"):
-        api.chat.completions.create(**asked, response_format={"type": "json_object"})
+    with pytest.raises(openai.BadRequestError, match="modalities"):
+        api.chat.completions.create(**asked, modalities=["audio"])
     with pytest.raises(openai.AuthenticationError):
         api.with_options(api_key="wrong").chat.completions.create(**asked)
 
@@ -132,7 +132,6 @@ def test_what_has_no_effect_is_said_in_a_header_and_on_record(start):
         "Did you mean temperature?",
         "top_p is above 1",
         "ignores tools",
-        "not parse tool",
     ):
         assert part in " ".join(said)
 
