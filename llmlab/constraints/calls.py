@@ -1,8 +1,15 @@
-"""A grammar for tool calls: the template's own format, with each tool's schema for its arguments."""
+"""A grammar for tool calls: the template's own format, with each tool's schema for its arguments.
+
+For a tool `f` with one required string `city`, in a format of tags, the rules are in effect:
+
+    call:    "<function=f>" nothing
+    nothing: "<parameter=" "city" ">" text written     (no argument has been written yet)
+    written: ""                                         (`city` has, so the arguments may end)
+    text:    anything, up to "</parameter>"
+"""
 
 import json
 import re
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +32,7 @@ from llmlab.parsing.values import referred, types_of
 
 ANYTHING = "(?s:.*)"
 MOST_IN_ANY_ORDER = 4  # n arguments in any order take 2**n rules
+LONG = 16  # characters. To rule a marker out all along a longer counted string is too slow
 _TYPES = {"string", "number", "boolean", "null", "array", "object"}
 _PYTHON = Pairs(NONE, NONE, Region(), Region(Marker.of(": ")), "'", escapes=True, bare_keys=True)
 _PYTHONS = {"boolean": '"True" | "False"', "null": '"None"'}
@@ -38,7 +46,12 @@ class Lark:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.notes: list[str] = []  # what it does not enforce
         self._count = 0
+
+    def text(self, start: str) -> str:
+        # Without this option, llguidance allows only one way to cut a fixed text into tokens.
+        return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self.lines])
 
     def new_name(self, letter: str = "r") -> str:
         self._count += 1
@@ -52,6 +65,12 @@ class Lark:
     def terminal(self, body: str) -> str:
         return self.define(body, self.new_name("T"))
 
+    def shortest(self, body: str) -> str:
+        """A regular expression that ends at its first match, where any other would run on."""
+        name = self.new_name()
+        self.define(self.terminal(body), f"{name}[lazy]")
+        return name
+
 
 def word(marker: Marker, name: str = "", then: str = "") -> str:
     """A marker in Lark, with any white space before it. `then` is a pattern to follow it."""
@@ -60,14 +79,12 @@ def word(marker: Marker, name: str = "", then: str = "") -> str:
     return f"/{gap('.', marker.text)}{pattern}{then}/" if marker else f"/{then}/" * bool(then)
 
 
-def calls_rule(
-    lark: Lark, calls: Calls, tools: Schemas, is_parallel: bool, note: Callable[[str], None]
-) -> str:
+def calls_rule(lark: Lark, calls: Calls, tools: Schemas, is_parallel: bool) -> str:
     """The rule for a run of calls to these tools."""
     choices = []
     for name, schema in tools.items():
         if calls.pairs:
-            arguments = _Arguments(lark, calls.pairs, name, schema, note).rule()
+            arguments = _Arguments(lark, calls.pairs, name, schema).rule()
             choices.append(f"{word(calls.head, name)} {arguments}")
         else:
             arguments = lark.define(as_lark(_in_either_order(schema), schema))
@@ -93,10 +110,8 @@ def _in_either_order(schema: dict[str, Any]) -> dict[str, Any]:
 class _Arguments:
     """The rules for one tool's arguments, in a format that writes them one by one."""
 
-    def __init__(
-        self, lark: Lark, pairs: Pairs, tool: str, root: Any, note: Callable[[str], None]
-    ) -> None:
-        self._lark, self._pairs, self._tool, self._root, self._note = lark, pairs, tool, root, note
+    def __init__(self, lark: Lark, pairs: Pairs, tool: str, root: Any) -> None:
+        self._lark, self._pairs, self._tool, self._root = lark, pairs, tool, root
         self._values: dict[str, str] = {}  # the rule for each schema, since one may hold itself
 
     def rule(self) -> str:
@@ -114,6 +129,14 @@ class _Arguments:
         if (others := schema.get("additionalProperties", True)) is not False:
             name = " & ~".join([self._key(r"[\w.-]{1,64}"), *keys.values()])
             members[""] = f"{self._lark.terminal(name)} {self._value(others)}"
+        if len(required) > MOST_IN_ANY_ORDER:  # then those come in their order, and others anywhere
+            optional = " | ".join(each for key, each in members.items() if key not in required)
+            optional = optional and self._lark.define(optional)
+            before, after = (
+                (f"({optional} {later})*", f"({later} {optional})*") if optional else ("", "")
+            )
+            in_order = f" {after} {later} ".join(members[key] for key in required if key in members)
+            return self._lark.define(f"{first} {before} {in_order} {after}")
         counted = set(keys if len(keys) <= MOST_IN_ANY_ORDER else required)
 
         start = self._lark.new_name()
@@ -121,11 +144,9 @@ class _Arguments:
         waiting = [(start, frozenset[str](), first)]
         while waiting:
             name, written, before = waiting.pop()
-            missing = [key for key in required if key not in written]
-            in_order = len(required) > MOST_IN_ANY_ORDER
-            choices = [] if missing else ['""']
+            choices = ['""'] if written >= {*required} else []
             for key, member in members.items():
-                if key not in written and not (in_order and key in missing[1:]):
+                if key not in written:
                     after = written | ({key} & counted)
                     if after not in names:
                         names[after] = self._lark.new_name()
@@ -152,7 +173,7 @@ class _Arguments:
         pairs, root = self._pairs, self._root
         if union := schema.get("anyOf") or schema.get("oneOf"):
             shared = {k: v for k, v in schema.items() if k not in ("anyOf", "oneOf")}
-            return [self._bare(shared | self._resolved(each)) for each in union]
+            return [self._bare(_merged(shared, self._resolved(each))) for each in union]
         types = types_of(schema, root) or set(_TYPES)
         if listed := types_of({k: schema[k] for k in schema.keys() & {"enum", "const"}}, root):
             types = listed
@@ -162,6 +183,8 @@ class _Arguments:
         containers = (
             types & {"array", "object"} if pairs.bare_keys or pairs.prints_python else set()
         )
+        if pairs.bare_keys and containers and listed:
+            self._note("enum")
         if pairs.bare_keys and "array" in types:
             choices.append(self._list(schema))
         if pairs.bare_keys and "object" in types:
@@ -180,12 +203,12 @@ class _Arguments:
 
     @cached_property
     def _in_python(self) -> "_Arguments":
-        return _Arguments(self._lark, _PYTHON, self._tool, self._root, self._note)
+        return _Arguments(self._lark, _PYTHON, self._tool, self._root)
 
     def _list(self, schema: dict[str, Any]) -> str:
         self._note_unenforced(schema)
         item, least = self._bare(schema.get("items", {})), schema.get("minItems", 0)
-        if (most := schema.get("maxItems")) == 0:
+        if (most := schema.get("maxItems")) == 0 or schema.get("items") is False:
             return f'"[" /{GAP}\\]/'
         times = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
         more = f"(/{GAP},{GAP}/ {item}){times}" if most != 1 else ""
@@ -196,17 +219,25 @@ class _Arguments:
         self._note_unenforced(schema)
         pairs, text = self._pairs, self._pairs.text
         closer = escaped(pairs.quote) or text.closes.pattern
-        banned = f"{closer}|\\\\" if pairs.escapes else closer
         limits = _string_limits(schema)
-        rules = [f"/{ANYTHING}/", *limits, f"~/{ANYTHING}({banned}){ANYTHING}/"]
-        body = self._lark.terminal(" & ".join(rules))
+        if len(pairs.quote) == 1:
+            plain = f"/[^{closer}\\\\]*/" if pairs.escapes else f"/[^{closer}]*/"
+            return self._lark.terminal(f"/{closer}/ ({' & '.join([plain, *limits])}) /{closer}/")
+        # The first closing marker ends it. So one may not come where the string cannot end.
+        is_long = schema.get("maxLength", 0) > LONG or re.search(
+            r"\{\d*,?\d\d", schema.get("pattern", "")
+        )
+        early = f"(?s:.{{0,{min(schema.get('minLength', 0), LONG)}}})" if is_long else ANYTHING
+        body = self._lark.terminal(
+            " & ".join([f"/{ANYTHING}/", *limits, f"~/{early}({closer}){ANYTHING}/"])
+        )
         if pairs.quote:
-            return self._lark.terminal(f"/{closer}/ {body} /{closer}/")
+            return self._lark.shortest(f"/{closer}/ {body} /{closer}/")
         # The white space that the template puts around a value is no part of it.
         opens, closes = text.opens.text, text.closes.text
         pads = (opens[len(opens.rstrip()) :], closes[: len(closes) - len(closes.lstrip())])
         before, after = (json.dumps(pad) if pad and limits else "" for pad in pads)
-        return f"{word(text.opens)} {self._lark.terminal(f'{before} {body} {after} /{closer}/')}"
+        return f"{word(text.opens)} {self._lark.shortest(f'{before} {body} {after} /{closer}/')}"
 
     def _resolved(self, schema: Any) -> dict[str, Any]:
         for _ in range(8):  # references may go round in a circle
@@ -219,7 +250,24 @@ class _Arguments:
     def _note_unenforced(self, schema: dict[str, Any]) -> None:
         others = schema.keys() - _ENFORCED - ANNOTATIONS
         for keyword in sorted(others & _RESTRICTING):
-            self._note(f"In this template's calls, {keyword} is not enforced for {self._tool}.")
+            self._note(keyword)
+
+    def _note(self, keyword: str) -> None:
+        self._lark.notes.append(
+            f"In this template's calls, {keyword} is not enforced for {self._tool}."
+        )
+
+
+def _merged(outer: dict[str, Any], choice: dict[str, Any]) -> dict[str, Any]:
+    """One choice of an anyOf, with what the schema around it asks of every choice."""
+    both = outer | choice
+    if "required" in both:
+        both["required"] = list(
+            dict.fromkeys(outer.get("required", []) + choice.get("required", []))
+        )
+    if "properties" in both:
+        both["properties"] = outer.get("properties", {}) | choice.get("properties", {})
+    return both
 
 
 _RESTRICTING = {"format", "allOf", "anyOf", "oneOf", "prefixItems", "patternProperties"}

@@ -1,15 +1,16 @@
 """The settings that constrain a reply, checked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from types import GenericAlias
 from typing import Any
 
 from llmlab.checks import check_count, check_names, check_text, check_type
 from llmlab.errors import InputError
 from llmlab.parsing.format import Schemas
 
-MAX_BYTES, MAX_NESTING, MAX_TOOLS = 2**20, 64, 1024
+MAX_BYTES, MAX_NESTING, MAX_CHAIN, MAX_TOOLS = 2**20, 64, 512, 1024
 CONSTRAINT_SETTINGS: dict[str, Any] = {
     "json_schema": None,
     "grammar": None,
@@ -93,6 +94,8 @@ def schema_text(name: str, given: Any) -> str:
     """A schema as JSON text, from a dict, JSON text, or a pydantic class. It checks the limits."""
     if hasattr(given, "model_json_schema"):
         given = given.model_json_schema()
+    if isinstance(given, type | GenericAlias):
+        raise InputError(f"{name} is a type. Give pydantic.TypeAdapter({given}).json_schema().")
     try:
         if isinstance(given, str):
             _check_size(name, given)
@@ -115,6 +118,21 @@ def schema_text(name: str, given: Any) -> str:
 def _check_size(name: str, text: str) -> None:
     if (size := len(text.encode(errors="replace"))) > MAX_BYTES:
         raise InputError(f"{name} is {size:,} bytes, and the limit is {MAX_BYTES:,}.")
+
+
+def check_chain(name: str, uses: Mapping[Any, Iterable[Any]]) -> None:
+    """Refuse rules that refer to each other in too long a chain. llguidance follows those by recursion."""
+    lengths: dict[Any, int] = {}  # of the longest chain from each rule; 0 while that is being found
+    stack = [(rule, False) for rule in uses]
+    while stack:
+        rule, is_back = stack.pop()
+        if is_back:
+            lengths[rule] = 1 + max((lengths.get(used, 0) for used in uses[rule]), default=0)
+        elif rule in uses and rule not in lengths:
+            lengths[rule] = 0
+            stack += [(rule, True), *((used, False) for used in uses[rule])]
+    if (longest := max(lengths.values(), default=0)) > MAX_CHAIN:
+        raise InputError(f"{name} has references {longest:,} deep, and the limit is {MAX_CHAIN}.")
 
 
 def _depth(value: Any) -> int:

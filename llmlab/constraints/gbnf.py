@@ -1,6 +1,6 @@
 """Reading GBNF, llama.cpp's notation for grammars, and writing it in Lark's.
 
-llguidance has a converter too, but its result cuts text into longest words first. That changes
+llguidance has a converter too, but its result has a lexer that takes the longest match. That changes
 what some grammars mean: `[0-9]+ [0-9]` could never end.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from llmlab.constraints.constraint import MAX_NESTING
+from llmlab.constraints.constraint import MAX_NESTING, check_chain
 from llmlab.errors import InputError
 from llmlab.parsing.values import Cursor, compiled
 
@@ -45,6 +45,7 @@ class Gbnf:
             if self._take(r"[\r\n]|\Z") is None:
                 self._fail("the end of the rule")
         self._check_names()
+        check_chain("grammar", {name: rule.uses for name, rule in self.rules.items()})
 
     def as_lark(self) -> tuple[str, list[str]]:
         """The name of the root rule, and every rule's line."""
@@ -96,7 +97,7 @@ class Gbnf:
 
     def _atom(self, depth: int, is_first: bool) -> str | None:
         if self._take('"'):
-            # One character a word, so that no word can swallow the start of the next.
+            # Lark's lexer takes the longest terminal that it can, so each character is its own.
             characters = []
             while not self._take('"'):
                 characters.append(_literal(self._character('"')))
@@ -110,19 +111,27 @@ class Gbnf:
                 ranges.append(rf"\x{{{ord(low):x}}}-\x{{{ord(high):x}}}")
             return f"/{opening}{''.join(ranges)}]/" if ranges else self._fail("a character", back=1)
         if self._take(r"\("):
-            inner = self._alternatives(depth + 1, is_first)
-            return f"({inner})" if self._take(r"\)") else self._fail("a closing bracket")
+            outer, name = self._rule, f"({len(self.rules)})"  # a rule of its own keeps Lark flat
+            self.rules[name] = self._rule = Rule(self._this_line())
+            self._rule.body = self._alternatives(depth + 1, is_first=True)
+            self._rule = outer
+            return (
+                self._use(name, is_first) if self._take(r"\)") else self._fail("a closing bracket")
+            )
         if token := self._take(r"!?<[^<>\n]+>"):
             id = int(token.strip("!<[]>")) if re.fullmatch(r"!?<\[\d{1,9}\]>", token) else None
             if (id := self._token_id(token.lstrip("!")) if id is None else id) is None:
                 self._fail("one token of this vocabulary", back=len(token))
             self._has_tokens = True
             return f"<[{'^' * token.startswith('!')}{id}]>"
-        if name := self._take(_NAME):
-            self._rule.uses.setdefault(name, self._this_line())
-            self._rule.starts_with |= {name} if is_first else set()
-            return f"⟦{name}⟧"
+        if used := self._take(_NAME):
+            return self._use(used, is_first)
         return "/(?s:.)/" if self._take(r"\.") else None
+
+    def _use(self, name: str, is_first: bool) -> str:
+        self._rule.uses.setdefault(name, self._this_line())
+        self._rule.starts_with |= {name} if is_first else set()
+        return f"⟦{name}⟧"
 
     def _character(self, closer: str) -> str:
         text = self._take(_CHARACTER) or self._fail(f"a character, a known escape or {closer}")

@@ -1,29 +1,29 @@
 """The grammar of a whole reply: any thought, and then the answer or the calls that were asked for."""
 
 import json
-from collections.abc import Callable
+import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from llmlab.constraints.calls import ANYTHING, Lark, calls_rule, word
 from llmlab.constraints.constraint import Constraint, schema_text
 from llmlab.constraints.gbnf import Gbnf
-from llmlab.constraints.schema import as_lark, prepared
+from llmlab.constraints.schema import as_lark, prepared, refusal, unknown_keywords
 from llmlab.errors import InputError
-from llmlab.parsing.format import Marker, ReplyFormat, Schemas
+from llmlab.parsing.calls import A_KEY, A_NAME
+from llmlab.parsing.format import Calls, ReplyFormat, Schemas
 from llmlab.tokenizer.tokenizer import Tokenizer
 
-# llguidance would otherwise allow only one way to cut a fixed text into tokens. llama.cpp allows all.
-_OPTIONS = '%llguidance {"no_forcing": true}'
 _A_LITTLE_SPACE = r"/[ \n]{1,2}/?"
 
 
 @dataclass(frozen=True)
 class Grammar:
-    lark: str
-    name: str  # what it came from, for the sampler's trace
+    start: str  # the body of its first rule
+    name: str  # the setting that it came from, for the sampler's trace
     is_lazy: bool = False  # whether it sleeps until a tool call opens
     has_the_start: bool = False  # whether it covers a start of the reply that is in the prompt
+    lark: str = ""  # all of it
     notes: tuple[str, ...] = ()  # what it does not enforce
 
 
@@ -35,89 +35,102 @@ def grammar_for(
 
     `is_thinking` says that the prompt has opened a thought.
     """
-    lark, notes, schemas = Lark(), list[str](), json.loads(tools)
+    lark, schemas = Lark(), json.loads(tools)
+    # A call that starts as an answer might, with no tag, cannot wake a grammar.
+    can_wake = schemas and format.calls and format.calls.is_marked
     if constraint.grammar is not None:
-        root, lark.lines = Gbnf(
-            constraint.grammar, lambda text: _one_token(text, tokenizer)
-        ).as_lark()
-        # As in llama.cpp it starts at the first token, unless that lies in a thought that it ignores.
-        waits = (
-            is_thinking and format.thought and str(format.thought.closes) not in constraint.grammar
-        )
-        start, kind = (
-            f"{_rest_of_thought(lark, format) if waits else ''} {root}",
-            Grammar("", "GBNF"),
-        )
+        grammar = _of_gbnf(lark, constraint, format, is_thinking, tokenizer)
     elif constraint.json_schema is not None:
-        schema = prepared(constraint.json_schema, "json_schema", notes.append)
-        answer = lark.define(as_lark({"type": "object"} if schema == {} else schema))
-        opens, closes = (_optional(m) for m in (format.content.opens, format.content.closes))
-        start = (
-            f"{_thought(lark, format)} {opens} {_A_LITTLE_SPACE * bool(opens)} {answer} {closes}"
-        )
-        kind = Grammar("", "json_schema", has_the_start=True)
+        grammar = _of_schema(lark, constraint.json_schema, format)
     elif constraint.tool_choice == "required":
-        if not format.calls:
-            why = " ".join(format.notes) or "This template never writes a tool call."
-            raise InputError(f"tool_choice needs the template's format for calls. {why}")
-        chosen = {constraint.tool: schemas[constraint.tool]} if constraint.tool else schemas
-        # A call to one named tool is one call, as in OpenAI's API.
-        is_parallel = constraint.parallel_tool_calls and not constraint.tool
-        usable = _usable(chosen, list(schemas), notes.append, must=True)
-        calls = calls_rule(lark, format.calls, usable, is_parallel, notes.append)
-        start, kind = f"{_thought(lark, format)} {calls}", Grammar("", "tool_choice", False, True)
-    elif schemas and constraint.tool_choice == "auto" and constraint.tool_grammar:
-        if not (format.calls and format.calls.is_marked):  # an answer may start as such a call does
-            return None
-        usable = _usable(schemas, list(schemas), notes.append, must=False)
-        start = calls_rule(lark, format.calls, usable, constraint.parallel_tool_calls, notes.append)
-        kind = Grammar("", "a tool call has opened", is_lazy=True)
+        start = f"{_thought(lark, format)} {_calls(lark, constraint, format, schemas)}"
+        grammar = Grammar(start, "tool_choice", has_the_start=True)
+    elif constraint.tool_choice == "auto" and constraint.tool_grammar and can_wake:
+        grammar = Grammar(_calls(lark, constraint, format, schemas), "tools", is_lazy=True)
     else:
         return None
-    text = "\n".join([_OPTIONS, f"start: {start}", *lark.lines])
-    return replace(kind, lark=text, notes=tuple(dict.fromkeys(notes)))
+    return replace(grammar, lark=lark.text(grammar.start), notes=tuple(dict.fromkeys(lark.notes)))
+
+
+def _of_gbnf(
+    lark: Lark, constraint: Constraint, format: ReplyFormat, is_thinking: bool, tokenizer: Tokenizer
+) -> Grammar:
+    """It starts at the reply's first token or, if the prompt has opened a thought, after that."""
+    source = constraint.grammar or ""
+    root, lark.lines = Gbnf(source, tokenizer.vocabulary.ids.get).as_lark()
+    has_the_thought = format.thought and str(format.thought.closes) in source
+    if has_the_thought and constraint.reasoning_budget is not None:
+        raise InputError("This grammar says where the thought ends, so leave out reasoning_budget.")
+    if is_thinking and not has_the_thought:
+        root = f"{_thought_from(lark, '', format)} {root}"
+    return Grammar(root, "GBNF")
+
+
+def _of_schema(lark: Lark, text: str, format: ReplyFormat) -> Grammar:
+    schema = prepared(text, "json_schema", lark.notes.append)
+    lark.notes += (
+        f"{path} is no keyword of JSON Schema, and has no effect."
+        for path in unknown_keywords(schema, "json_schema")
+    )
+    answer = lark.define(as_lark({"type": "object"} if schema == {} else schema))
+    if opens := format.content.opens:
+        answer = f"{word(opens)}? {_A_LITTLE_SPACE} {answer}"
+    if closes := format.content.closes:
+        answer = f"{answer} {word(closes)}?"
+    return Grammar(f"{_thought(lark, format)} {answer}", "json_schema", has_the_start=True)
 
 
 def _thought(lark: Lark, format: ReplyFormat) -> str:
     """A thought, which the model may write before the constrained part, and which is free text."""
     if not format.thought:
         return _A_LITTLE_SPACE
-    opens = f"/{format.thought.opens.pattern}/"
-    return f"{_A_LITTLE_SPACE} ({opens} {_rest_of_thought(lark, format)})?"
+    opens = rf"[ \n]{{0,2}}{format.thought.opens.pattern}"
+    return f"({_thought_from(lark, opens, format)})?"
 
 
-def _rest_of_thought(lark: Lark, format: ReplyFormat) -> str:
+def _thought_from(lark: Lark, opens: str, format: ReplyFormat) -> str:
     assert format.thought is not None
-    # A lazy rule ends at its first match, where any other would run on.
-    lark.define(f"/{ANYTHING}{format.thought.closes.pattern}/", "thought[lazy]")
-    return f"thought {word(format.restart)} {_A_LITTLE_SPACE}"
+    thought = lark.shortest(f"/{opens}{ANYTHING}{format.thought.closes.pattern}/")
+    return f"{thought} {word(format.restart)} {_A_LITTLE_SPACE}"
 
 
-def _optional(marker: Marker) -> str:
-    return f"{word(marker)}?" if marker else ""
-
-
-def _usable(tools: Schemas, order: list[str], note: Callable[[str], None], must: bool) -> Schemas:
-    """The tools' schemas, prepared. One that cannot be is refused if it `must` hold, or else left open."""
+def _calls(lark: Lark, constraint: Constraint, format: ReplyFormat, tools: Schemas) -> str:
+    """The rule for a run of calls. A schema that cannot be enforced is refused only if a call is forced."""
+    if not (calls := format.calls):
+        why = " ".join(format.notes) or "This template never writes a tool call."
+        raise InputError(f"tool_choice needs the template's format for calls. {why}")
     usable = {}
-    for name, schema in tools.items():
-        path = f"tools[{order.index(name)}].function.parameters"
+    for number, (name, schema) in enumerate(tools.items()):
+        if constraint.tool not in (None, name):
+            continue
         try:
-            text = schema_text(path, schema)
-            usable[name] = {**_an_object(prepared(text, path, note), path), "type": "object"}
+            usable[name] = _usable(
+                lark, calls, name, schema, f"tools[{number}].function.parameters"
+            )
         except InputError as error:
-            if must:
+            if constraint.tool_choice == "required":
                 raise
-            note(f"{error} Until then, a call to {name:.60} may have any arguments.")
+            lark.notes.append(f"{error} Until then, a call to {name:.60} may have any arguments.")
             usable[name] = {"type": "object"}
-    return usable
+    # A call to one named tool is one call, as in OpenAI's API.
+    return calls_rule(lark, calls, usable, constraint.parallel_tool_calls and not constraint.tool)
 
 
-def _an_object(schema: object, path: str) -> dict[str, object]:
+def _usable(lark: Lark, calls: Calls, name: str, given: object, path: str) -> dict[str, object]:
+    """A tool's schema, prepared, and tried by itself so that a refusal can name it."""
+    schema = prepared(schema_text(path, given), path, lark.notes.append)
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         raise InputError(f'{path} must be a schema with "type": "object".')
+    if not (calls.keys or re.fullmatch(A_NAME, name)):
+        raise InputError(
+            f"This template's calls cannot have the name {name!r:.60}. Rename that tool."
+        )
+    for key in schema.get("properties", ()) if calls.pairs else ():
+        if not re.fullmatch(A_KEY, key):
+            raise InputError(
+                f"This template's calls cannot have {path}.properties.{key:.60}. Rename it."
+            )
+    schema, trial = {**schema, "type": "object"}, Lark()
+    if why := refusal(trial.text(calls_rule(trial, calls, {name: schema}, False))):
+        raise InputError(f"{path} cannot be enforced in this template's calls: {why}. Change it.")
     return schema
-
-
-def _one_token(text: str, tokenizer: Tokenizer) -> int | None:
-    return tokenizer.vocabulary.ids.get(text)

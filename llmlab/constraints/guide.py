@@ -41,6 +41,7 @@ class Guide:
         self._parser, self._tokenizer, self._rules = parser, tokenizer, rules
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._budget, self._thought_tokens = constraint.reasoning_budget, 0
+        self.notes: list[str] = []
         self._forced: list[int] = []  # the rest of the marker that is closing the thought
 
         tools, is_thinking = json.dumps(parser.tools), parser.state == State.THOUGHT
@@ -51,7 +52,7 @@ class Guide:
             first = _compiled(self.grammar.lark, self.grammar.name, tokenizer, rules.shown)
             self._start = first.deep_copy()
         if self.grammar and not self.grammar.is_lazy:
-            begun = parser.begun * self.grammar.has_the_start
+            begun = parser.begun.lstrip() if self.grammar.has_the_start else ""
             if not self._wake(begun.encode()):
                 raise InputError(
                     f"The reply starts with the prefill {begun[-80:]!r}, which {self.grammar.name} "
@@ -63,7 +64,13 @@ class Guide:
         """What is allowed for the next token. With no mask, everything is."""
         masks = []
         if self._matcher and self.grammar:
-            masks.append(Mask("grammar", self.grammar.name, self._allowed(self._matcher)))
+            try:
+                masks.append(Mask("grammar", self.grammar.name, self._allowed(self._matcher)))
+            except InputError as error:
+                if not self.grammar.is_lazy:
+                    raise
+                self._matcher = None  # nobody asked for this one, so the reply goes on without it
+                self.notes.append(f"{error} The rest of the tool call is not constrained.")
         if self._forced:
             only = np.arange(len(self._tokenizer)) == self._forced[0]
             masks.append(Mask("reasoning_budget", str(self._budget), only))

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
+from llmlab.constraints.constraint import check_chain
 from llmlab.errors import InputError
+from llmlab.parsing.values import referred
 
 # A space, or a line break and its indentation. With no bound, a model could write spaces for ever.
 WHITE_SPACE = r" |\n{1,2}[ \t]{0,32}"
@@ -25,6 +27,13 @@ FORMATS = {
 # Keywords that describe a value, and do not restrict it.
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 ANNOTATIONS |= {"$schema", "$id", "$comment", "$defs", "definitions", "nullable"}
+RESTRICTING = {
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "enum", "const"),
+    *("pattern", "format", "minLength", "maxLength", "not", "if", "allOf", "anyOf", "oneOf"),
+    *("items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"),
+    *("properties", "required", "patternProperties", "propertyNames", "minProperties"),
+    *("maxProperties", "dependentRequired", "dependentSchemas"),
+}
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _IN_PLACE = {"items", "prefixItems", "additionalItems", "additionalProperties", "propertyNames"}
 _IN_PLACE |= {"anyOf", "oneOf", "allOf", "not", "if", "then", "else", "contains"}
@@ -55,6 +64,15 @@ def prepared(text: str, path: str, note: Callable[[str], None]) -> Any:
     """The schema in `text`, ready to use. Raises, with the path, if a part of it cannot be enforced."""
     root = json.loads(text)
     parts = list(walk(root, path))
+    if isinstance(root, dict) and "schema" in root and "type" not in root:
+        raise InputError(
+            f'{path} is the wrapper of a response_format. Give what is under "schema".'
+        )
+    by_id = {
+        id(part): [id(each) for _, each in children(part, "")] + [id(referred(part, root))]
+        for _, part in parts
+    }
+    check_chain(path, by_id)
     # Where schemas are combined, one may list the properties that another leaves open.
     is_combined = any(
         len(_listed(part, "allOf")) > 1 or ("properties" in part and part.keys() & _COMBINING)
@@ -76,6 +94,15 @@ def prepared(text: str, path: str, note: Callable[[str], None]) -> Any:
     return root
 
 
+def unknown_keywords(schema: Any, path: str) -> list[str]:
+    """The paths of the first few keys that mean nothing in a schema, as a typo or an example would have."""
+    known = ANNOTATIONS | RESTRICTING | _IN_PLACE | {"type", "$ref", "$anchor", "discriminator"}
+    found = (
+        f"{place}.{key}" for place, part in walk(schema, path) for key in part if key not in known
+    )
+    return [each for each in found if ".x-" not in each][:4]
+
+
 def as_lark(schema: Any, root: Any = None) -> str:
     """Lark's notation for a JSON value of this schema, which may be a part of `root`."""
     whole = _standing_alone(schema, root) if isinstance(schema, dict) else {"allOf": [schema]}
@@ -95,16 +122,20 @@ def _standing_alone(schema: dict[str, Any], root: Any) -> dict[str, Any]:
     return whole
 
 
-@lru_cache(maxsize=2048)
 def _error(text: str) -> str:
-    """Why llguidance refuses this schema, or "" if it does not."""
+    return refusal(f"start: %json {text}")
+
+
+@lru_cache(maxsize=4096)
+def refusal(lark: str) -> str:
+    """Why llguidance refuses this grammar, or "" if it does not."""
     from llguidance import LLMatcher  # only when needed, since every command imports this file
 
-    error = LLMatcher.validate_grammar(f"start: %json {text}")
+    error = LLMatcher.validate_grammar(lark)
     if "oneOf constraints" in error:
         return "the choices of its oneOf may overlap, where anyOf would do"
     why = re.sub(r"\s*\n +\d+ \|.*", "", error.rpartition("JSON schema: ")[2], flags=re.DOTALL)
-    return why.rpartition("error: ")[2].strip().rstrip(".")[:200]
+    return re.sub(r"\Aat \d+\(\d+\): ", "", why.rpartition("error: ")[2]).strip().rstrip(".")[:200]
 
 
 def _culprit(schema: Any, root: Any, path: str, error: str) -> tuple[str, str]:

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmlab.constraints.constraint import requested_schema
 from llmlab.errors import InputError
 from llmlab.parsing.format import ReplyFormat, Schemas, schemas_of
-from llmlab.parsing.parser import Parser
-from llmlab.parsing.reply import Problem, Reply
+from llmlab.parsing.parser import Parser, State
+from llmlab.parsing.reply import Kind, Problem, Reply
 from llmlab.parsing.reported import Received, reported_reply
+from llmlab.phrases import count
 from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Run
 from llmlab.stopping import StopKind
@@ -26,10 +27,22 @@ class Answer:
     word: str | None = None  # the stop string that ended it
     tool_choice: Any = "auto"
     schema: Any = None  # that the content must fit
+    fields: Mapping[str, Any] = field(default_factory=dict)  # of its request
 
     @property
     def format(self) -> ReplyFormat:
         return self.prompt.reply_format
+
+    @property
+    def starts_in_thought(self) -> bool:
+        return self.prompt.parser().state == State.THOUGHT
+
+    @property
+    def story(self) -> str:
+        """How it was read, so that a user can see that it was read as they meant."""
+        reply, kind = self.reply, "a server's message" if self.is_parsed_by_server else "raw text"
+        sizes = f"{count(len(reply.reasoning), 'character')} of thought, {len(reply.content):,} of content"
+        return f"The reply was read as {kind}: {sizes}, and {count(len(reply.tool_calls), 'tool call')}."
 
     @property
     def is_cut_off(self) -> bool:
@@ -41,7 +54,7 @@ class Answer:
     def reread(self, text: str) -> Reply:
         """Parse a part of the message by itself, to see what the template's format makes of it."""
         format = replace(self.format, thought=None, ends=())
-        return Parser(format, self.tools, format.lead * (format.lead not in text)).read(text)
+        return Parser(format, self.tools, "" if format.lead in text else format.lead).read(text)
 
 
 def answer_in(
@@ -60,9 +73,11 @@ def answer_in(
         reply = prompt.parse(got.text)
     tools = schemas_of(prompt.variables.get("tools"))
     ending = StopKind.LIMIT if got.reason == "length" else StopKind.UNKNOWN
+    if any(span.kind == Kind.END for span in reply.spans):
+        ending = StopKind.EOS
     known = tools if tools or knows_tools else None
     facts = (got.message is not None, StopKind.WORD if got.word else ending, got.word)
-    return Answer(reply, prompt, known, *facts, choice, schema)
+    return Answer(reply, prompt, known, *facts, choice, schema, fields)
 
 
 def answer_of(run: Run) -> Answer:

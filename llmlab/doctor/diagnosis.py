@@ -27,7 +27,17 @@ from llmlab.doctor.checks.stopping import stop_string_hidden, stop_string_near_m
 from llmlab.doctor.checks.tools import stop_after_call
 from llmlab.doctor.checks.training import MOST_EXAMPLES
 from llmlab.doctor.exam import Exam, Given, StandIn
-from llmlab.doctor.finding import INFO, Finding, asked_from, named, ranked, setting, without_ids
+from llmlab.doctor.finding import (
+    ERROR,
+    INFO,
+    Evidence,
+    Finding,
+    asked_from,
+    named,
+    ranked,
+    setting,
+    without_ids,
+)
 from llmlab.doctor.remedies import fitting_formats, role_key
 from llmlab.doctor.report import Report
 from llmlab.errors import FileError, InputError, gathering_warnings
@@ -180,7 +190,7 @@ def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:
 def _of_model(exam: Exam, generate: bool) -> Report:
     with asked_from("request") if exam.given.request is not None else nullcontext():
         findings, trials = _findings(exam, generate)
-    facts = list(_facts(exam)) if exam.has_model else []
+    facts = [*exam.facts, *(_facts(exam) if exam.has_model else ())]
     return _report(exam.model.name, findings, facts, trials, exam, exam.given, generate)
 
 
@@ -232,6 +242,13 @@ def _of_the_reply(exam: Exam) -> Iterator[Finding]:
             "the reply's thought and calls in the template's format, since none rendered it"
         )
     answer = answer_in(got, prompt or Prompt("", ()), exam.fields, knows_tools=bool(exam.prompt))
+    exam.facts.append(answer.story)
+    if got.reason == "refused":
+        message = "llama-server could not parse the reply from here on, and answered with an error."
+        fix = f"To force the template's format, use {setting('tool_choice', 'required')}."
+        evidence = Evidence.near("It has", got.text, 0)
+        yield Finding("tool-call-malformed", ERROR, message, evidence, fix)
+        return
     yield from reply_findings(answer, exam.gaps)
     yield from stopped_early(answer, exam.given.stop)
 

@@ -79,6 +79,7 @@ class Exam:
         self.tokenizer, self.vocabulary = model.tokenizer, model.tokenizer.vocabulary
         self.has_model = not isinstance(model, StandIn)  # or else a template alone
         self.gaps: list[str] = []  # what should have been checked, and could not be
+        self.facts: list[str] = []  # observations that are no faults
         self.dropped = ""  # the characters of the user's messages that the vocabulary lacks
         habits = model.file.habits
         self.transformers_stop_ids = habits.stop_ids if habits else None  # a GGUF has no such list

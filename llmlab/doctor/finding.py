@@ -119,6 +119,9 @@ def is_python() -> bool:
     return _place.get() == "python"
 
 
+THINKING_OFF = 'turn thinking off, with "chat_template_kwargs": {"enable_thinking": false}'
+
+
 def setting(name: str, value: Any = None) -> str:
     """A setting, with any value, as the user would type it: top_k=1, --top-k 1 or "top_k": 1."""
     if is_python():

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from llmlab.cache.shift import ShiftRule, shift_rule
-from llmlab.checks import check_count, check_names, check_type, one_or_many
+from llmlab.checks import check_count, check_names, check_type, one_or_many, some_of
 from llmlab.constraints.constraint import CONSTRAINT_SETTINGS, Constraint, read_constraint
 from llmlab.constraints.guide import Guide
 from llmlab.errors import InputError, LongPromptError, UnsupportedError, warn
@@ -35,6 +35,11 @@ REQUEST_SETTINGS: dict[str, Any] = {
     "sampling": None,
     **CONSTRAINT_SETTINGS,
 }
+_OTHER_NAMES = {"response_format": "json_schema"}  # that a request may have for them
+_OTHER_NAMES |= dict.fromkeys(["n_predict", "max_completion_tokens"], "max_tokens")
+_OTHER_NAMES |= dict.fromkeys(
+    ["reasoning_budget_tokens", "thinking_budget_tokens"], "reasoning_budget"
+)
 
 
 def make_request(
@@ -70,7 +75,19 @@ def make_request(
     rules = _rules(model.tokenizer, prompt, room, own)
     request = Request(prompt, sampling, rules, n_ctx, negative, shift, slot, own["cache_prompt"])
     constraint = read_constraint(own, schemas_of(prompt.variables.get("tools")))
-    return _constrained(request, constraint, model.tokenizer)
+    return _constrained(
+        request, replace(constraint, notes=_unapplied(prompt, settings)), model.tokenizer
+    )
+
+
+def _unapplied(prompt: Prompt, settings: Mapping[str, Any]) -> tuple[str, ...]:
+    """A note on the fields of the prompt's request that are about the reply. Only settings are applied."""
+    fields = prompt.chat.fields if prompt.chat else {}
+    names = {name: name for name in (*SETTINGS, *REQUEST_SETTINGS)} | _OTHER_NAMES
+    given = {*settings, *(SETTINGS if settings.get("sampling") else ())}
+    if not (left := [name for name in fields if name in names and names[name] not in given]):
+        return ()
+    return (f"A prompt does not bring its request's {some_of(left)}. Pass that as a setting.",)
 
 
 def guide_for(request: Request, tokenizer: Tokenizer) -> Guide | None:
@@ -95,7 +112,7 @@ def _constrained(request: Request, constraint: Constraint, tokenizer: Tokenizer)
         constraint = replace(constraint, tool_grammar=False)
     guide = guide_for(replace(request, constraint=constraint), tokenizer)
     grammar, has_tools = guide and guide.grammar, bool(prompt.variables.get("tools"))
-    notes = list(grammar.notes) if grammar else []
+    notes = [*constraint.notes, *(grammar.notes if grammar else ())]
     if constraint.reasoning_budget is not None and not prompt.reply_format.thought:
         notes.append("reasoning_budget has no effect, since the prompt's format has no thoughts.")
     if has_tools and constraint.shapes_the_answer and constraint.tool_choice == "auto":

@@ -145,14 +145,13 @@ class Scheduler:
         if sequence.slot:
             sequence.slot.reply = sequence.text
             self.vacate(sequence.slot)
-        request = sequence.request
-        notes = [*self._model.notes, *request.prompt.notes, *request.constraint.notes]
+        notes = [*self._model.notes, *sequence.notes]
         run = Run(
             text=sequence.text,
             stop=sequence.stop,
             cache=sequence.cache_use,
             steps=tuple(sequence.steps),
-            request=request,
+            request=sequence.request,
             model_name=self._model.name,
             kernels=name_in_use(self._kernels),
             cache_type=self.pool.slots[0].cache.type,

@@ -100,6 +100,12 @@ class Sequence:
     def _masks(self) -> tuple[Mask, ...]:
         return self._guide.masks() if self._guide else ()
 
+    @property
+    def notes(self) -> list[str]:
+        """What was ignored or left unenforced, from its prompt on."""
+        notes = [*self.request.prompt.notes, *self.request.constraint.notes]
+        return notes + self._guide.notes if self._guide else notes
+
     def finish(self, kind: StopKind) -> None:
         """End between two tokens, and release any text that was held back."""
         self._is_consistent = False

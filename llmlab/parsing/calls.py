@@ -33,7 +33,7 @@ from llmlab.parsing.values import (
 )
 
 A_NAME = r"[\w.:/-]{1,200}"
-_A_KEY = r"""[^\n<>"'=(){}]{1,200}?"""
+A_KEY = r"""[^\n<>"'=(){}]{1,200}?"""
 
 
 def read_calls(format: Calls, cursor: Cursor, tools: Schemas) -> Iterator[ToolCall]:
@@ -88,7 +88,10 @@ def _from_object(keys: JsonKeys, call: Any, at: int) -> tuple[str, str, dict[str
     if arguments is None and len(get(keys.name[:-1])) == 1:  # a tool that takes none
         arguments = {}
     if not isinstance(arguments, dict):
-        raise Malformed(at, f'the call should have an object under "{keys.arguments[-1]}"')
+        has = "it is in quotes" if isinstance(arguments, str) else f"its keys are {list(call)[:6]}"
+        raise Malformed(
+            at, f'the call should have an object under "{keys.arguments[-1]}", but {has}'
+        )
     return id if isinstance(id, str) else "", name, arguments
 
 
@@ -101,7 +104,7 @@ def _pairs(format: Calls, pairs: Pairs, cursor: Cursor, schema: Any) -> Iterator
         if _is_cut_short(cursor, format.closes) and not _is_cut_short(cursor, before_key):
             return
         _pass(cursor, before_key)
-        key = cursor.expect(rf"{_A_KEY}(?=\s*(?:{opening}))", "an argument's name")[0]
+        key = cursor.expect(rf"{A_KEY}(?=\s*(?:{opening}))", "an argument's name")[0]
         if pairs.quote:
             yield key, _in_notation(pairs, cursor, ending)
         else:
@@ -120,12 +123,25 @@ def _in_tags(pairs: Pairs, cursor: Cursor, schema: Any, root: Any) -> Any:
         return text
     start = cursor.at
     text = _without_padding(cursor.until(region.closes.pattern, str(region.closes)), region)
+    _check_closed(pairs, text, start, root, region)
     if pairs.text == pairs.other:
         return typed(text, schema, root)
     try:
         return text if is_text else whole_value(text, LOOSE)
     except Malformed as fault:
         raise Malformed(start + fault.at, str(fault)) from None
+
+
+def _check_closed(pairs: Pairs, text: str, start: int, root: Any, region: Region) -> None:
+    """A value that holds the start of one of the tool's arguments has lost its closing tag."""
+    listed = root.get("properties") if isinstance(root, dict) else None
+    opening = rf"{pairs.next.pattern}{GAP}({A_KEY}){GAP}{pairs.text.opens.pattern}"
+    for found in (
+        compiled(opening).finditer(text) if pairs.next and isinstance(listed, dict) else ()
+    ):
+        if listed and found[1] in listed:
+            why = f"{region.closes} should come before the argument {found[1]}"
+            raise Malformed(start + found.start(), why)
 
 
 def _without_padding(text: str, region: Region) -> str:

@@ -44,7 +44,7 @@ def with_declared(format: ReplyFormat, declared: str) -> ReplyFormat:
     try:
         return _overruled(format, json.loads(declared))
     except _MISSHAPEN as error:
-        note = f"The model's response_template is not used ({error!s:.100}), but its chat template."
+        note = f"The model's response_template cannot be used ({error!s:.100}), so it is ignored."
         return replace(format, notes=(*format.notes, note))
 
 

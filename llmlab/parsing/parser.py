@@ -64,6 +64,7 @@ class Parser:
         self._at = -len(begun)  # how far the spans have got. The reply's own text starts at 0
         self._spaces: list[str] = []  # white space, which a marker after it would swallow
         self._follows_marker, self._last = False, ""  # `_last` is the end of the latest text
+        self._backticks = 0  # on the current line
         self._texts: dict[Kind, list[str]] = {Kind.REASONING: [], Kind.CONTENT: []}
         self._sent = dict.fromkeys(self._texts, 0)
         self._spans: list[ReplySpan] = []
@@ -117,12 +118,13 @@ class Parser:
     @property
     def open_call(self) -> str | None:
         """The text from the start of the first tool call on, or None if none has opened."""
-        return "".join(self._unread) if self._is_in_call and not self._is_quoted else None
+        return "".join(self._unread) if self._is_in_call else None
 
     @property
     def _is_quoted(self) -> bool:
-        """Whether a backtick comes just before this place, as in an answer that talks about a tag."""
-        return self._last.endswith("`") and not self._last.endswith("``") and not self._spaces
+        """Whether an opening backtick comes just before here, as in an answer about a tag."""
+        is_one = self._last.endswith("`") and not self._last.endswith("``")
+        return is_one and self._backticks % 2 == 1 and not self._spaces
 
     # Finding the markers
 
@@ -141,6 +143,10 @@ class Parser:
                 self._unread = [text[known:]]
                 return
             self._text(text[at : found.start()])
+            if found.lastgroup == "call" and self._is_quoted:
+                self._text(found[0])
+                at = found.end()
+                continue
             if found.lastgroup == "call" and not self._is_over:
                 self._unread, self._is_in_call = [text[found.start() :]], True
                 return
@@ -199,7 +205,7 @@ class Parser:
     # Tool calls
 
     def _read_calls(self, trigger: "regex.Match[str]") -> int:
-        format, text, start = self.format, trigger.string, trigger.start()
+        text, start = trigger.string, trigger.start()
         cursor, fault, calls = Cursor(text, start), None, list[ToolCall]()
         try:
             for call in self._each_call(cursor):
@@ -216,12 +222,23 @@ class Parser:
         if not fault:
             self._marker(text[start : cursor.at], State.CONTENT)
             return cursor.at
-        # What is left of this run stays in the content, up to its closing tag or the next call.
+        return self._recover(trigger, start, max(fault.at, cursor.at), fault, bool(calls))
+
+    def _recover(
+        self,
+        trigger: "regex.Match[str]",
+        start: int,
+        reached: int,
+        fault: Malformed,
+        has_calls: bool,
+    ) -> int:
+        """Leave a faulty call in the content, up to its closing tag or the next call. Gives its end."""
+        format, text = self.format, trigger.string
         closes = format.calls.closes.pattern if format.calls else ""
         edges = [closes] * bool(closes) + [f"(?={trigger.re.pattern})", r"\Z"]
-        edge = search("|".join(edges), text, max(fault.at, cursor.at, trigger.end()))
+        edge = search("|".join(edges), text, max(reached, trigger.end()))
         end = edge.end() if edge else len(text)
-        is_only_a_tag = calls and format.calls and _is_start_of(text[start:end], closes)
+        is_only_a_tag = has_calls and format.calls and _is_start_of(text[start:end], closes)
         if is_only_a_tag:
             self._marker(text[start:end])
         else:
@@ -237,9 +254,9 @@ class Parser:
         return read_calls(self.format.calls, cursor, self.tools)
 
     def _is_meant(self, text: str, start: int, calls: list[ToolCall]) -> bool:
-        """Whether this is a call, and not an answer that quotes a tag or happens to hold JSON."""
+        """Whether this is a call, and not an answer that happens to hold JSON."""
         if self.format.declared_calls or (self.format.calls and self.format.calls.is_marked):
-            return bool(calls) or not self._is_quoted
+            return True
         if calls and self.state == State.START:
             return True
         nearby = regex.findall(A_NAME, text[start : start + 160])
@@ -270,22 +287,25 @@ class Parser:
                 self._texts[field] += ["\n"] * bool(self._texts[field])  # keeps two parts apart
             self._add(kind or field, whole)
             self._follows_marker, self._last = False, (self._last + whole)[-16:]
+            _, newline, line = whole.rpartition("\n")
+            self._backticks = line.count("`") + (0 if newline else self._backticks)
             self.state = State.CONTENT if self.state == State.START else self.state
         self._spaces += [text[len(body) :]] * (len(text) > len(body))
 
     def _marker(self, text: str, state: State | None = None) -> None:
         self._add(Kind.MARKER, "".join([*self._spaces, text]))
-        self._spaces, self._follows_marker, self._last = [], True, ""
+        self._spaces, self._follows_marker, self._last, self._backticks = [], True, "", 0
         self.state = state or self.state
 
     def _add(self, kind: Kind, text: str) -> None:
+        in_prompt = max(-self._at, 0)  # how many of its characters the prompt wrote
         start, self._at = max(self._at, 0), self._at + len(text)
-        if self._at <= start:  # it is empty, or a part of the prompt
+        if not (text := text[in_prompt:]):
             return
         field = Kind.CONTENT if kind == Kind.UNPARSED else kind
         if field in self._texts:
-            self._texts[field].append(text[start - self._at :])
-        if self._spans and self._spans[-1].kind == kind != Kind.TOOL_CALL:
+            self._texts[field].append(text)
+        if self._spans and self._spans[-1].kind == kind and kind != Kind.TOOL_CALL:
             start = self._spans.pop().start
         self._spans.append(ReplySpan(kind, start, self._at))
 

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,8 @@ from llmlab.parsing.values import Malformed, whole_value
 _NOTE = "A server parsed this reply, so the text that the model wrote is not known."
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _SHAPES = (
-    "reply must be raw text, an assistant's message, or a response or a stream from OpenAI's API, "
-    "llama-server or Ollama."
+    "reply must be raw text, an assistant's message, or a response or a stream from OpenAI's "
+    "Chat Completions, llama-server or Ollama."
 )
 Json = Mapping[str, Any]
 
@@ -27,7 +26,7 @@ class Received:
 
     text: str = ""
     message: Json | None = None
-    reason: str | None = None  # "stop", "length" and so on, as OpenAI's finish_reason
+    reason: str | None = None  # "stop", "length" and so on, as OpenAI's finish_reason, or "refused"
     word: str | None = None  # the stop string that ended it
     unread: tuple[str, ...] = ()  # the parts of the response that were left out
 
@@ -51,17 +50,28 @@ def received(given: Any) -> Received:
 
 def _events_in(text: str) -> list[Json]:
     """The JSON in a saved response or stream. It is empty for a model's own text, even JSON."""
-    text = text.removeprefix("\ufeff").strip()
+    text = re.sub(
+        r"\AHTTP/[\d.]+ \d+.*?\n\s*\n", "", text.removeprefix("\ufeff"), flags=re.DOTALL
+    ).strip()
     lines = (line.removeprefix("data:").strip() for line in re.split(r"[\r\n]+", text))
     for parts in (
         [text],
         [line for line in lines if line not in ("", "[DONE]") and line[0] != ":"],
     ):
-        with suppress(ValueError, RecursionError):
+        try:
             values = list(map(json.loads, parts))
+        except (ValueError, RecursionError):
+            continue
+        else:
             values = values[0] if len(values) == 1 and isinstance(values[0], list) else values
-            if all(map(_is_from_a_server, values)):
-                return values
+            if any(
+                isinstance(each, dict) and isinstance(each.get("messages"), list) for each in values
+            ):
+                raise InputError(
+                    "reply holds a request. Give that as the request, and here what came back."
+                )
+            is_stream = text.startswith("data:")
+            return values if is_stream or all(map(_is_from_a_server, values)) else []
     if re.match(
         r'(?:data: *)?\{.{0,400}"(?:choices" *: *\[\s*\{|object" *: *"chat\.)', text, re.DOTALL
     ):
@@ -77,10 +87,14 @@ def _is_from_a_server(event: Any) -> bool:
     choices, error = event.get("choices"), event.get("error")
     return bool(
         (isinstance(choices, list) and all(map(_is_a_choice, choices)))
-        or ("done" in event and event.keys() & {"message", "response"})  # Ollama
-        or ("content" in event and event.keys() & {"stop", "stop_type"})  # llama-server
+        or (
+            "done" in event and (isinstance(event.get("message"), Mapping) or "model" in event)
+        )  # Ollama
+        or (
+            "content" in event and ("stop_type" in event or isinstance(event.get("stop"), bool))
+        )  # llama-server
         or event.get("role") == "assistant"
-        or (isinstance(error, Mapping) and {"message", "type"} <= error.keys())
+        or (isinstance(error, Mapping) and "message" in error and len(event) == 1 < len(error))
     )
 
 
@@ -96,7 +110,10 @@ def _joined(events: list[Json]) -> Received:
     is_parsed, reason, word, unread = False, None, None, set()
     for event in events:
         if error := event.get("error"):
-            raise InputError(f"This response is an error, and holds no reply: {error!s:.300}")
+            said = str(error.get("message") if isinstance(error, Mapping) else error)
+            if unparsed := re.match(r"Failed to parse input at pos \d+: ", said):  # llama-server's
+                return Received(said[unparsed.end() :], reason="refused")
+            raise InputError(f"This response is an error, and holds no reply: {said:.300}")
         for place, choice in enumerate(event.get("choices", [event])):
             if choice.get("index", place) not in (0, None):
                 unread.add("the response's other choices")

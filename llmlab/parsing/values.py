@@ -170,7 +170,8 @@ def whole_value(text: str, notation: Notation = JSON) -> Any:
 def typed(text: str, schema: Any, root: Any) -> Any:
     """A value that was written with no quotes. Only its schema tells the number 7 from the text "7"."""
     allowed = types_of(schema, root)
-    if allowed != {"string"}:
+    is_listed = isinstance(schema, Mapping) and text in _listed(schema, "enum")
+    if allowed != {"string"} and not is_listed:
         with suppress(Malformed):
             value = whole_value(text, LOOSE if allowed else JSON)
             kind = _TYPES[type(value)]
@@ -180,18 +181,23 @@ def typed(text: str, schema: Any, root: Any) -> Any:
     return text
 
 
-def types_of(schema: Any, root: Any, depth: int = 0) -> set[str]:
+def types_of(schema: Any, root: Any) -> set[str]:
     """The JSON types that a schema names. It is empty if the schema names none."""
-    if not isinstance(schema, Mapping) or depth > 8:
-        return set()
-    if named := schema.get("type"):
-        names = named if isinstance(named, list | tuple) else [named]
-        return {*map(str, names), *["null"] * bool(schema.get("nullable"))}
-    values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
-    choices = [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(schema, key)]
-    choices += [referred(schema, root)]
-    found = {_TYPES.get(type(value), "array") for value in values}
-    return found.union(*(types_of(each, root, depth + 1) for each in choices))
+    found, waiting, seen = set[str](), [schema], set[int]()
+    while waiting:
+        part = waiting.pop()
+        if not isinstance(part, Mapping) or id(part) in seen:  # references may go round in a circle
+            continue
+        seen.add(id(part))
+        if named := part.get("type"):
+            found |= set(map(str, named if isinstance(named, list | tuple) else [named]))
+            found |= {"null"} if part.get("nullable") else set()
+            continue
+        values = [part["const"]] if "const" in part else _listed(part, "enum")
+        found |= {_TYPES.get(type(value), "array") for value in values}
+        waiting += [each for key in ("anyOf", "oneOf", "allOf") for each in _listed(part, key)]
+        waiting.append(referred(part, root))
+    return found
 
 
 def referred(schema: Mapping[str, Any], root: Any) -> Any:

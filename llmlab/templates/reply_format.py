@@ -54,6 +54,7 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "description": "-", "parameters": _PARAMETERS}}
     for name in (TOOL, OTHER_TOOL)
 ]
+_BEFORE_CODE = "<|python_tag|>"
 _REASONING = dict.fromkeys(REASONING, THINKS)
 
 
@@ -368,8 +369,12 @@ def _with_ends(writer: _Writer, format: ReplyFormat) -> ReplyFormat:
         result = {"role": "tool", "content": RESULT, "tool_call_id": IDS[0], "name": TOOL}
         after = writer.reply(call, result).partition(TEXT)[2].partition(RESULT)[0]
         end = next((tag for tag in TAG.findall(after) if tag not in format.markers), "")
-    ends = tuple(dict.fromkeys(filter(None, [*format.ends, end])))
-    return replace(format, ends=ends, end_of_calls=end)
+    ends = [*format.ends, end]
+    if not format.calls.is_marked and _BEFORE_CODE in writer.source:
+        # Llama 3 may write its bare calls as it does those to its built-in tools.
+        ends += [tag for tag in TAG.findall(writer.source) if tag in END_OF_GENERATION]
+        format = replace(format, restart=format.restart or Marker.of(_BEFORE_CODE))
+    return replace(format, ends=tuple(dict.fromkeys(filter(None, ends))), end_of_calls=end)
 
 
 def _with_channels(format: ReplyFormat) -> ReplyFormat:

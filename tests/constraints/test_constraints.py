@@ -180,3 +180,66 @@ def test_a_reciter_refuses_two_replies_in_one_place():
         llmlab.reciter("chatml", [([user("a")], "One."), ([user("b")], "Two.")])
     assert recited(CALL % "Oslo").text == CALL % "Oslo"
     assert reciting().name == "reciter"
+
+
+def public(corpus, name):
+    return (corpus / f"templates/{name}.jinja").read_text()
+
+
+@pytest.mark.parametrize("longest", [3, 64, 255, 2**31 - 1])
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        (
+            "Qwen3-Coder",
+            "<tool_call>\n<function=f>\n<parameter=a>\nabc\n</parameter>\n</function>\n</tool_call>",
+        ),
+        ("google-gemma-4-31B-it", '<|tool_call>call:f{a:<|"|>abc<|"|>}<tool_call|>'),
+    ],
+)
+def test_a_bare_string_may_have_any_longest_length(corpus, name, call, longest):
+    offered = tool("f", {})
+    offered["function"]["parameters"]["properties"] = {
+        "a": {"type": "string", "maxLength": longest}
+    }
+    request = {"messages": [user("a")], "tools": [offered]}
+    run = recited(call, request, public(corpus, name), tool_choice="required")
+    assert calls_of(run.reply) == [("f", {"a": "abc"})]
+
+
+def test_a_schema_holds_the_answer_in_gpt_osss_final_channel(corpus):
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    script, request = thought + "<|channel|>final<|message|>[1]", {"messages": [user("a")]}
+    run = recited(
+        script, request, public(corpus, "openai-gpt-oss-120b"), json_schema={"type": "array"}
+    )
+    assert (run.reply.reasoning, run.reply.content) == ("Hm.", "[1]")
+
+
+def test_a_call_can_be_forced_with_thinking_off(corpus):
+    call = (
+        "<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n</tool_call>"
+    )
+    request = REQUEST | {"chat_template_kwargs": {"enable_thinking": False}}
+    run = recited(call, request, public(corpus, "GLM-4.6"), tool_choice="required")
+    assert calls_of(run.reply) == [("get_weather", {"city": "Oslo"})]
+
+
+def test_a_long_chain_of_references_is_refused(model):
+    rules = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(600)) + 'r600 ::= "a"'
+    links = {f"r{n}": {"type": "array", "items": {"$ref": f"#/$defs/r{n + 1}"}} for n in range(600)}
+    schema = {"$ref": "#/$defs/r0", "$defs": links | {"r600": {"type": "null"}}}
+    for settings in ({"grammar": "root ::= r0\n" + rules}, {"json_schema": schema}):
+        with pytest.raises(LLMLabError, match="512"):
+            Context(model).complete("a", **settings)
+
+
+def test_what_has_no_effect_is_named(model):
+    with pytest.warns(LLMLabWarning, match="json_schema.requried is no keyword"):
+        Context(model).complete(
+            "a", json_schema={"type": "object", "requried": ["a"]}, max_tokens=1
+        )
+    with pytest.raises(LLMLabError, match="wrapper"):
+        Context(model).complete("a", json_schema={"name": "a", "schema": {"type": "object"}})
+    with pytest.warns(LLMLabWarning, match="request's tool_choice"):
+        recited(request=REQUEST | {"tool_choice": "none"})

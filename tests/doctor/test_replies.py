@@ -64,6 +64,8 @@ FAULTS = [
     ),
     ('[TOOL_CALLS]get_weather[ARGS]{"city": "Oslo"}', "tool-call-as-text", "family"),
     ('<invoke name="get_weather"></invoke>', "tool-call-as-text", "family"),
+    ("call:get_weather{city:Oslo}", "tool-call-as-text", "special tokens"),
+    ("<think>It is mild.</think>", "stopped-early", "closed its thought"),
     ('[get_weather(city="Oslo")]', "tool-call-as-text", "Python"),
     (f"<think>I need {CALL % 'Oslo'}</think>", "tool-call-as-text", "inside the thought"),
     (response(CALL % "Oslo"), "tool-call-as-text", "server did not parse"),
@@ -123,6 +125,7 @@ def test_each_fault_gets_its_code_alone(model, reply, code, words):
         *(
             '{"name": "Ann", "age": 3}',
             '{"choices": ["a", "b"]}',
+            '{"name": "Ada", "input": "x"}',
             "I can use get_weather(city) for that.",
         ),
         f"<think>Perhaps {BARE}, but no.</think>It is mild.",
@@ -159,6 +162,20 @@ def test_a_thought_that_the_prompt_opened_leaks_only_if_the_server_missed_it():
     assert (finding.code, "The prompt opened" in finding.message) == ("thought-leaked", True)
 
 
+@pytest.mark.parametrize(
+    ("name", "stripped"),
+    [
+        ("openai-gpt-oss-120b", "analysisThe user greets.assistantfinalHi!"),
+        ("google-gemma-4-31B-it", "thought\nHm.Hi!"),
+    ],
+)
+def test_a_thought_whose_special_tokens_were_stripped(corpus, name, stripped):
+    template = Template((corpus / f"templates/{name}.jinja").read_text())
+    [finding] = found(template, response(stripped))
+    assert (finding.code, "special tokens" in finding.message) == ("thought-leaked", True)
+    assert found(template, response("analysis is a thought")) == []
+
+
 def test_a_run_that_ends_in_its_thought_is_not_blamed_on_the_stop_token():
     assert llmlab.diagnose(recited(max_tokens=5)).codes == ["thought-unclosed"]
     assert llmlab.diagnose(recited(stop="it")).codes == ["thought-unclosed"]
@@ -169,6 +186,10 @@ def test_a_run_that_ends_in_its_thought_is_not_blamed_on_the_stop_token():
 def test_a_reply_must_be_what_the_request_asked_for(model):
     [finding] = found(model, "No.", REQUEST | {"tool_choice": "required"})
     assert finding.code == "setting-ignored"
+    [finding] = found(model, SCRIPT, REQUEST | {"parallel_tool_calls": False})
+    assert (finding.code, "2 calls" in finding.message) == ("setting-ignored", True)
+    leaked = response("<think>A</think>B")
+    assert found(model, leaked, REQUEST | {"reasoning_format": "none"}) == []
     request = {"messages": [user("a")], "json_schema": {"type": "array"}}
     assert [[f.code for f in found(model, text, request)] for text in ("[]", "{}")] == [
         [],
@@ -183,6 +204,8 @@ def test_what_was_not_checked_is_named(model):
         True,
         True,
     )
+    request = {"messages": [user("a")], "grammar": 'root ::= "yes"'}
+    assert "grammar" in llmlab.diagnose(model, request=request, reply="no").notes[-1]
     two = {"choices": [*response("A")["choices"], {"index": 1, "message": {"content": ""}}]}
     assert "other choices" in llmlab.diagnose(model, request=REQUEST, reply=two).notes[-1]
 
@@ -192,6 +215,7 @@ def test_what_was_not_checked_is_named(model):
     [
         ({"error": {"message": "Too long.", "type": "x"}}, "Too long"),
         ({"answer": "Hi"}, "must be raw text"),
+        (json.dumps(REQUEST), "request"),
         (7, "must be raw text"),
         ({"choices": [{"message": "Hi"}]}, "not whole"),
         (json.dumps(response("Hi"))[:-9], "not valid JSON"),
@@ -209,7 +233,8 @@ def test_the_command_reads_text_a_response_or_a_stream(command, tmp_path):
         {"choices": [{"index": 0, "delta": {"content": piece}}]} for piece in (BARE[:9], BARE[9:])
     ]
     stream = "".join(f"data: {json.dumps(chunk)}\r\n\r\n" for chunk in chunks) + "data: [DONE]"
-    for text in (BARE + "\n", json.dumps(response(BARE), indent=2), stream):
+    with_headers = "HTTP/1.1 200 OK\r\nServer: a\r\n\r\n" + json.dumps(response(BARE))
+    for text in (BARE + "\n", json.dumps(response(BARE), indent=2), stream, with_headers):
         (tmp_path / "reply").write_text("\ufeff" + text)
         flags = ["--messages", tmp_path / "request.json", "--reply", tmp_path / "reply", "--json"]
         code, out, _ = command("doctor", tmp_path / "t.jinja", *flags)

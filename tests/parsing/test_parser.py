@@ -173,9 +173,32 @@ def test_a_response_template_is_read_as_transformers_reads_it(calls, text):
 
 def test_a_response_template_that_cannot_be_used_is_named():
     reply = declaring({"fields": {"tool_calls": {"open_pattern": "("}}}).parse(SCRIPT)
-    assert (len(reply.tool_calls), "response_template is not used" in reply.notes[0]) == (2, True)
+    assert len(reply.tool_calls) == 2
+    assert "response_template cannot be used" in reply.notes[0]
 
 
 def test_only_text_can_be_parsed(prompt):
     with pytest.raises(LLMLabError, match="text"):
         prompt.parse({"content": "Hi"})
+
+
+def test_a_call_after_a_quoted_tag_is_read(prompt):
+    reply = prompt.parse(f"I use `<tool_call>` and `x`{CALL % 'Oslo'}")
+    assert (reply.content, calls_of(reply)) == ("I use `<tool_call>` and `x`", [OSLO])
+
+
+def test_a_value_without_its_closing_tag_does_not_swallow_the_next(corpus):
+    template = Template((corpus / "templates/Qwen3-Coder.jinja").read_text())
+    pairs = "<parameter=city>\nOslo\n<parameter=days>\n3\n</parameter>\n"
+    reply = template.render(REQUEST["messages"], True, tools=TOOLS).parse(
+        f"<tool_call>\n<function=get_weather>\n{pairs}</function>\n</tool_call>"
+    )
+    assert (reply.tool_calls, reply.problems[0].code) == ([], "tool-call-malformed")
+
+
+def test_llama_3_may_open_a_call_with_its_python_tag(corpus):
+    template = Template((corpus / "templates/meta-llama-Llama-3.1-8B-Instruct.jinja").read_text())
+    reply = template.render(REQUEST["messages"], True, tools=TOOLS).parse(
+        '<|python_tag|>{"name": "get_weather", "parameters": {"city": "Oslo"}}<|eom_id|>'
+    )
+    assert (reply.content, calls_of(reply), reply.problems) == ("", [OSLO], [])

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import regex
+
 from llmlab.checks import some_of, suggest
 from llmlab.doctor.answer import Answer
-from llmlab.doctor.finding import ERROR, Evidence, Finding, setting
+from llmlab.doctor.finding import ERROR, THINKING_OFF, Evidence, Finding, setting
 from llmlab.parsing.calls import A_NAME
 from llmlab.stopping import StopKind
 
@@ -22,30 +24,35 @@ _OTHER_FORMATS = {
     "another family's tags": r"(?i:[<\[][^<>\s]{0,30}(?:call|function|invoke|sep)[^<>\s=]{0,30}?"
     rf"""(?:[>\]]\s*\[?|=| name=["'])|\bto=)(?:functions\.|call:)?({A_NAME}?)(?::\d+)?(?![\w.:/-])""",
 }
-_IN_PYTHON = re.compile(rf"\s*\[?(?:print\()?({A_NAME})\((?:\s*\w+\s*=.*)?\)+\]?\s*", re.DOTALL)
+_HAS_ARGUMENTS = re.compile(r"""["'](?:arguments|args|parameters|action_input|tool_input)["']""")
+# These two count only where they are the whole reply.
+_IN_PYTHON = re.compile(rf"\[?(?:print\()?({A_NAME})\(\s*(?:\w+\s*=|\))")
+_WITHOUT_MARKERS = re.compile(rf"(?:call:)?({A_NAME}?)\s*\{{")
+_STRIPPED = "a call without its special tokens"
+_PATTERN_SECONDS = 1  # for a schema's pattern on one string, since some take for ever
 
 
 def tool_call_malformed(answer: Answer) -> Iterator[Finding]:
     reply, where = answer.reply, "the reply"
     problem, text = answer.problem("tool-call-malformed"), reply.text
-    if (
-        answer.is_parsed_by_server and not problem
-    ):  # a server gives up, and leaves it in the content
+    # A server that gives up on a call leaves it in the content.
+    if answer.is_parsed_by_server and not problem:
         problems = answer.reread(reply.content).problems
         problem = next((each for each in problems if each.code == "tool-call-malformed"), None)
         text, where = reply.content, "the content"
     if not problem or answer.ending == StopKind.CANCELLED:
         return
-    fix = "Hold calls to a grammar, as llama-server does when it is given the tools."
+    fix = (
+        "Have calls held to a grammar: llama-server does that with --jinja and the request's tools."
+    )
     if answer.is_cut_off:
         fix = f"The limit cut it off. Raise {setting('max_tokens')}."
     elif answer.word:
         fix = f"The stop string {answer.word!r} cut it off. Take that out of {setting('stop')}."
-    place = f"character {problem.at:,} of {where if text else 'them'}"
-    message = f"{problem.message.rstrip('.')}, at {place}."
-    evidence = (
-        Evidence.near("It has", text, problem.at) if text else Evidence("The server passed them on")
-    )
+    message, evidence = problem.message, Evidence("The server passed them on")
+    if text:
+        message = f"{message.rstrip('.')}, at character {problem.at:,} of {where}."
+        evidence = Evidence.near("It has", text, problem.at)
     yield Finding("tool-call-malformed", ERROR, message, evidence, fix)
 
 
@@ -62,9 +69,7 @@ def calls_in_text(answer: Answer) -> Iterator[tuple[str, str, Evidence, str]]:
     force = f"To force the right format, use {setting('tool_choice', 'required')}."
     for call in answer.reread(reply.content).tool_calls:
         why = "it is in the template's format, but the server did not parse it"
-        fix = (
-            "Have the server parse calls: in llama.cpp, --jinja. Check that it uses this template."
-        )
+        fix = "Have the server parse calls with this template: in llama.cpp, --jinja."
         if answer.tool_choice == "none":
             why, fix = 'tool_choice is "none"', "Leave that out, or leave the tools out too."
         elif answer.tools == {}:
@@ -77,10 +82,9 @@ def calls_in_text(answer: Answer) -> Iterator[tuple[str, str, Evidence, str]]:
         drafted = drafted if is_unanswered or (calls and calls.is_marked) else []
         drafted += [name for name, _, _ in _foreign_calls(answer, reply.reasoning) if is_unanswered]
         for name in drafted:
-            evidence = Evidence.near(
-                "The thought has", reply.reasoning, reply.reasoning.rfind(name)
-            )
-            fix = "The model must close its thought before it calls. Turn thinking off for turns with tools."
+            at = reply.reasoning.rfind(name)
+            evidence = Evidence.near("The thought has", reply.reasoning, at)
+            fix = f"The model must close its thought before it calls. For turns with tools, {THINKING_OFF}."
             yield name, "it is inside the thought", evidence, fix
     if answer.schema is not None or any(tool_call_malformed(answer)):
         return
@@ -89,6 +93,10 @@ def calls_in_text(answer: Answer) -> Iterator[tuple[str, str, Evidence, str]]:
             continue
         fix = f"Check that this is the template that the model was trained with. {force}"
         why = f"it is written as {kind}, where this template has {calls.example!r}" if calls else ""
+        if kind == _STRIPPED:
+            fix = "Have the server keep special tokens in the text, as with skip_special_tokens=False."
+        elif calls and kind == "JSON" and '"name"' in calls.example:
+            why = f"its JSON lacks the markers that this template has in {calls.example!r}"
         if not calls:
             why = f"it is written as {kind}, and no format for calls is known from the template"
             fix = "Use a template that writes tool calls."
@@ -97,37 +105,33 @@ def calls_in_text(answer: Answer) -> Iterator[tuple[str, str, Evidence, str]]:
 
 def _foreign_calls(answer: Answer, text: str) -> Iterator[tuple[str, str, int]]:
     """What looks like a call in any family's format: the tool, the kind of format, and the place."""
-    tools, bare = answer.tools or {}, _FENCE.sub("", text)
+    tools, bare = answer.tools or {}, _FENCE.sub("", text).strip()
     unquoted = _INLINE_CODE.sub(lambda code: " " * len(code[0]), text)
-    is_all = bool(re.fullmatch(r"\s*[\[{<].*[\]}>]\s*", bare, re.DOTALL))
+    # With a name that no tool has, only a reply that is nothing but a call counts.
+    is_all = bare[:1] + bare[-1:] in ("{}", "[]", "<>") and _HAS_ARGUMENTS.search(bare)
     for kind, pattern in _OTHER_FORMATS.items():
         for found in re.finditer(pattern, unquoted, re.DOTALL):
-            # With a name that no tool has, only a reply that is nothing else counts.
             if found[1] in tools or (is_all and "JSON" in kind):
                 is_fenced = text.count("```", 0, found.start()) % 2
                 yield found[1], kind + " in a code fence" * is_fenced, found.start()
-    if (call := _IN_PYTHON.fullmatch(bare)) and call[1] in tools:
+    if (call := _IN_PYTHON.match(bare)) and call[1] in tools and bare.endswith((")", ")]")):
         yield call[1], "Python", 0
+    if (call := _WITHOUT_MARKERS.match(bare)) and call[1] in tools and bare.endswith("}"):
+        yield call[1], _STRIPPED, 0
 
 
 def tool_call_invalid(answer: Answer, gaps: list[str]) -> Iterator[Finding]:
     tools = answer.tools
     if tools is None:
-        gaps += ["the calls' names and arguments, since no tools were given"] * bool(
-            answer.reply.tool_calls
-        )
+        if answer.reply.tool_calls:
+            gaps.append("the calls' names and arguments, since no tools were given")
         return
     for number, call in enumerate(answer.reply.tool_calls):
-        evidence = Evidence(
-            "The call", text=f"{call.name} {call.as_openai()['function']['arguments']}"[:300]
-        )
+        arguments = call.as_openai()["function"]["arguments"]
+        evidence = Evidence("The call", text=f"{call.name} {arguments}"[:300])
         if call.name not in tools:
-            offered = (
-                f"the request offers {some_of(list(tools), 8)}"
-                if tools
-                else "the request has no tools"
-            )
-            message = f"tool_calls[{number}] names {call.name!r:.80}, but {offered}."
+            offered = f"offers {some_of(list(tools), 8)}" if tools else "has no tools"
+            message = f"tool_calls[{number}] names {call.name!r:.80}, but the request {offered}."
             fix = suggest(call.name, list(tools)) if tools else "Send the tools with the request."
             yield Finding("tool-call-invalid", ERROR, message, evidence, fix)
         elif fault := broken(tools[call.name], call.arguments, "arguments", gaps):
@@ -144,7 +148,17 @@ def constraint_broken(answer: Answer, gaps: list[str]) -> Iterator[Finding]:
     evidence = Evidence("The content", text=reply.content[:200])
     if choice not in ("auto", "none") and not reply.tool_calls:
         message = "tool_choice asks for a tool call, and the reply has none."
-        yield Finding("setting-ignored", ERROR, message, evidence, "See that the server reads it.")
+        fix = "Use a server that reads it: llama-server does with --jinja, and Ollama does not."
+        yield Finding("setting-ignored", ERROR, message, evidence, fix)
+    if answer.fields.get("parallel_tool_calls") is False and len(reply.tool_calls) > 1:
+        message = f"parallel_tool_calls is false, and the reply has {len(reply.tool_calls)} calls."
+        evidence = Evidence(
+            "It calls", text=", ".join(call.name for call in reply.tool_calls)[:200]
+        )
+        fix = "Run only the first, or use a server that reads the field, as llama-server does."
+        yield Finding("setting-ignored", ERROR, message, evidence, fix)
+    if answer.fields.get("grammar"):
+        gaps.append("whether the reply fits the request's grammar")
     if answer.schema is None or reply.tool_calls:
         return
     try:
@@ -152,38 +166,29 @@ def constraint_broken(answer: Answer, gaps: list[str]) -> Iterator[Finding]:
     except (ValueError, RecursionError) as error:
         fault = f"The content is not JSON: {error}."
     if fault:
-        message = (
-            f"The reply breaks the request's schema, so the engine did not enforce it. {fault}"
-        )
-        yield Finding(
-            "schema-unsupported",
-            ERROR,
-            message,
-            evidence,
-            "Check each reply yourself, or simplify the schema.",
-        )
+        message = f"The engine did not enforce the request's schema. {fault}"
+        fix = "Check each reply yourself, or simplify the schema."
+        yield Finding("schema-unsupported", ERROR, message, evidence, fix)
 
 
 def broken(schema: Any, value: Any, name: str, gaps: list[str]) -> str | None:
     """Where and how a value breaks a JSON schema, in a sentence. None if it fits."""
     import jsonschema  # only when needed, since it is slow to import
-    import referencing.exceptions
+    import referencing
+
+    def pattern(validator: Any, wanted: str, text: Any, schema: Any) -> Iterator[Exception]:
+        if isinstance(text, str) and not regex.search(wanted, text, timeout=_PATTERN_SECONDS):
+            yield jsonschema.ValidationError(f"{text!r:.80} does not match {wanted!r}")
 
     try:
         kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         kind.check_schema(schema)
+        kind = jsonschema.validators.extend(kind, {"pattern": pattern})
         # With a registry of its own, it fetches no $ref from the web.
         errors = kind(schema, registry=referencing.Registry()).iter_errors(value)
         error = jsonschema.exceptions.best_match(errors)
-    except (
-        jsonschema.SchemaError,
-        referencing.exceptions.Unresolvable,
-        re.error,
-        RecursionError,
-        TypeError,
-    ) as why:
-        gaps.append(
-            f"the reply's {name}, since the schema is faulty ({str(why).splitlines()[0]:.100})"
-        )
+    except Exception as why:  # a faulty schema makes jsonschema raise errors of many kinds
+        reason = (str(why).splitlines() or [type(why).__name__])[0]
+        gaps.append(f"the reply's {name}, since its schema could not be applied ({reason:.100})")
         return None
     return error and f"At {name}{error.json_path[1:]}: {error.message:.200}."

@@ -13,8 +13,8 @@ from llmlab.doctor.checks.calls import (
     tool_call_malformed,
 )
 from llmlab.doctor.checks.runs import is_ordinary_text
-from llmlab.doctor.finding import ERROR, WARNING, Evidence, Finding, setting
-from llmlab.parsing.format import TAG, THINKING_TAG
+from llmlab.doctor.finding import ERROR, THINKING_OFF, WARNING, Evidence, Finding, setting
+from llmlab.parsing.format import TAG, THINKING_TAG, Marker
 from llmlab.stopping import StopKind
 from llmlab.templates.probe import is_unmistakable
 
@@ -39,8 +39,8 @@ def reply_findings(answer: Answer, gaps: list[str]) -> Iterator[Finding]:
 def thought_unclosed(answer: Answer) -> Iterator[Finding]:
     reply = answer.reply
     is_all_thought = reply.reasoning and not (reply.content.strip() or reply.tool_calls)
-    is_unclosed = (
-        is_all_thought if answer.is_parsed_by_server else answer.problem("thought-unclosed")
+    is_unclosed = answer.problem("thought-unclosed") or (
+        answer.is_parsed_by_server and is_all_thought
     )
     if not is_unclosed or answer.ending == StopKind.CANCELLED:
         return
@@ -53,10 +53,11 @@ def thought_unclosed(answer: Answer) -> Iterator[Finding]:
         cause = f"The stop string {answer.word!r} came"
         fix = f"Take {answer.word!r} out of {setting('stop')}: it applies to the thought too."
     elif answer.ending == StopKind.EOS:
-        cause = "The model ended its turn"
+        cause, fix = "The model ended its turn", f"Try again, or {THINKING_OFF}."
+    if answer.starts_in_thought and not (answer.is_cut_off or answer.word):
         fix = (
-            "If the thought reads as an answer, the prompt opened a thought that this model does not "
-            "use. Turn thinking off, or use the model's own template."
+            "The prompt opened this thought. If it reads as an answer, the model did not notice: "
+            f"{THINKING_OFF}, or use the model's own template."
         )
     evidence = Evidence("The thought ends", text=reply.reasoning[-120:])
     message = f"{cause} inside the thought, so the answer is empty."
@@ -67,11 +68,20 @@ def thought_leaked(answer: Answer) -> Iterator[Finding]:
     thought, content = answer.format.thought, _outside_code(answer.reply.content)
     own = [thought.opens.pattern, thought.closes.pattern] if thought else []
     tags = list(re.finditer("|".join([THINKING_TAG.pattern, *own]), content))
+    if answer.fields.get("reasoning_format") in ("none", "deepseek-legacy"):
+        return  # the request asks for the thought in the content
+    if thought and (bare := _without_markers(thought.opens, thought.closes, content)):
+        message = (
+            f"The thought is in the content, after {bare!r}: its markers lost their special tokens."
+        )
+        fix = "Have the server keep special tokens in the text, as with skip_special_tokens=False."
+        evidence = Evidence.near("The content has", answer.reply.content, 0)
+        yield Finding("thought-leaked", WARNING, message, evidence, fix)
+        return
     if not tags:
         return
     tag = tags[0][0].strip()
     closes = bool(re.fullmatch(own[1], tags[0][0])) if own else "/" in tag
-    is_opened = thought and answer.prompt.parser().state.name == "THOUGHT"
     by_server = f"Have the server take thoughts out: in llama.cpp, {setting('reasoning_format', 'deepseek')}."
     if answer.reply.reasoning:
         why = "A second thought began after the first had closed, and only the first is taken out"
@@ -79,7 +89,7 @@ def thought_leaked(answer: Answer) -> Iterator[Finding]:
             "Cut it from the content before that goes into the history. If it keeps coming, check that "
             "old turns reach the model without their thoughts."
         )
-    elif closes and is_opened:
+    elif closes and answer.starts_in_thought:
         why = f"The prompt opened the thought, so the reply has only its {tag}, and the server missed that"
         fix = f"{by_server} Or cut the content at {tag} yourself."
     elif not thought or not re.fullmatch("|".join(own), tags[0][0]):
@@ -99,11 +109,20 @@ def thought_leaked(answer: Answer) -> Iterator[Finding]:
     yield Finding("thought-leaked", WARNING, f"{tag} is in the content. {why}.", evidence, fix)
 
 
+def _without_markers(opens: Marker, closes: Marker, content: str) -> str | None:
+    """What is left of a thought's opening, such as `analysis`, if the content starts with just that."""
+    start, end = (TAG.sub("", marker.text).lstrip() for marker in (opens, closes))
+    # A plain word proves little. It counts with its line break, or if it runs into the next word.
+    if start.strip() and re.match(re.escape(start) + ("" if "\n" in start else "[A-Z]"), content):
+        return start if end.strip() in content else None
+    return None
+
+
 def marker_leaked(answer: Answer) -> Iterator[Finding]:
     reply, format = answer.reply, answer.format
     fix = (
         "If the model spelled it from several tokens, the tokenizer or the training data had it as "
-        "text: see the findings about the file. Until that is mended, stop on it: {}"
+        "text, which the doctor can tell from the model's file. Until that is mended, stop on it: {}"
     )
     if problem := answer.problem("marker-leaked"):
         evidence = Evidence.near("The reply has", reply.text, problem.at)
@@ -112,10 +131,8 @@ def marker_leaked(answer: Answer) -> Iterator[Finding]:
         yield Finding("marker-leaked", WARNING, problem.message, evidence, fix.format(stop))
         return
     content = _outside_code(reply.content)
-    if not answer.is_parsed_by_server:  # a pasted reply may still have its end token
-        content = re.sub(
-            rf"(?:{TAG.pattern})\s*\Z" if answer.ending == StopKind.UNKNOWN else "(?!)", "", content
-        )
+    if not answer.is_parsed_by_server and answer.ending == StopKind.UNKNOWN:
+        content = re.sub(rf"(?:{TAG.pattern})\s*\Z", "", content)  # a pasted reply's end token
     # A call that stays in the content has a finding of its own.
     is_call = any(calls_in_text(answer)) or any(tool_call_malformed(answer))
     for tag in TAG.finditer(content):
@@ -168,18 +185,16 @@ def stopped_early(answer: Answer, words: tuple[str, ...]) -> Iterator[Finding]:
         listed = some_of(list(map(repr, suspects)))
         message = f"{harm}. The server does not say why, but ordinary text holds the stop string {listed}."
         fix = f"Take that out of {setting('stop')}, or make it longer."
+    elif is_empty and reply.reasoning:
+        message = f"{harm}: the model closed its thought, and wrote no answer after it."
+        fix = f"See whether the answer is in the thought. If so, {THINKING_OFF}."
     elif is_empty:
         message = f"{harm}: the model ended its turn before it wrote an answer."
         fix = "See that the prompt leaves something to write: it should end by opening a reply."
     else:
         return
-    yield Finding(
-        "stopped-early",
-        WARNING,
-        message,
-        Evidence("The content ends", text=reply.content[-80:]),
-        fix,
-    )
+    evidence = Evidence("The content ends", text=reply.content[-80:])
+    yield Finding("stopped-early", WARNING, message, evidence, fix)
 
 
 def _outside_code(text: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from llmlab.checks import some_of
 from llmlab.constraints.constraint import requested_schema, schema_text
 from llmlab.constraints.gbnf import Gbnf, circle_in
-from llmlab.constraints.schema import ANNOTATIONS, children
+from llmlab.constraints.schema import ANNOTATIONS, RESTRICTING, children, unknown_keywords
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, WARNING, Evidence, Finding
 from llmlab.errors import InputError
@@ -17,12 +17,6 @@ from llmlab.templates.environment import LLAMA_CPP
 _TYPES = {"object", "array", "string", "integer", "number", "boolean", "null"}
 _FORMATS = re.compile(r"date|time|date-time|uuid[1-5]?")
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_RESTRICTING = {
-    *_BOUNDS,
-    *"""multipleOf pattern format minLength maxLength items prefixItems minItems maxItems uniqueItems
-    contains properties required patternProperties propertyNames minProperties maxProperties
-    dependentRequired dependentSchemas not if allOf anyOf oneOf enum const""".split(),  # noqa: SIM905
-} - ANNOTATIONS
 
 
 class Flaw(NamedTuple):
@@ -49,7 +43,7 @@ def schema_unsupported(exam: Exam) -> Iterator[Finding]:
         ]
         exam.gaps += (f"what {exam.given.engine} does with {name}" for name in sent)
         return
-    flaws = [*_of_the_answer(fields, bool(tools)), *_of_the_grammar(exam, bool(tools))]
+    flaws = [*_of_the_answer(fields), *_of_the_grammar(exam, bool(tools))]
     calls = exam.probed.reply_format.calls if exam.probed and tools else None
     if calls and fields.get("tool_choice") != "none":
         for number, tool in enumerate(tools):
@@ -66,7 +60,7 @@ def schema_unsupported(exam: Exam) -> Iterator[Finding]:
         yield Finding("schema-unsupported", WARNING, message, Evidence("It was sent"), fix)
 
 
-def _of_the_answer(fields: Mapping[str, Any], has_tools: bool) -> Iterator[Flaw]:
+def _of_the_answer(fields: Mapping[str, Any]) -> Iterator[Flaw]:
     try:
         schema = requested_schema(fields)
     except InputError as error:
@@ -75,9 +69,11 @@ def _of_the_answer(fields: Mapping[str, Any], has_tools: bool) -> Iterator[Flaw]
     if schema is not None:
         inner = (fields.get("response_format") or {}).get("type") == "json_schema"
         path = "response_format" + ".json_schema" * inner + ".schema"
-        yield from _of_a_schema(
-            schema, path if fields.get("json_schema") is None else "json_schema"
-        )
+        path = path if fields.get("json_schema") is None else "json_schema"
+        yield from _of_a_schema(schema, path)
+        for place in unknown_keywords(schema, path):
+            fix = "Check its spelling. A property goes under properties."
+            yield Flaw(place, "misread", "that is no keyword of JSON Schema", fix)
 
 
 def _of_the_grammar(exam: Exam, has_tools: bool) -> Iterator[Flaw]:
@@ -90,19 +86,17 @@ def _of_the_grammar(exam: Exam, has_tools: bool) -> Iterator[Flaw]:
             str(text), lambda token: exam.vocabulary.ids.get(token, None if exam.has_model else 0)
         ).rules
     except InputError as error:
-        yield Flaw("grammar", "refused", "it does not parse", f"Mend it: {error}")
+        yield Flaw(
+            "grammar", "refused", f"it does not parse ({str(error).rstrip('.')})", "Mend it."
+        )
         return
     for name in (name for name in rules if "_" in name):
         where = f"grammar, line {rules[name].line}"
         yield Flaw(where, "refused", f"the name {name:.60} has an underscore", "Write a hyphen.")
     if circle := circle_in({name: rule.starts_with for name, rule in rules.items()}):
-        fix = "Write the repetition with * or +."
-        yield Flaw(
-            f"grammar, line {rules[circle[0]].line}",
-            "refused",
-            f"{circle[0]:.60} can start with itself",
-            fix,
-        )
+        name = min(circle, key=lambda name: name.startswith("("))  # brackets are rules too
+        where, fix = f"grammar, line {rules[name].line}", "Write the repetition with * or +."
+        yield Flaw(where, "refused", f"{name:.60} can start with itself", fix)
 
 
 def _of_a_schema(root: Any, path: str, has_bare_strings: bool = False) -> Iterator[Flaw]:
@@ -114,7 +108,7 @@ def _of_a_schema(root: Any, path: str, has_bare_strings: bool = False) -> Iterat
             return
         is_bare = has_bare_strings and depth == 1 and "string" in _types(schema)
         read = {"enum", "const"} if is_bare else _read_keywords(schema)
-        for keyword in sorted(schema.keys() & _RESTRICTING - read):
+        for keyword in sorted(schema.keys() & RESTRICTING - read):
             if schema[keyword] not in (False, [], {}) or keyword in _BOUNDS:
                 yield Flaw(f"{path}.{keyword}", "dropped")
         if "pattern" in read and "pattern" in schema:
@@ -122,12 +116,8 @@ def _of_a_schema(root: Any, path: str, has_bare_strings: bool = False) -> Iterat
         if "$ref" in schema and not (
             str(schema["$ref"]).startswith("#/") and referred(schema, root) is not None
         ):
-            yield Flaw(
-                f"{path}.$ref",
-                "refused",
-                "it points to no place under #/",
-                "Copy its target into $defs.",
-            )
+            fix = "Copy its target into $defs."
+            yield Flaw(f"{path}.$ref", "refused", "it points to no place under #/", fix)
         if unknown := _types(schema) - _TYPES:
             fix = f"The types are {', '.join(sorted(_TYPES))}."
             yield Flaw(f"{path}.type", "refused", f"{min(unknown):.40} is no JSON type", fix)
@@ -155,6 +145,9 @@ def _read_keywords(schema: dict[str, Any]) -> set[str]:
         read |= {"required"} if "properties" in schema else set()
     if (types & {"array"} or not types) and schema.keys() & {"items", "prefixItems"}:
         read |= {"items", "minItems", "maxItems"} if "items" in schema else {"prefixItems"}
+        if "items" not in schema:  # then it writes just those items, which may meet the bounds
+            n_items = sum(1 for _ in children({"prefixItems": schema["prefixItems"]}, ""))
+            read |= {bound for bound in ("minItems", "maxItems") if schema.get(bound) == n_items}
     if types & {"string"} or not types:
         if "pattern" in schema:
             read |= {"pattern"}
@@ -174,6 +167,5 @@ def _of_a_pattern(pattern: str, path: str) -> Iterator[Flaw]:
         fix = "Spell the characters out, as in [0-9] for \\d and [A-Za-z0-9_] for \\w."
         yield Flaw(path, "unbound", f"GBNF has no \\{unknown[0]}", fix)
     elif found := re.search(r"(?<!\\)\(\?[=!<]", pattern):
-        yield Flaw(
-            path, "misread", f"GBNF has no {found[0]}", "Write it without looking ahead or behind."
-        )
+        fix = "Write it without looking ahead or behind."
+        yield Flaw(path, "misread", f"GBNF has no {found[0]}", fix)
