@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from llmlab.experiments.round_trip import round_trip
     from llmlab.experiments.sweep import sweep
     from llmlab.experiments.templates import compare_templates
+    from llmlab.experiments.tiny_hybrid import tiny_hybrid
     from llmlab.model import Model, load
     from llmlab.prompts.prompt import Prompt
     from llmlab.records.run import Run
@@ -59,6 +60,7 @@ __all__ = [
     "save_html",
     "serve",
     "sweep",
+    "tiny_hybrid",
 ]
 
 # A name's module is imported when the name is first used, so that each command starts quickly.
@@ -79,6 +81,7 @@ _HOMES = {
     "plot": "views.sweep",
     "save_html": "views.saving",
     "reciter": "experiments.reciter",
+    "tiny_hybrid": "experiments.tiny_hybrid",
     "round_trip": "experiments.round_trip",
     "serve": "server.launch",
     "sweep": "experiments.sweep",

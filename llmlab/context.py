@@ -3,11 +3,14 @@
 import threading
 from collections import abc, deque
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
-from llmlab.cache.kv import KVCache, plain_type
+from llmlab.cache.buffer import plain_type
+from llmlab.cache.checkpoints import OWN_RULE
+from llmlab.cache.kv import KVCache
 from llmlab.checks import check_count, check_memory, check_type
 from llmlab.engine.prefill import prefill, prompt_bar
 from llmlab.engine.request import make_request, settings_of
@@ -116,6 +119,7 @@ class Context:
     `n_ctx` is the most tokens that a prompt and its reply may have together. As in llama-server,
     it is cut down to the length that the model was trained on. Each of the `slots` has a cache of
     that size, stored as `cache_type`. `shared_prefix` is text that goes before every prompt.
+    If the model has recurrent or windowed layers, a slot keeps up to `checkpoints` copies of those.
     """
 
     # Whether to choose slots as llama-server does, and to go on past a character that has no token.
@@ -129,17 +133,19 @@ class Context:
         shared_prefix: str | None = None,
         *,
         cache_type: str = "F32",
+        checkpoints: int = OWN_RULE.most,
     ) -> None:
         check_type("model", model, Model, "what llmlab.load() gives")
         check_count("n_ctx", n_ctx, low=2)
         check_count("slots", slots, low=1, high=MAX_SLOTS)
-        decoder = model.decoder
+        check_count("checkpoints", checkpoints)
+        decoder, self._rule = model.decoder, replace(OWN_RULE, most=int(checkpoints))
         self.model, self.cache_type = model, plain_type(cache_type)
         self.n_ctx = min(int(n_ctx), model.trained_length)
         tokens = self.n_ctx * int(slots)
         advice = "Lower n_ctx (-c)" + (" or slots." if slots > 1 else ".")
         check_memory(
-            f"A cache of {tokens:,} tokens", tokens * self._new_cache().bytes_per_token, advice
+            f"A cache of {tokens:,} tokens", slots * self._new_cache().nbytes(self.n_ctx), advice
         )
         pool = SlotPool(
             model.tokenizer, [self._new_cache() for _ in range(slots)], self.as_llama_server
@@ -302,7 +308,7 @@ class Context:
         return prefix
 
     def _new_cache(self) -> KVCache:
-        return self.model.decoder.new_cache(self.n_ctx, self.cache_type)
+        return self.model.decoder.new_cache(self.n_ctx, self.cache_type, self._rule)
 
     @property
     def _slot_setup(self) -> SlotSetup:

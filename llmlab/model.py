@@ -17,20 +17,20 @@ from llmlab.gguf import GGUFFile
 from llmlab.interpret.activations import Activations, record_activations
 from llmlab.interpret.geometry import Geometry, geometry
 from llmlab.kernels import NUMPY, Kernels, check_kernels, find_kernels
-from llmlab.layers.decoder import AnyBlock, Decoder
+from llmlab.layers.blocks import AnyBlock
+from llmlab.layers.decoder import Decoder
 from llmlab.models import load_decoder
 from llmlab.models.gemma import is_ollama_gemma, without_images
-from llmlab.models.hyperparameters import KVSize, kv_size
+from llmlab.models.sizes import KVSize, kv_size
 from llmlab.prompts.cache_use import (
     Cached,
     CacheUse,
     PromptOrChat,
-    explain_reuse,
-    forecast,
     prompt_of,
 )
+from llmlab.prompts.forecast import cached_after, forecast
 from llmlab.prompts.header import Header, as_prompt
-from llmlab.prompts.prompt import PromptLike, check_whole
+from llmlab.prompts.prompt import Prompt, PromptLike, check_whole
 from llmlab.records.run import Run
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.sources.locate import open_source
@@ -74,24 +74,32 @@ class Model(Header):
         """Its masks, its RoPE and how its heads share keys. `explore` draws them."""
         return geometry(self.decoder, self.name)
 
-    def kv_size(self, n_ctx: int | None = None, cache_type: str = "F16") -> KVSize:
-        """The bytes that a KV cache of `n_ctx` positions takes: by default, the trained length."""
+    def kv_size(
+        self, n_ctx: int | None = None, cache_type: str = "F16", server: str | None = None
+    ) -> KVSize:
+        """The bytes that a KV cache of `n_ctx` positions takes: by default, the trained length.
+
+        That is for one slot. With llama-server's flags in `server`, it is for all that it allocates.
+        """
         n_ctx = self.trained_length if n_ctx is None else n_ctx
-        return kv_size(self.file.metadata, n_ctx, cache_type)
+        return kv_size(self.file.metadata, n_ctx, cache_type, server)
 
     def forecast(
         self,
         first: PromptOrChat | Run,
         second: PromptOrChat,
         reply: str | Iterable[int] | None = None,
+        server: str | None = None,
     ) -> CacheUse:
         """What `second` would get from a cache that had just answered `first`. No weights are read.
 
         Each is a prompt or a list of messages, and `first` may be a run. `reply` is what the model
         wrote in between: by default, the reply that `second` quotes, if it quotes one.
+
+        The cache is a `Context`'s, unless `server` has llama-server's flags: "" for its defaults.
         """
         if not isinstance(first, Run):
-            return forecast(self, first, second, reply)
+            return self._forecast(*cached_after(self, first, second, reply), server)
         if reply is not None:
             raise InputError("first is a run, which has its own reply. Leave out reply.")
         earlier = as_prompt(self, first.prompt)
@@ -99,7 +107,12 @@ class Model(Header):
         cached = Cached(
             ids, first.shifts[0].kept if first.shifts else len(ids), earlier, first.text
         )
-        return explain_reuse(self.tokenizer, cached, prompt_of(self, second))
+        return self._forecast(cached, prompt_of(self, second), server)
+
+    def _forecast(self, cached: Cached, prompt: Prompt, server: str | None) -> CacheUse:
+        if not prompt.tokens:
+            raise InputError("second is empty, so there is nothing to forecast.")
+        return forecast(self, cached, prompt, server)
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
@@ -132,8 +145,8 @@ class Model(Header):
     ) -> Activations:
         """Run `prompt`, and keep what is computed in `layers`: by default, in all of them.
 
-        `kinds` chooses among "residual", "q", "k", "v", "attention" and "experts". Give a run's
-        `n_ctx` to match it on a model whose RoPE depends on that, as Phi-3's does.
+        `kinds` chooses among "residual", "q", "k", "v", "attention", "experts", "decay" and "state". Give
+        a run's `n_ctx` to match it on a model whose RoPE depends on that, as Phi-3's does.
         """
         prompt = as_prompt(self, prompt)
         check_whole("prompt", prompt.dropped)

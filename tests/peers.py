@@ -84,6 +84,7 @@ def llama_logits(path, ids):
     """llama.cpp at its most exact: a float32 cache and no flash attention."""
     lib = module("llama_cpp")
     exact = {"type_k": lib.GGML_TYPE_F32, "type_v": lib.GGML_TYPE_F32, "flash_attn": False}
+    exact |= {"yarn_beta_fast": -1, "yarn_beta_slow": -1}  # or the binding overrules the file's
     llama = lib.Llama(str(path), n_ctx=512, logits_all=True, verbose=False, **exact)
     llama.eval(ids)
     return np.array(llama.scores[: len(ids)])

@@ -1,162 +1,283 @@
-"""The KV cache: the keys and values of one sequence, kept so that no token is evaluated twice."""
+"""The KV cache: what the layers remember of one sequence, so that no token is evaluated twice."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from llmlab.arrays import Bytes, Floats
-from llmlab.checks import check_names, check_type
-from llmlab.errors import InputError
-from llmlab.quant import dequantize, quantize
-from llmlab.quant.table import find_format
+from llmlab.cache.buffer import Buffer, plain_type, split_type
+from llmlab.cache.checkpoints import OWN_RULE, CheckpointRule, resume_at
+from llmlab.cache.memory import (
+    Holding,
+    Memory,
+    kind_of,
+    own_caches,
+    states,
+    window_cells,
+    window_of,
+)
 
-CACHE_TYPES = ("F32", "F16", "Q8_0", "Q4_0")
-
-
-@dataclass(frozen=True)
-class KVMemory:
-    """What one layer must remember of each token."""
-
-    kv_heads: int
-    key_dim: int
-    value_dim: int  # 0 if the values are a part of the keys, as in latent attention
+Stored: TypeAlias = dict[str, Bytes]  # rows of bytes by name, such as "blk.3.keys"
 
 
-def split_type(cache_type: str) -> tuple[str, str]:
-    """The types of the keys and of the values, from "Q8_0" or from a pair such as "F16/Q4_0"."""
-    check_type("cache_type", cache_type, str, 'text, such as "Q8_0"')
-    keys, _, values = cache_type.upper().partition("/")
-    check_names("cache_type", [keys, values or keys], CACHE_TYPES)
-    return keys, values or keys
+class State(NamedTuple):
+    """What a recurrent layer has after some token. It is replaced, and never changed in place."""
 
-
-def plain_type(cache_type: str) -> str:
-    """The one spelling that records use."""
-    return "/".join(dict.fromkeys(split_type(cache_type)))
-
-
-class Buffer:
-    """One layer's keys, or its values: a row of bytes for each position, with all heads in it.
-
-    They are stored as floats, or in the same blocks as quantized weights.
-    """
-
-    def __init__(self, heads: int, dim: int, type: str, limit: int) -> None:
-        format = find_format(type)
-        if heads * dim % format.block_size:
-            raise InputError(
-                f"A cache_type of {type} has blocks of {format.block_size}, and this model caches "
-                f"rows of {heads * dim}. Use F16 or F32."
-            )
-        self._heads, self._dim, self._type, self._limit = heads, dim, type, limit
-        self._store(np.empty((0, format.row_bytes(heads * dim)), np.uint8))
-
-    def append(self, start: int, vectors: Floats) -> Floats:
-        """Take [new tokens, heads, dim], and give [heads, all tokens so far, dim]."""
-        self.write(start, vectors)
-        return self.read(0, start + len(vectors)).swapaxes(0, 1)
-
-    def write(self, start: int, vectors: Floats) -> None:  # [tokens, heads, dim]
-        end = start + len(vectors)
-        if end > len(self.data):
-            self.reserve(end)
-        if self._floats is not None:
-            self._floats[start:end] = vectors
-        elif vectors.size:
-            self.data[start:end] = quantize(vectors.reshape(len(vectors), -1), self._type)
-
-    def read(self, start: int, end: int) -> Floats:  # [tokens, heads, dim]
-        if self._floats is not None:
-            return self._floats[start:end]
-        rows = dequantize(self.data[start:end], self._type)
-        return rows.reshape(end - start, self._heads, self._dim)
-
-    def reserve(self, end: int) -> None:
-        if end > len(self.data):  # doubling keeps the copying in proportion to the length
-            grown = np.empty((max(end, min(2 * end, self._limit)), self.data.shape[1]), np.uint8)
-            grown[: len(self.data)] = self.data
-            self._store(grown)
-
-    def _store(self, data: Bytes) -> None:
-        """F32 needs no encoding, so the same memory can be used as floats."""
-        shape = (len(data), self._heads, self._dim)
-        floats = data.view(np.float32).reshape(shape) if self._type == "F32" else None
-        self.data, self._floats = data, floats
+    recent: Floats  # [tokens, channels]
+    matrix: Floats  # [heads, key_dim, value_dim]
 
 
 class KVCache:
-    """The keys and values of every layer, for the tokens in `ids`.
+    """The keys and values, or the state, of every layer, for the tokens in `ids`.
 
     A forward pass writes past the end, layer by layer, and calls `commit` last. If it is
     interrupted, the cache is just as it was.
     """
 
-    def __init__(self, memory: Sequence[KVMemory], limit: int, type: str = "F32") -> None:
+    def __init__(
+        self,
+        memory: Sequence[Memory],
+        limit: int,
+        type: str = "F32",
+        rule: CheckpointRule = OWN_RULE,
+    ) -> None:
         self.ids: list[int] = []  # every token that has gone in
         self.gap = range(0)  # those of them that context shifts have since thrown out
-        self.memory, self.type = memory, plain_type(type)
+        self.memory, self.type, self.rule = memory, plain_type(type), rule
         self.limit = limit  # it grows as it fills, up to this many positions
         key_type, value_type = split_type(type)
-        self._layers = [
-            (
+        self._layers = {
+            layer: (
                 Buffer(m.kv_heads, m.key_dim, key_type, limit),
                 Buffer(m.kv_heads, m.value_dim, value_type, limit),
             )
-            for m in memory
-        ]
+            for layer, m in own_caches(memory).items()
+        }
+        self._recurrent, self._window = states(memory), window_of(memory)
+        self._windowed = {layer for layer, m in own_caches(memory).items() if m.window}
+        self._oldest = 0  # the first position that windowed layers still hold
+        # These two go by the number of ids, and any entry past the present number is out of date.
+        self._states: dict[int, dict[int, State]] = {}
+        self._checkpoints: dict[int, Stored] = {}
+        self._planned: list[int] = []  # where the next checkpoints are due
+        self._new_states: dict[int, State] = {}
 
     def __len__(self) -> int:
         return len(self.ids) - len(self.gap)
 
+    # A forward pass
+
+    def append(self, layer: int, keys: Floats, values: Floats) -> tuple[Floats, Floats]:
+        """Take [new tokens, kv heads, dim], and give what `read` gives."""
+        key_buffer, value_buffer = self._layers[layer]
+        start, oldest = len(self), self.oldest(layer)
+        key_buffer.write(start, keys, oldest)
+        value_buffer.write(start, values, oldest)
+        return self.read(layer, len(keys))
+
+    def read(self, layer: int, new_tokens: int) -> tuple[Floats, Floats]:
+        """The keys and values that the new tokens can see, their own included: [kv heads, tokens, dim]."""
+        (keys, values), start, end = self._layers[layer], 0, len(self) + new_tokens
+        if layer in self._windowed:
+            start = max(self.oldest(layer), len(self) + 1 - self._window)
+        return keys.read(start, end).swapaxes(0, 1), values.read(start, end).swapaxes(0, 1)
+
+    def state(self, layer: int) -> State:
+        if self.ids:
+            return self._states[len(self.ids)][layer]
+        memory = self._recurrent[layer]
+        return State(np.zeros(memory.recent, np.float32), np.zeros(memory.matrix, np.float32))
+
+    def set_state(self, layer: int, state: State) -> None:
+        self._new_states[layer] = state
+
+    def commit(self, ids: Sequence[int]) -> None:
+        if not (self._recurrent or self._windowed):
+            self.ids.extend(ids)
+            return
+        self._drop_outdated()
+        if len(self.ids) in self._planned and not self.gap:
+            newest = [*self._checkpoints.items(), (len(self.ids), self._checkpoint())]
+            self._checkpoints = dict(newest[-self.rule.most :])
+        end = len(self.ids) + len(ids)
+        self._states[end] = dict(self._new_states)
+        self.ids.extend(ids)
+        self._states = {end: self._states[end]}
+        if self._windowed:
+            self._oldest = max(self._oldest, len(self) - window_cells(self._window))
+
+    # Going back
+
+    def oldest(self, layer: int) -> int:
+        """The first position that this layer still holds."""
+        return self._oldest if layer in self._windowed and self.ids else 0
+
+    @property
+    def earliest(self) -> int:
+        """The fewest ids that it can be cut down to, without a checkpoint."""
+        if self._recurrent or not self.ids:
+            return len(self.ids)
+        return self._oldest + self._window - 1 + len(self.gap) if self._oldest else 0
+
+    @property
+    def checkpoints(self) -> tuple[int, ...]:
+        """How many ids it had at each."""
+        return tuple(n for n in self._checkpoints if n <= len(self.ids))
+
     @property
     def exact_ids(self) -> list[int]:
         """The ids that a later prompt may reuse: all of them, or those before a context shift."""
-        return self.ids[: self.gap.start if self.gap else None]
+        return self.ids[: self.reusable(self.gap.start)] if self.gap else list(self.ids)
 
-    @property
-    def bytes_per_token(self) -> int:
-        return sum(buffer.data.shape[1] for buffer in self._buffers())
-
-    def append(self, layer: int, keys: Floats, values: Floats) -> tuple[Floats, Floats]:
-        """Take [new tokens, kv heads, dim], and give [kv heads, all tokens so far, dim]."""
-        (key_buffer, value_buffer), start = self._layers[layer], len(self)
-        return key_buffer.append(start, keys), value_buffer.append(start, values)
-
-    def commit(self, ids: Sequence[int]) -> None:
-        self.ids.extend(ids)
+    def reusable(self, count: int) -> int:
+        """How many ids `keep(count)` would leave. Cutting into a shift's gap forgets the whole gap."""
+        count = min(count, self.gap.start if count < self.gap.stop else len(self.ids))
+        return resume_at(count, self.earliest, self.checkpoints)
 
     def keep(self, count: int) -> None:
-        """Forget all but the first `count` ids. Cutting into a shift's gap forgets the whole gap."""
-        if count < self.gap.stop:
-            count, self.gap = min(count, self.gap.start), range(0)
-        del self.ids[count:]
+        """Forget all but the first `count` ids, or more if some layer cannot go back to just there."""
+        if count >= len(self.ids):
+            return
+        count = self.reusable(count)
+        if count < self.earliest and count:  # from a checkpoint
+            ids, self.ids = self.ids[:count], []  # true even if the copying is interrupted
+            self._restore(count, self._checkpoints[count])
+            self.ids = ids
+        elif count < self.gap.stop:
+            self.ids, self.gap = self.ids[:count], range(0)
+        else:
+            del self.ids[count:]
+
+    def plan_checkpoints(self, prompt_length: int) -> None:
+        """Decide where to take checkpoints while the rest of a prompt is read."""
+        is_needed = self._recurrent or (self._window and self.limit > window_cells(self._window))
+        places = self.rule.places(len(self.ids), prompt_length, max(self.checkpoints, default=0))
+        self._planned = list(places) if is_needed else []
+
+    @property
+    def before_checkpoint(self) -> int:
+        """How many more tokens may go in before the next checkpoint is due."""
+        return min((n for n in self._planned if n > len(self.ids)), default=2**62) - len(self.ids)
 
     def shift(self, keep: int, discard: int, rotate_back: Callable[[int, Floats], Floats]) -> None:
         """Throw out `discard` entries after the first `keep`, and slide the rest down.
 
         `rotate_back(layer, keys)` gives keys the RoPE of their new positions. But what they learnt
-        from the discarded tokens stays in them, so from here on the cache is only approximate.
+        from the discarded tokens stays in them, as it does in a recurrent state. So from here on the
+        cache is only approximate.
         """
         ids, end, gap = self.ids, len(self), range(keep, keep + len(self.gap) + discard)
-        self.ids, self.gap = ids[:keep], range(0)  # true even if the move is interrupted
-        for layer, (keys, values) in enumerate(self._layers):
-            keys.write(keep, rotate_back(layer, keys.read(keep + discard, end)))
-            values.data[keep : end - discard] = values.data[keep + discard : end]
+        oldest = self._oldest
+        # This is true even if the move is interrupted.
+        self.ids, self.gap, self._checkpoints = [] if self.earliest else ids[:keep], range(0), {}
+        for layer, (keys, values) in self._layers.items():
+            first = oldest if layer in self._windowed else 0
+            start = max(keep + discard, first)
+            moved_keys = rotate_back(layer, keys.read(start, end))
+            moved_values = values.rows(start, end).copy()
+            if first > keep:  # it has dropped the tokens that were to stay
+                keys.load(start - discard, keys.rows(start, end).copy())
+                values.load(start - discard, moved_values)
+            keys.write(start - discard, moved_keys)
+            values.rows(start - discard, end - discard)[:] = moved_values
+        self._oldest = max(keep, oldest - discard) if oldest > keep else oldest
         self.ids, self.gap = ids, gap
 
-    def stored(self) -> list[Bytes]:
-        """The exact entries' bytes: the keys of layer 0, its values, the keys of layer 1..."""
-        count = len(self.exact_ids)
-        return [buffer.data[:count] for buffer in self._buffers()]
+    # Copying
 
-    def fill(self, ids: Sequence[int], stored: Sequence[Bytes]) -> None:
+    def stored(self) -> Stored:
+        """The bytes of all that is exact, checkpoints included."""
+        count = len(self.exact_ids)
+        stored = self._state_bytes() if count else {}
+        stored |= {name: b.rows(self.oldest(layer), count) for name, layer, b in self._buffers()}
+        for n in self.checkpoints:
+            stored |= {f"at.{n}.{name}": rows for name, rows in self._checkpoints[n].items()}
+        return stored
+
+    def fill(self, ids: Sequence[int], stored: Mapping[str, Bytes]) -> None:
         """Replace everything with a copy of what another cache of this shape and type had."""
         self.keep(0)
-        for buffer, data in zip(self._buffers(), stored, strict=True):
-            buffer.reserve(len(ids))
-            buffer.data[: len(ids)] = data
-        self.commit(ids)
+        self._checkpoints, self._planned = {}, []
+        for name, rows in stored.items():
+            if name.startswith("at."):
+                _, place, part = name.split(".", 2)
+                self._checkpoints.setdefault(int(place), {})[part] = rows.copy()
+        self._restore(len(ids), stored)
+        self.ids = list(ids)
 
-    def _buffers(self) -> list[Buffer]:
-        return [buffer for layer in self._layers for buffer in layer]
+    def layout(self, checkpoints: Sequence[int]) -> dict[str, tuple[str, int]]:
+        """The type and row width of each part of `stored()`, in a cache with these checkpoints."""
+        fixed = {
+            f"blk.{layer}.{part}": ("F32", shape[-1])
+            for layer, memory in self._recurrent.items()
+            for part, shape in zip(State._fields, (memory.recent, memory.matrix), strict=True)
+        }
+        whole = fixed | {name: (b.type, b.width) for name, _, b in self._buffers()}
+        saved = [*fixed, *(name for name, layer, _ in self._buffers() if layer in self._windowed)]
+        return whole | {f"at.{n}.{name}": whole[name] for n in checkpoints for name in saved}
+
+    @property
+    def holdings(self) -> tuple[Holding, ...]:
+        """One for each kind of layer, unless all are plain attention."""
+        kinds, end, saved = list(map(kind_of, self.memory)), len(self), self.checkpoints
+        oldest = self._oldest if self.ids else 0
+        spans = {"attention": (0, end, ()), "windowed": (oldest, end, saved)}
+        spans |= {"recurrent": (end, end, saved), "shared": (0, 0, ())}
+        return tuple(
+            Holding(kind, tuple(n for n, each in enumerate(kinds) if each == kind), *span)
+            for kind, span in spans.items()
+            if kind in kinds and (self._recurrent or self._windowed)
+        )
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(buffer.row_bytes for _, _, buffer in self._buffers())
+
+    def nbytes(self, tokens: int, checkpoints: int = 0) -> int:
+        """The memory that it takes to hold this many tokens and checkpoints."""
+        total = (1 + checkpoints) * sum(memory.nbytes for memory in self._recurrent.values())
+        in_window = min(tokens, window_cells(self._window)) + checkpoints * min(
+            tokens, self._window
+        )
+        for _, layer, buffer in self._buffers():
+            total += buffer.row_bytes * (in_window if layer in self._windowed else tokens)
+        return total if tokens else 0
+
+    def _checkpoint(self) -> Stored:
+        """A copy of what later tokens would destroy: each state, and each window."""
+        start = max(self._oldest, len(self) + 1 - self._window)
+        windows = ((name, b) for name, layer, b in self._buffers() if layer in self._windowed)
+        return self._state_bytes() | {name: b.rows(start, len(self)).copy() for name, b in windows}
+
+    def _restore(self, count: int, stored: Mapping[str, Bytes]) -> None:
+        """Set the parts in `stored` to what they were after `count` ids."""
+        for name, layer, buffer in self._buffers():
+            if name in stored:
+                buffer.load(count - len(stored[name]), stored[name].copy())
+                if layer in self._windowed:
+                    self._oldest = count - len(stored[name])
+
+        def part(layer: int, name: str, shape: tuple[int, ...]) -> Floats:
+            return np.frombuffer(stored[f"blk.{layer}.{name}"].tobytes(), np.float32).reshape(shape)
+
+        self._states[count] = {
+            layer: State(part(layer, "recent", m.recent), part(layer, "matrix", m.matrix))
+            for layer, m in self._recurrent.items()
+        }
+
+    def _state_bytes(self) -> Stored:
+        return {
+            f"blk.{layer}.{name}": np.ascontiguousarray(array).view(np.uint8)
+            for layer in self._recurrent
+            for name, array in self.state(layer)._asdict().items()
+        }
+
+    def _drop_outdated(self) -> None:
+        self._checkpoints = {n: self._checkpoints[n] for n in self.checkpoints}
+        self._oldest = self._oldest if self.ids else 0
+
+    def _buffers(self) -> Iterator[tuple[str, int, Buffer]]:
+        for layer, (keys, values) in self._layers.items():
+            yield f"blk.{layer}.keys", layer, keys
+            yield f"blk.{layer}.values", layer, values

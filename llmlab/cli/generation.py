@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from llmlab.cache.checkpoints import OWN_RULE
 from llmlab.cli.options import add_cache_type, cache_type, count_or_none, typed
 from llmlab.cli.terminal import tell
 from llmlab.context import Context
@@ -24,13 +25,26 @@ def add_flags(parser: argparse.ArgumentParser, n_ctx: int | None = 2048) -> None
     cache = parser.add_argument_group("cache")
     _add_context(cache.add_argument, n_ctx)
     add_cache_type(cache)
+    cache.add_argument(
+        "-ctxcp",
+        "--ctx-checkpoints",
+        type=int,
+        default=OWN_RULE.most,
+        metavar="N",
+        help=f"for each slot of a recurrent or windowed model (default: {OWN_RULE.most})",
+    )
     sampling = parser.add_argument_group("sampling", "A model's file may set other defaults.")
     _add_sampling(sampling.add_argument)
     _add_constraints(parser.add_argument_group("constraints"))
 
 
 def context(model: Model, args: argparse.Namespace) -> Context:
-    return Context(model, args.ctx_size or model.trained_length, cache_type=cache_type(args))
+    return Context(
+        model,
+        args.ctx_size or model.trained_length,
+        cache_type=cache_type(args),
+        checkpoints=args.ctx_checkpoints,
+    )
 
 
 def settings(args: argparse.Namespace) -> dict[str, Any]:

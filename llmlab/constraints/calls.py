@@ -147,11 +147,11 @@ class _Arguments:
             choices = ['""'] if written >= {*required} else []
             for key, member in members.items():
                 if key not in written:
-                    after = written | ({key} & counted)
-                    if after not in names:
-                        names[after] = self._lark.new_name()
-                        waiting.append((names[after], after, later))
-                    choices.append(f"{before} {member} {names[after]}")
+                    then = written | ({key} & counted)
+                    if then not in names:
+                        names[then] = self._lark.new_name()
+                        waiting.append((names[then], then, later))
+                    choices.append(f"{before} {member} {names[then]}")
             self._lark.define(" | ".join(choices), name)
         return start
 

@@ -30,6 +30,14 @@ class Weight:
     def then(self, change: Callable[[Floats], Floats]) -> "Weight":
         return Weight(self.shape, lambda: change(self.load()), self.type)
 
+    def rearranged(self, change: Callable[[Floats], Floats]) -> "Weight":
+        """Like `then`, for a view that has another shape."""
+        shape = change(np.broadcast_to(np.float32(0), self.shape)).shape
+        return Weight(shape, self.then(change).load, self.type)
+
+    def picked(self, index: Any) -> "Weight":
+        return self.rearranged(lambda array: array[index])
+
 
 @dataclass(frozen=True)
 class Checkpoint:

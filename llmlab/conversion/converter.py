@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from llmlab import gguf
-from llmlab.checks import check_names
-from llmlab.conversion import gpt2, llama
+from llmlab.checks import check_names, required
+from llmlab.conversion import glm, gpt2, lfm2, llama, mamba, qwen35, windowed
 from llmlab.conversion.checkpoint import Checkpoint, Weight
-from llmlab.conversion.recipe import Recipe, sizes
+from llmlab.conversion.mixes import LEFT_ALONE
+from llmlab.conversion.recipe import Recipe, mismatch, sizes
 from llmlab.conversion.vocabulary import (
     check_tokenizer,
     fit_to_write,
@@ -22,18 +23,46 @@ from llmlab.conversion.vocabulary import (
     tokenizer_metadata,
 )
 from llmlab.downloads.cache_folder import cache_folder, fingerprint
-from llmlab.errors import FileError, InputError, LLMLabError, UnsupportedError, warn
+from llmlab.errors import (
+    FileError,
+    InputError,
+    LLMLabError,
+    UnsupportedError,
+    gathering_warnings,
+    warn,
+)
 from llmlab.files import PathLike, as_path, check_output
 from llmlab.gguf.values import Stored, replacement
 from llmlab.habits import Habits
+from llmlab.models import check_tensors
 from llmlab.quant.table import find_format
 
 OUTTYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7}  # with their `general.file_type`
 RECIPES = {  # by `model_type`
     "llama": llama.LLAMA,
     "mistral": llama.LLAMA,
+    "mixtral": llama.MIXTRAL,
+    **dict.fromkeys(["mistral3", "ministral3"], llama.MISTRAL3),
+    "smollm3": llama.SMOLLM3,
     "qwen2": llama.QWEN2,
     "qwen3": llama.QWEN3,
+    "qwen3_moe": llama.QWEN3_MOE,
+    "qwen3_next": qwen35.QWEN3_NEXT,
+    **dict.fromkeys(["qwen3_5", "qwen3_5_text"], qwen35.QWEN35),
+    **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text"], qwen35.QWEN35_MOE),
+    **dict.fromkeys(["gemma4", "gemma4_text"], windowed.GEMMA4),
+    "gpt_oss": windowed.GPT_OSS,
+    "olmo2": windowed.OLMO2,
+    "olmo3": windowed.OLMO3,
+    "lfm2": lfm2.LFM2,
+    "lfm2_moe": lfm2.LFM2_MOE,
+    "granite": mamba.GRANITE,
+    **dict.fromkeys(["granitemoe", "granitemoeshared"], mamba.GRANITE_MOE),
+    "granitemoehybrid": mamba.GRANITE_HYBRID,
+    "mamba2": mamba.MAMBA2,
+    "nemotron_h": mamba.NEMOTRON_H,
+    "glm4": glm.GLM4,
+    "glm4_moe": glm.GLM4_MOE,
     "gpt2": gpt2.GPT2,
 }
 VERSION = 2  # raise it when a conversion that is in the cache must be made again
@@ -81,9 +110,7 @@ def convert(
     metadata |= template_metadata(checkpoint)
     check_tokenizer(checkpoint, metadata)
 
-    def tensors() -> Mapping[str, gguf.Tensor]:
-        return {name: _tensor(name, w, outtype) for name, w in recipe.weights(checkpoint).items()}
-
+    tensors = cache(lambda: _tensors(checkpoint, recipe, outtype))
     file = _as_file(checkpoint, metadata, tensors, habits_of(checkpoint))
     if file.unread:
         warn(f"Not in the new file: {'; '.join(file.unread)}.")
@@ -144,7 +171,7 @@ def _converted(checkpoint: Checkpoint, recipe: Recipe) -> gguf.GGUFFile:
     with suppress(FileError):
         if not (file := gguf.read(path)).parts[0].missing_bytes:
             return file
-    tensors = [_tensor(name, w, w.type) for name, w in recipe.weights(checkpoint).items()]
+    tensors = list(_tensors(checkpoint, recipe).values())
     gguf.write(path, {"general.name": checkpoint.location}, tensors, overwrite=True, progress=True)
     for outdated in set(folder.glob(f"{which}-*.gguf")) - {path}:
         with suppress(OSError):  # it may still be open
@@ -173,9 +200,27 @@ def _model_metadata(
     }
 
 
+def _tensors(
+    checkpoint: Checkpoint, recipe: Recipe, type: str | None = None
+) -> dict[str, gguf.Tensor]:
+    """The weights, still unread. The family's own loader checks that they are all there, and fit."""
+    weights = recipe.weights(checkpoint)
+    tensors = {name: _tensor(name, weight, type or weight.type) for name, weight in weights.items()}
+    with gathering_warnings():  # they have been given already
+        metadata = _model_metadata(
+            checkpoint, recipe.architecture, recipe.metadata(checkpoint.config)
+        )
+    metadata["tokenizer.ggml.tokens"] = [""] * required(checkpoint.config, "vocab_size", int)
+    try:
+        check_tensors(_as_file(checkpoint, metadata, lambda: tensors, Habits()))
+    except LLMLabError as error:
+        raise mismatch(str(error).split(". ")[0].removesuffix(".") + ".") from None
+    return tensors
+
+
 def _tensor(name: str, weight: Weight, type: str) -> gguf.Tensor:
-    if len(weight.shape) == 1 or name == "position_embd.weight":  # few and delicate, so kept exact
-        type = "F32"
+    if len(weight.shape) == 1 or not name.endswith("weight") or LEFT_ALONE.search(name):
+        type = "F32"  # these are few and delicate
     elif weight.shape[-1] % find_format(type).block_size:
         type = "F16"
     return gguf.Tensor.deferred(name, weight.shape, type, weight.load)

@@ -7,7 +7,7 @@ import numpy as np
 
 from llmlab.checks import optional, required
 from llmlab.conversion.checkpoint import Weight
-from llmlab.conversion.recipe import Config, Recipe, Shapes, Weights, in_every_layer
+from llmlab.conversion.recipe import Config, Recipe, Weights
 from llmlab.errors import UnsupportedError
 
 NAMES = {
@@ -45,28 +45,12 @@ def metadata(config: Config) -> dict[str, Any]:
     }
 
 
-def shapes(config: Config) -> Shapes:
-    width, hidden = config["n_embd"], metadata(config)["feed_forward_length"]
-    layer = {
-        "attn_norm": (width,), "attn_qkv": (3 * width, width), "attn_output": (width, width),
-        "ffn_norm": (width,), "ffn_up": (hidden, width), "ffn_down": (width, hidden),
-    }  # fmt: skip
-    wanted: Shapes = {
-        "token_embd": (required(config, "vocab_size", int), width),
-        "position_embd": (config["n_positions"], width),
-        "output_norm": (width,),
-    }
-    if not optional(config, "tie_word_embeddings", True):
-        wanted["output"] = wanted["token_embd"]
-    return wanted | in_every_layer(config["n_layer"], layer)
-
-
 def adapt(config: Config, weights: Weights) -> Iterator[tuple[str, Weight]]:
     """Transpose the layers' matrices, which GPT-2 alone stores as [inputs, outputs]."""
     for name, weight in weights.items():
         if name.startswith("blk.") and len(weight.shape) == 2:
-            weight = Weight(weight.shape[::-1], weight.then(np.transpose).load, weight.type)
+            weight = weight.rearranged(np.transpose)
         yield name, weight
 
 
-GPT2 = Recipe(architecture="gpt2", names=NAMES, metadata=metadata, adapt=adapt, shapes=shapes)
+GPT2 = Recipe(architecture="gpt2", names=NAMES, metadata=metadata, adapt=adapt, is_tied=True)

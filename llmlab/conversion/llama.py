@@ -1,4 +1,4 @@
-"""Llama's hyperparameters and tensors, under GGUF's names.
+"""Llama's hyperparameters and tensors, and its nearest kin's, under GGUF's names.
 
 Qwen's checkpoints are laid out as Llama's are, but their Q and K rows keep their order.
 """
@@ -13,7 +13,7 @@ import numpy as np
 from llmlab.arrays import Floats
 from llmlab.checks import optional, required
 from llmlab.conversion.checkpoint import Weight
-from llmlab.conversion.recipe import Config, Recipe, Shapes, Weights, in_every_layer
+from llmlab.conversion.recipe import Config, Recipe, Weights, assume
 from llmlab.errors import UnsupportedError, warn
 from llmlab.kernels.numpy import rope
 
@@ -47,7 +47,7 @@ def metadata(config: Config) -> dict[str, Any]:
         raise UnsupportedError(
             "This model's tokens see later ones too: it embeds, and cannot generate."
         )
-    heads, scaling = required(config, "num_attention_heads", int), _rope_settings(config)
+    heads, scaling = required(config, "num_attention_heads", int), rope_settings(config)
     keys: dict[str, Any] = {
         "block_count": required(config, "num_hidden_layers", int),
         "context_length": _context_length(config),
@@ -59,7 +59,7 @@ def metadata(config: Config) -> dict[str, Any]:
         "attention.key_length": head_dim(config),
         "attention.value_length": head_dim(config),
         "attention.layer_norm_rms_epsilon": optional(config, "rms_norm_eps", 1e-6),
-        "rope.dimension_count": head_dim(config),
+        "rope.dimension_count": int(head_dim(config) * scaling["partial_rotary_factor"]),
         "rope.freq_base": required(scaling, "rope_theta", float),
     }
     if scaling["rope_type"] in ("linear", "yarn"):
@@ -79,31 +79,9 @@ def metadata(config: Config) -> dict[str, Any]:
     return keys
 
 
-def shapes(config: Config) -> Shapes:
-    width, hidden, head = config["hidden_size"], config["intermediate_size"], head_dim(config)
-    heads = config["num_attention_heads"]
-    q, kv = heads * head, optional(config, "num_key_value_heads", heads) * head
-    layer = {
-        "attn_norm": (width,), "attn_q": (q, width), "attn_k": (kv, width), "attn_v": (kv, width),
-        "attn_output": (width, q), "ffn_norm": (width,), "ffn_gate": (hidden, width),
-        "ffn_up": (hidden, width), "ffn_down": (width, hidden),
-    }  # fmt: skip
-    wanted = {"token_embd": (config["vocab_size"], width), "output_norm": (width,)}
-    if not optional(config, "tie_word_embeddings", False):
-        wanted["output"] = wanted["token_embd"]
-    if _rope_settings(config)["rope_type"] == "llama3":
-        wanted["rope_freqs"] = (head // 2,)
-    return wanted | in_every_layer(config["num_hidden_layers"], layer)
-
-
-def _qwen3_shapes(config: Config) -> Shapes:
-    head = (head_dim(config),)
-    norms = in_every_layer(config["num_hidden_layers"], {"attn_q_norm": head, "attn_k_norm": head})
-    return shapes(config) | norms
-
-
 def adapt(config: Config, weights: Weights) -> Iterator[tuple[str, Weight]]:
-    width, scaling = head_dim(config), _rope_settings(config)
+    width, scaling = head_dim(config), rope_settings(config)
+    assume(scaling, partial_rotary_factor=1)
     if scaling["rope_type"] == "llama3":
         yield "rope_freqs.weight", Weight((width // 2,), partial(llama3_factors, width, scaling))
     for name, weight in weights.items():
@@ -146,20 +124,101 @@ def head_dim(config: Config) -> int:
     return optional(config, "head_dim", width // max(heads, 1))
 
 
-def _rope_settings(config: Config) -> dict[str, Any]:
+def rope_settings(config: Config) -> dict[str, Any]:
     """RoPE's type, base and scaling, from any of the three layouts that config.json has had."""
     given: dict[str, Any] = optional(
         config, "rope_scaling", optional(config, "rope_parameters", {})
     )
     theta = optional(config, "rope_theta", 10_000.0)
-    return {"rope_type": given.get("type", "default"), "rope_theta": theta, **given}
+    share = optional(config, "partial_rotary_factor", 1.0)
+    usual = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": theta,
+        "partial_rotary_factor": share,
+    }
+    return usual | given
 
 
-LLAMA = Recipe(architecture="llama", names=NAMES, metadata=metadata, adapt=adapt, shapes=shapes)
-QWEN2 = replace(LLAMA, architecture="qwen2", adapt=lambda config, weights: iter(weights.items()))
-QWEN3 = replace(
-    QWEN2,
-    architecture="qwen3",
-    names={**NAMES, "self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"},
-    shapes=_qwen3_shapes,
+def expert_keys(config: Config, count: str, used: str = "num_experts_per_tok") -> dict[str, Any]:
+    """`count` and `used` are config.json's names for the number of experts, and of those a token takes."""
+    return {
+        "expert_count": required(config, count, int),
+        "expert_used_count": required(config, used, int),
+        "expert_feed_forward_length": optional(
+            config, "moe_intermediate_size", config.get("intermediate_size", 0)
+        ),
+    }
+
+
+def expert_names(
+    prefix: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj"
+) -> dict[str, str]:
+    """Experts are saved one by one, or all in two tensors."""
+    return {
+        f"{prefix}.gate": "ffn_gate_inp",
+        f"{prefix}.experts.{gate}": "ffn_gate_exps",
+        f"{prefix}.experts.{up}": "ffn_up_exps",
+        f"{prefix}.experts.{down}": "ffn_down_exps",
+        f"{prefix}.experts.gate_up_proj": "ffn_gate+up_exps",
+    }
+
+
+def _smollm3_metadata(config: Config) -> dict[str, Any]:
+    keys = metadata({**config} | {"use_sliding_window": config.get("use_sliding_window", False)})
+    usual = [int((layer + 1) % 4 != 0) for layer in range(keys["block_count"])]
+    assume(config, no_rope_layers=usual, no_rope_layer_interval=4)
+    return keys
+
+
+def _mistral3_metadata(config: Config) -> dict[str, Any]:
+    scaling = rope_settings(config)
+    own = {
+        name: scaling.pop(name, None)
+        for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+    }
+    assume(own, mscale=1)
+    keys = metadata({**config} | {"rope_scaling": scaling})
+    keys |= {
+        f"rope.scaling.yarn_{name}": float(own[name])
+        for name in ("beta_fast", "beta_slow")
+        if own[name]
+    }
+    if own["mscale"] and own["mscale_all_dim"]:
+        keys["rope.scaling.yarn_log_multiplier"] = float(own["mscale_all_dim"])
+    if rate := optional(scaling, "llama_4_scaling_beta", 0.0):
+        original = required(scaling, "original_max_position_embeddings", int)
+        keys |= {
+            "attention.temperature_scale": rate,
+            "rope.scaling.original_context_length": original,
+        }
+    return keys
+
+
+def _qwen3_moe_metadata(config: Config) -> dict[str, Any]:
+    assume(
+        {"norm_topk_prob": False, **config},
+        norm_topk_prob=True,
+        decoder_sparse_step=1,
+        mlp_only_layers=[],
+    )
+    return metadata(config) | expert_keys(
+        config, "num_experts" if "num_experts" in config else "num_local_experts"
+    )
+
+
+HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
+LLAMA = Recipe(architecture="llama", names=NAMES, metadata=metadata, adapt=adapt)
+MIXTRAL = replace(
+    LLAMA,
+    names=NAMES | expert_names("block_sparse_moe", "w1", "w3", "w2") | expert_names("mlp"),
+    metadata=lambda config: metadata(config) | expert_keys(config, "num_local_experts"),
+)
+SMOLLM3 = replace(LLAMA, architecture="smollm3", metadata=_smollm3_metadata, is_tied=True)
+MISTRAL3 = replace(LLAMA, architecture="mistral3", metadata=_mistral3_metadata)
+QWEN2 = Recipe(architecture="qwen2", names=NAMES, metadata=metadata)
+QWEN3 = Recipe(architecture="qwen3", names=NAMES | HEAD_NORMS, metadata=metadata)
+QWEN3_MOE = Recipe(
+    architecture="qwen3moe",
+    names=NAMES | HEAD_NORMS | expert_names("mlp"),
+    metadata=_qwen3_moe_metadata,
 )

@@ -84,7 +84,7 @@ MIXES |= {name: MIXES[f"{name}_M"] for name in ("Q3_K", "Q4_K", "Q5_K")}
 # For rows that do not divide by 256: a format with blocks of 32 that is at least as exact.
 FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 # Small or delicate matrices, and those that llama.cpp can only use as floats.
-_LEFT_ALONE = re.compile(
+LEFT_ALONE = re.compile(
     r"_norm\.|ffn_gate_inp\.|ffn_gate_tid2eid|position_embd|token_types|conv1d|\.conv\.|attn_rel_b"
     r"|engram_gate|conv_dw|\.patch_(embd|merger)"
     r"|altup|laurel|per_layer_model_proj|indexer\.[kq]_proj|time_mix_(first|lerp|decay_w|[wvag]\d)"
@@ -102,7 +102,7 @@ def choose_types(
         for name, tensor in tensors.items()
         if sum(size > 1 for size in tensor.shape) >= 2
         and name.endswith("weight")
-        and not _LEFT_ALONE.search(name)
+        and not LEFT_ALONE.search(name)
     }
 
 

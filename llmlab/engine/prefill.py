@@ -37,7 +37,7 @@ def next_chunks(
             decoder.shift(cache, shift.keep, shift.discard)
     missing = [len(ids) - len(cache.ids) for cache, ids in zip(caches, inputs, strict=True)]
     space = [shift.size - len(cache) if shift else BATCH_TOKENS for cache in caches]
-    counts = list(map(min, missing, space))
+    counts = list(map(min, missing, space, (cache.before_checkpoint for cache in caches)))
     if len(caches) > 1 and (counts != missing or sum(missing) > room):
         # Guidance needs the logits of both inputs at once, so both last tokens wait for a later pass.
         counts = [min(count, n - 1) for count, n in zip(counts, missing, strict=True)]
@@ -86,9 +86,7 @@ def all_logits(
     `n_ctx` matters only to a model that chooses its RoPE by the context's size.
     """
     cache = decoder.new_cache(max(n_ctx or 0, len(ids)), cache_type)
-    check_memory(
-        f"A cache of {len(ids):,} tokens", len(ids) * cache.bytes_per_token, "Use fewer tokens."
-    )
+    check_memory(f"A cache of {len(ids):,} tokens", cache.nbytes(len(ids)), "Use fewer tokens.")
     with prompt_bar(len(ids)) as bar:
         for [x] in prefill(decoder, kernels, [cache], [ids], bar, hooks=hooks):
             start = len(cache) - len(x)  # the position of its first row

@@ -142,6 +142,7 @@ class Scheduler:
         if sequence.stop is None:
             sequence.finish(StopKind.CANCELLED)
         assert sequence.stop is not None
+        holdings = sequence.slot.cache.holdings if sequence.slot else ()
         if sequence.slot:
             sequence.slot.reply = sequence.text
             self.vacate(sequence.slot)
@@ -160,6 +161,7 @@ class Scheduler:
             prompt_seconds=sequence.prompt_seconds,
             notes=tuple(dict.fromkeys(notes)),
             is_made_here=True,
+            holdings=holdings,
         )
         sequence.error, sequence.run = error or sequence.error, run
         self._sequences.pop(id(sequence))

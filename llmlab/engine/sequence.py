@@ -14,7 +14,7 @@ from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Request, Run
 from llmlab.records.step import TOP, Step, describe_choices, describe_stops, summarise_stages
 from llmlab.sampling.candidates import draw
-from llmlab.sampling.chain import run_chain
+from llmlab.sampling.chain import next_mean_p, run_chain
 from llmlab.sampling.samplers import next_mu
 from llmlab.sampling.trace import Mask, SamplerInputs, SamplerTrace
 from llmlab.stopping import Stop, StopChecker, StopKind
@@ -79,7 +79,8 @@ class Sequence:
         self._is_consistent = False
         text = self._checker.push(choice.token.id, self.request.rules.printed(choice.token))
         forced, held = self._force is not None, self._checker.held
-        step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced, trace.states)
+        states = trace.states, next_mean_p(trace, choice.token.id)
+        step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced, *states)
         self._force = None
         self.steps.append(step)
         self._append(step)
@@ -94,6 +95,7 @@ class Sequence:
             mu=self._mu,
             states=self.steps[-1].states if self.steps else {},
             masks=self._masks(),
+            mean_p=self.steps[-1].mean_p if self.steps else None,
         )
         return run_chain(self.sampling, logits, inputs)
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-from llmlab.arrays import Bytes
-from llmlab.cache.kv import KVCache
+from llmlab.cache.kv import KVCache, Stored
 from llmlab.cache.reuse import FreeSlot, choose_slot, common_prefix
 from llmlab.checks import check_text
 from llmlab.errors import InputError
-from llmlab.prompts.cache_use import NO_PROMPT, Cached, CacheUse, explain_reuse
+from llmlab.prompts.cache_use import NO_PROMPT, Cached, CacheUse, explain_reuse, with_rollback
 from llmlab.prompts.prompt import Prompt, check_whole
 from llmlab.templates.rendered import Span
 from llmlab.tokenizer.token import Token
@@ -38,13 +37,20 @@ class Slot:
 
     @property
     def nbytes(self) -> int:
-        """The memory that its keys and values take."""
-        return len(self.cache) * self.cache.bytes_per_token
+        """The memory that its keys, values, states and checkpoints take."""
+        return self.cache.nbytes(len(self.cache), len(self.checkpoints))
+
+    @property
+    def checkpoints(self) -> tuple[int, ...]:
+        """The positions that its recurrent or windowed layers can go back to."""
+        return self.cache.checkpoints
 
     @property
     def cached(self) -> Cached:
         """What it holds, for explaining a miss."""
-        return Cached(list(self.cache.ids), len(self.ids), self.prompt, self.reply)
+        return Cached(
+            list(self.cache.ids), len(self.ids), self.prompt, self.reply, self.checkpoints
+        )
 
 
 PREFIX_PATH = "shared_prefix"
@@ -117,13 +123,15 @@ class SlotPool:
         The rule itself is `plan_reuse`, in `cache/reuse.py`.
         """
         ids = prompt.ids
-        shared = min(len(prefix.tokens), len(ids) - 1) if prefix else 0
+        shared = prefix.cache.reusable(len(ids) - 1) if prefix else 0
         if reuse:
             # What some slot still has was not evicted, even if this prompt cannot have that slot.
             held = max(shared, *(common_prefix(other.ids, ids) for other in self.slots))
             earlier = [*self._evicted, *(other.cached for other in self.slots)]
             evicted = [old for old in reversed(earlier) if common_prefix(old.ids, ids) > held]
             use = explain_reuse(self._tokenizer, slot.cached, prompt, evicted)
+            reusable = max(slot.cache.reusable(use.reused or 0), shared)
+            use = with_rollback(use, self._tokenizer, slot.cached, reusable, slot.cache.memory, "")
         else:
             lost = tuple(self._tokenizer.tokens(slot.ids))
             use = replace(explain_reuse(self._tokenizer, Cached(), prompt), lost=lost)
@@ -145,14 +153,18 @@ class SlotPool:
         use = self.forecast(slot, prompt, prefix, reuse)
         reused = use.reused or 0
         self._remember(slot)
-        if prefix and common_prefix(slot.ids, prompt.ids) < reused:
+        if (
+            prefix
+            and slot.cache.reusable(min(reused, common_prefix(slot.ids, prompt.ids))) < reused
+        ):
             slot.cache.fill(prefix.cache.ids, prefix.cache.stored())
         slot.cache.keep(reused)
+        slot.cache.plan_checkpoints(len(prompt.tokens))
         slot.prompt, slot.reply = prompt, ""
         self.touch(slot)
         return use
 
-    def restore(self, slot: Slot, cached: Cached, stored: list[Bytes]) -> None:
+    def restore(self, slot: Slot, cached: Cached, stored: Stored) -> None:
         self._remember(slot)
         slot.cache.fill(cached.ids[: cached.exact], stored)
         slot.prompt, slot.reply = cached.prompt, cached.reply

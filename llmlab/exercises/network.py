@@ -1,11 +1,12 @@
 """The exercises on the model: quantization, attention and the forward pass."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.exercises.marking import Hint, exercise, is_number, is_whole, list_of
+from llmlab.exercises.marking import Hint, exercise, is_number, is_text, is_whole, list_of
 from llmlab.gguf import Tensor
 from llmlab.interpret.activations import Activations
 from llmlab.model import Model
@@ -91,3 +92,20 @@ def three_more_tokens(longer: Sequence[int], model: Model, text: str) -> Hint:
                 "far, and read its last row."
             )
     return None
+
+
+@exercise("a function", callable)
+def read_state(read: Any) -> Hint:
+    keys, values = np.eye(3), np.arange(6.0).reshape(3, 2)
+    found = np.asarray(read(keys.T @ values, keys[1]), object)
+    if found.shape != (2,):
+        return f"The state is [key features, value features], so a value has 2 numbers, not {found.shape}."
+    return None if np.allclose(found.astype(float), values[1]) else "Multiply the key by the state."
+
+
+@exercise("llama-server's flags, as text", is_text)
+def closer_checkpoints(flags: str, model: Model, first: Any, second: Any) -> Hint:
+    use = model.forecast(first, second, server=flags)
+    if use.rollback and (use.reused or 0) < use.rollback.matched - 300:
+        return f"It reuses {use.reused:,} of the {use.rollback.matched:,} tokens that match."
+    return None if use.reused else "It reuses nothing."

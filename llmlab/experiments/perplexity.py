@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.cache.kv import plain_type
+from llmlab.cache.buffer import plain_type
 from llmlab.checks import check_count, check_type
 from llmlab.errors import InputError, warn
 from llmlab.interpret.activations import Guess

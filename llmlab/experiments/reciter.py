@@ -37,8 +37,8 @@ def reciter(template: TemplateLike, script: Iterable[tuple[Any, str]], n_ctx: in
     """
     check_type("script", script, list | tuple, _SCRIPT)
     check_count("n_ctx", n_ctx)
-    metadata = _vocabulary(find_template(template))
-    header = Model(_file(metadata, {}))
+    metadata = byte_vocabulary(find_template(template))
+    header = Model(made_up_file(metadata, {}))
     wanted: dict[int, int] = {}  # the token that follows each position
     for number, turn in enumerate(script):
         if not isinstance(turn, list | tuple) or len(turn) != 2:
@@ -56,7 +56,9 @@ def reciter(template: TemplateLike, script: Iterable[tuple[Any, str]], n_ctx: in
     sizes = {"block_count": 1, "context_length": length, "attention.head_count": 2}
     sizes |= {"embedding_length": WIDTH, "feed_forward_length": WIDTH}
     metadata |= {f"gpt2.{key}": size for key, size in sizes.items()}
-    return Model(_file(metadata | {"gpt2.attention.layer_norm_epsilon": 1e-5}, arrays), "numpy")
+    return Model(
+        made_up_file(metadata | {"gpt2.attention.layer_norm_epsilon": 1e-5}, arrays), "numpy"
+    )
 
 
 def _turn(header: Model, request: Any, reply: str) -> tuple[int, list[int]]:
@@ -72,7 +74,7 @@ def _turn(header: Model, request: Any, reply: str) -> tuple[int, list[int]]:
     return len(prompt.tokens) - 1, ids
 
 
-def _vocabulary(template: Template) -> dict[str, Any]:
+def byte_vocabulary(template: Template) -> dict[str, Any]:
     """The 256 bytes, and the template's markers. Those inside a reply are printed, as in most models."""
     format = template.reply_format()
     within = [tag for tag in TAG.findall(format.markers) if "⟨" not in tag]
@@ -113,7 +115,7 @@ def _weights(size: int, wanted: list[int]) -> dict[str, Floats]:
     return arrays
 
 
-def _file(metadata: Mapping[str, Any], arrays: Mapping[str, Floats]) -> GGUFFile:
+def made_up_file(metadata: Mapping[str, Any], arrays: Mapping[str, Floats]) -> GGUFFile:
     tensors = {name: Tensor.from_array(name, array) for name, array in arrays.items()}
     stored = {key: to_stored(key, value) for key, value in metadata.items()}
-    return GGUFFile("reciter", stored, lambda: tensors)
+    return GGUFFile(metadata["general.name"], stored, lambda: tensors)

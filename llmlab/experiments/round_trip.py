@@ -11,7 +11,8 @@ from llmlab.checks import check_type
 from llmlab.errors import InputError, gathering_warnings
 from llmlab.parsing.reply import Kind, Reply
 from llmlab.phrases import count, printable
-from llmlab.prompts.cache_use import Cached, Cause, as_generated, explain_reuse
+from llmlab.prompts.cache_use import Cached, Cause, explain_reuse
+from llmlab.prompts.forecast import as_generated
 from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Run
 from llmlab.stopping import StopKind

@@ -19,7 +19,7 @@ from llmlab.prompts.prompt import Prompt
 from llmlab.sampling.candidates import largest
 from llmlab.tokenizer.token import Token
 
-KINDS = ("residual", "q", "k", "v", "attention", "experts")
+KINDS = ("residual", "q", "k", "v", "attention", "experts", "decay", "state")
 GUESSES = 5  # for each layer and position of the logit lens
 
 
@@ -119,12 +119,15 @@ def record_activations(
     layers = range(count) if layers is None else _indices("layers", layers, count)
     kinds = KINDS if kinds is None else one_or_many(kinds)
     check_names("kind of activation", kinds, KINDS)
-    _check_memory(decoder, length, len(layers), kinds)
+    _check_memory(decoder, length, layers, kinds)
     wanted = {"embedding", *(f"blk.{layer}.{kind}" for layer in layers for kind in kinds)}
     arrays: dict[str, Floats] = {}
     filled = dict.fromkeys(wanted, 0)
 
     def keep(name: str, part: Floats) -> Floats:  # each batch adds its own rows
+        if name.endswith(".state"):  # except that only the last one is kept
+            arrays[name] = part.copy()
+            return part
         is_weights, start = name.endswith(".attention"), filled[name]
         filled[name] = end = start + part.shape[1 if is_weights else 0]
         if name not in arrays:
@@ -138,7 +141,7 @@ def record_activations(
         pass
     if len(arrays) == 1:
         raise InputError(
-            f"These layers have nothing of the kinds {kinds}. Only some models have experts."
+            f"These layers have nothing of the kinds {kinds}. Only some have experts, attention or a state."
         )
     return Activations(prompt, arrays, decoder)
 
@@ -153,15 +156,19 @@ def _indices(name: str, given: int | Iterable[int], count: int) -> list[int]:
     return sorted({int(index) % count for index in listed})
 
 
-def _check_memory(decoder: Decoder, tokens: int, layers: int, kinds: Iterable[str]) -> None:
-    attention = decoder.layers[0].attention
-    memory = attention.memory
-    widths = {
-        "residual": decoder.embedding.tokens.inputs,
-        "q": attention.heads * memory.key_dim,
-        "k": memory.kv_heads * memory.key_dim,
-        "v": memory.kv_heads * (memory.value_dim or memory.key_dim),
-        "attention": attention.heads * tokens,
-    }
-    needed = 4 * layers * tokens * sum(widths.get(kind, 0) for kind in kinds)
-    check_memory("These activations", needed, "Ask for fewer layers or kinds.")
+def _check_memory(
+    decoder: Decoder, tokens: int, layers: Iterable[int], kinds: Iterable[str]
+) -> None:
+    numbers, attention_layers = 0, decoder.attention_layers
+    for layer in layers:
+        widths = {"residual": decoder.embedding.tokens.inputs}
+        if attention := attention_layers.get(layer):
+            memory = attention.memory
+            widths["q"], widths["attention"] = (
+                attention.heads * memory.key_dim,
+                attention.heads * tokens,
+            )
+            widths["k"] = memory.kv_heads * memory.key_dim
+            widths["v"] = memory.kv_heads * (memory.value_dim or memory.key_dim)
+        numbers += tokens * sum(widths.get(kind, 0) for kind in kinds)
+    check_memory("These activations", 4 * numbers, "Ask for fewer layers or kinds.")

@@ -5,12 +5,13 @@ from dataclasses import field
 import numpy as np
 
 from llmlab.arrays import Floats, Ints
-from llmlab.cache.kv import KVMemory
+from llmlab.cache.memory import KVMemory
+from llmlab.kernels.numpy.activations import sigmoid
 from llmlab.kernels.numpy.attention import Scoring, attention_weights, weighted_values
 from llmlab.kernels.numpy.matrix import Matrix
 from llmlab.kernels.numpy.rope import CosSin, Rotate, cos_sin_at
 from llmlab.layers.basic import Linear, Norm, can_fuse, layer
-from llmlab.layers.batch import Batch
+from llmlab.layers.batch import Batch, Chunk
 
 
 @layer
@@ -39,6 +40,22 @@ class Rope:
 
 
 @layer
+class SharpeningRope(Rope):
+    """Attention blurs as a text grows. So Mistral 3 lengthens the queries a little, every `step` tokens."""
+
+    rate: float = 0.0
+    step: int = 1
+
+    def __call__(self, q: Floats, k: Floats, batch: Batch) -> tuple[Floats, Floats]:
+        q, k = super().__call__(q, k, batch)
+        length = 1 + self.rate * np.log1p(batch.positions // self.step)
+        return q * length[:, None, None].astype(np.float32), k
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}, sharper every {self.step} tokens"
+
+
+@layer
 class CachedAttention:
     """What all kinds of attention share: add the new keys and values to the cache, and attend."""
 
@@ -57,13 +74,16 @@ class CachedAttention:
             else:  # each value is the start of its key, so it is not stored again
                 keys, _ = chunk.cache.append(self.index, k[rows], v[rows, :, :0])
                 values = keys[..., : v.shape[-1]]
-            # `kernels.attend` never holds all the weights at once, so a hook on them takes the plain way.
-            if hook := chunk.hooks.get(f"{name}.attention"):
-                weights = hook(attention_weights(q[rows], keys, self.scoring))
-                outputs.append(weighted_values(weights, values))
-            else:
-                outputs.append(batch.kernels.attend(q[rows], keys, values, self.scoring))
+            outputs.append(self.mix(q[rows], keys, values, chunk, batch))
         return np.concatenate(outputs) if len(outputs) > 1 else outputs[0]
+
+    def mix(self, q: Floats, keys: Floats, values: Floats, chunk: Chunk, batch: Batch) -> Floats:
+        # `kernels.attend` never holds all the weights at once, so a hook on them takes the plain way.
+        if not (hook := chunk.hooks.get(f"blk.{self.index}.attention")):
+            return batch.kernels.attend(q, keys, values, self.scoring)
+        dropped = len(chunk.cache) + len(q) - keys.shape[1]  # tokens that have left the window
+        weights = np.pad(attention_weights(q, keys, self.scoring), [(0, 0), (0, 0), (dropped, 0)])
+        return weighted_values(hook(weights)[..., dropped:], values)
 
 
 @layer
@@ -77,6 +97,8 @@ class Attention(CachedAttention):
     k_norm: Norm | None
     rope: Rope | None
     output: Linear
+    v_norm: Norm | None = None
+    is_gated: bool | None = None  # then `q` also gives each head a gate, to turn down what it reads
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
         if batch.kernels.fused_qkv and can_fuse(self.q, self.k, self.v):
@@ -86,11 +108,35 @@ class Attention(CachedAttention):
         q = q.reshape(len(x), self.heads, -1)  # [tokens, heads, head_dim]
         k = k.reshape(len(x), self.memory.kv_heads, -1)  # [tokens, kv heads, head_dim]
         v = v.reshape(len(x), self.memory.kv_heads, -1)
+        q, gate = np.split(q, 2, axis=-1) if self.is_gated else (q, None)
         q = self.q_norm(q, batch) if self.q_norm else q
         k = self.k_norm(k, batch) if self.k_norm else k
+        v = self.v_norm(v, batch) if self.v_norm else v
         if self.rope:
             q, k = self.rope(q, k, batch)
-        return self.output(self.attend(q, k, v, batch).reshape(len(x), -1), batch)
+        heads = self.attend(q, k, v, batch)
+        heads = heads if gate is None else heads * sigmoid(gate)
+        return self.output(heads.reshape(len(x), -1), batch)
+
+
+@layer
+class SharedAttention(CachedAttention):
+    """Attention with queries of its own, over the keys and values of the layer `memory.source`."""
+
+    q: Linear
+    q_norm: Norm
+    rope: Rope
+    output: Linear
+
+    def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
+        assert self.memory.source is not None
+        q = self.q_norm(self.q(x, batch).reshape(len(x), self.heads, -1), batch)
+        q = batch.hook(f"blk.{self.index}.q", self.rope(q, q[:, :1], batch)[0])
+        heads = []
+        for chunk, rows in zip(batch.chunks, batch.rows, strict=True):
+            keys, values = chunk.cache.read(self.memory.source, len(chunk.ids))
+            heads.append(self.mix(q[rows], keys, values, chunk, batch))
+        return self.output(np.concatenate(heads).reshape(len(x), -1), batch)
 
 
 @layer

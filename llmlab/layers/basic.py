@@ -74,6 +74,13 @@ class RMSNorm:
         return f"RMSNorm({self.name}: {self.weight.size})"
 
 
+class AllHeadsNorm(RMSNorm):
+    """OLMo 2 norms a token's queries as one vector, and not head by head. So too its keys."""
+
+    def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:  # [tokens, heads, head_dim]
+        return super().__call__(x.reshape(len(x), -1), batch).reshape(x.shape)
+
+
 @layer
 class LayerNorm:
     """The older norm. It also takes away each vector's mean, and adds a bias."""
@@ -108,3 +115,24 @@ class Embedding:
     def __repr__(self) -> str:
         table, more = self.tokens, "" if self.positions is None else ", with position_embd"
         return f"Embedding(token_embd: {table.shape[0]} x {table.inputs}, {table.type}{more})"
+
+
+@layer
+class LayeredEmbedding(Embedding):
+    """Gemma 4 also gives each token a short vector for every layer. Looking one up costs almost nothing."""
+
+    per_layer: Matrix = field(kw_only=True)  # [vocabulary, layers * size]
+    projection: Linear = field(kw_only=True)
+    norm: RMSNorm = field(kw_only=True)
+
+    def __call__(self, batch: Batch) -> Floats:
+        x, size = super().__call__(batch), self.norm.weight.size
+        looked_up = self.per_layer.rows(batch.ids).reshape(len(x), -1, size) * size**0.5
+        projected = self.projection(x, batch).reshape(looked_up.shape) * x.shape[1] ** -0.5
+        batch.layer_inputs = (
+            looked_up + self.norm(projected, batch)
+        ) * 0.5**0.5  # [tokens, layers, size]
+        return x
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()}, with per_layer_token_embd"

@@ -28,6 +28,9 @@ class Chunk:
     def positions(self) -> Ints:
         return len(self.cache) + np.arange(len(self.ids))
 
+    def hook(self, name: str, x: Floats) -> Floats:
+        return self.hooks[name](x) if name in self.hooks else x
+
 
 class Batch:
     """All that a layer needs to know, beyond its weights and its input.
@@ -40,6 +43,7 @@ class Batch:
         starts = accumulate((len(chunk.ids) for chunk in chunks), initial=0)
         self.rows = [slice(*ends) for ends in pairwise(starts)]  # each chunk's rows
         self.cos_sin: dict[object, CosSin] = {}  # by RoPE, so that layers work them out once
+        self.layer_inputs: Floats | None = None  # Gemma 4's embedding for each layer
         self._hooked = [
             (c.hooks, rows) for c, rows in zip(chunks, self.rows, strict=True) if c.hooks
         ]

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llmlab.arrays import Bools, Floats
-from llmlab.kernels.numpy.activations import Activation, silu, softmax
-from llmlab.layers.basic import Linear, Repeated, can_fuse, layer
+from llmlab.kernels.numpy.activations import Activation, sigmoid, silu, softmax
+from llmlab.layers.basic import Linear, Repeated, RMSNorm, can_fuse, layer
 from llmlab.layers.batch import NO_CHUNKS, Batch
 
 
@@ -38,6 +38,15 @@ class GatedMLP:
         return down(self.activation(gate(x, batch)) * up(x, batch), batch)
 
 
+@layer
+class ClampedMLP(GatedMLP):
+    """gpt-oss's SwiGLU. Both projections are bounded, the gate is steeper, and `up` is centred on 1."""
+
+    def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:  # [tokens, n_embd]
+        gate, up = np.minimum(self.gate(x, batch), 7), np.clip(self.up(x, batch), -7, 7)
+        return self.down(self.activation(1.702 * gate) / 1.702 * (up + 1), batch)
+
+
 @dataclass(frozen=True)
 class Routing:
     """How experts are chosen, and weighted."""
@@ -60,15 +69,44 @@ class MixtureOfExperts:
     bias: Floats | float = field(repr=False)  # [experts]
     experts: Repeated[GatedMLP]
     shared: GatedMLP | None = None  # one that every token uses
+    shared_gate: Floats | None = field(default=None, repr=False)  # [n_embd]: how much it uses that
+    scales: Floats | None = field(default=None, repr=False)  # [experts]: for each one's output
 
     def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:  # [tokens, n_embd]
-        shares = route(self.router(x, batch), self.bias, self.routing)  # [tokens, experts]
+        total = self.mix(x, self.router(x, batch), batch)
+        if not self.shared:
+            return total
+        share = 1 if self.shared_gate is None else sigmoid(x @ self.shared_gate)[:, None]
+        return total + share * self.shared(x, batch)
+
+    def mix(self, x: Floats, logits: Floats, batch: Batch) -> Floats:
+        shares = route(logits, self.bias, self.routing)  # [tokens, experts]
         shares = batch.hook(f"blk.{self.index}.experts", shares)
+        shares = shares if self.scales is None else shares * self.scales
         total = np.zeros_like(x)
         for expert in np.flatnonzero(shares.any(axis=0)):
             rows = np.flatnonzero(shares[:, expert])  # the tokens that chose it
             total[rows] += shares[rows, expert, None] * self.experts[expert](x[rows], batch)
-        return total + self.shared(x, batch) if self.shared else total
+        return total
+
+
+@layer
+class DenseAndExperts:
+    """Gemma 4 runs a dense network beside its experts. Each of the two, and the router, has its own norms."""
+
+    dense_norm: RMSNorm
+    dense: GatedMLP
+    post_dense_norm: RMSNorm
+    router_norm: RMSNorm
+    experts_norm: RMSNorm
+    experts: MixtureOfExperts
+    post_experts_norm: RMSNorm
+
+    def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:  # [tokens, n_embd]
+        dense = self.dense(self.dense_norm(x, batch), batch)
+        logits = self.experts.router(self.router_norm(x, batch), batch)
+        routed = self.experts.mix(self.experts_norm(x, batch), logits, batch)
+        return self.post_dense_norm(dense, batch) + self.post_experts_norm(routed, batch)
 
 
 def route(logits: Floats, bias: Floats | float, routing: Routing) -> Floats:

@@ -1,19 +1,16 @@
 """DeepSeek V2 and V3: latent attention, and many small experts beside some that every token uses."""
 
 from llmlab.errors import FileError, UnsupportedError
-from llmlab.kernels.numpy.activations import sigmoid, silu, softmax
+from llmlab.kernels.numpy.activations import Activation, sigmoid, silu, softmax
 from llmlab.kernels.numpy.attention import Scoring
 from llmlab.kernels.numpy.matrix import Matrix
-from llmlab.kernels.numpy.rope import (
-    rotate_last_neighbours,
-)
+from llmlab.kernels.numpy.rope import rotate_last_neighbours
 from llmlab.layers.attention import LatentAttention, Rope
 from llmlab.layers.basic import Linear
-from llmlab.layers.decoder import Block, Decoder
+from llmlab.layers.blocks import Block
+from llmlab.layers.decoder import Decoder
 from llmlab.layers.feed_forward import MixtureOfExperts
 from llmlab.models.loader import Loader
-
-_GATES = {1: softmax, 2: sigmoid}
 
 
 def deepseek2(loader: Loader) -> Decoder:
@@ -46,7 +43,7 @@ def _rope_and_scoring(loader: Loader) -> tuple[Rope, Scoring]:
 
 
 def _attention(blk: Loader, rope: Rope, scoring: Scoring) -> LatentAttention:
-    hp, memory, heads = blk.hp, blk.hp.memory[blk.index], blk.hp.n_head
+    hp, memory, heads = blk.hp, blk.kv, blk.hp.n_head
     latent_dim, rope_dim = hp.size("attention.kv_lora_rank"), 2 * len(rope.frequencies)
     key_dim = hp.size("attention.key_length_mla", hp.head_dim)
     value_dim = hp.size(
@@ -81,15 +78,14 @@ def _attention(blk: Loader, rope: Rope, scoring: Scoring) -> LatentAttention:
 
 
 def _experts(blk: Loader) -> MixtureOfExperts:
-    hp = blk.hp
     # GLM-4.7-Flash uses sigmoid gates, and its first files did not say so.
-    is_glm_flash = hp.n_layer in (47, 48) and hp.n_vocab == 154_880
-    gate = hp.count("expert_gating_func") or (2 if is_glm_flash else 1)
-    if gate not in _GATES:
-        raise UnsupportedError(f"llmlab has no expert gating function number {gate}.")
+    is_glm_flash = blk.hp.n_layer in (47, 48) and blk.hp.n_vocab == 154_880
+    return routed_and_shared(blk, sigmoid if is_glm_flash else softmax)
+
+
+def routed_and_shared(blk: Loader, usual_gate: Activation) -> MixtureOfExperts:
+    hp, gate = blk.hp, blk.expert_gate(usual_gate)
     scale = hp.number("expert_weights_scale", 0.0) or 1.0
-    experts = blk.experts(
-        silu, gate=_GATES[gate], normalise=hp.flag("expert_weights_norm"), scale=scale
-    )
+    experts = blk.experts(silu, gate=gate, normalise=hp.flag("expert_weights_norm"), scale=scale)
     experts.shared = blk.gated_mlp(silu, "_shexp", hp.size("expert_shared_count") * hp.n_ff_expert)
     return experts

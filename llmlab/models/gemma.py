@@ -16,38 +16,40 @@ from llmlab.kernels.numpy.rope import (
     rotate_halves,
 )
 from llmlab.layers.attention import Attention, Rope
-from llmlab.layers.decoder import Decoder, SandwichBlock
+from llmlab.layers.blocks import SandwichBlock
+from llmlab.layers.decoder import Decoder
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.loader import Loader
 
 
 def gemma2(loader: Loader) -> Decoder:
     hp, rope = loader.hp, loader.rope(rotate_halves)
-    window_rope = _window_rope(hp, rope, hp.rope_factor) if "rope.freq_base_swa" in hp else rope
-    embedding, layers = loader.embedding(scale=math.sqrt(hp.n_embd)), []
-    for blk in loader.blocks():
-        window = _window(blk, default=4096, period=2)
-        scoring = Scoring(
-            _scale(hp, layers_of_27b=46), window, hp.number("attn_logit_softcapping", 50.0)
-        )
-        layers.append(_block(blk, blk.attention(window_rope if window else rope, scoring)))
+    near_rope = (
+        window_rope(hp, 2 * len(rope.frequencies), hp.rope_factor)
+        if "rope.freq_base_swa" in hp
+        else rope
+    )
+    scoring = Scoring(_scale(hp, layers_of_27b=46), cap=hp.number("attn_logit_softcapping", 50.0))
+    embedding = loader.embedding(scale=math.sqrt(hp.n_embd))
+    layers = [
+        _block(blk, blk.attention(near_rope if blk.kv.window else rope, scoring))
+        for blk in loader.blocks()
+    ]
     cap = hp.number("final_logit_softcapping", 30.0)
     return loader.decoder(embedding, layers, loader.rms_norm("output_norm"), cap)
 
 
 def gemma3(loader: Loader) -> Decoder:
     hp, rope = loader.hp, loader.rope(rotate_halves)
-    window_rope = _window_rope(hp, rope, factor=1)  # sliding-window layers do not use RoPE scaling
-    embedding, layers = loader.embedding(scale=math.sqrt(hp.n_embd)), []
-    for blk in loader.blocks():
-        window = _window(blk, default=0, period=6)
-        attention = blk.attention(
-            window_rope if window else rope,
-            Scoring(_scale(hp, layers_of_27b=62), window),
-            q_norm=blk.rms_norm("attn_q_norm", hp.head_dim),
-            k_norm=blk.rms_norm("attn_k_norm", hp.head_dim),
-        )
-        layers.append(_block(blk, attention))
+    near_rope = window_rope(hp, 2 * len(rope.frequencies))
+    scoring, embedding = (
+        Scoring(_scale(hp, layers_of_27b=62)),
+        loader.embedding(math.sqrt(hp.n_embd)),
+    )
+    layers = [
+        _block(blk, blk.attention(near_rope if blk.kv.window else rope, scoring, *blk.head_norms()))
+        for blk in loader.blocks()
+    ]
     cap = hp.number("final_logit_softcapping", 0.0)
     return loader.decoder(embedding, layers, loader.rms_norm("output_norm"), cap)
 
@@ -63,22 +65,10 @@ def _block(blk: Loader, attention: Attention) -> SandwichBlock:
     )
 
 
-def _window(blk: Loader, default: int, period: int) -> int | None:
-    """This layer's sliding window. Unless the file lists them, every `period`th layer has none."""
-    hp, name = blk.hp, "attention.sliding_window_pattern"
-    listed = hp.metadata.get(f"{hp.architecture}.{name}")
-    if isinstance(listed, list):
-        slides = any(listed[blk.index : blk.index + 1])
-    else:
-        period = hp.count(name, period)
-        slides = not period or (blk.index + 1) % period != 0
-    return (hp.count("attention.sliding_window", default) or None) if slides else None
-
-
-def _window_rope(hp: Hyperparameters, rope: Rope, factor: float) -> Rope:
-    """The sliding-window layers have a RoPE base of their own."""
-    plain = frequencies(2 * len(rope.frequencies), hp.rope_base("rope.freq_base_swa"))
-    return Rope(rope.rotate, plain / factor, hp.number("rope.scaling.attn_factor", 1.0))
+def window_rope(hp: Hyperparameters, rope_dim: int, factor: float = 1) -> Rope:
+    """The sliding-window layers have a RoPE base of their own. From Gemma 3 on, they are not scaled."""
+    plain = frequencies(rope_dim, hp.rope_base("rope.freq_base_swa"))
+    return Rope(rotate_halves, plain / factor, hp.number("rope.scaling.attn_factor", 1.0))
 
 
 def _scale(hp: Hyperparameters, layers_of_27b: int) -> float:

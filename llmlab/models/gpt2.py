@@ -1,7 +1,8 @@
 """GPT-2, from which the others descend: learnt positions, LayerNorm, biases everywhere, no gate."""
 
 from llmlab.kernels.numpy.activations import gelu
-from llmlab.layers.decoder import Block, Decoder
+from llmlab.layers.blocks import Block
+from llmlab.layers.decoder import Decoder
 from llmlab.models.loader import Loader
 
 

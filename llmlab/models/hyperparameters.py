@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-from llmlab.cache.kv import KVMemory
-from llmlab.checks import check_count, check_names, optional, required, required_list
+from llmlab.checks import optional, required, required_list
 from llmlab.errors import FileError, UnsupportedError
-from llmlab.quant.table import find_format
 
 T = TypeVar("T")
 
@@ -24,6 +22,7 @@ class Hyperparameters:
     """
 
     metadata: Mapping[str, Any]
+    asked: set[str] = field(default_factory=set)  # the names that have been read
 
     @property
     def architecture(self) -> str:
@@ -48,6 +47,8 @@ class Hyperparameters:
 
     @property
     def n_head(self) -> int:
+        if isinstance(self.metadata.get(self._key("attention.head_count")), list):
+            return max(*self.per_layer("attention.head_count", 0), 1)
         return self.size("attention.head_count")
 
     @property
@@ -75,6 +76,18 @@ class Hyperparameters:
     def yarn_magnitude(self, rate: float = 0.1) -> float:
         return 1 + rate * math.log(max(self.rope_factor, 1))
 
+    @property
+    def original_context(self) -> int:
+        """The length that it was trained on before any RoPE scaling."""
+        return self.count("rope.scaling.original_context_length") or self.size("context_length")
+
+    def rope_dim(self, name: str, head_dim: int) -> int:
+        if (size := self.size(name, head_dim)) % 2 or not 4 <= size <= head_dim:
+            raise FileError(
+                f"RoPE cannot rotate {size} features, in pairs, of a head's {head_dim}."
+            )
+        return size
+
     def rope_base(self, name: str) -> float:
         if (base := self.number(name, 10_000.0)) <= 1:
             raise FileError(
@@ -82,39 +95,34 @@ class Hyperparameters:
             )
         return base
 
-    @cached_property
-    def memory(self) -> list[KVMemory]:
-        """What each layer caches. This works for any architecture, even one that llmlab cannot run."""
-        heads = self.per_layer("attention.head_count", default=0)
-        if not any(heads):
-            raise UnsupportedError(
-                "This file describes no attention layers, so it has no KV cache."
-            )
-        usual = max(1, self.n_embd // max(heads))
-        key_dim = self.size("attention.key_length", usual)
-        is_latent = "attention.key_length_mla" in self
-        value_dim = 0 if is_latent else self.size("attention.value_length", usual)
-        # Hybrid models attend in every nth layer only, and keep a small fixed state in the others.
-        every = self.size("full_attention_interval", 1)
-        return [
-            KVMemory(0 if number % every else kv_heads, key_dim, value_dim)
-            for number, kv_heads in enumerate(self.per_layer("attention.head_count_kv", heads), 1)
-        ]
-
     def __contains__(self, name: str) -> bool:
         return f"{self.architecture}.{name}" in self.metadata
 
     def per_layer(self, name: str, default: int | list[int]) -> list[int]:
         """A size that is either the same in every layer, or listed for each."""
-        key = f"{self.architecture}.{name}"
-        if isinstance(self.metadata.get(key), list):
-            return required_list(self.metadata, key, int)
-        size = required(self.metadata, key, int) if name in self else default
-        return size if isinstance(size, list) else [size] * self.n_layer
+        key = self._key(name)
+        if not isinstance(self.metadata.get(key), list):
+            size = self.count(name) if name in self else default
+            return size if isinstance(size, list) else [size] * self.n_layer
+        sizes = required_list(self.metadata, key, int)
+        if len(sizes) < self.n_layer or min(sizes) < 0:
+            raise FileError(
+                f"The model's {key} should have a size for each of its {self.n_layer} layers."
+            )
+        return sizes[: self.n_layer]
+
+    def numbers(self, name: str) -> list[int] | None:
+        """A list of whole numbers or of flags. None if the file has no such list."""
+        listed = self.metadata.get(key := self._key(name))
+        if not isinstance(listed, list):
+            return None
+        if not all(isinstance(each, int) and each >= 0 for each in listed):
+            raise FileError(f"The model's {key} should list whole numbers of at least 0.")
+        return listed
 
     def size(self, name: str, default: int | None = None) -> int:
         """A whole number above 0."""
-        key = f"{self.architecture}.{name}"
+        key = self._key(name)
         size = (
             optional(self.metadata, key, default) if default else required(self.metadata, key, int)
         )
@@ -129,7 +137,7 @@ class Hyperparameters:
         return count
 
     def number(self, name: str, default: float | None = None) -> float:
-        key = f"{self.architecture}.{name}"
+        key = self._key(name)
         number = (
             required(self.metadata, key, float) if default is None else self._get(name, default)
         )
@@ -146,31 +154,8 @@ class Hyperparameters:
         return self._get(name, default)
 
     def _get(self, name: str, default: T) -> T:
-        return optional(self.metadata, f"{self.architecture}.{name}", default)
+        return optional(self.metadata, self._key(name), default)
 
-
-LLAMA_CPP_CACHE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
-
-
-@dataclass(frozen=True)
-class KVSize:
-    """The bytes that a KV cache takes."""
-
-    keys: int
-    values: int
-    upper_bound: bool  # some layers have a window or share a cache, so an engine may need less
-
-    @property
-    def total(self) -> int:
-        return self.keys + self.values
-
-
-def kv_size(metadata: Mapping[str, Any], n_ctx: int, type: str) -> KVSize:
-    """Every layer keeps one key and one value for each of its KV heads at each position."""
-    check_count("n_ctx", n_ctx, low=1)
-    check_names("cache type", [str(type).upper()], LLAMA_CPP_CACHE_TYPES)
-    format, hp = find_format(type), Hyperparameters(metadata)
-    keys = format.row_bytes(int(n_ctx) * sum(m.kv_heads * m.key_dim for m in hp.memory))
-    values = format.row_bytes(int(n_ctx) * sum(m.kv_heads * m.value_dim for m in hp.memory))
-    may_be_less = any(f"attention.{name}" in hp for name in ("sliding_window", "shared_kv_layers"))
-    return KVSize(keys, values, may_be_less)
+    def _key(self, name: str) -> str:
+        self.asked.add(name)
+        return f"{self.architecture}.{name}"

@@ -9,7 +9,7 @@ from typing import Any
 from llmlab.checks import check_count
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.gguf import GGUFFile
-from llmlab.models.hyperparameters import KVSize, kv_size
+from llmlab.models.sizes import KVSize, kv_size
 
 
 @dataclass(frozen=True)

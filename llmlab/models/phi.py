@@ -1,10 +1,9 @@
 """Phi-2 is GPT-2 with parallel blocks and partial RoPE. Phi-3 is a Llama with stacked matrices."""
 
 from llmlab.kernels.numpy.activations import gelu, silu
-from llmlab.kernels.numpy.rope import (
-    rotate_halves,
-)
-from llmlab.layers.decoder import Block, Decoder, ParallelBlock
+from llmlab.kernels.numpy.rope import rotate_halves
+from llmlab.layers.blocks import Block, ParallelBlock
+from llmlab.layers.decoder import Decoder
 from llmlab.models.loader import Loader
 
 

@@ -1,10 +1,9 @@
 """Qwen 2 is a Llama with biases and the other RoPE layout. Qwen 3 norms its queries and keys."""
 
 from llmlab.kernels.numpy.activations import silu
-from llmlab.kernels.numpy.rope import (
-    rotate_halves,
-)
-from llmlab.layers.decoder import Block, Decoder
+from llmlab.kernels.numpy.rope import rotate_halves
+from llmlab.layers.blocks import Block
+from llmlab.layers.decoder import Decoder
 from llmlab.models.loader import Loader
 
 
@@ -27,11 +26,7 @@ def qwen3(loader: Loader, has_experts: bool = False) -> Decoder:
     layers = [
         Block(
             attention_norm=blk.rms_norm("attn_norm"),
-            attention=blk.attention(
-                rope,
-                q_norm=blk.rms_norm("attn_q_norm", loader.hp.head_dim),
-                k_norm=blk.rms_norm("attn_k_norm", loader.hp.head_dim),
-            ),
+            attention=blk.attention(rope, None, *blk.head_norms()),
             feed_forward_norm=blk.rms_norm("ffn_norm"),
             feed_forward=blk.experts(silu) if has_experts else blk.gated_mlp(silu),
         )

@@ -25,7 +25,7 @@ top_logprobs tool_choice parallel_tool_calls response_format"""
 _OF_LLAMA_CPP = """n_predict n_cmpl n_probs n_keep n_discard n_indent n_cache_reuse cache_prompt id_slot
 grammar json_schema reasoning_format reasoning_budget_tokens thinking_budget_tokens lora verbose
 post_sampling_probs return_tokens return_progress timings_per_token t_max_predict_ms preserved_tokens
-response_fields adaptive_target adaptive_decay"""
+response_fields"""
 KNOWN = {
     LLAMA_CPP: {*OF_THE_PROMPT, *f"{_OF_OPENAI} {_OF_LLAMA_CPP}".split(), *SETTINGS}
     - {"tfs_z", "cfg_scale", "cfg_negative_prompt"},

@@ -4,14 +4,15 @@
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from enum import StrEnum
 from itertools import accumulate
 from typing import Any, TypeAlias
 
+from llmlab.cache.memory import Memory, own_caches, states
 from llmlab.cache.reuse import common_prefix, plan_reuse
+from llmlab.checks import some_of
 from llmlab.errors import TemplateError
 from llmlab.prompts.chat import render_chat
 from llmlab.prompts.header import Header, as_prompt
@@ -34,6 +35,42 @@ class Cause(StrEnum):
     RETOKENIZED = "retokenized"  # the same text, cut into other tokens
     CLOCK = "clock"  # the template prints the date or the time
     EVICTED = "evicted"  # another request, or a context shift, has pushed it out
+    NO_ROLLBACK = (
+        "no-rollback"  # more matches, but a recurrent or windowed layer cannot go back to it
+    )
+
+
+_TO_AVOID = {
+    Cause.HISTORY_REWRITTEN: "Have the template write an old turn just as it wrote the last one, "
+    "with its thought, so that each prompt only adds to the cache.",
+    Cause.CLOCK: "Take the time out of the template, or give it a fixed one.",
+    Cause.EDITED: "Put what changes at the very end of the prompt.",
+    Cause.EXTENDED: "Send the last reply back whole, so that the prompt only adds to the cache.",
+}
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """Why less was reused than matched."""
+
+    matched: int  # the tokens that plain attention would have reused
+    reused: int
+    kind: str  # "recurrent" or "windowed"
+    layers: tuple[int, ...]  # those that cannot rewind
+    checkpoints: tuple[int, ...]  # where the slot had them
+    trigger: Cause  # why it had to go back at all
+    advice: str
+
+    def __repr__(self) -> str:
+        layers = f"{self.kind} layer{'s' * (len(self.layers) > 1)} {some_of(list(map(str, self.layers)), 6)}"
+        if self.reused:
+            nearest = f"It went back to a checkpoint, at {self.reused:,}"
+        elif self.checkpoints:
+            nearest = f"The nearest checkpoint, at {self.checkpoints[0]:,}, is too late"
+        else:
+            nearest = "There is no checkpoint"
+        story = f"The first {self.matched:,} tokens match, but the {layers} cannot rewind to there."
+        return f"{story} {nearest}. {self.advice}".strip()
 
 
 @dataclass(frozen=True)
@@ -70,6 +107,13 @@ class CacheUse:
     reread: int = field(default=0, repr=False)  # evaluated again: it lost its slot while paused
     slot: int | None = field(default=None, repr=False)  # None if it never got one
     unread: int = field(default=0, repr=False)  # not reached, since the request was stopped
+    rollback: Rollback | None = None
+    notes: tuple[str, ...] = ()  # what a forecast could not model
+
+    def __repr__(self) -> str:
+        shown = (each.name for each in fields(self) if each.repr)
+        given = (n for n in shown if n not in ("rollback", "notes") or getattr(self, n))
+        return f"CacheUse({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
 
     @property
     def dropped(self) -> int:
@@ -85,6 +129,7 @@ class Cached:
     exact: int = 0  # how many of those can be reused: all, unless the context was shifted
     prompt: Prompt = NO_PROMPT
     reply: str = ""  # as the caller got it
+    checkpoints: tuple[int, ...] = ()
 
     @property
     def intended(self) -> Sequence[int]:
@@ -113,23 +158,31 @@ def explain_reuse(
     return CacheUse(plan.reused, plan.evaluated, cause, difference, lost, evicted)
 
 
-def forecast(
-    model: Header, first: PromptOrChat, second: PromptOrChat, reply: str | Iterable[int] | None
+def with_rollback(
+    use: CacheUse,
+    tokenizer: Tokenizer,
+    cached: Cached,
+    reused: int,
+    memory: Sequence[Memory],
+    advice: str,
 ) -> CacheUse:
-    """What `second` would get from a cache that had just answered `first` with `reply`."""
-    now = datetime.now()
-    later = prompt_of(model, second, now)
-    earlier = prompt_of(model, first, now)
-    if reply is None:
-        text, written = _quoted_reply(model, earlier, later)
-        ids = as_generated(model, earlier, written)
-    elif isinstance(reply, str):
-        text, ids = reply, as_generated(model, earlier, reply)
-    else:
-        ids = model.tokenizer.check_ids(reply, "reply")
-        text = b"".join(t.printed for t in model.tokenizer.tokens(ids)).decode(errors="replace")
-    ids = earlier.ids + ids
-    return explain_reuse(model.tokenizer, Cached(ids, len(ids), earlier, text), later)
+    """What is left of `use` if the cache can go on only from its first `reused` tokens."""
+    matched = use.reused or 0
+    if reused >= matched or use.cause is None:
+        return use
+    windowed = [layer for layer, each in own_caches(memory).items() if each.window]
+    kind, layers = ("recurrent", states(memory)) if states(memory) else ("windowed", windowed)
+    advice = " ".join(filter(None, [_TO_AVOID.get(use.cause), advice]))
+    return replace(
+        use,
+        reused=reused,
+        evaluated=(use.evaluated or 0) + matched - reused,
+        cause=Cause.NO_ROLLBACK,
+        lost=tuple(tokenizer.tokens(cached.ids[reused : cached.exact])),
+        rollback=Rollback(
+            matched, reused, kind, tuple(layers), cached.checkpoints, use.cause, advice
+        ),
+    )
 
 
 def prompt_of(model: Header, given: Any, now: datetime | None = None) -> Prompt:
@@ -228,27 +281,3 @@ def _template_inputs(chat: Chat) -> object:
 
 def _bytes(tokens: Iterable[Token]) -> bytes:
     return b"".join(token.piece for token in tokens)
-
-
-def _quoted_reply(model: Header, earlier: Prompt, later: Prompt) -> tuple[str, str]:
-    """The reply that the second chat quotes, if any, and what the model would have written for it.
-
-    The latter is how the template renders it as the last turn, with any reasoning or leading space.
-    """
-    added, chat = added_messages(earlier, later), earlier.chat
-    if not (chat and added and added[0].is_reply):
-        return "", ""
-    content, whole = added[0].text, ""
-    with suppress(TemplateError):
-        finished = replace(chat, messages=[*chat.messages, added[0]], add_generation_prompt=False)
-        whole = render_chat(model.tokenizer, finished).text
-    end = whole.rfind(content, len(earlier.text)) if content else -1
-    is_shown = whole.startswith(earlier.text) and end >= 0
-    return content, whole[len(earlier.text) : end] + content if is_shown else content
-
-
-def as_generated(model: Header, prompt: Prompt, reply: str) -> list[int]:
-    """The ids that a model would likely generate for `reply`: its tokens when it follows the prompt."""
-    encode = model.tokenizer.encode
-    before, together = encode(prompt.text, False), encode(prompt.text + reply, False)
-    return together[len(before) :] if together[: len(before)] == before else encode(reply, False)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from llmlab.arrays import Floats
+from llmlab.cache.memory import Holding
 from llmlab.cache.shift import Shift, ShiftRule
 from llmlab.checks import check_count
 from llmlab.constraints.constraint import Constraint
@@ -85,6 +86,7 @@ class Run:
     url: str | None = field(default=None, repr=False)
     tokens_generated: int | None = field(default=None, repr=False)
     reported: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    holdings: tuple[Holding, ...] = field(default=(), repr=False)  # of its slot, when it ended
 
     def __post_init__(self) -> None:
         if self.stop.step != (len(self.steps) - 1 if self.steps else None):

@@ -1,7 +1,6 @@
-"""A slot as a file. It is GGUF: a tensor for each layer's keys and values, and the rest as metadata."""
+"""A slot as a file. It is GGUF: tensors for what each layer remembers, and the rest as metadata."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from llmlab import gguf
-from llmlab.arrays import Bytes
-from llmlab.cache.kv import KVCache, split_type
+from llmlab.cache.kv import KVCache, Stored
 from llmlab.errors import FileError
 from llmlab.files import check_not_input, check_output, replacing, starts_with
 from llmlab.gguf.reader import read_part
@@ -28,7 +26,7 @@ from llmlab.records.documents import (
     to_document,
 )
 
-SLOT, SLOT_VERSION = "llmlab slot", 2
+SLOT, SLOT_VERSION = "llmlab slot", 3
 KEY = "llmlab.slot."
 
 
@@ -47,6 +45,7 @@ def write_slot(
     check_not_input(path, [*model.file.paths, *model.file.made_from])
     check_output(path, overwrite, is_slot)
     stored, contents = cache.stored(), json.dumps(to_document(SLOT, SLOT_VERSION, cached))
+    layout = cache.layout(cached.checkpoints)
     keys = {
         "version": SLOT_VERSION,
         "model_name": model.name,
@@ -54,14 +53,18 @@ def write_slot(
         "rounded": setup.is_rounded,
         "cache_type": cache.type,
         "long_rope": setup.has_long_rope,
-        "checksum": checksum(contents, stored),
+        "checksum": checksum(contents, (stored[name] for name in layout)),
         "contents": contents,
     }
     tensors = [
         gguf.Tensor(
-            name, find_format(type).id, (len(data), width), data.size, partial(np.ravel, data)
+            name,
+            find_format(type).id,
+            (*stored[name].shape[:-1], width),
+            stored[name].size,
+            partial(np.ravel, stored[name]),
         )
-        for (name, type, width), data in zip(_layout(cache), stored, strict=True)
+        for name, (type, width) in layout.items()
         if width
     ]
     metadata = {"general.type": SLOT} | {KEY + name: value for name, value in keys.items()}
@@ -69,9 +72,7 @@ def write_slot(
         write_to(file, metadata, tensors)
 
 
-def read_slot(
-    path: Path, model: Header, cache: KVCache, setup: SlotSetup
-) -> tuple[Cached, list[Bytes]]:
+def read_slot(path: Path, model: Header, cache: KVCache, setup: SlotSetup) -> tuple[Cached, Stored]:
     """Read a saved slot's record and its KV rows, and check that they suit `cache`, which is not changed."""
     if starts_with(path, b"{"):
         raise FileError(f"{path} is JSON, and not a saved slot. A run opens with llmlab.Run.load.")
@@ -79,23 +80,29 @@ def read_slot(
     keys = {name.removeprefix(KEY): value for name, value in file.metadata.items()}
     try:
         _check_suits(keys, model, cache, setup)
-        contents, rows = keys.get("contents"), _rows(file, cache)
-        if not isinstance(contents, str) or keys.get("checksum") != checksum(contents, rows):
+        contents, rows = keys.get("contents"), {name: t.blocks for name, t in file.tensors.items()}
+        if not isinstance(contents, str) or keys.get("checksum") != checksum(
+            contents, rows.values()
+        ):
             raise BadDocumentError("is damaged: it does not match its checksum. Save it again.")
         cached: Cached = from_document(SLOT, SLOT_VERSION, Cached, json.loads(contents))
+        layout = cache.layout(cached.checkpoints)
+        if list(rows) != [name for name, (_, width) in layout.items() if width]:
+            raise BadDocumentError("is damaged: its tensors are not this model's. Save it again.")
         if cached.exact >= cache.limit:
             raise BadDocumentError(
                 f"holds {cached.exact:,} tokens, and this context has {cache.limit:,}. Raise n_ctx."
             )
     except BadDocumentError as problem:
         raise FileError(f"{path} {problem}") from None
-    return cached, [row if row.size else np.empty((cached.exact, 0), np.uint8) for row in rows]
+    # A part of no width is not written, such as the values of latent attention.
+    return cached, {name: rows.get(name, np.empty((cached.exact, 0), np.uint8)) for name in layout}
 
 
 def _check_suits(keys: dict[str, Any], model: Header, cache: KVCache, setup: SlotSetup) -> None:
     if keys.get("general.type") != SLOT:
         raise BadDocumentError("is not a saved slot. Those come from context.save_slot.")
-    if keys.get("version") not in (1, SLOT_VERSION):
+    if keys.get("version") not in range(1, SLOT_VERSION + 1):
         raise BadDocumentError(
             f"has format version {keys.get('version')}, and this llmlab reads up to version {SLOT_VERSION}. "
             "Upgrade llmlab."
@@ -122,19 +129,6 @@ def _check_suits(keys: dict[str, Any], model: Header, cache: KVCache, setup: Slo
             f"needs an n_ctx {side} {setup.short_context:,}, because this model's RoPE "
             "changes there."
         )
-
-
-def _layout(cache: KVCache) -> Iterator[tuple[str, str, int]]:
-    """The name, type and row width of each of `cache.stored()`."""
-    key_type, value_type = split_type(cache.type)
-    for layer, memory in enumerate(cache.memory):
-        yield f"blk.{layer}.keys", key_type, memory.kv_heads * memory.key_dim
-        yield f"blk.{layer}.values", value_type, memory.kv_heads * memory.value_dim
-
-
-def _rows(file: gguf.GGUFFile, cache: KVCache) -> list[Bytes]:
-    nothing = np.empty(0, np.uint8)  # latent attention stores no values
-    return [file.tensors[n].blocks if n in file.tensors else nothing for n, *_ in _layout(cache)]
 
 
 def is_slot(path: Path) -> bool:

@@ -77,6 +77,7 @@ class Step:
     states: Mapping[Any, Any] = field(
         default_factory=dict, repr=False, compare=False, metadata={"saved": False}
     )
+    mean_p: float | None = field(default=None, repr=False)  # adaptive_p's state after it
 
     @property
     def token(self) -> Token:

@@ -84,12 +84,24 @@ def run_chain(settings: SamplerSettings, logits: Floats, inputs: SamplerInputs) 
     return SamplerTrace(settings, tuple(stages), start, inputs, states)
 
 
+def next_mean_p(trace: SamplerTrace, id: int) -> float | None:
+    """adaptive_p's moving mean, once this token is chosen: of the probability that each had before it."""
+    stage, s = trace.stages[-1] if trace.stages else None, trace.sampling
+    if not (stage and stage.name == "adaptive_p"):
+        return None
+    mean = s.adaptive_target if trace.inputs.mean_p is None else trace.inputs.mean_p
+    chosen = float(stage.before.probabilities[stage.before.ids == id].sum())
+    return s.adaptive_decay * mean + (1 - s.adaptive_decay) * chosen
+
+
 def _samplers(
     settings: SamplerSettings, inputs: SamplerInputs, states: States, size: int
 ) -> Iterator[tuple[str, Callable[[Candidates], Outcome | None]]]:
     for mask in inputs.masks:  # first, so that top_k and the like choose among what is allowed
         yield mask.name, partial(_masked, mask)
     listed = ("temperature", "mirostat") if settings.mirostat else settings.samplers
+    if "adaptive_p" in listed:  # wherever it is listed, it comes last
+        listed = (*(each for each in listed if each != "adaptive_p"), "adaptive_p")
     for sampler in ("logit_bias", "ignore_eos", "guidance", *listed):
         if isinstance(sampler, str):
             yield sampler, partial(_built_in, sampler, settings, inputs, size)
@@ -148,6 +160,11 @@ def _built_in(
             return Outcome(samplers.temperature(c, t), f"{t:.3g} (dynamic)")
         case "temperature":
             return Outcome(samplers.temperature(c, s.temperature), f"{s.temperature:g}")
+        case "adaptive_p" if s.adaptive_target >= 0:
+            # After likelier tokens than it wanted, it aims lower, and the other way round.
+            mean = s.adaptive_target if inputs.mean_p is None else inputs.mean_p
+            aim = min(max(2 * s.adaptive_target - mean, 0), 1)
+            return Outcome(samplers.adaptive_p(c, aim), f"aims at {aim:.2f}")
         case "mirostat":
             mu = 2 * s.mirostat_tau if inputs.mu is None else inputs.mu
             return Outcome(

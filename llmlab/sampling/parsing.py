@@ -28,10 +28,12 @@ LETTERS = {
     "m": "min_p",
     "x": "xtc",
     "t": "temperature",
+    "a": "adaptive_p",
 }
 MAX_STAGES = 64
-ORDER = tuple(LETTERS.values())
-_ALIASES = {name.replace("_", ""): name for name in ORDER} | {
+STAGES = tuple(LETTERS.values())
+ORDER = STAGES[:-1]  # adaptive_p runs only if it is asked for
+_ALIASES = {name.replace("_", ""): name for name in STAGES} | {
     "temp": "temperature",
     "nucleus": "top_p",
     "tfs": "tfs_z",
@@ -74,7 +76,7 @@ def _name(given: object) -> str:
     name = (
         _ALIASES.get(re.sub("[-_]", "", given.lower()), given) if isinstance(given, str) else given
     )
-    check_names("stage for samplers called", [name], ORDER)
+    check_names("stage for samplers called", [name], STAGES)
     return str(name)
 
 

@@ -186,6 +186,13 @@ def breaker_tails(vocabulary: Vocabulary | None, breakers: tuple[str, ...]) -> T
     return tails
 
 
+def adaptive_p(candidates: Candidates, target: float) -> Candidates:
+    """Favour the tokens whose probability is near `target`, and so not always the likeliest."""
+    distance = np.abs(candidates.probabilities - target) / 0.3
+    logits = 5 - 10 * distance**2 / (1 + distance)  # a round peak, with straight sides
+    return candidates.with_logits(np.where(candidates.logits == -np.inf, -np.inf, logits))
+
+
 def mirostat_1(candidates: Candidates, mu: float) -> Candidates:
     """Top-k, with the k that would give a surprise of `mu` if the tokens followed Zipf's law."""
     head = candidates.allowed.best(MIROSTAT_FIT).logits.astype(np.float64)

@@ -16,7 +16,15 @@ from llmlab.checks import (
     one_or_many,
 )
 from llmlab.errors import InputError, warn
-from llmlab.sampling.parsing import ORDER, Biases, OwnSampler, name_of, read_biases, read_order
+from llmlab.sampling.parsing import (
+    ORDER,
+    STAGES,
+    Biases,
+    OwnSampler,
+    name_of,
+    read_biases,
+    read_order,
+)
 
 RANDOM_SEED = 0xFFFFFFFF  # llama.cpp's value for "pick a seed at random"
 MAX_BREAKERS, MAX_BREAKER_LENGTH = 256, 40
@@ -85,6 +93,10 @@ class SamplerSettings:
     dynatemp_range: float = setting(0.0, "temperature", "0 is off", slider=("dynamic ±", 0, 2, 0.05))
     dynatemp_exponent: float = setting(1.0, "temperature", "above 1 keeps the temperature lower",
         flags="--dynatemp-exp", needs="dynatemp_range")
+    adaptive_target: float = setting(-1.0, "adaptive_p", "the probability to aim for; below 0 is off",
+        low=-math.inf, high=1, slider=("target", -0.05, 1, 0.05))
+    adaptive_decay: float = setting(0.9, "adaptive_p", "how long past choices count",
+        high=0.99, needs="adaptive_target")
     mirostat: int = setting(0, "mirostat", "version 1 or 2, in place of the other samplers; 0 is off",
         high=2, key="mirostat", slider=("version", 0, 2, 1))
     mirostat_tau: float = setting(5.0, "mirostat", "the surprise to aim for, in bits",
@@ -136,7 +148,7 @@ class SamplerSettings:
             spec = SETTINGS[name]
             if spec.needs:
                 return not set(spec.needs.split()) & set(changed)
-            is_left_out = spec.stage in ORDER and spec.stage not in running
+            is_left_out = spec.stage in STAGES and spec.stage not in running
             return is_left_out or (name == "dynatemp_range" and bool(self.mirostat))
 
         own = [name_of(each) for each in self.samplers if callable(each) and self.mirostat]

@@ -35,6 +35,7 @@ class SamplerInputs:
     # The state of the user's own samplers after the previous step, by name and occurrence.
     states: Mapping[tuple[str, int], dict[Any, Any]] = field(default_factory=dict)
     masks: tuple[Mask, ...] = ()
+    mean_p: float | None = None  # adaptive_p's moving mean; None before its first step
 
     def recent(self, count: int) -> Sequence[int]:
         """The last `count` ids, or all of them for -1."""

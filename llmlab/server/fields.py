@@ -33,7 +33,6 @@ LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "best_of": ("choosing among replies", (1,)),
     "n_indent": ("stopping by indentation", (0,)),
     "t_max_predict_ms": ("time limits", (0, -1)),
-    "adaptive_target": ("the adaptive-p sampler", (-1,)),
 }
 # Fields that only label a request. They are accepted without a warning.
 LABELS = {"model", "user", "metadata", "service_tier"}

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
+from llmlab.cache.checkpoints import OWN_RULE
 from llmlab.checks import check_count, check_names, check_text, check_type, one_or_many
 from llmlab.errors import InputError, ServerError, UnsupportedError, warn
 from llmlab.model import Model
@@ -29,6 +30,7 @@ def serve(
     slots: int = 4,
     n_ctx: int = N_CTX,
     cache_type: str = "F32",
+    checkpoints: int = OWN_RULE.most,
     queue: int = 64,
     keep: int = 64,
     system_prompt: str | None = None,
@@ -74,7 +76,7 @@ def serve(
     hosts = [
         name.lower() for name in _words("allowed_hosts", allowed_hosts) + _words("host", [host])
     ]
-    context = ServerContext(model, n_ctx, slots, cache_type=cache_type)
+    context = ServerContext(model, n_ctx, slots, cache_type=cache_type, checkpoints=checkpoints)
     context.runs.keep(keep)
     # A model that does not stop in llama-server must not stop here.
     defaults = {"template_stops": False, **settings}

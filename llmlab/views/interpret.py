@@ -1,4 +1,4 @@
-"""Views of the inside of a model: attention weights, the logit lens, the mask and RoPE."""
+"""Views of the inside of a model: attention weights, recurrent states, the logit lens, the mask and RoPE."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import numpy as np
 from markupsafe import Markup
 
 from llmlab.arrays import Floats
+from llmlab.cache.memory import KVMemory, StateMemory, kind_of
 from llmlab.interpret.activations import Activations, LogitLens
 from llmlab.interpret.geometry import Geometry
 from llmlab.kernels.numpy.attention import causal_mask
@@ -16,17 +17,71 @@ STRIP = 400  # tokens shown before the query
 THUMBNAIL = 96  # pixels
 LENS_COLUMNS = 10
 MASK_TOKENS = 16
+STILL = 1e-20  # radians a position: a pair this slow is one that the model leaves alone
 DIALS = 8  # about how many of RoPE's pairs are drawn
 
 
 def activations_view(activations: Activations) -> Markup:
-    if layers := activations.layers_with("attention"):
-        return attention_view(
-            activations, layers[0], head=0, query=len(activations.prompt.tokens) - 1
-        )
+    if layers := mixing_layers(activations):
+        return layer_view(activations, layers[0], head=0, query=len(activations.prompt.tokens) - 1)
     facts = [(name, " × ".join(map(str, array.shape))) for name, array in activations.items()]
     more = [("…", f"and {len(facts) - 40:,} more")] * (len(facts) > 40)
     return fill("facts", title="Activations", facts=facts[:40] + more)
+
+
+def mixing_layers(activations: Activations) -> list[int]:
+    """The layers that `layer_view` can show."""
+    return sorted(activations.layers_with("attention") + activations.layers_with("state"))
+
+
+def layer_view(
+    activations: Activations, layer: int, head: int, query: int, without_first: bool = False
+) -> Markup:
+    if f"blk.{layer}.state" in activations:
+        return state_view(activations, layer, head, query)
+    return attention_view(activations, layer, head, query, without_first)
+
+
+def state_view(activations: Activations, layer: int, head: int, query: int) -> Markup:
+    """A recurrent layer: each head's state after the prompt, and how much of a token is left at `query`."""
+    from llmlab.views import figures
+
+    state, tokens = np.abs(activations[f"blk.{layer}.state"]), activations.prompt.tokens
+    decay, memory = activations.get(f"blk.{layer}.decay"), activations.decoder.memory[layer]
+    assert isinstance(memory, StateMemory)
+    left, half_lives, reach = np.zeros(len(tokens)), [], 0
+    if not memory.matrix[0]:  # a convolution alone
+        reach = memory.recent[0]
+        left[max(0, query - reach) : query + 1] = 1
+    elif decay is not None:
+        left[: query + 1] = np.append(np.cumprod(decay[query:0:-1, head])[::-1], 1)
+        loss = -np.log(np.maximum(decay, 1e-30)).mean(
+            axis=0, dtype=np.float64
+        )  # [heads], for one token
+        half_lives = (np.log(2) / np.maximum(loss, 1e-9)).tolist()
+    return fill(
+        "state",
+        tokens=tokens,
+        layer=layer,
+        head=head,
+        query=query,
+        shape=state.shape[1:],
+        thumbnails=[figures.heat_map(_shrunk(each / max(each.max(), 1e-30))) for each in state],
+        half_lives=half_lives,
+        reach=reach,
+        left=left.tolist(),
+        strip=range(max(0, query - STRIP), min(len(tokens), query + STRIP // 4)),
+        experts=_experts(activations, layer, query),
+    )
+
+
+def _experts(activations: Activations, layer: int, token: int) -> list[tuple[int, float]]:
+    shares = activations.get(f"blk.{layer}.experts")
+    return (
+        []
+        if shares is None
+        else [(int(e), float(shares[token, e])) for e in np.flatnonzero(shares[token])]
+    )
 
 
 def attention_view(
@@ -49,7 +104,7 @@ def attention_view(
     row, end = shades(weights[head, query]), min(len(tokens), max(query + 1, GRID))
     near = sorted({0, *range(max(0, end - GRID), end)})  # the first token takes most of the weight
     around = range(max(0, query - STRIP), min(len(tokens), query + STRIP // 4))
-    shares = activations.get(f"blk.{layer}.experts")
+    scoring = activations.decoder.attention_layers[layer].scoring
     return fill(
         "attention",
         tokens=tokens,
@@ -63,16 +118,16 @@ def attention_view(
         top=[int(i) for i in np.argsort(-row)[:5] if row[i] > 0],
         near=near,
         grid=shades(weights[head, near])[:, near].tolist(),
-        experts=[]
-        if shares is None
-        else [(e, float(shares[query, e])) for e in np.flatnonzero(shares[query])],
+        experts=_experts(activations, layer, query),
+        window=scoring.window,
+        sink=max(0.0, 1 - float(weights[head, query].sum())) if scoring.sinks else None,
     )
 
 
 def _shrunk(weights: Floats) -> Floats:
     """Max-pool the weights down to a thumbnail, so that thin lines stay visible."""
-    edges = np.arange(0, len(weights), -(-len(weights) // THUMBNAIL))
-    return np.maximum.reduceat(np.maximum.reduceat(weights, edges, axis=0), edges, axis=1)
+    rows, columns = (np.arange(0, size, -(-size // THUMBNAIL)) for size in weights.shape)
+    return np.maximum.reduceat(np.maximum.reduceat(weights, rows, axis=0), columns, axis=1)
 
 
 def lens_view(lens: LogitLens, picked: tuple[int, int] | None = None) -> Markup:
@@ -100,7 +155,11 @@ def geometry_view(
     geometry: Geometry, layer: int = 0, position: int = 5, window: int | None = None
 ) -> Markup:
     """The causal mask, RoPE's angles and the shared KV heads. `window` is a sliding window to draw."""
-    group = geometry.heads // geometry.kv_heads
+    if not isinstance(memory := geometry.memory[layer], KVMemory):
+        return fill(
+            "no_attention", layer=layer, memory=memory, kinds=list(map(kind_of, geometry.memory))
+        )
+    group = geometry.heads // memory.kv_heads
     return fill(
         "geometry",
         geometry=geometry,
@@ -109,7 +168,9 @@ def geometry_view(
         window=window,
         mask=causal_mask(MASK_TOKENS, MASK_TOKENS, window).tolist(),
         dials=_dials(geometry, layer, position),
-        groups=[range(kv * group, (kv + 1) * group) for kv in range(geometry.kv_heads)],
+        groups=[range(kv * group, (kv + 1) * group) for kv in range(memory.kv_heads)],
+        memory=memory,
+        turned=2 * int((geometry.frequencies[layer] > STILL).sum()),
     )
 
 
@@ -122,5 +183,6 @@ def _dials(geometry: Geometry, layer: int, position: int) -> list[Dial]:
             float(np.degrees(position * frequencies[pair])),
             float(2 * np.pi / frequencies[pair]),
         )
-        for pair in range(0, count, max(1, count // DIALS))
+        for pair in range(0, count, max(1, int((frequencies > STILL).sum()) // DIALS))
+        if frequencies[pair] > STILL
     ]

@@ -135,6 +135,8 @@ def _cache(facts: Overview) -> str:
         return ""
     hedge = "at most " if size.upper_bound else "" if facts.shards else "about "
     parts = f"K {_mib(size.keys)}, V {_mib(size.values)}"
+    parts += f", state {_mib(size.state)}" * bool(size.state)
+    parts += f"; each checkpoint up to {_mib(size.checkpoint)} more" * bool(size.checkpoint)
     return (
         f"{hedge}{_mib(size.total)} for {facts.n_ctx:,} positions in {facts.cache_type} ({parts})"
     )

@@ -20,6 +20,12 @@ KINDS = {
     "unread": "of the prompt, not reached before the request was stopped",
     "generated": "of reply",
 }
+MEMORIES = {
+    "attention": "a key and a value for every token, so they can go back anywhere",
+    "windowed": "only the last tokens, so they can go back a little, or to a checkpoint",
+    "recurrent": "one state for all the tokens, so they can go back only to a checkpoint",
+    "shared": "nothing, since they read an earlier layer's cache",
+}
 MOST_SLOTS = 8  # past this, only the slot that a request used is drawn
 
 
@@ -40,6 +46,7 @@ def cache_view(log: Log[Run], picked: int | None = None) -> Markup:
         pace=seconds_a_token(runs.values()),
         reused=sum(run.cache.reused for run in runs.values()),
         story=words.cache_story,
+        memories=MEMORIES,
         shift_story=shift_story,
     )
 

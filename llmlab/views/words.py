@@ -21,6 +21,7 @@ _CAUSES = {
     Cause.RETOKENIZED: "nothing was changed there, but the text is now cut into other tokens",
     Cause.CLOCK: "the template prints the date or the time, and that has changed",
     Cause.EVICTED: "{evicted:,} more had been cached once, but have since been pushed out",
+    Cause.NO_ROLLBACK: "some layers cannot go back to where the prompt differs",
 }
 _MARKS = {" ": "·", "\n": "↵", "\t": "⇥"}
 _UNSEEN = regex.compile(r"([\p{Cc}\p{Cf}\p{Cs}\p{Z}])")
@@ -40,6 +41,10 @@ def unused_story(sampling: SamplerSettings | None) -> str:
 
 
 def cache_story(use: CacheUse) -> str:
+    return " ".join([_reuse_story(use), *map(str, filter(None, [use.rollback])), *use.notes])
+
+
+def _reuse_story(use: CacheUse) -> str:
     if use.cause is None or use.reused is None or use.evaluated is None:
         return _reported_story(use)
     if not use.reused + use.evaluated:

@@ -5,8 +5,8 @@ from markupsafe import Markup
 
 from llmlab.errors import InputError
 from llmlab.gguf import GGUFFile, Tensor
-from llmlab.models.hyperparameters import LLAMA_CPP_CACHE_TYPES
 from llmlab.models.overview import overview
+from llmlab.models.sizes import LLAMA_CPP_CACHE_TYPES
 from llmlab.quant import dequantize, quantize
 from llmlab.quant.anatomy import Block
 from llmlab.quant.table import BLOCK_FORMATS, find_format

@@ -7,18 +7,19 @@ from llmlab.arrays import Floats
 from llmlab.errors import InputError
 from llmlab.interpret.activations import Activations, Guess, LogitLens
 from llmlab.interpret.geometry import Geometry
-from llmlab.views.interpret import MASK_TOKENS, attention_view, geometry_view, lens_view
+from llmlab.views.interpret import MASK_TOKENS, geometry_view, layer_view, lens_view, mixing_layers
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import checkbox, labelled, row
 
 
 class AttentionExplorer(Explorer):
-    """Attention by layer and head. Click a token to see what it attends to."""
+    """Attention by layer and head. Click a token to see what it attends to, or what is left of others."""
 
     def __init__(self, activations: Activations) -> None:
-        if not (layers := activations.layers_with("attention")):
+        if not (layers := mixing_layers(activations)):
             raise InputError(
-                'These activations have no attention weights. Add "attention" to kinds.'
+                'These activations have no attention weights. Add "attention" to kinds, '
+                'or "state" for a recurrent layer.'
             )
         super().__init__(activations)
         self._activations = activations
@@ -30,18 +31,26 @@ class AttentionExplorer(Explorer):
         else:
             self.layer = labelled(ipywidgets.Dropdown, "Layer", 140, options=layers)
         self.without_first = checkbox("Leave out the first token", False)
-        self.redraw_on(self.layer, self.without_first)
+        self.follow(self.layer, self.without_first)
         self.children = [row(self.layer, self.without_first), self.problem, self.pane]
-        self.redraw()
+        self.refresh()
 
     @property
     def shown(self) -> Floats:
-        """The weights of the head on show, [tokens, tokens]."""
-        return self._activations[f"blk.{self.layer.value}.attention"][self.head]
+        """The weights of the head on show, [tokens, tokens]. In a recurrent layer, its state."""
+        return self._heads()[self.head]
+
+    def compute(self) -> None:
+        self.without_first.disabled = f"blk.{self.layer.value}.state" in self._activations
+        self.head = min(self.head, len(self._heads()) - 1)  # layers may differ in their number
+
+    def _heads(self) -> Floats:
+        name, arrays = f"blk.{self.layer.value}", self._activations
+        return arrays[f"{name}.state" if f"{name}.state" in arrays else f"{name}.attention"]
 
     def view(self) -> Markup:
         chosen = (self.layer.value, self.head, self.query, self.without_first.value)
-        return attention_view(self._activations, *chosen)
+        return layer_view(self._activations, *chosen)
 
     def pick(self, kind: str, number: int) -> None:
         self.head, self.query = (number, self.query) if kind == "head" else (self.head, number)

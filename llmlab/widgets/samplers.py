@@ -6,7 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from llmlab.sampling.chain import run_chain
-from llmlab.sampling.parsing import ORDER, OwnSampler, name_of
+from llmlab.sampling.parsing import STAGES, OwnSampler, name_of
 from llmlab.sampling.settings import SETTINGS
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.views.samplers import trace_view
@@ -22,7 +22,7 @@ class SamplerExplorer(Explorer):
         self._first, self._sampling = trace, trace.sampling.seeded()
         listed = trace.sampling.samplers
         # A stage that the run left out is there to be switched on.
-        self._chain = [*listed, *(name for name in ORDER if name not in listed)]
+        self._chain = [*listed, *(name for name in STAGES if name not in listed)]
         lines = [self._line(sampler, "chain") for sampler in self._chain]
         lines += [self._line("guidance", "before")] * (trace.inputs.negative_logits is not None)
         lines += [self._line("mirostat", "after")]

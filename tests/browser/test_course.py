@@ -339,3 +339,21 @@ def test_the_sampler_widget_shows_a_grammar(lesson):
     notebook.expect(stages.last).to_contain_text("temperature 3")
     notebook.expect(stages.nth(1)).to_contain_text(re.compile(r"grammar GBNF[\s\S]*The"))
     notebook.photograph(widget, "grammar")
+
+
+def test_the_views_of_a_hybrid_model(lesson):
+    notebook = lesson("16-beyond-attention.ipynb")
+    widget, expect = notebook.output("llmlab.explore(inside)"), notebook.expect
+    expect(widget).to_contain_text("is recurrent")
+    quick = widget.locator(".top").inner_text()
+    widget.get_by_alt_text("The state of head 3").click()
+    expect(widget.locator(".top")).not_to_have_text(quick)
+    notebook.photograph(widget, "state")
+    widget.get_by_role("slider").press("End")
+    expect(widget).to_contain_text("what the outlined token attends to")
+
+    widget = notebook.output("llmlab.explore(context)")
+    expect(widget.locator(".memory")).to_contain_text("3 recurrent layers")
+    expect(widget.locator(".checkpoint").first).to_be_visible()
+    expect(widget).to_contain_text("cannot rewind")
+    notebook.photograph(widget, "memory")

@@ -3,7 +3,8 @@ import pytest
 
 import llmlab
 from llmlab import Context, LLMLabError
-from llmlab.cache.kv import KVCache, KVMemory
+from llmlab.cache.kv import KVCache
+from llmlab.cache.memory import KVMemory
 from llmlab.quant import dequantize, quantize
 from tests import families
 
@@ -31,7 +32,7 @@ def test_a_slot_takes_what_the_header_promises(model, type, bits):
     run = context.complete([5] * 10, max_tokens=0)
     [slot] = context.slots
     assert slot.nbytes == model.kv_size(10, type).total == 10 * 2 * 64 * bits / 8
-    assert slot.nbytes == sum(data.nbytes for data in slot.cache.stored())
+    assert slot.nbytes == sum(data.nbytes for data in slot.cache.stored().values())
     assert run.cache_type == type
 
 

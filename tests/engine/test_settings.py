@@ -185,3 +185,17 @@ def test_a_setting_whose_stage_does_not_run_is_pointed_out():
 def test_digits_as_a_key_are_an_id_as_in_openais_api():
     assert Sampling(logit_bias={"15": 1}).logit_bias == ((15, 1),)
     assert Sampling(logit_bias=[("15", 1)]).logit_bias == (("15", 1),)
+
+
+def test_a_step_of_adaptive_p_can_be_replayed_from_a_saved_run(model, tmp_path):
+    settings = {
+        "samplers": ["min_p", "adaptive_p"],
+        "adaptive_target": 0.4,
+        "seed": 1,
+        "max_tokens": 9,
+    }
+    run = llmlab.Context(model).complete("a", **settings)
+    opened = llmlab.Run.load(run.save(tmp_path / "run.json"), model)
+    first, last = (run.steps[n].samplers[-1].setting for n in (0, -1))
+    assert opened.trace(len(run.steps) - 1).stages[-1].setting == last != first == "aims at 0.40"
+    assert llmlab.Sampling(adaptive_target=0.4).unused == ["adaptive_target"]

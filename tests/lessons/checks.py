@@ -93,6 +93,12 @@ SLIPS = {
             "whole message",
         ),
     ],
+    16: [
+        ("read", "lambda state, key: state", "2 numbers"),
+        ("read", "lambda state, key: state[0]", "Multiply"),
+        ("flags", "'--ctx-checkpoints 64'", "It reuses 0"),
+        ("flags", "'-b'", "cannot be followed"),
+    ],
     15: [
         ("digits", "np.array([1, 2])", "not a list of ids"),
         ("digits", "np.ones(len(pieces), bool)", "It allows"),

@@ -199,6 +199,16 @@ def tool_calls(it):
     assert [run.text.endswith("</think>") for run in (it.cut, it.closed)] == [False, True]
 
 
+def beyond_attention(it):
+    assert np.allclose(it.convolved, it.ours, atol=1e-6)
+    assert (it.summed.round(6).tolist(), it.corrected.round(6).tolist()) == ([6, 1], [5, 0])
+    assert np.allclose(it.by_hand, it.chunked, atol=1e-5)
+    causes = [run.cache.cause for run in it.context.runs.numbered().values()][:3]
+    assert causes == ["cold", "extended", "no-rollback"]
+    assert (it.edited.cache.reused, it.edited.cache.rollback.matched > 500) == (0, True)
+    assert "--checkpoint-every-n-tokens" in it.use.rollback.advice
+
+
 def grammars(it):
     assert (it.run.text, it.kept < 0.05, " " in it.free.text) == ("blue", True, True)
     assert np.array_equal(np.flatnonzero(it.mask_after("")), it.run.trace(0).stages[0].kept)
@@ -210,4 +220,5 @@ def grammars(it):
 CLAIMS = [
     *(tour, gguf, tokenizers, templates, quantization, attention, forward_pass, kv_cache),
     *(samplers, stopping, will_not_stop, gallery, serving, sweeps, tool_calls, grammars),
+    beyond_attention,
 ]

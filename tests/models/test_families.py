@@ -38,12 +38,13 @@ def test_token_by_token_in_batches_and_all_at_once_agree(variant):
 
 @pytest.mark.slow
 def test_it_prints_briefly(variant):
-    assert 20 < len(repr(variant.decoder).splitlines()) < 50
+    assert 10 < len(repr(variant.decoder).splitlines()) < 70
 
 
 @pytest.mark.slow
 def test_the_cache_is_the_size_that_the_header_promises(variant):
-    assert 100 * variant.decoder.new_cache(100).bytes_per_token == variant.kv_size(100, "F32").total
+    for n_ctx in (100, 2000):
+        assert variant.decoder.new_cache(n_ctx).nbytes(n_ctx) == variant.kv_size(n_ctx, "F32").total
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gemma2", "gemma3", "phi2", "phi3", "stablelm"])
@@ -144,3 +145,37 @@ def test_with_its_n_ctx_the_lens_explains_a_run_that_used_the_long_factors(tmp_p
     [step] = llmlab.Context(model, n_ctx=100).complete(IDS[:9], max_tokens=1, temperature=0).steps
     guess = model.activations(IDS[:9], n_ctx=100).logit_lens()[-1, -1][0]
     assert guess == (step.token, pytest.approx(step.probability, abs=1e-4))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen35", "attention.clamp_kqv", 8.0),
+        ("lfm2moe", "expert_weights_scale", 2.0),
+        ("smollm3", "residual_scale", 0.2),
+        ("gpt-oss", "swiglu_clamp_exp", [0.0, 5.0, 0.0]),
+        ("smollm3", "attention.shared_kv_layers", 1),
+    ],
+)
+def test_a_key_that_no_layer_reads_is_refused_by_name(tmp_path, name, key, value):
+    metadata, arrays = families.build(name)
+    path = tiny.write(tmp_path / "a.gguf", metadata | {f"{name}.{key}": value}, arrays)
+    with pytest.raises(llmlab.LLMLabError, match=key):
+        llmlab.load(path).logits([1])
+
+
+def test_gpt_oss_runs_its_experts_from_mxfp4(tmp_path):
+    metadata, arrays = families.build("gpt-oss")
+    format, tensors = llmlab.quant.table.find_format("MXFP4"), []
+    for name, array in arrays.items():
+        tensor = llmlab.gguf.Tensor.from_array(name, array, "F32")
+        if name.endswith("_exps.weight"):
+            blocks = peers.llama_quantize(array.reshape(-1, array.shape[-1]).astype("f4"), format)
+            arrays[name] = peers.llama_dequantize(blocks, format).reshape(array.shape)
+            tensor = llmlab.gguf.Tensor(name, format.id, array.shape, blocks.size, blocks.ravel)
+        tensors.append(tensor)
+    llmlab.gguf.write(tmp_path / "a.gguf", metadata, tensors)
+    expected = peers.llama_logits(tiny.write(tmp_path / "b.gguf", metadata, arrays), IDS)
+    for kernels in ("numpy", "numba"):
+        logits = llmlab.load(tmp_path / "a.gguf", kernels=kernels).logits(IDS)
+        assert peers.normalised_error(expected, logits) < 1e-5

@@ -1,6 +1,6 @@
 import pytest
 
-from llmlab.models.hyperparameters import kv_size
+from llmlab.models.sizes import kv_size
 
 MIB = 2**20
 

@@ -274,6 +274,15 @@ def test_the_sample_slot_of_each_version_opens(version):
     assert_as_in_a_new_context(model, run)
 
 
+def test_the_sample_slot_of_version_3_has_its_states_and_its_checkpoint():
+    model = llmlab.load(SAMPLES / "hybrid.gguf")
+    context = Context(model)
+    assert len(context.restore_slot(SAMPLES / "slot-v3.gguf").ids) == 81
+    run = context.complete(list(range(40, 120)), max_tokens=2)
+    assert run.cache.reused == 76
+    assert_as_in_a_new_context(model, run)
+
+
 @pytest.mark.parametrize(
     ("path", "wrong"),
     [

@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 from llmlab import Sampling
+from llmlab.sampling.chain import next_mean_p, run_chain
 from llmlab.sampling.samplers import next_mu
+from llmlab.sampling.trace import SamplerInputs
 from tests import peers
 
 pytestmark = pytest.mark.slow
@@ -63,7 +65,12 @@ class Chain:
             "xtc": ("xtc", s.xtc_probability, s.xtc_threshold, s.min_keep, 1),
             "temperature": ("temp_ext", s.temperature, s.dynatemp_range, s.dynatemp_exponent),
         }  # fmt: skip
-        stages = [*(arguments[name] for name in s.samplers if name != "tfs_z"), ("dist", 0)]
+        last = (
+            ("adaptive_p", s.adaptive_target, s.adaptive_decay, 1)
+            if "adaptive_p" in s.samplers
+            else ("dist", 0)
+        )
+        stages = [*(arguments[name] for name in s.samplers if name in arguments), last]
         if s.mirostat:
             rates = (1, s.mirostat_tau, s.mirostat_eta)
             last = ("mirostat", size, *rates, 100) if s.mirostat == 1 else ("mirostat_v2", *rates)
@@ -178,3 +185,19 @@ def test_mirostat_follows_llama_cpp_from_step_to_step(request, version, source, 
     record_property("gap", max(gaps))
     assert max(gaps) < 1e-5
     assert abs(mu - 6) > 0.2
+
+
+def test_adaptive_p_steers_as_llama_cpps_does():
+    sampling = Sampling(samplers="amt", adaptive_target=0.3, adaptive_decay=0.7, min_p=0.01)
+    chain, mean_p, aims = Chain(sampling, 500), None, set()
+    for seed in range(30):
+        _, logits, _ = seeded(seed)
+        trace, theirs = (
+            run_chain(sampling, logits, SamplerInputs((), mean_p=mean_p)),
+            chain.apply(logits),
+        )
+        assert gap(trace, theirs) < 1e-5
+        chain.lib.llama_sampler_accept(chain.samplers[-1], int(theirs[2]))
+        mean_p = next_mean_p(trace, theirs[2])
+        aims.add(trace.stages[-1].setting)
+    assert len(aims) > 10

@@ -183,7 +183,7 @@ def broken(schema: Any, value: Any, name: str, gaps: list[str]) -> str | None:
     try:
         kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
         kind.check_schema(schema)
-        kind = jsonschema.validators.extend(kind, {"pattern": pattern})
+        kind = jsonschema.validators.extend(kind, {"pattern": pattern})  # type: ignore[no-untyped-call]
         # With a registry of its own, it fetches no $ref from the web.
         errors = kind(schema, registry=referencing.Registry()).iter_errors(value)
         error = jsonschema.exceptions.best_match(errors)

@@ -7,12 +7,14 @@ from copy import deepcopy
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from llmlab.cache.memory import states
 from llmlab.cache.reuse import common_prefix
 from llmlab.checks import some_of
 from llmlab.doctor.exam import SYSTEM, TOOLS, Exam
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, is_python
 from llmlab.doctor.remedies import same_template_mended
 from llmlab.errors import LLMLabError
+from llmlab.prompts.forecast import memory_of
 from llmlab.templates.messages import Message
 from llmlab.templates.probe import ANSWERS, PROBE
 from llmlab.templates.rendered import Rendered, overlapping
@@ -228,6 +230,10 @@ def history_rewritten(exam: Exam) -> Iterator[Finding]:
     else:
         return
     message = f"{what}. So at every turn, the cache loses everything from there on."
+    if exam.has_model and exam.model and states(memory_of(exam.model)[0]):
+        message += (
+            " Recurrent layers cannot rewind, so this model goes further back, to a checkpoint."
+        )
     fix = "Nothing, if the model was trained this way."
     fix += " model.forecast(first, second) gives the cost." if is_python() else ""
     yield Finding("history-rewritten", INFO, message, evidence, fix)

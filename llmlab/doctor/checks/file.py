@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from llmlab.doctor.finding import ERROR, Evidence, Finding
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.reader import what_else
-from llmlab.models import load_decoder
+from llmlab.models import check_tensors
 from llmlab.quant import dequantize
 
 AGAIN = "Download or convert it again."
@@ -39,8 +38,7 @@ def file_damaged(exam: Exam) -> Iterator[Finding]:
         )
     else:
         try:
-            with np.errstate(all="ignore"):
-                load_decoder(_hollow(file), budget=0)
+            check_tensors(file)
         except FileError as error:
             yield damaged(f"llama.cpp will refuse it. {error}")
         except UnsupportedError as error:
@@ -64,10 +62,3 @@ def _rows(file: GGUFFile) -> int | None:
     return (
         file.tensors["token_embd.weight"].shape[0] if "token_embd.weight" in file.tensors else None
     )
-
-
-def _hollow(file: GGUFFile) -> GGUFFile:
-    """The file with every tensor as zeros that take no memory, so that no weight is read or downloaded."""
-    zeros = partial(np.broadcast_to, np.uint8(0))
-    tensors = {n: replace(t, read=partial(zeros, t.nbytes)) for n, t in file.tensors.items()}
-    return replace(file, find_tensors=lambda: tensors)

@@ -116,6 +116,7 @@ def attend(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
     if (
         (q.shape[2] | v.shape[2]) % 16
         or q.shape[1] % len(k)
+        or scoring.sinks
         or not k.strides[2] == v.strides[2] == 4
     ):
         return numpy_attend(q, k, v, scoring)

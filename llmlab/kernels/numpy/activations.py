@@ -26,6 +26,15 @@ def sigmoid(x: Floats) -> Floats:
     return 0.5 + 0.5 * np.tanh(0.5 * x)
 
 
+def softplus(x: Floats) -> Floats:
+    """log(1 + exp(x)): a smooth way to make a number positive."""
+    return np.logaddexp(x, np.float32(0))
+
+
+def squared_relu(x: Floats) -> Floats:
+    return np.square(np.maximum(x, 0))
+
+
 def soft_cap(x: Floats, cap: float | None) -> Floats:
     """Leave small values nearly as they are, and squash large ones so that they never pass `cap`."""
     return cap * np.tanh(x / cap) if cap else x

@@ -1,6 +1,6 @@
 """Attention: each token takes a weighted mean of the values of the tokens up to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,11 +12,13 @@ QUERIES_AT_ONCE = 64  # bounds the table of scores, which would otherwise be pro
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a layer cos_sin the product of a query and a key into a score."""
+    """How a layer turns the product of a query and a key into a score."""
 
     scale: float
     window: int | None = None  # a token sees this many tokens, itself included
     cap: float | None = None
+    # A score for each head that belongs to no token. The weight that it wins is thrown away.
+    sinks: tuple[float, ...] = field(default=(), repr=False)
 
 
 def causal_mask(queries: int, keys: int, window: int | None = None) -> Bools:
@@ -29,14 +31,17 @@ def attention_weights(
     q: Floats,  # [tokens, heads, head_dim]
     k: Floats,  # [kv heads, positions, head_dim]
     scoring: Scoring,
-) -> Floats:  # [heads, tokens, positions], and each row sums to 1
+) -> Floats:  # [heads, tokens, positions], and each row sums to 1, less any sink
     tokens, heads, head_dim = q.shape
     kv_heads, positions, _ = k.shape
     # Neighbouring query heads share a KV head, so stack them and multiply once for the group.
     grouped = (q * scoring.scale).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     scores = soft_cap(grouped @ k.swapaxes(1, 2), scoring.cap).reshape(heads, tokens, positions)
     np.copyto(scores, -np.inf, where=~causal_mask(tokens, positions, scoring.window))
-    return softmax(scores)
+    if not scoring.sinks:
+        return softmax(scores)
+    sinks = np.broadcast_to(np.array(scoring.sinks, np.float32)[:, None, None], (heads, tokens, 1))
+    return softmax(np.concatenate([scores, sinks], axis=-1))[..., :-1]
 
 
 def weighted_values(

@@ -67,7 +67,7 @@ class Matrix:
         """The whole matrix: the kept copy, if there is one."""
         return self.rows(slice(None)) if self.kept is None else self.kept
 
-    def part(self, rows: slice) -> "Matrix":
+    def part(self, rows: Ints | slice) -> "Matrix":
         return replace(self, blocks=self.blocks[rows])
 
     def rows(self, which: Ints | slice) -> Floats:

@@ -22,14 +22,21 @@ def frequencies(rope_dim: int, base: float) -> Floats:
     return base ** -(np.arange(0, rope_dim, 2) / rope_dim)
 
 
-def yarn(plain: Floats, factor: float, trained_length: int) -> Floats:
+def yarn(
+    plain: Floats,
+    factor: float,
+    trained_length: int,
+    turns: tuple[float, float] = (32, 1),
+    is_rounded: bool = True,
+) -> Floats:
     """YaRN's frequencies, for a context `factor` times longer: only the slow pairs are slowed.
 
     A pair is fast if it went round 32 times in the length that was trained on, and slow if not once.
     """
     step = np.log(plain[0] / plain[1])  # each pair is slower than the last by the same ratio
-    first, last = np.log(trained_length / (2 * np.pi * np.array([32, 1]))) / step
-    first, last = max(np.floor(first), 0), min(np.ceil(last), 2 * len(plain) - 1)
+    first, last = np.log(trained_length / (2 * np.pi * np.array(turns))) / step
+    first, last = (np.floor(first), np.ceil(last)) if is_rounded else (first, last)
+    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     slowness = np.clip((np.arange(len(plain)) - first) / max(last - first, 0.001), 0, 1)
     return plain * (1 - slowness + slowness / factor)
 
