@@ -41,6 +41,13 @@ def optional(values: Mapping[str, Any], key: str, default: T) -> T:
     return default if values.get(key) is None else required(values, key, type(default))
 
 
+def positive(values: Mapping[str, Any], key: str, default: int) -> int:
+    """Like `optional`, for a whole number above 0."""
+    if (value := optional(values, key, default)) <= 0:
+        raise FileError(f"The model's {key} should be above 0, not {value}.")
+    return value
+
+
 def required_list(values: Mapping[str, Any], key: str, kind: type[T]) -> list[T]:
     """Like `required`, for a list whose items are all of one type."""
     items = required(values, key, list)
@@ -159,5 +166,5 @@ def some_of(names: Sequence[str], most: int = 12) -> str:
 
 def _span(low: float, high: float) -> str:
     if low == -math.inf:
-        return "that is finite"
+        return "that is finite" if high == math.inf else f"of at most {high}"
     return f"of at least {low}" if high == math.inf else f"from {low} to {high}"

@@ -17,3 +17,4 @@ class Habits:
 
 
 NOT_CARRIED = "llmlab.not_carried"  # the key under which a converted file lists what it lost
+SIZES_ONLY = "llmlab.sizes_only"  # marks a header that has only a checkpoint's sizes

@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 
 from llmlab.arrays import Floats
+from llmlab.cache.memory import Holding
 from llmlab.checks import as_bytes, check_count, check_memory, check_type
 from llmlab.engine.prefill import all_logits
 from llmlab.engine.replay import replay
@@ -26,6 +27,7 @@ from llmlab.prompts.cache_use import (
     Cached,
     CacheUse,
     PromptOrChat,
+    is_chat,
     prompt_of,
 )
 from llmlab.prompts.forecast import cached_after, forecast
@@ -98,6 +100,9 @@ class Model(Header):
 
         The cache is a `Context`'s, unless `server` has llama-server's flags: "" for its defaults.
         """
+        if server is not None:  # a server renders messages by its own rules
+            first = {"messages": first} if is_chat(first) else first
+            second = {"messages": second} if is_chat(second) else second
         if not isinstance(first, Run):
             return self._forecast(*cached_after(self, first, second, reply), server)
         if reply is not None:
@@ -107,12 +112,14 @@ class Model(Header):
         cached = Cached(
             ids, first.shifts[0].kept if first.shifts else len(ids), earlier, first.text
         )
-        return self._forecast(cached, prompt_of(self, second), server)
+        return self._forecast(cached, prompt_of(self, second), server, first.holdings)
 
-    def _forecast(self, cached: Cached, prompt: Prompt, server: str | None) -> CacheUse:
+    def _forecast(
+        self, cached: Cached, prompt: Prompt, server: str | None, holdings: tuple[Holding, ...] = ()
+    ) -> CacheUse:
         if not prompt.tokens:
             raise InputError("second is empty, so there is nothing to forecast.")
-        return forecast(self, cached, prompt, server)
+        return forecast(self, cached, prompt, server, holdings)
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""

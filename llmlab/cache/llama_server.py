@@ -65,6 +65,19 @@ class LlamaServer:
         self, cached: Sequence[int], prompt: Sequence[int], checkpoints: Sequence[int]
     ) -> int:
         """What it reports as `cache_n`."""
+        if self.aborts(cached, prompt, checkpoints):
+            return 0
+        return min(self._kept(cached, prompt, checkpoints), len(prompt) - 1)
+
+    def aborts(
+        self, cached: Sequence[int], prompt: Sequence[int], checkpoints: Sequence[int]
+    ) -> bool:
+        """If it has the whole prompt, it takes the last token back to get logits. A state cannot."""
+        return bool(states(self.memory)) and self._kept(cached, prompt, checkpoints) == len(prompt)
+
+    def _kept(
+        self, cached: Sequence[int], prompt: Sequence[int], checkpoints: Sequence[int]
+    ) -> int:
         if not (self.flags.cache_prompt and self.takes_same_slot(cached, prompt)):
             return 0
         count, is_to_the_end = self.matched(cached, prompt)
@@ -76,7 +89,7 @@ class LlamaServer:
             usable = [n for n in checkpoints if self._oldest(n) < max(needed, 1)]
             # From a window's checkpoint it goes back one token more.
             count = min(count, max(self._oldest(usable[-1]) + 1, usable[-1] - 1)) if usable else 0
-        return min(count, len(prompt) - 1)
+        return count
 
     def _oldest(self, length: int) -> int:
         """The first position that every layer holds after `length` tokens. A state counts as the last."""

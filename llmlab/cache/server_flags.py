@@ -39,6 +39,8 @@ _NO_BEARING = re.compile(
     r"|(n-)?gpu-layers|flash-attn|jinja|verbose|metrics|slots|no-webui|no-mmap|mlock|no-warmup|seed"
     r"|temp|top-k|top-p|min-p|(repeat|presence|frequency)-penalty|no-context-shift|log-[a-z]+)"
 )
+_PROGRAM = re.compile(r"(^|[/\\.])llama-server(\.exe)?$")
+_UNREAD = re.compile(r"LLAMA_ARG_|\$|[\u2010-\u2015\u2212]")  # a variable, or a typesetter's dash
 _FLAG = re.compile(r"--?[a-zA-Z]")
 
 
@@ -65,13 +67,17 @@ class ServerFlags:
     def parse(cls, line: str) -> "ServerFlags":
         check_type("server", line, str, 'the flags of llama-server as text, such as "-np 1"')
         try:
-            words = shlex.split(re.sub(r"[\\^`]\r?\n", " ", line))
+            words = shlex.split(re.sub(r"[\\^`]\r?\n|(?<!\S)#.*", " ", line))
         except ValueError as error:
             raise InputError(f"server is not a command line: {error}.") from None
         settings: dict[str, Any] = {}
-        unmodelled = [word.partition("=")[0] for word in words if word.startswith("LLAMA_ARG_")]
-        if words and not unmodelled and not any(map(_FLAG.match, words)) and "llama" not in line:
-            raise InputError(f'server has no flag in it: {line!r:.80}. Write them as in "-np 1".')
+        unmodelled = [word.partition("=")[0] for word in words if _UNREAD.match(word)]
+        if programs := [n for n, word in enumerate(words) if _PROGRAM.search(word)]:
+            words = words[programs[0] + 1 :]  # what comes before it only starts it, like `taskset`
+        elif words and not unmodelled and not any(map(_FLAG.match, words)):
+            raise InputError(
+                f'server has no flag of llama-server in it: {line!r:.80}. Write them as in "-np 1".'
+            )
         for word, following in zip(words, [*words[1:], None], strict=False):
             if not _FLAG.match(word):
                 continue  # the program's name, or a flag's value
@@ -117,12 +123,12 @@ def _setting(flag: str, value: str | None) -> dict[str, Any]:
     for name, (kind, flags) in _VALUED.items():
         if flag in flags.split():
             with suppress(ValueError):
-                if value and (kind is not int or _is_allowed(name, int(value))):
+                if value and (kind is str or _is_allowed(name, kind(value))):
                     return {name: kind(value)}
-            raise InputError(f"In server, {flag} cannot be followed by {value or 'nothing':.40}.")
+            raise InputError(f"In server, {flag} needs a usable value, not {value or 'none':.40}.")
     return {}
 
 
-def _is_allowed(name: str, number: int) -> bool:
+def _is_allowed(name: str, number: float) -> bool:
     least = {"n_batch": 1, "n_ctx": 0, "n_ubatch": 0}.get(name, -1)
     return number >= least and (name, number) != ("n_parallel", 0)

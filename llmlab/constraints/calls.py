@@ -33,6 +33,7 @@ from llmlab.parsing.values import referred, types_of
 ANYTHING = "(?s:.*)"
 MOST_IN_ANY_ORDER = 4  # n arguments in any order take 2**n rules
 LONG = 16  # characters. To rule a marker out all along a longer counted string is too slow
+MOST_COUNTED = 255  # characters. To count more of them beside a closing marker fails in llguidance
 _TYPES = {"string", "number", "boolean", "null", "array", "object"}
 _PYTHON = Pairs(NONE, NONE, Region(), Region(Marker.of(": ")), "'", escapes=True, bare_keys=True)
 _PYTHONS = {"boolean": '"True" | "False"', "null": '"None"'}
@@ -219,6 +220,10 @@ class _Arguments:
         self._note_unenforced(schema)
         pairs, text = self._pairs, self._pairs.text
         closer = escaped(pairs.quote) or text.closes.pattern
+        for keyword in ("minLength", "maxLength"):
+            if schema.get(keyword, 0) > MOST_COUNTED and len(pairs.quote) != 1:
+                self._note(f"a {keyword} over {MOST_COUNTED}")
+                schema = {key: value for key, value in schema.items() if key != keyword}
         limits = _string_limits(schema)
         if len(pairs.quote) == 1:
             plain = f"/[^{closer}\\\\]*/" if pairs.escapes else f"/[^{closer}]*/"

@@ -74,7 +74,10 @@ class Checkpoint:
     @property
     def config(self) -> dict[str, Any]:
         """config.json, with a multimodal model's `text_config` merged into the top level."""
-        return self._whole_config | optional(self._whole_config, "text_config", {})
+        whole = self._whole_config
+        # As in transformers, the whole model says whether the output matrix is the embeddings.
+        tied = {"tie_word_embeddings": True} if whole.get("tie_word_embeddings") else {}
+        return whole | optional(whole, "text_config", {}) | tied
 
     @cached_property
     def tokenizer(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ from llmlab.errors import (
 )
 from llmlab.files import PathLike, as_path, check_output
 from llmlab.gguf.values import Stored, replacement
-from llmlab.habits import Habits
+from llmlab.habits import SIZES_ONLY, Habits
 from llmlab.models import check_tensors
 from llmlab.quant.table import find_format
 
@@ -126,6 +126,7 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
     except LLMLabError as error:
         refusal = error
     metadata, habits = _model_metadata(checkpoint, architecture, keys), Habits(checkpoint.stop_ids)
+    metadata |= {SIZES_ONLY: True} if refusal else {}
     try:
         metadata |= tokenizer_metadata(checkpoint)
         habits = habits_of(checkpoint)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from llmlab.checks import optional, required, required_list
+from llmlab.checks import optional, positive, required, required_list
 from llmlab.conversion import llama
 from llmlab.conversion.recipe import Config, Named, Recipe, Weights, assume, part_of
 
@@ -52,9 +52,10 @@ def _n_ff(config: Config) -> int:
     size = optional(config, "block_ff_dim", 0) or required(config, "intermediate_size", int)
     if not config.get("block_auto_adjust_ff_dim"):
         return size
-    size, step = 2 * size // 3, optional(config, "block_multiple_of", 256)
-    if (multiplier := config.get("block_ffn_dim_multiplier", 1.0)) is None:
+    size, step = 2 * size // 3, positive(config, "block_multiple_of", 256)
+    if config.get("block_ffn_dim_multiplier", 1.0) is None:
         return size
+    multiplier = optional(config, "block_ffn_dim_multiplier", 1.0)
     return -(-int(multiplier * size) // step) * step
 
 

@@ -41,6 +41,7 @@ _KINDS = {
     "attention": "*",
     "full_attention": "*",
     "mlp": "-",
+    "moe": "E",
 }
 
 
@@ -48,8 +49,8 @@ def _ssm_keys(
     config: Config, heads: str, head_dim: str, state: str, groups: str, width: str
 ) -> dict[str, Any]:
     """The arguments are config.json's names for those sizes."""
-    low, high = optional(config, "time_step_limit", [0, np.inf])
-    if low or (isinstance(high, int | float) and high < np.inf):
+    limits = optional(config, "time_step_limit", list[Any]())
+    if any(isinstance(limit, int | float) and 0 < limit < np.inf for limit in limits):
         raise UnsupportedError("This family's GGUF cannot say that there is a time_step_limit.")
     return {
         "ssm.time_step_rank": required(config, heads, int),
@@ -86,8 +87,8 @@ def _nemotron_metadata(config: Config) -> dict[str, Any]:
     assume(config, mamba_hidden_act="silu", mlp_hidden_act="relu2", use_bias=False)
     listed = [_KINDS.get(kind, "?") for kind in optional(config, "layers_block_type", list[str]())]
     kinds = listed or list(required(config, "hybrid_override_pattern", str))
-    if set(kinds) - set("M*-"):
-        raise UnsupportedError("llmlab cannot convert or run a Nemotron-H with experts.")
+    if set(kinds) - set("M*-E"):
+        raise UnsupportedError("This Nemotron-H has a kind of layer that llmlab does not know.")
     epsilon = optional(config, "layer_norm_epsilon", 1e-5)
     head_dim = config.get("head_dim") or config.get("attention_head_dim")
     keys = llama.metadata(
@@ -101,7 +102,8 @@ def _nemotron_metadata(config: Config) -> dict[str, Any]:
             keys["attention.head_count_kv"] * (kind == "*") for kind in kinds
         ],
         "attention.layer_norm_epsilon": epsilon,  # newer llama.cpp asks for this too
-        "feed_forward_length": [keys["feed_forward_length"] * (kind == "-") for kind in kinds],
+        "feed_forward_length": [keys["feed_forward_length"] * (kind in "-E") for kind in kinds],
+        "expert_count": optional(config, "n_routed_experts", 1) if "E" in kinds else None,
     }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from llmlab.checks import optional, required
+from llmlab.checks import optional, positive, required
 from llmlab.conversion import llama
 from llmlab.conversion.recipe import Config, Named, Recipe, Weights, assume, part_of
 
@@ -48,7 +48,7 @@ def metadata(config: Config) -> dict[str, Any]:
     keys = llama.metadata(usual | dict(config))
     kinds, every = (
         optional(config, "layer_types", list[str]()),
-        optional(config, "full_attention_interval", 4),
+        positive(config, "full_attention_interval", 4),
     )
     every = kinds.index("full_attention") + 1 if "full_attention" in kinds else every
     regular = [

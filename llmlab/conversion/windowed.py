@@ -158,9 +158,8 @@ def _olmo3_metadata(config: Config) -> dict[str, Any]:
     rope = llama.rope_settings(config)
     near, rope = rope.get("sliding_attention", {}), dict(rope.get("full_attention", rope))
     assume(near, rope_type="default", rope_theta=rope.get("rope_theta"))
-    if np.isclose(
-        rope.get("attention_factor") or 0, 1 + 0.1 * np.log(optional(rope, "factor", 1.0))
-    ):
+    usual = 1 + 0.1 * np.log(optional(rope, "factor", 1.0))
+    if np.isclose(optional(rope, "attention_factor", 0.0), usual):
         del rope["attention_factor"]  # it only spells out the usual one
     return _metadata(config, rope, period=4)
 

@@ -134,8 +134,6 @@ def limits(exam: Exam | None, runs: Sequence[Run], given: Given, generate: bool)
         yield from doubts(given.messages)
     if given.reply and given.reply.message is None:
         yield "the engine's own parser, which may be stricter or looser than the template's format"
-    if given.reply and (given.request or {}).get("grammar"):
-        yield "whether the reply fits the grammar"
     if given.ignore:
         yield f"{some_of(sorted(given.ignore), 40)}, as you asked"
     yield f"any engine but llama.cpp ({VERSION}) and transformers"

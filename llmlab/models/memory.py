@@ -26,12 +26,10 @@ def layer_memory(hp: Hyperparameters) -> list[Memory]:
         return [state] * hp.n_layer
 
     kv_heads, windows = hp.per_layer("attention.head_count_kv", heads), _windows(hp)
-    n_ff = (
-        hp.per_layer("feed_forward_length", 0) if hp.architecture.startswith("nemotron_h") else []
-    )
+    n_ff = hp.numbers("feed_forward_length") if hp.architecture.startswith("nemotron_h") else None
     memory: list[Memory] = []
     for layer, is_recurrent in enumerate(_recurrent_layers(hp)):
-        if n_ff and n_ff[layer]:  # each of Nemotron-H's layers has only one part
+        if n_ff and any(n_ff[layer : layer + 1]):  # each of Nemotron-H's layers has only one part
             memory.append(None)
         elif is_recurrent or not kv_heads[layer]:
             memory.append(state)

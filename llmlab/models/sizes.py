@@ -7,12 +7,16 @@ from typing import Any
 from llmlab.cache.memory import own_caches, states, window_cells, window_of
 from llmlab.cache.server_flags import ServerFlags
 from llmlab.checks import check_count, check_names
+from llmlab.habits import SIZES_ONLY
 from llmlab.models import FAMILIES
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.memory import has_unknown_window, layer_memory
 from llmlab.quant.table import find_format
 
 LLAMA_CPP_CACHE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
+_SIZES_ONLY_NOTE = (
+    "Only the sizes in config.json were read, so every layer is counted as plain attention."
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,11 @@ class KVSize:
     @property
     def peak(self) -> int:
         return self.total + self.checkpoints
+
+
+def is_described(hp: Hyperparameters) -> bool:
+    """Whether we know that the header tells of every windowed or recurrent layer."""
+    return hp.architecture in FAMILIES and SIZES_ONLY not in hp.metadata
 
 
 def kv_size(
@@ -67,9 +76,9 @@ def kv_size(
     return KVSize(
         keys * flags.caches,
         values * flags.caches,
-        upper_bound=hp.architecture not in FAMILIES and has_unknown_window(hp),
+        upper_bound=not is_described(hp) and has_unknown_window(hp),
         state=state * flags.n_parallel,
         checkpoint=checkpoint,
         checkpoints=checkpoint * max(flags.checkpoints, 0) * flags.n_parallel,
-        notes=flags.notes,
+        notes=flags.notes + (_SIZES_ONLY_NOTE,) * (SIZES_ONLY in metadata),
     )

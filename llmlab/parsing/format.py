@@ -150,7 +150,9 @@ class ReplyFormat:
 
     @property
     def markers(self) -> str:
-        """The text of every marker that belongs inside a reply."""
+        """The text of every marker that belongs inside a reply. A plain reply has none."""
+        if not (self.thought or self.calls or self.declared_calls):
+            return ""
         regions = [self.thought or Region(), self.content]
         markers: list[Marker | None] = [self.restart]
         if calls := self.calls:

@@ -42,7 +42,7 @@ class Cause(StrEnum):
 
 _TO_AVOID = {
     Cause.HISTORY_REWRITTEN: "Have the template write an old turn just as it wrote the last one, "
-    "with its thought, so that each prompt only adds to the cache.",
+    "with any thought or its empty markers, so that each prompt only adds to the cache.",
     Cause.CLOCK: "Take the time out of the template, or give it a fixed one.",
     Cause.EDITED: "Put what changes at the very end of the prompt.",
     Cause.EXTENDED: "Send the last reply back whole, so that the prompt only adds to the cache.",
@@ -185,12 +185,15 @@ def with_rollback(
     )
 
 
+def is_chat(given: Any) -> bool:
+    return isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given[:1])
+
+
 def prompt_of(model: Header, given: Any, now: datetime | None = None) -> Prompt:
     """A prompt from a request body, a list of messages, text, ids or a `Prompt`."""
-    is_list = isinstance(given, list | tuple) and given and isinstance(given[0], Mapping)
     if isinstance(given, Mapping):  # a request, as an application sends it
         return model.request(given, now=now)
-    return as_prompt(model, model.prompt(given, now=now) if is_list else given)
+    return as_prompt(model, model.prompt(given, now=now) if is_chat(given) else given)
 
 
 def _cause(tokenizer: Tokenizer, cached: Cached, prompt: Prompt) -> Cause:

@@ -1,19 +1,19 @@
 """What a prompt will get from a cache that has just answered another, from the model's header alone."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 
 from llmlab.cache.checkpoints import MIN_TOKENS, OWN_RULE, resume_at
 from llmlab.cache.llama_server import LlamaServer
-from llmlab.cache.memory import Memory, StateMemory, states, window_cells, window_of
+from llmlab.cache.memory import Holding, Memory, StateMemory, states, window_cells, window_of
 from llmlab.cache.server_flags import MODELLED_VERSION, ServerFlags
 from llmlab.errors import InputError, LLMLabError, TemplateError
-from llmlab.models import FAMILIES
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.memory import layer_memory
+from llmlab.models.sizes import is_described
 from llmlab.prompts.cache_use import (
     Cached,
     CacheUse,
@@ -50,21 +50,48 @@ def cached_after(
     return Cached(ids, len(ids), earlier, text), later
 
 
-def forecast(model: Header, cached: Cached, prompt: Prompt, server: str | None = None) -> CacheUse:
-    """For a `Context` of llmlab's own, or for llama-server with the flags in `server`."""
+def forecast(
+    model: Header,
+    cached: Cached,
+    prompt: Prompt,
+    server: str | None = None,
+    holdings: Sequence[Holding] = (),
+) -> CacheUse:
+    """For a `Context` of llmlab's own, or for llama-server with the flags in `server`.
+
+    `holdings` are what a run recorded of its slot. Without them, the slot is taken to have been empty.
+    """
     memory, notes = memory_of(model)
     use = replace(explain_reuse(model.tokenizer, cached, prompt), notes=notes)
     if server is not None:
-        return _on_llama_server(model, use, cached, prompt, memory, ServerFlags.parse(server))
+        use = _on_llama_server(model, use, cached, prompt, memory, ServerFlags.parse(server))
+        return _with_caveat(use, cached)
     window, length, earliest = window_of(memory), len(cached.ids), 0
     if states(memory):
         earliest = length
     elif window and length > window_cells(window):
         earliest = length - window_cells(window) + window - 1
-    places = list(OWN_RULE.places(0, len(cached.prompt.ids))) if cached.exact == length else []
-    cached = replace(cached, checkpoints=tuple(places[-OWN_RULE.most :]))
-    reused = resume_at(use.reused or 0, earliest, cached.checkpoints)
-    return with_rollback(use, model.tokenizer, cached, reused, memory, "")
+    places = tuple(OWN_RULE.places(0, len(cached.prompt.ids))) if cached.exact == length else ()
+    places = places[-OWN_RULE.most :]
+    if holdings:
+        earliest = max((h.start + max(window - 1, 0) for h in holdings if h.start), default=0)
+        earliest = length if states(memory) else earliest
+        places = max((each.checkpoints for each in holdings), key=len)
+    reused = resume_at(use.reused or 0, earliest, places)
+    cached = replace(cached, checkpoints=places)
+    use = with_rollback(use, model.tokenizer, cached, reused, memory, "")
+    return use if holdings else _with_caveat(use, cached)
+
+
+def _with_caveat(use: CacheUse, cached: Cached) -> CacheUse:
+    chat = cached.prompt.chat
+    if not (use.rollback and chat and any(message.is_reply for message in chat.messages)):
+        return use
+    note = (
+        "The first prompt is taken to have been read in one go. A slot that answered its earlier "
+        "turns too has their checkpoints, and may reuse more."
+    )
+    return replace(use, notes=(*use.notes, note))
 
 
 def memory_of(model: Header) -> tuple[list[Memory], tuple[str, ...]]:
@@ -72,7 +99,7 @@ def memory_of(model: Header) -> tuple[list[Memory], tuple[str, ...]]:
     hp, memory = Hyperparameters(model.file.metadata), list[Memory]()
     with suppress(LLMLabError):
         memory = layer_memory(hp)
-        if hp.architecture in FAMILIES or states(memory) or window_of(memory):
+        if is_described(hp) or states(memory) or window_of(memory):
             return memory, ()
     names = (name for part in model.file.parts for name in part.tensors)
     if recurrent := {int(found[1]) for name in names if (found := _RECURRENT_TENSOR.match(name))}:
@@ -98,7 +125,7 @@ def _on_llama_server(
     for name, length in (("first", len(cached.prompt.ids)), ("second", len(prompt.ids))):
         if length >= server.n_ctx:
             raise InputError(
-                f"llama-server would refuse {name}: it has {length:,} tokens, and a slot holds "
+                f"llama-server would refuse the {name} prompt. It has {length:,} tokens, and a slot holds "
                 f"{server.n_ctx:,}. Raise -c, or lower -np."
             )
     ids, checkpoints = (
@@ -109,6 +136,11 @@ def _on_llama_server(
     if len(ids) < len(cached.ids):
         notes.append(
             f"The reply would be cut off where the slot is full, at {server.n_ctx:,} tokens."
+        )
+    if server.aborts(ids, prompt.ids, checkpoints):
+        notes.append(
+            f"{MODELLED_VERSION} crashes on this request. Its state already holds the whole prompt, "
+            "and it tries to take the last token back."
         )
     if flags.cache_reuse > 0 and not server.can_move_keys:
         notes.append("llama-server turns --cache-reuse off for this model.")

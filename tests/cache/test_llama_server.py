@@ -1,5 +1,6 @@
 """Forecasts and sizes, beside what llama-server reports."""
 
+import json
 import re
 import subprocess
 
@@ -9,7 +10,8 @@ import pytest
 
 import llmlab
 from llmlab import LLMLabError
-from tests import families, peers, tiny
+from llmlab.cache.server_flags import ServerFlags
+from tests import checkpoints, families, peers, tiny
 from tests.conversations import user
 from tests.engine.test_rewinding import ids
 
@@ -199,3 +201,83 @@ def test_an_architecture_that_does_not_run_is_read_from_its_header(tmp_path):
 def test_flags_that_make_no_sense_are_refused(tmp_path, server, words):
     with pytest.raises(LLMLabError, match=words):
         load("llama", tmp_path).forecast(FIRST, SECOND, server=server)
+
+
+def config_only(folder, **config):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "head_dim": 16}
+    sizes |= {"intermediate_size": 96, "vocab_size": 400, "max_position_embeddings": 4096}
+    (folder / "config.json").write_text(json.dumps(sizes | config))
+    checkpoints.write_tokenizer(folder)
+    return llmlab.load(folder)
+
+
+def test_a_hybrid_with_experts_that_we_cannot_run_still_has_its_state(tmp_path):
+    ssm = {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 16, "n_groups": 2}
+    model = config_only(
+        tmp_path, model_type="nemotron_h", hybrid_override_pattern="ME*M", conv_kernel=4, **ssm
+    )
+    first = [token % 200 for token in ids(1700)]
+    assert model.forecast(first, [*first[:1000], 1, 2], server="-np 1").reused == 0
+    assert model.kv_size(4096).state == 2 * 4 * (3 * (128 + 64) + 128 * 16)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "lfm2", "conv_L_cache": 3, "conv_bias": True},
+        {"model_type": "lfm2", "block_auto_adjust_ff_dim": True, "block_multiple_of": 0},
+        {"model_type": "qwen3_next", "full_attention_interval": 0},
+        {"model_type": "olmo3", "rope_scaling": {"rope_type": "yarn", "attention_factor": "x"}},
+    ],
+)
+def test_a_config_that_is_read_only_for_its_sizes_gets_no_all_clear(config, tmp_path):
+    model = config_only(tmp_path, **config)
+    assert "upper bound" in model.forecast([3, 4, 5], [3, 4, 6]).notes[0]
+    assert "Only the sizes" in model.kv_size(4096).notes[0]
+
+
+def test_a_request_that_crashes_the_server_is_named(tmp_path):
+    model, first = load("lfm2", tmp_path), ids(700)
+    for second in (first, first[:696]):
+        use = model.forecast(first, second, [], server="-np 1")
+        assert (use.reused, "crashes" in use.notes[0]) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["lfm2", "gemma4 small"])
+def test_a_forecast_from_a_run_goes_by_the_checkpoints_that_its_slot_had(name, tmp_path):
+    model, text = load(name, tmp_path), ids(1500)
+    context, briefly = llmlab.Context(model, 2048), {"max_tokens": 2, "ignore_eos": True}
+    text += context.complete(text, **briefly).ids + ids(40, 1)
+    run = context.complete(text, **briefly)
+    edits = [[*text[:at], 1, 2] for at in (500, 770, 790, 1000, 1497, 1530)]
+    assert [model.forecast(run, e).reused for e in edits] == [
+        context.forecast(e).reused for e in edits
+    ]
+
+
+def test_a_comment_in_the_command_is_not_read(tmp_path):
+    model = load("llama", tmp_path)
+    assert model.kv_size(server="-np 1 # -np 2 -c 512") == model.kv_size(server="-np 1")
+
+
+@pytest.mark.parametrize("line", ["llama-server $MORE", "-c 512 \u2013ctx-checkpoints 0"])
+def test_a_word_that_may_hide_a_flag_is_named(line):
+    assert len(ServerFlags.parse(line).unmodelled) == 1
+
+
+def test_only_llama_servers_own_flags_are_read():
+    assert ServerFlags.parse("taskset -c 0-7 ./llama-server -np 2") == ServerFlags.parse("-np 2")
+    with pytest.raises(LLMLabError, match="no flag of llama-server"):
+        ServerFlags.parse("ollama run qwen3.5")
+
+
+def test_messages_are_rendered_as_the_server_would_and_earlier_turns_are_not_assumed(tmp_path):
+    source = (
+        "{% if enable_thinking %}hm{% endif %}{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    model = load("lfm2", tmp_path).with_template(source)
+    first = [user("a b " * 40), {"role": "assistant", "content": "c"}, user("d e " * 40)]
+    second = [*first[:2], user("e")]
+    use = model.forecast(first, second, server="")
+    assert use == model.forecast({"messages": first}, {"messages": second}, server="")
+    assert "read in one go" in use.notes[-1]

@@ -6,6 +6,7 @@ import pytest
 
 import llmlab
 from llmlab import Context, LLMLabError, LLMLabWarning, Run
+from llmlab.errors import gathering_warnings
 from tests import peers
 from tests.agents import CALL, REQUEST, SCRIPT, TOOLS, calls_of, recited, reciting
 from tests.conversations import user
@@ -186,7 +187,7 @@ def public(corpus, name):
     return (corpus / f"templates/{name}.jinja").read_text()
 
 
-@pytest.mark.parametrize("longest", [3, 64, 255, 2**31 - 1])
+@pytest.mark.parametrize("longest", [3, 64, 255, 1000, 2**31 - 1])
 @pytest.mark.parametrize(
     ("name", "call"),
     [
@@ -203,8 +204,10 @@ def test_a_bare_string_may_have_any_longest_length(corpus, name, call, longest):
         "a": {"type": "string", "maxLength": longest}
     }
     request = {"messages": [user("a")], "tools": [offered]}
-    run = recited(call, request, public(corpus, name), tool_choice="required")
+    with gathering_warnings():
+        run = recited(call, request, public(corpus, name), tool_choice="required")
     assert calls_of(run.reply) == [("f", {"a": "abc"})]
+    assert ("maxLength over 255 is not enforced" in str(run.notes)) == (longest > 255)
 
 
 def test_a_schema_holds_the_answer_in_gpt_osss_final_channel(corpus):
