@@ -27,7 +27,7 @@ from llmlab.prompts.cache_use import (
     Cached,
     CacheUse,
     PromptOrChat,
-    is_chat,
+    as_request,
     prompt_of,
 )
 from llmlab.prompts.forecast import cached_after, forecast
@@ -101,8 +101,7 @@ class Model(Header):
         The cache is a `Context`'s, unless `server` has llama-server's flags: "" for its defaults.
         """
         if server is not None:  # a server renders messages by its own rules
-            first = {"messages": first} if is_chat(first) else first
-            second = {"messages": second} if is_chat(second) else second
+            first, second = as_request(first), as_request(second)
         if not isinstance(first, Run):
             return self._forecast(*cached_after(self, first, second, reply), server)
         if reply is not None:

@@ -185,15 +185,19 @@ def with_rollback(
     )
 
 
-def is_chat(given: Any) -> bool:
+def _is_chat(given: Any) -> bool:
     return isinstance(given, list | tuple) and any(isinstance(each, Mapping) for each in given[:1])
+
+
+def as_request(given: Any) -> Any:
+    return {"messages": given} if _is_chat(given) else given
 
 
 def prompt_of(model: Header, given: Any, now: datetime | None = None) -> Prompt:
     """A prompt from a request body, a list of messages, text, ids or a `Prompt`."""
     if isinstance(given, Mapping):  # a request, as an application sends it
         return model.request(given, now=now)
-    return as_prompt(model, model.prompt(given, now=now) if is_chat(given) else given)
+    return as_prompt(model, model.prompt(given, now=now) if _is_chat(given) else given)
 
 
 def _cause(tokenizer: Tokenizer, cached: Cached, prompt: Prompt) -> Cause:

@@ -192,7 +192,7 @@ def test_an_architecture_that_does_not_run_is_read_from_its_header(tmp_path):
         ("-np", "-np"),
         ("-ub many", "many"),
         ("-np 0", "-np"),
-        ("-c 1024", "refuse first"),
+        ("-c 1024", "refuse the first"),
         ("'", "command line"),
         (3, "text"),
         ("np 1", "no flag"),
