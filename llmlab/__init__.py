@@ -26,9 +26,10 @@ if TYPE_CHECKING:
     from llmlab.prompts.prompt import Prompt
     from llmlab.records.run import Run
     from llmlab.sampling.chain import Sampling
-    from llmlab.server.launch import serve
+    from llmlab.server.launch import proxy, serve
     from llmlab.sources.quantizer import quantize_model
     from llmlab.templates.template import Template
+    from llmlab.traffic.session import replay
     from llmlab.views.saving import save_html
     from llmlab.views.sweep import plot
     from llmlab.widgets import explore
@@ -53,9 +54,11 @@ __all__ = [
     "load",
     "perplexity",
     "plot",
+    "proxy",
     "quant",
     "quantize_model",
     "reciter",
+    "replay",
     "round_trip",
     "save_html",
     "serve",
@@ -84,6 +87,8 @@ _HOMES = {
     "tiny_hybrid": "experiments.tiny_hybrid",
     "round_trip": "experiments.round_trip",
     "serve": "server.launch",
+    "proxy": "server.launch",
+    "replay": "traffic.session",
     "sweep": "experiments.sweep",
     "load": "model",
     "perplexity": "experiments.perplexity",

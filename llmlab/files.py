@@ -34,10 +34,11 @@ def reporting(action: str, path: Path) -> Iterator[None]:
         raise FileError(f"Cannot {action} {path}: {error.strerror or error}.") from error
 
 
-def read_text(path: Path, lines: int | None = None) -> str:
+def read_text(path: Path, lines: int | None = None, newline: str | None = "\n") -> str:
     """A UTF-8 file's text, without a byte-order mark and with plain newlines.
 
-    With `lines`, it ends after that many lines that are not blank, and the rest is never read.
+    With `newline=None`, those stay as they are. With `lines`, it ends after that many lines that are
+    not blank, and the rest is never read.
     """
     data, filled = bytearray(), 0
     with reporting("read", path), path.open("rb") as file:
@@ -52,7 +53,8 @@ def read_text(path: Path, lines: int | None = None) -> str:
         raise FileError(
             f"{path} is not UTF-8 (see byte {error.start}). Save it as UTF-8."
         ) from None
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    text = text.removeprefix("\ufeff")
+    return re.sub(r"\r\n?", newline, text) if newline else text
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

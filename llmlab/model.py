@@ -181,7 +181,7 @@ def load(
 ) -> Model:
     """Open a model. Only its header is read.
 
-    `source` is a GGUF file, a Hugging Face folder, `hf:org/repo[:Q4_K_M]`, a URL or
+    `source` is a GGUF file, a Hugging Face folder, `hf:org/repo[:Q4_K_M]`, a URL, a Modelfile or
     `ollama:name[:tag]`. With none, it is the default model.
 
     `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
@@ -199,10 +199,14 @@ def load(
         file = open_source(source)
         if is_ollama_gemma(file):
             file = without_images(file)
+        if file.modelfile and "num_predict" in file.modelfile.parameters:
+            warn("The Modelfile's num_predict is not applied. Give it as max_tokens, or -n.")
         if file.unread:
             warn(f"Not applied: {'; '.join(file.unread)}.")
         model = Model(file.with_metadata(overrides or {}), kernels, budget)
     model.notes.add(*warned)
     where = model.file.path.resolve() if model.file.path else source
+    if file.modelfile:  # which the weights alone would not bring back
+        where = file.made_from[-1].resolve() if file.made_from else source
     model.loaded_with = {"source": where, "overrides": dict(overrides or {})}
     return model if template is None else model.with_template(template)

@@ -1,4 +1,4 @@
-"""How much of a prompt llama-server reuses, right after it has answered another. This models build b9222."""
+"""How much of a prompt llama-server reuses from one slot. This models build b9222."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,11 +31,11 @@ class LlamaServer:
         is_whole = not self.window or self._window_cells == self.flags.cells(self.trained_length)
         return self.has_plain_rope and is_whole
 
-    def checkpoints(self, prompt_length: int) -> list[int]:
-        """Those that a slot has, once it has read a prompt from the start."""
-        rule = self.flags.rule(self.trained_length)
-        is_needed = self.window or states(self.memory)
-        return list(rule.places(0, prompt_length))[-rule.most :] if is_needed else []
+    def checkpoints(self, prompt_length: int, start: int = 0, had: Sequence[int] = ()) -> list[int]:
+        """Those that a slot has, once it has read a prompt from `start` on. It `had` some before."""
+        rule, kept = self.flags.rule(self.trained_length), [n for n in had if n <= start + 1]
+        new = rule.places(start, prompt_length, kept[-1] if kept else 0)
+        return [*kept, *new][-rule.most :] if self.window or states(self.memory) else []
 
     def takes_same_slot(self, cached: Sequence[int], prompt: Sequence[int]) -> bool:
         """A prompt that is too unlike the last one goes to an empty slot, and reuses nothing."""
@@ -64,7 +64,7 @@ class LlamaServer:
     def reused(
         self, cached: Sequence[int], prompt: Sequence[int], checkpoints: Sequence[int]
     ) -> int:
-        """What it reports as `cache_n`."""
+        """What it reports as `cache_n`, if this slot takes the prompt."""
         if self.aborts(cached, prompt, checkpoints):
             return 0
         return min(self._kept(cached, prompt, checkpoints), len(prompt) - 1)
@@ -78,7 +78,7 @@ class LlamaServer:
     def _kept(
         self, cached: Sequence[int], prompt: Sequence[int], checkpoints: Sequence[int]
     ) -> int:
-        if not (self.flags.cache_prompt and self.takes_same_slot(cached, prompt)):
+        if not self.flags.cache_prompt:
             return 0
         count, is_to_the_end = self.matched(cached, prompt)
         needed = max(0, count - self.window)  # it wants to hold some position before this one

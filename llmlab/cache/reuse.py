@@ -27,7 +27,17 @@ def common_prefix(a: Sequence[object], b: Sequence[object]) -> int:
     length = min(len(a), len(b))
     if a[:length] == b[:length]:  # the usual case, at the speed of C
         return length
-    return next((i for i in range(length) if a[i] != b[i]), length)
+    start = 0
+    while length - start > 64:  # halve a long stretch, since comparing slices is quick
+        middle = (start + length) // 2
+        start, length = (
+            (middle, length) if _are_same(a[start:middle], b[start:middle]) else (start, middle)
+        )
+    return next((i for i in range(start, length) if a[i] != b[i]), length)
+
+
+def _are_same(a: Sequence[object], b: Sequence[object]) -> bool:
+    return a == b if type(a) is type(b) else list(a) == list(b)
 
 
 WORTH_A_SLOT = 0.1  # llama-server's --slot-prompt-similarity

@@ -24,6 +24,8 @@ COMMANDS = {
     "chat": "talk to a model in the terminal",
     "run": "continue a prompt, streaming the text to the terminal",
     "doctor": "say why a model will not stop, and mend it",
+    "proxy": "stand between a client and its server, and explain each request",
+    "replay": "say what a log of requests read again, and why",
     "diff": "compare two templates or two models, with an exit code",
     "convert": "write a Hugging Face model as a GGUF file",
     "quantize": "write a model with its weights in a smaller format",

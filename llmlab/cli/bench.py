@@ -4,8 +4,9 @@ import argparse
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from importlib.util import find_spec
+from itertools import chain
 
-from llmlab.bench import load, redraws, speed, stages
+from llmlab.bench import load, redraws, speed, stages, traffic
 from llmlab.bench.measure import Result, machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
@@ -14,7 +15,7 @@ from llmlab.files import as_path, replacing
 from llmlab.kernels import KERNEL_NAMES, check_kernels
 from llmlab.views.listing import sparkline, table
 
-PARTS = ("speed", "reading", "sampling", "doctor", "grammar", "widgets", "load")
+PARTS = ("speed", "reading", "sampling", "doctor", "grammar", "widgets", "traffic", "load")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -93,6 +94,9 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
         "doctor": stages.time_doctor,
         "grammar": lambda: speed.under_a_schema(args.kernels) if is_default or args.only else (),
         "widgets": lambda: redraws.run(model) if model.file.tensors else (),
+        "traffic": lambda: chain(
+            traffic.time_proxy(model) if find_spec("uvicorn") else (), traffic.time_replay(model)
+        ),
     }
     for part, run in others.items():
         yield from run() if part in parts else ()

@@ -15,9 +15,10 @@ from llmlab.files import as_path, check_not_input, check_output, read_text
 from llmlab.model import Model
 from llmlab.prompts.diff import stand_in_file
 from llmlab.records.run import Run
-from llmlab.templates.environment import LLAMA_CPP
+from llmlab.templates.environment import OLLAMA
 from llmlab.templates.loading import read_sources
 from llmlab.templates.messages import read_conversation
+from llmlab.templates.template import looks_like_go
 from llmlab.views.report import report_json
 
 
@@ -54,16 +55,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--examples", metavar="FILE", type=as_path, help="training examples, as JSON or JSON Lines")
     add("-c", "--ctx-size", type=int, metavar="N", help="the context that you serve with")
     add("--run", action="store_true", help="also generate a few short replies, and diagnose those")
-    add("--fix", metavar="OUT", type=as_path, help="write a repaired copy")
-    options.add_force(parser, "--fix")
-    add("--strict", action="store_true", help="exit with 1 on a warning too")
     add(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="CODES",
-        help="leave out these findings; commas part them",
+        "--fix",
+        metavar="OUT",
+        type=as_path,
+        help="write a repaired copy, or for Ollama a Modelfile",
     )
+    options.add_force(parser, "--fix")
+    options.add_verdict(parser)
     options.add_json(parser)
 
 
@@ -96,12 +95,8 @@ def main(args: argparse.Namespace) -> int:
     return int(bool(last.codes) if args.strict else last.has_errors)
 
 
-def _codes(args: argparse.Namespace) -> list[str]:
-    return [code for codes in args.ignore for code in codes.replace(",", " ").split()]
-
-
 def _check_flags(args: argparse.Namespace) -> None:
-    check_ignorable(_codes(args))
+    check_ignorable(options.ignored_codes(args))
     if args.parse_special:
         tell(
             "--parse-special has no effect: the doctor always reads control tokens, as engines do."
@@ -137,8 +132,8 @@ def _check_output(args: argparse.Namespace) -> None:
 def _diagnose(args: argparse.Namespace) -> Report:
     common: dict[str, Any] = {
         "stop": [options.typed(word, args) for word in args.stop],
-        "engine": args.engine or LLAMA_CPP,
-        "ignore": _codes(args),
+        "engine": args.engine,
+        "ignore": options.ignored_codes(args),
     }
     if args.saved_run:
         model = options.load_model(args) if args.source or args.model else None
@@ -169,4 +164,6 @@ def _load_subject(args: argparse.Namespace) -> Model:
             f"{name} is a template. --chat-template, --override-kv and --fix need a model."
         )
     sources = read_sources(as_path(name))  # which need not even parse
-    return StandIn(stand_in_file(sources, name=name))
+    stand_in = StandIn(stand_in_file(sources, name=name))
+    is_go = looks_like_go(sources["default"]) and args.engine in (None, OLLAMA)
+    return stand_in.with_template(sources["default"]) if is_go else stand_in

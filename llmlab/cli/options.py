@@ -11,11 +11,12 @@ from llmlab.errors import InputError
 from llmlab.files import as_path, read_text
 from llmlab.kernels import KERNEL_NAMES
 from llmlab.model import Model, load
-from llmlab.templates.environment import DIALECTS
+from llmlab.sources.ollama import is_modelfile
+from llmlab.templates.environment import ENGINES
 from llmlab.templates.messages import MessageLike, as_messages
 from llmlab.templates.template import FORMATS, check_variables
 
-SOURCES = "a GGUF file, a Hugging Face folder, hf:org/repo[:Q4_K_M], a URL or ollama:name:tag"
+SOURCES = "a GGUF file, a Hugging Face folder, hf:org/repo[:Q4_K_M], a URL, a Modelfile or ollama:name:tag"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 _OVERRIDE_TYPES: dict[str, Callable[[str], Any]] = {
     "int": int,
@@ -44,6 +45,21 @@ def add_json(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_verdict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    help = "leave out these findings; commas part them"
+    parser.add_argument("--ignore", action="append", default=[], metavar="CODES", help=help)
+
+
+def ignored_codes(args: argparse.Namespace) -> list[str]:
+    return [code for codes in args.ignore for code in codes.replace(",", " ").split()]
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    help = 'the flags that llama-server runs with, as in --server="-np 2 -c 32768"'
+    parser.add_argument("--server", metavar="FLAGS", help=help)
+
+
 def add_force(parser: argparse.ArgumentParser, what: str = "the output") -> None:
     parser.add_argument("--force", action="store_true", help=f"let {what} replace any file")
 
@@ -60,8 +76,11 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 def is_template_file(name: str | None) -> bool:
     """Whether the name ends as a template's file does. One with a scheme, like hf:org/repo, is a model."""
-    is_file = re.fullmatch(r"(?!\w\w+:).*\.(jinja2?|j2|json|txt|tmpl)", name or "", re.IGNORECASE)
-    return bool(is_file) and not as_path(name or "").is_dir()
+    is_file = re.fullmatch(
+        r"(?!\w\w+:).*\.(jinja2?|j2|json|txt|(go)?tmpl)", name or "", re.IGNORECASE
+    )
+    path = as_path(name or "")
+    return bool(is_file) and not path.is_dir() and not is_modelfile(path)
 
 
 def load_model(args: argparse.Namespace) -> Model:
@@ -121,8 +140,8 @@ def prompt_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_engine(parser: argparse.ArgumentParser) -> None:
-    help = "render as this engine does (for a whole request, the default is llama.cpp)"
-    parser.add_argument("--engine", choices=DIALECTS, help=help)
+    help = "render as this engine does (for a whole request, the default is the model's own)"
+    parser.add_argument("--engine", choices=ENGINES, help=help)
 
 
 def request_body(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:

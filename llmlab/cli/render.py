@@ -8,7 +8,6 @@ from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
 from llmlab.files import as_path
 from llmlab.prompts.prompt import Prompt
-from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.messages import read_conversation
 from llmlab.views import listing, words
 from llmlab.views.words import visible_text
@@ -56,7 +55,7 @@ def _prompt(args: argparse.Namespace) -> Prompt:
         return model.prompt(messages, opens, **options.prompt_settings(args))
     body = options.request_body(args, given if isinstance(given, dict) else {"messages": given})
     body |= {} if opens else {"add_generation_prompt": False}
-    return model.request(body, args.engine or LLAMA_CPP, parse_special=args.parse_special)
+    return model.request(body, args.engine, parse_special=args.parse_special)
 
 
 def _report(prompt: Prompt) -> dict[str, Any]:

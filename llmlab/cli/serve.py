@@ -2,15 +2,12 @@
 
 import argparse
 import os
-import signal
-import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from llmlab.checks import check_count
 from llmlab.cli import generation, options
-from llmlab.cli.terminal import tell
+from llmlab.cli.terminal import announce_and_wait, tell
 from llmlab.errors import InputError, LLMLabError, warn
 from llmlab.files import as_path, read_text, reporting
 from llmlab.records.log import Traffic
@@ -101,7 +98,7 @@ def main(args: argparse.Namespace) -> None:
     ) as server:
         log = _RequestLog(server, args.save_runs)
         server.requests.follow(log.note)
-        _announce_and_wait(
+        announce_and_wait(
             f"Serving {model.name} at {server.url}, in {slots} × {server.context.n_ctx:,} tokens."
         )
 
@@ -121,16 +118,6 @@ def _keys(args: argparse.Namespace) -> list[str]:
             raise InputError(f"{args.api_key_file} has no key in it.")
         keys += listed
     return keys
-
-
-def _announce_and_wait(line: str) -> None:
-    """Print `line`, and wait for SIGTERM or Ctrl-C. The handler is set first, as either may come at once."""
-    asked = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: asked.set())
-    with suppress(KeyboardInterrupt):
-        tell(line)
-        while not asked.wait(0.5):
-            pass
 
 
 class _RequestLog:

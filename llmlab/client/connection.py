@@ -19,12 +19,14 @@ _ADVICE = {401: " Give its key as api_key=.", 503: " It is busy or still loading
 
 
 class Connection:
-    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, timeout: float, trusts_environment: bool = True
+    ) -> None:
         check_text("url", url)
         check_number("timeout", timeout, low=0.001)
         if api_key is not None and not re.fullmatch(r"\s*[!-~]+\s*", str(api_key)):
             raise InputError("api_key must be one word of ASCII text.")
-        root, self.names_v1, query = _address(url)
+        root, self.names_v1, query = address(url)
         self.url, self._timeout = without_secrets(root), timeout
         headers = {} if api_key is None else {"authorization": f"Bearer {api_key}".strip()}
         patience = httpx.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
@@ -32,7 +34,12 @@ class Connection:
             # llama-server may close a connection after a stream, just as the next request takes it.
             once = httpx.Limits(max_keepalive_connections=0)
             self._client = httpx.Client(
-                base_url=root, params=query, headers=headers, timeout=patience, limits=once
+                base_url=root,
+                params=query,
+                headers=headers,
+                timeout=patience,
+                limits=once,
+                trust_env=trusts_environment,
             )
         weakref.finalize(self, self._client.close)
 
@@ -61,7 +68,7 @@ class Connection:
                 if name in (b"data", b"error"):
                     event = json.loads(data)
                     if name == b"error" or event.get("error"):
-                        raise ServerError(f"{self.url} failed in mid-reply: {_message(event)}")
+                        raise ServerError(f"{self.url} failed in mid-reply: {complaint(event)}")
                     yield event
 
     @contextmanager
@@ -98,13 +105,13 @@ class Connection:
             self._client.stream(method, path, json=body, params=query or None) as response,
         ):
             if not response.is_success:
-                status, said = response.status_code, _complaint(response)
+                status, said = response.status_code, _refusal(response)
                 what = f"{self.url}{path} answered {status} {response.reason_phrase}"
                 raise ServerError(f"{what}: {said}{_ADVICE.get(status, '')}", status)
             yield response
 
 
-def _address(url: str) -> tuple[str, bool, dict[str, str]]:
+def address(url: str) -> tuple[str, bool, dict[str, str]]:
     """Split a URL into the server's root, whether /v1 followed it, and the query for each request.
 
     People paste the address of any route, and often leave out the scheme.
@@ -125,17 +132,17 @@ def _lines(response: httpx.Response) -> Iterator[bytes]:
             yield from map(bytes, lines)
 
 
-def _complaint(response: httpx.Response) -> str:
+def _refusal(response: httpx.Response) -> str:
     if place := response.headers.get("location"):
         return f"it has moved to {without_secrets(place)}"
     response.read()
     try:
-        return _message(response.json())
+        return complaint(response.json())
     except ValueError:
         return " ".join(response.text.split())[:200]
 
 
-def _message(problem: Any) -> str:
+def complaint(problem: Any) -> str:
     while isinstance(problem, dict) and (
         names := [n for n in ("error", "message") if n in problem]
     ):

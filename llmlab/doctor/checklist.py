@@ -3,22 +3,34 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from llmlab.checks import some_of
-from llmlab.doctor.checks import content, file, request, runs, stopping, structure, template, tokens
+from llmlab.doctor.checks import (
+    content,
+    file,
+    ollama,
+    request,
+    runs,
+    stopping,
+    structure,
+    template,
+    tokens,
+)
 from llmlab.doctor.checks.schemas import schema_unsupported
 from llmlab.doctor.checks.training import training_mismatch
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.finding import Finding, is_python
 from llmlab.errors import TemplateError, UnsupportedError
 from llmlab.prompts.llama_cpp import doubts
+from llmlab.prompts.ollama import VERSION as OLLAMA_VERSION
 from llmlab.records.run import Run
 from llmlab.sampling.settings import SETTINGS
-from llmlab.templates.environment import LLAMA_CPP
+from llmlab.templates.environment import LLAMA_CPP, OLLAMA
 from llmlab.templates.llama_cpp_jinja import VERSION
 
 CODES = """clock-in-template closer-ignored closer-not-stop content-dropped content-mangled
 context-overflow control-token-in-content double-bos engines-differ file-damaged
 generation-prompt history-rewritten marker-in-content marker-leaked marker-split missing-bos
 near-tie pad-is-eos pretokenizer-missing prompt-ends-mid-token repetition-loop role-overrun
+cache-missed prompt-truncated reasoning-dropped
 schema-unsupported setting-ignored stop-is-text stop-list-replaced stop-string-hidden
 stop-string-near-miss stop-suppressed stop-unlikely stopped-early template-error
 template-mismatch template-missing thought-leaked thought-unclosed tool-call-as-text
@@ -46,6 +58,7 @@ OF_A_MODEL = (
     structure.structure,
     *OF_ANY_PROMPT,
     request.empty_last_reply,
+    request.reasoning_dropped,
     request.setting_ignored,
     request.tool_choice_ignored,
     schema_unsupported,
@@ -70,6 +83,27 @@ _NEED_A_VOCABULARY = (
     *OF_ANY_PROMPT,
 )
 OF_A_TEMPLATE = tuple(check for check in OF_A_MODEL if check not in _NEED_A_VOCABULARY)
+_OF_A_GO_TEMPLATE = (
+    ollama.template_error,
+    ollama.in_a_modelfile(content.content_dropped),
+    request.reasoning_dropped,
+    request.setting_ignored,
+    schema_unsupported,
+    content.clock_in_template,
+)
+_OF_OLLAMA = (
+    file.file_damaged,
+    ollama.template_missing,
+    ollama.prompt_truncated,
+    ollama.in_a_modelfile(template.template_mismatch),
+    ollama.closer_not_stop,
+    stopping.stop_is_text,
+    tokens.pretokenizer_missing,
+    ollama.in_a_modelfile(tokens.double_bos),
+    *_OF_A_GO_TEMPLATE,
+    ollama.engines_differ,
+    training_mismatch,
+)
 OF_A_RUN = (
     runs.stopped_early,
     runs.closer_ignored,
@@ -92,6 +126,12 @@ _OF_THE_REPLY = {
 _OF_THE_REPLY |= {"reasoning_format", "reasoning_budget_tokens", "thinking_budget_tokens"}
 
 
+def checks_for(exam: Exam) -> Sequence[Callable[[Exam], Iterator[Finding]]]:
+    if exam.given.engine == OLLAMA:
+        return _OF_OLLAMA if exam.has_model else _OF_A_GO_TEMPLATE
+    return OF_A_MODEL if exam.has_model else OF_A_TEMPLATE
+
+
 def run_checks(exam: Exam, checks: Iterable[Callable[[Exam], Iterator[Finding]]]) -> list[Finding]:
     findings: list[Finding] = []
     for check in checks:
@@ -111,6 +151,8 @@ def gaps(exam: Exam | None, runs: Sequence[Run]) -> Iterator[str]:
     if exam:
         yield from exam.model.file.unread
         yield from exam.gaps
+    if exam and exam.given.engine == OLLAMA and not exam.model.chosen_template:
+        yield from (doubt.rstrip(".") for doubt in exam.model.as_created[1:] if doubt)
     for run in (run for run in runs if run.url):
         yield "what the samplers did, since a server does not report it"
         if not any(step.alternatives for step in run.steps):
@@ -126,7 +168,12 @@ def limits(exam: Exam | None, runs: Sequence[Run], given: Given, generate: bool)
         yield f"the weights{'' if runs else ' and what they write'} ({how} reads them)"
     if exam and not (exam.given.messages or exam.given.prompt):
         yield "your own requests"
-    if exam and (others := sorted(n for n, s in exam.model.templates.items() if s != exam.source)):
+    is_ollama = exam and exam.given.engine == OLLAMA
+    if (
+        exam
+        and not is_ollama
+        and (others := sorted(n for n, s in exam.model.templates.items() if s != exam.source))
+    ):
         yield f"the file's other templates ({some_of(others)})"
     if acting := [name for name in given.request or () if name in _OF_THE_REPLY]:
         yield f"what the request's {some_of(acting)} will do to a reply"
@@ -136,4 +183,8 @@ def limits(exam: Exam | None, runs: Sequence[Run], given: Given, generate: bool)
         yield "the engine's own parser, which may be stricter or looser than the template's format"
     if given.ignore:
         yield f"{some_of(sorted(given.ignore), 40)}, as you asked"
-    yield f"any engine but llama.cpp ({VERSION}) and transformers"
+    if is_ollama:
+        yield "how Ollama's own parser reads thoughts and tool calls"
+        yield f"any engine but Ollama {OLLAMA_VERSION}"
+    else:
+        yield f"any engine but llama.cpp ({VERSION}) and transformers"

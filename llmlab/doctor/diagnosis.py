@@ -12,14 +12,14 @@ from llmlab.context import Context
 from llmlab.doctor.answer import answer_in, answer_of
 from llmlab.doctor.checklist import (
     CODES,
-    OF_A_MODEL,
     OF_A_RUN,
-    OF_A_TEMPLATE,
     OF_ANY_PROMPT,
+    checks_for,
     gaps,
     limits,
     run_checks,
 )
+from llmlab.doctor.checks import ollama
 from llmlab.doctor.checks.file import damaged, weights_damaged
 from llmlab.doctor.checks.replies import reply_findings, stopped_early
 from llmlab.doctor.checks.request import control_token_in_content, prompt_ends_mid_token
@@ -46,6 +46,7 @@ from llmlab.habits import NOT_CARRIED
 from llmlab.model import Model
 from llmlab.parsing.reply import Reply
 from llmlab.parsing.reported import received
+from llmlab.prompts.apis import as_chat_request, route_of
 from llmlab.prompts.body import read_body
 from llmlab.prompts.diff import stand_in_file
 from llmlab.prompts.header import as_prompt
@@ -53,7 +54,7 @@ from llmlab.prompts.markers import markers_in
 from llmlab.prompts.prompt import Prompt, PromptLike
 from llmlab.records.run import Run
 from llmlab.stopping import stop_strings
-from llmlab.templates.environment import DIALECTS, LLAMA_CPP
+from llmlab.templates.environment import ENGINES, LLAMA_CPP, OLLAMA
 from llmlab.templates.messages import Message, MessageLike, as_messages
 from llmlab.templates.probe import PROBE
 from llmlab.templates.template import Template, check_variables
@@ -76,7 +77,7 @@ def diagnose(
     prompt: PromptLike | None = None,
     request: Mapping[str, Any] | None = None,
     reply: Any = None,
-    engine: str = LLAMA_CPP,
+    engine: str | None = None,
     tools: Sequence[Mapping[str, Any]] | None = None,
     variables: Mapping[str, Any] | None = None,
     examples: Iterable[Any] = (),
@@ -86,15 +87,15 @@ def diagnose(
 ) -> Report:
     """Find the faults in a model (from its header alone) or a template, or explain how a run ended.
 
-    It also checks what you will send to `engine`: a whole `request`, or `messages` (with `tools`
-    and the template's `variables`), or a `prompt`; `stop` strings, a context of `n_ctx`, and
-    training `examples`. A `reply` to it is raw text or a server's response. `generate` also
-    reads the weights, and runs a few short replies as llama.cpp
-    would. Findings with a code in `ignore` are left out.
+    It also checks what you will send to `engine`, by default the model's own: a whole `request`, or
+    `messages` (with `tools` and the template's `variables`), or a `prompt`; `stop` strings, a context
+    of `n_ctx`, and training `examples`. A `reply` to it is raw text or a server's response. `generate`
+    also reads the weights, and runs a few short replies. Findings with a code in `ignore` are left out.
     """
     subject = model_or_run
     check_type("model_or_run", subject, Model | Template | Run, "a model, a Template or a run")
-    check_names("engine", [engine], DIALECTS)
+    engine = engine or _engine_of(subject)
+    check_names("engine", [engine], ENGINES)
     check_ignorable(codes := one_or_many(ignore))
     given = Given(stop=stop_strings(stop), engine=engine, ignore=frozenset(codes))
     if isinstance(subject, Run):
@@ -126,7 +127,10 @@ def diagnose(
         reply = reply.text or reply.message
     given = replace(given, reply=None if reply is None else received(reply))
     if isinstance(subject, Template):
-        subject = StandIn(stand_in_file({"default": subject.source}))
+        stand_in = StandIn(stand_in_file({"default": subject.source}))
+        subject = stand_in.with_template(subject) if subject.dialect == OLLAMA else stand_in
+    elif engine == OLLAMA and n_ctx:
+        subject = ollama.changed(subject, {"num_ctx": n_ctx})
     if isinstance(subject, StandIn) and (prompt is not None or given.examples or n_ctx or generate):
         raise InputError("A prompt, examples, a context size and generating all need a model.")
     # Warnings from loading and rendering are silenced, since the findings cover them.
@@ -143,6 +147,14 @@ def diagnose(
             return _of_model(_exam_of(subject, as_prompt(subject, prompt), given), generate)
         chat = None if messages is None else _with_plain_roles(messages)
         return _of_model(Exam(subject, replace(given, messages=chat)), generate)
+
+
+def _engine_of(subject: Model | Template | Run) -> str:
+    if isinstance(subject, Run):
+        return OLLAMA if subject.prompt.chat and subject.prompt.chat.ollama else LLAMA_CPP
+    if isinstance(subject, Template):
+        return OLLAMA if subject.dialect == OLLAMA else LLAMA_CPP
+    return subject.engine
 
 
 def check_ignorable(codes: Sequence[str]) -> None:
@@ -163,7 +175,14 @@ def unreadable(name: str, error: FileError) -> Report:
 
 
 def _with_request(given: Given, request: Mapping[str, Any]) -> Given:
+    check_type("A request", request, Mapping, 'a dict, such as {"messages": [...]}')
+    sent, request = request, as_chat_request(request, route_of(request, given.engine == OLLAMA))
     read_body(request, given.engine)  # which refuses a body of the wrong shape
+    if (
+        given.engine == OLLAMA
+    ):  # which reads no variables, and whose own API differs in what it does read
+        tools = {"tools": request["tools"]} if request.get("tools") else {}
+        return replace(given, request=sent, messages=_with_plain_roles(request), variables=tools)
     if not as_messages(request):
         raise InputError("The request has no messages.")
     variables = {**given.variables, **_checked(request.get("chat_template_kwargs") or {})}
@@ -190,13 +209,13 @@ def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:
 def _of_model(exam: Exam, generate: bool) -> Report:
     with asked_from("request") if exam.given.request is not None else nullcontext():
         findings, trials = _findings(exam, generate)
-    facts = [*exam.facts, *(_facts(exam) if exam.has_model else ())]
+    facts_of = ollama.facts if exam.given.engine == OLLAMA else _facts
+    facts = [*exam.facts, *(facts_of(exam) if exam.has_model else ())]
     return _report(exam.model.name, findings, facts, trials, exam, exam.given, generate)
 
 
 def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
-    checks = OF_A_MODEL if exam.has_model else OF_A_TEMPLATE
-    findings = run_checks(exam, [*checks, _of_the_request])
+    findings = run_checks(exam, [*checks_for(exam), _of_the_request])
     findings[:0] = run_checks(exam, [_of_the_reply])
     if generate and "file-damaged" not in (finding.code for finding in findings):
         findings[:0] = weights_damaged(exam)
@@ -258,7 +277,7 @@ def _findings_of_run(run: Run, given: Given, gaps: list[str]) -> tuple[list[Find
     words = tuple(word for word in words if word not in run.prompt.stops.words)
     if model := run.prompt.model:
         exam = _exam_of(model, run.prompt, replace(given, stop=words))
-        checks = OF_A_MODEL if run.prompt.chat else OF_ANY_PROMPT
+        checks = checks_for(exam) if run.prompt.chat else OF_ANY_PROMPT
         causes = [finding for finding in run_checks(exam, checks) if finding.severity != INFO]
         causes += run_checks(exam, [partial(_of_the_request, run=run)])
     else:
@@ -300,9 +319,9 @@ def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:
         variables = {k: v for k, v in chat.variables.items() if k != "continue_final_message"}
         given = replace(given, messages=chat.messages, variables=variables)
         given = replace(given, engine=chat.engine) if chat.engine else given
-        is_the_files = not model.chosen_template and chat.template.source == model.templates.get(
-            "default"
-        )
+        given = replace(given, engine=OLLAMA) if chat.template.dialect == OLLAMA else given
+        own = model.as_created[0].template if chat.ollama else model.templates.get("default")
+        is_the_files = not model.chosen_template and own in (chat.template.source, "")
         model = model if is_the_files else model.with_template(chat.template)
     return Exam(model, replace(given, prompt=prompt))
 
@@ -312,6 +331,8 @@ def _of_the_request(exam: Exam, run: Run | None = None) -> Iterator[Finding]:
     controls = [token for word in words for token in tokenizer.control_tokens_in(word)]
     printed = prompt.reply_format.markers if prompt else ""  # for the parser, in a chat
     controls = [token for token in controls if token.text not in printed]
+    if exam.given.engine == OLLAMA:
+        controls = []  # it matches stop strings against control tokens too
     if exam.has_model:
         stop_ids = run.request.rules.ids if run else tokenizer.stop_ids
         yield from stop_string_hidden(words, controls, stop_ids, exam.model)
@@ -336,9 +357,15 @@ def _trial_runs(exam: Exam) -> list[Run]:
         exam.gaps.append("replies, since there is no template that works, and no prompt")
         return []
     n_ctx = max(len(prompt.tokens) for prompt in prompts) + TRIAL_TOKENS + 1
+    if is_ollama := exam.given.engine == OLLAMA:  # then the prompts' stop rules are its stop list
+        chats = (replace(each.chat, engine=OLLAMA) for each in prompts if each.chat)
+        prompts = [
+            *(each for each in prompts if not each.chat),
+            *map(exam.model.prompt_of_chat, chats),
+        ]
     context = Context(exam.model, min(n_ctx, exam.given.n_ctx or n_ctx), slots=len(prompts))
     fitting = [prompt for prompt in prompts if len(prompt.tokens) < context.n_ctx]
-    settings = {"stop": exam.given.stop, "template_stops": False, "temperature": 0, "seed": 0}
+    settings = {"stop": exam.given.stop, "template_stops": is_ollama, "temperature": 0, "seed": 0}
     return context.complete_many(fitting, max_tokens=TRIAL_TOKENS, **settings)
 
 

@@ -16,7 +16,7 @@ from llmlab.prompts.header import TEMPLATE_KEY
 from llmlab.prompts.llama_cpp import template_for, variables_for
 from llmlab.prompts.markers import reply_enders, reply_openers
 from llmlab.prompts.prompt import Prompt
-from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP, OLLAMA, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
 from llmlab.templates.messages import Message, MessageLike
 from llmlab.templates.probe import ANSWERS, ASKS, ASKS_AGAIN, PROBE, Probe, Turns
@@ -75,7 +75,7 @@ class Exam:
     """The subject of a diagnosis. Every check of a model or a template takes one."""
 
     def __init__(self, model: Model, given: Given) -> None:
-        self.model, self.given = model, given
+        self.model, self.given = model.under(given.engine), given
         self.tokenizer, self.vocabulary = model.tokenizer, model.tokenizer.vocabulary
         self.has_model = not isinstance(model, StandIn)  # or else a template alone
         self.gaps: list[str] = []  # what should have been checked, and could not be
@@ -90,7 +90,7 @@ class Exam:
         chosen = {TEMPLATE_KEY: model.chosen_template.source} if model.chosen_template else {}
         if TEMPLATE_KEY in changes and not chosen:
             changes[self._template_key] = changes.pop(TEMPLATE_KEY)
-        file = model.file.with_metadata(chosen | changes)
+        file = replace(model.file.with_metadata(chosen | changes), modelfile=None)
         changed = Model(file, model.kernels_name, model.memory_budget)
         overrides = model.loaded_with.get("overrides", {}) | chosen | changes
         changed.loaded_with = {**model.loaded_with, "overrides": overrides}
@@ -105,20 +105,27 @@ class Exam:
 
     @cached_property
     def source(self) -> str | None:
-        """The source of the template that llama.cpp would use. None if it would fall back on ChatML."""
+        """The source of the template that the engine would use. None if it would fall back on ChatML."""
         if self.model.chosen_template:
             return self.model.chosen_template.source
+        if self.given.engine == OLLAMA:  # None if we cannot tell
+            return self.model.as_created[0].template or None
         source = self.model.file.metadata.get(self._template_key)
         return source.removeprefix("\ufeff") if source and isinstance(source, str) else None
 
     @cached_property
     def trials(self) -> dict[str, Trial]:
         """The result of rendering a plain chat in each engine, since their Jinja dialects differ."""
+        if self.given.engine == OLLAMA:
+            try:
+                return {OLLAMA: self._tried(self.model.template) if self.source else Trial()}
+            except TemplateError as error:
+                return {OLLAMA: Trial(error)}
         if self.source is None:
             problem = self.model.template_problem
             return dict.fromkeys(DIALECTS, Trial(TemplateError(problem) if problem else None))
         try:
-            template = Template(self.source)
+            template = Template(self.source).in_dialect(TRANSFORMERS)
         except TemplateError as error:
             return dict.fromkeys(DIALECTS, Trial(error))
         return {LLAMA_CPP: self._tried(template_for(template)), TRANSFORMERS: self._tried(template)}
@@ -126,6 +133,8 @@ class Exam:
     @property
     def trial(self) -> Trial:
         """The trial that the other checks build on: transformers', unless only llama.cpp renders."""
+        if OLLAMA in self.trials:
+            return self.trials[OLLAMA]
         ours, theirs = self.trials[LLAMA_CPP], self.trials[TRANSFORMERS]
         return ours if ours.template and not theirs.template else theirs
 

@@ -1,22 +1,24 @@
 """The doctor's report, and the repaired copy that it can write."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from llmlab import gguf
-from llmlab.doctor.checklist import OF_A_MODEL, run_checks
+from llmlab.doctor.checklist import OF_A_MODEL, checks_for, run_checks
+from llmlab.doctor.checks import ollama
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.finding import ERROR, INFO, Finding, Severity, ranked
 from llmlab.errors import InputError, gathering_warnings
-from llmlab.files import PathLike, as_path, check_not_input, check_output
+from llmlab.files import PathLike, as_path, check_not_input, check_output, replacing
 from llmlab.gguf.values import to_plain
 from llmlab.model import Model
 from llmlab.phrases import count, printable
 from llmlab.prompts.header import TEMPLATE_KEY
 from llmlab.records.run import Run
+from llmlab.templates.environment import LLAMA_CPP, OLLAMA
 from llmlab.templates.template import FORMATS, named
 from llmlab.tokenizer.token import TokenType
 from llmlab.tokenizer.vocabulary import PREFIX
@@ -58,6 +60,10 @@ class Report:
         return any(finding.changes for finding in self.findings)
 
     @property
+    def is_for_ollama(self) -> bool:
+        return self._exam is not None and self._exam.given.engine == OLLAMA
+
+    @property
     def summary(self) -> str:
         """The counts of errors and warnings, in a sentence."""
         errors, warned, infos = (sum(f.severity == s for f in self.findings) for s in Severity)
@@ -78,23 +84,29 @@ class Report:
         """Write a copy with the faults mended that have one right answer, and diagnose that.
 
         It also keeps the template and the overrides that the model was loaded with. The tensors
-        are copied byte for byte, and the original is not touched.
+        are copied byte for byte, and the original is not touched. For Ollama it writes a Modelfile,
+        unless `path` ends in .gguf.
         """
         if self._exam:
             check_not_input(
                 as_path(path), [*self._exam.model.file.paths, *self._exam.model.file.made_from]
             )
         check_output(as_path(path), overwrite)
-        model, changes = self._mended()
+        is_modelfile = self.is_for_ollama and as_path(path).suffix.lower() != ".gguf"
+        model, changes = self._mended(is_modelfile)
+        if is_modelfile:
+            with replacing(as_path(path), overwrite) as file:
+                file.write(_modelfile_text(model).encode())
+            return self._outcome(model, changes, as_path(path).absolute())
         written = model.file.save(path, overwrite=overwrite, progress=progress).absolute()
         copy = Model(gguf.read(written), model.kernels_name, model.memory_budget)
         return self._outcome(copy, changes, written)
 
     def mend(self) -> "Repair":
         """Like `repair`, but only in memory. It reads no weights, and writes no file."""
-        return self._outcome(*self._mended(), path=None)
+        return self._outcome(*self._mended(self.is_for_ollama), path=None)
 
-    def _mended(self) -> tuple[Model, tuple[str, ...]]:
+    def _mended(self, in_modelfile: bool) -> tuple[Model, tuple[str, ...]]:
         if self._exam is None and not self.runs:
             raise InputError("The file is too damaged to repair. Download or convert it again.")
         if self._exam is None:
@@ -102,12 +114,22 @@ class Report:
         if not self._exam.has_model:
             raise InputError("Repairing needs a model. For a template, make each fix by hand.")
         with gathering_warnings():
-            exam, changes = _apply_fixes(self._exam)
+            if in_modelfile:
+                return _mended_modelfile(self._exam)
+            engine = LLAMA_CPP if self.is_for_ollama else self._exam.given.engine
+            exam, changes = _apply_fixes(
+                Exam(self._exam.model, replace(self._exam.given, engine=engine))
+            )
         return exam.model, changes
 
     def _outcome(self, model: Model, changes: tuple[str, ...], path: Path | None) -> "Repair":
         assert self._exam is not None
         given = replace(self._exam.given, prompt=None, reply=None)  # which the old file made
+        given = (
+            replace(given, engine=LLAMA_CPP)
+            if self.is_for_ollama and not model.modelfile
+            else given
+        )
         with gathering_warnings():
             return Repair(path, changes, self._diagnose(Exam(model, given)), model)
 
@@ -154,10 +176,46 @@ def _apply_fixes(first: Exam) -> tuple[Exam, tuple[str, ...]]:
             break
         exam = exam.after(cure)
     changes = tuple(_changes(first, exam))
-    if not changes and (faults := [finding for finding in left if finding.severity == ERROR]):
+    if not changes:
+        _refuse_to_guess(left)
+    return exam, changes
+
+
+def _mended_modelfile(first: Exam) -> tuple[Model, tuple[str, ...]]:
+    model, changes = ollama.changed(first.model, {}), dict[str, Any]()
+    for _ in range(MOST_ROUNDS):
+        exam = Exam(model, replace(first.given, prompt=None, reply=None))
+        left = ranked(
+            f for f in run_checks(exam, checks_for(exam)) if f.code not in exam.given.ignore
+        )
+        cures = (f.changes for f in left if ollama.is_for_a_modelfile(f.changes))
+        if not (cure := next((c for c in cures if c != {n: changes.get(n) for n in c}), None)):
+            break
+        model, changes = ollama.changed(model, cure), changes | dict(cure)
+    if not changes:
+        _refuse_to_guess(left)
+    said = (
+        "the GGUF's own, written in Go" if n == ollama.TEMPLATE else repr(v)
+        for n, v in changes.items()
+    )
+    return model, tuple(f"{name}: {what}" for name, what in zip(changes, said, strict=True))
+
+
+def _modelfile_text(model: Model) -> str:
+    assert model.modelfile is not None
+    if model.modelfile.base == model.file.location and not model.file.is_remote:
+        return str(replace(model.modelfile, base=str(Path(model.file.location).absolute())))
+    if model.file.is_remote:
+        raise InputError(
+            "A Modelfile needs the model on this machine. Download it, and name that file."
+        )
+    return str(model.modelfile)
+
+
+def _refuse_to_guess(left: Sequence[Finding]) -> None:
+    if faults := [finding for finding in left if finding.severity == ERROR]:
         needs = " ".join(f"For {fault.code}: {fault.fix}" for fault in faults)
         raise InputError(f"Nothing was written, since a repair would have to guess. {needs}")
-    return exam, changes
 
 
 def _changes(first: Exam, exam: Exam) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The exercises on debugging: the doctor, an application's requests, and sweeps."""
 
 from collections.abc import Callable, Sequence
+from itertools import permutations
 from typing import Any
 
 from llmlab.context import Context
@@ -132,3 +133,29 @@ def min_p_that_tames(
     if wrong := [row for row in rows if not row["score"]]:
         return f"Seed {wrong[0]['seed']} gives {wrong[0]['text']!r}. Let fewer tokens through."
     return None
+
+
+@exercise("a function", callable)
+def steady_tools(steady: Callable[[list[Any]], Any]) -> Hint:
+    tools = [{"type": "function", "function": {"name": name}} for name in ("read", "list", "write")]
+    orders = [steady(list(order)) for order in permutations(tools)]
+    if any(
+        not isinstance(each, list) or len(each) != 3 or any(t not in each for t in tools)
+        for each in orders
+    ):
+        return "Give back a list with the same tools, all of them."
+    return (
+        None
+        if orders.count(orders[0]) == len(orders)
+        else "The order still depends on the order given."
+    )
+
+
+@exercise("a whole number", is_whole)
+def enough_context(num_ctx: int, model: Model, request: dict[str, Any]) -> Hint:
+    def drops(size: int) -> bool:
+        return "prompt-truncated" in diagnose(model, request=request, n_ctx=size).codes
+
+    if num_ctx < 3 or drops(num_ctx):
+        return "Ollama still drops something. Count the tokens of the whole prompt."
+    return None if drops(num_ctx - 1) else "That is enough, but less would do."

@@ -18,6 +18,7 @@ from llmlab.gguf.tensor import MappedFile, Tensor
 from llmlab.gguf.values import Stored, replacement, to_plain
 from llmlab.gguf.writer import write_to
 from llmlab.habits import Habits
+from llmlab.modelfile import Modelfile
 
 STOP_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eos", "eot", "eom")]
 FIXED_BYTES = 24  # magic, version and the two counts
@@ -52,7 +53,8 @@ class GGUFFile:
     habits: Habits | None = field(default=None, repr=False)  # only a checkpoint has them
     # For a checkpoint: checks and notes what would be lost in a GGUF.
     before_writing: Callable[["GGUFFile"], "GGUFFile"] | None = field(default=None, repr=False)
-    # What came with the model and is not applied, such as "Ollama's template for this model".
+    modelfile: Modelfile | None = field(default=None, repr=False)  # if it came from Ollama
+    # What came with the model and is not applied, such as "Ollama's LoRA adapter for this model".
     unread: tuple[str, ...] = field(default=(), repr=False)
 
     @cached_property

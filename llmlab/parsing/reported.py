@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llmlab.checks import check_text
 from llmlab.errors import InputError
+from llmlab.parsing.other_apis import Counts, as_chat_events, counts_in, is_of_another_api
 from llmlab.parsing.reply import Problem, Reply, ToolCall
 from llmlab.parsing.values import Malformed, whole_value
 
@@ -15,7 +16,7 @@ _NOTE = "A server parsed this reply, so the text that the model wrote is not kno
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _SHAPES = (
     "reply must be raw text, an assistant's message, or a response or a stream from OpenAI's "
-    "Chat Completions, llama-server or Ollama."
+    "Chat Completions or Responses, Anthropic's Messages, llama-server or Ollama."
 )
 Json = Mapping[str, Any]
 
@@ -29,6 +30,7 @@ class Received:
     reason: str | None = None  # "stop", "length" and so on, as OpenAI's finish_reason, or "refused"
     word: str | None = None  # the stop string that ended it
     unread: tuple[str, ...] = ()  # the parts of the response that were left out
+    counts: Counts = field(default_factory=Counts)
 
 
 def received(given: Any) -> Received:
@@ -43,7 +45,7 @@ def received(given: Any) -> Received:
     if not events or not all(map(_is_from_a_server, events)):
         raise InputError(_SHAPES)
     try:
-        return _joined(events)
+        return replace(_joined(as_chat_events(events)), counts=counts_in(events))
     except (LookupError, TypeError, AttributeError):
         raise InputError(f"This response is not whole. {_SHAPES}") from None
 
@@ -53,11 +55,7 @@ def _events_in(text: str) -> list[Json]:
     text = re.sub(
         r"\AHTTP/[\d.]+ \d+.*?\n\s*\n", "", text.removeprefix("\ufeff"), flags=re.DOTALL
     ).strip()
-    lines = (line.removeprefix("data:").strip() for line in re.split(r"[\r\n]+", text))
-    for parts in (
-        [text],
-        [line for line in lines if line not in ("", "[DONE]") and line[0] != ":"],
-    ):
+    for parts in ([text], stream_lines(text)):
         try:
             values = list(map(json.loads, parts))
         except (ValueError, RecursionError):
@@ -70,7 +68,7 @@ def _events_in(text: str) -> list[Json]:
                 raise InputError(
                     "reply holds a request. Give that as the request, and here what came back."
                 )
-            is_stream = text.startswith("data:")
+            is_stream = text.startswith(("data:", "event:"))
             return values if is_stream or all(map(_is_from_a_server, values)) else []
     if re.match(
         r'(?:data: *)?\{.{0,400}"(?:choices" *: *\[\s*\{|object" *: *"chat\.)', text, re.DOTALL
@@ -79,6 +77,12 @@ def _events_in(text: str) -> list[Json]:
             "reply starts as a server's response does, but is not valid JSON. Copy all of it."
         )
     return []
+
+
+def stream_lines(text: str) -> list[str]:
+    """The JSON of each event, in server-sent events or in JSON Lines."""
+    lines = (line.removeprefix("data:").strip() for line in re.split(r"[\r\n]+", text))
+    return [line for line in lines if line not in ("", "[DONE]") and not re.match(":|event:", line)]
 
 
 def _is_from_a_server(event: Any) -> bool:
@@ -94,6 +98,7 @@ def _is_from_a_server(event: Any) -> bool:
             "content" in event and ("stop_type" in event or isinstance(event.get("stop"), bool))
         )  # llama-server
         or event.get("role") == "assistant"
+        or is_of_another_api(event)
         or (isinstance(error, Mapping) and "message" in error and len(event) == 1 < len(error))
     )
 

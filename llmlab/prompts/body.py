@@ -5,16 +5,17 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from llmlab.checks import check_names, check_type, some_of, suggest
+from llmlab.checks import check_names, check_type, one_or_many, some_of, suggest
 from llmlab.errors import InputError
+from llmlab.modelfile import OPTIONS, line
+from llmlab.prompts.apis import OLLAMAS
 from llmlab.prompts.llama_cpp import MESSAGE_FIELDS, PRESERVING
 from llmlab.prompts.prompt import Chat
 from llmlab.sampling.settings import SETTINGS
-from llmlab.templates.environment import DIALECTS, LLAMA_CPP, REASONING
+from llmlab.templates.environment import ENGINES, LLAMA_CPP, OLLAMA, REASONING
 from llmlab.templates.messages import Message
 from llmlab.templates.template import RESERVED, Template, check_variables
 
-ENGINES = DIALECTS
 # The fields that a prompt is made of.
 OF_THE_PROMPT = {"messages", "tools", "chat_template_kwargs", "reasoning_effort"}
 OF_THE_PROMPT |= {"add_generation_prompt", "continue_final_message"}
@@ -31,6 +32,26 @@ KNOWN = {
     - {"tfs_z", "cfg_scale", "cfg_negative_prompt"},
     "transformers": {*OF_THE_PROMPT, *f"{_OF_OPENAI} documents generation_config".split()},
 }
+# What Ollama reads on its copy of OpenAI's API, and on its own. It takes `think` as reasoning_effort.
+_OF_OLLAMA = {
+    "model",
+    "messages",
+    "tools",
+    "stream",
+    "reasoning_effort",
+    "logprobs",
+    "top_logprobs",
+}
+KNOWN[OLLAMA] = _OF_OLLAMA | {
+    "stream_options",
+    "max_tokens",
+    "seed",
+    "stop",
+    "temperature",
+    "top_p",
+}
+KNOWN[OLLAMA] |= {"frequency_penalty", "presence_penalty", "response_format", "reasoning", "user"}
+_OF_OLLAMAS_OWN = _OF_OLLAMA | {"options", "format", "keep_alive", "truncate", "shift", "raw"}
 _SUPPLIED = {"bos_token", "eos_token", "strftime_now", "raise_exception"}  # to every template
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_APIS = dict.fromkeys(["extra_body", "options"], "Send its fields at the top level.")
@@ -74,6 +95,9 @@ def read_body(body: Any, engine: str) -> tuple[bool, dict[str, Any]]:
 
 
 def ignored_settings(chat: Chat) -> Iterator[Ignored]:
+    if chat.engine == OLLAMA:
+        yield from _ignored_by_ollama(chat)
+        return
     yield from _ignored_variables(chat)
     if chat.engine:
         yield from _ignored_fields(chat)
@@ -153,6 +177,35 @@ def _dropped_by_llama_cpp(chat: Chat) -> Iterator[Ignored]:
     if dropped := sorted(given - {"name", "description", "parameters"}):
         fix = "A tool keeps only its name, description and parameters."
         yield Ignored(f"llama.cpp drops {some_of(dropped)} from the tools.", fix)
+
+
+def _ignored_by_ollama(chat: Chat) -> Iterator[Ignored]:
+    is_own = chat.route in OLLAMAS
+    switch = '"think": false' if is_own else '"reasoning_effort": "none"'
+    for name in sorted(chat.fields.keys() - (_OF_OLLAMAS_OWN if is_own else KNOWN[OLLAMA])):
+        value, fix = chat.fields[name], "Leave it out."
+        options = value if name == "options" and isinstance(value, dict) else {name: value}
+        if known := {k: v for k, v in options.items() if k in OPTIONS}:
+            lines = ", ".join(
+                line(f"PARAMETER {k}", str(v)) for k in known for v in one_or_many(known[k])
+            )
+            fix = (
+                "Send it in options."
+                if is_own
+                else f"Put {lines} in a Modelfile, or use /api/chat."
+            )
+        elif _ABOUT_THINKING.search(f"{name} {value}"):
+            fix = f"To turn thinking off, send {switch}."
+        if value not in ({}, [], "auto"):
+            yield Ignored(f"Ollama does not read {name:.60} on {chat.route}.", fix)
+    for name in sorted(chat.fields.get("options", {}).keys() - OPTIONS.keys()) if is_own else ():
+        yield Ignored(f"Ollama has no option {name:.60}.", suggest(name, OPTIONS))
+    if chat.fields.get("reasoning_effort") and "enable_thinking" not in chat.template.variables:
+        yield Ignored("The template ignores whether to think.", "Use a template that reads .Think.")
+    for index, message in enumerate(chat.messages):
+        if not message.get("reasoning") and any(map(message.get, REASONING)):
+            name = "thinking" if is_own else "reasoning"
+            yield Ignored(f"Ollama drops the thought of messages[{index}].", f"Send it as {name}.")
 
 
 def _advice_for_variable(name: str, template: Template, is_request: bool) -> str:

@@ -3,30 +3,68 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from llmlab.checks import check_names, some_of
-from llmlab.errors import InputError, gathering_warnings, taking_notes, warn
-from llmlab.prompts import llama_cpp
+from llmlab.errors import InputError, NotJinjaError, gathering_warnings, taking_notes, warn
+from llmlab.prompts import llama_cpp, ollama
 from llmlab.prompts.body import ignored_settings
 from llmlab.prompts.markers import forging_markers, template_stops
 from llmlab.prompts.normalising import normalised
+from llmlab.prompts.ollama import Setup
 from llmlab.prompts.origins import check_not_forged, spellings, tokens_with_origins, typed_by_user
-from llmlab.prompts.prompt import Chat, Prompt
-from llmlab.templates.environment import LLAMA_CPP, READS_REASONING, REASONING, TRANSFORMERS
+from llmlab.prompts.prompt import Chat, Prompt, TemplateStops
+from llmlab.templates.environment import LLAMA_CPP, OLLAMA, READS_REASONING, REASONING, TRANSFORMERS
 from llmlab.templates.messages import Message
 from llmlab.templates.rendered import Rendered
-from llmlab.templates.template import Template
+from llmlab.templates.template import NOT_JINJA, Template, without_origins
 from llmlab.tokenizer.tokenizer import Tokenizer, described
 
 
 def make_prompt(tokenizer: Tokenizer, chat: Chat) -> Prompt:
     """Render the template, and tokenize its text. What was ignored or changed goes in `notes`."""
     with taking_notes() as notes:
-        prompt = _prompt(tokenizer, chat)
+        encode = partial(tokenizer.encode, add_special=False, on_drop=lambda _: None, memo={})
+        prompt = _prompt(tokenizer, fitted(chat, tokenizer, encode))
+        if prompt.chat and prompt.chat.ollama:
+            prompt = _as_ollama_reads(prompt, prompt.chat, prompt.chat.ollama, tokenizer)
     if chat.engine == LLAMA_CPP:  # these are no fault of the request's, so they are not warnings
         notes += (f"Not checked: {doubt}." for doubt in llama_cpp.doubts(chat.messages))
+    notes += [chat.ollama.doubt] if chat.ollama and chat.ollama.doubt else []
     return replace(prompt, notes=tuple(notes))
+
+
+def fitted(chat: Chat, tokenizer: Tokenizer, encode: Callable[[str], list[int]]) -> Chat:
+    """The chat, marked with how many of its oldest messages Ollama would drop. Others drop none."""
+
+    def length(setup: Setup) -> int:
+        with without_origins():
+            text = render_chat(tokenizer, replace(chat, ollama=setup, parse_special=True)).text
+        return len(encode(text))
+
+    return (
+        replace(chat, ollama=ollama.fitted(chat.messages, chat.ollama, length))
+        if chat.ollama
+        else chat
+    )
+
+
+def _as_ollama_reads(prompt: Prompt, chat: Chat, setup: Setup, tokenizer: Tokenizer) -> Prompt:
+    """Cut what is still too long, and stop on Ollama's list. A stop string there may be a control token."""
+    cut = ollama.too_many(len(prompt.tokens), setup, bool(tokenizer.added_bos))
+    chat = replace(chat, ollama=(setup := replace(setup, cut=len(cut))))
+    if lost := " and ".join(ollama.losses(chat.messages, setup)):
+        warn(f"Ollama silently drops {lost}, since num_ctx is {setup.num_ctx:,}.")
+    found = {word: tokenizer.special_tokens_in(word) for word in setup.stop}
+    single = {word: each[0].id for word, each in found.items() if [t.text for t in each] == [word]}
+    own = TemplateStops() if chat.engine == OLLAMA else prompt.stops
+    stops = TemplateStops(
+        tuple(tokenizer.tokens(dict.fromkeys([*(t.id for t in own.tokens), *single.values()]))),
+        tuple(dict.fromkeys([*own.words, *(word for word in setup.stop if word not in single)])),
+    )
+    tokens = prompt.tokens[: cut.start] + prompt.tokens[cut.stop :] if cut else prompt.tokens
+    return replace(prompt, chat=chat, tokens=tokens, stops=stops)
 
 
 def _prompt(tokenizer: Tokenizer, chat: Chat) -> Prompt:
@@ -67,6 +105,8 @@ def render_chat(tokenizer: Tokenizer, chat: Chat) -> Rendered:
 
 
 def _template(chat: Chat) -> Template:
+    if chat.engine == TRANSFORMERS and chat.template.dialect == OLLAMA:
+        raise NotJinjaError(NOT_JINJA)
     return llama_cpp.template_for(chat.template) if chat.engine == LLAMA_CPP else chat.template
 
 
@@ -83,6 +123,11 @@ def _render(
         others = {f"{r}_token": text for r in ("pad", "unk") if (text := vocabulary.role_text(r))}
         variables = others | variables
         return template.fill(change(messages), opens, variables)
+    if chat.ollama or template.dialect == OLLAMA:
+        given = ollama.messages_for(change(messages), chat.ollama or Setup(), bool(chat.engine))
+        if template.dialect == OLLAMA:  # it leaves a BOS in, even beside the tokenizer's
+            return template.fill(given, opens, variables)
+        messages = list(map(Message, given))
     if chat.engine == LLAMA_CPP:
         rendered = _as_llama_server(messages, opens, variables, template, change)
     else:
@@ -137,7 +182,8 @@ def _oversights(chat: Chat, rendered: Rendered) -> Iterator[str]:
     """Warnings about silent faults: ignored settings, dropped fields, and escaped newlines."""
     template = chat.template
     yield from (f"{each.why} {each.fix}" for each in ignored_settings(chat))
-    yield from _left_out(chat.messages, rendered, template.source)
+    if not (chat.ollama and chat.ollama.skipped):  # which has a warning of its own
+        yield from _left_out(chat.messages, rendered, template.source)
     own = (rendered.text[s.start : s.end] for s in rendered.spans if not (s.path or s.computed))
     if "\n" not in template.source.strip() and any("\\n" in text for text in own):
         yield (

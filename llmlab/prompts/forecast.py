@@ -112,6 +112,11 @@ def memory_of(model: Header) -> tuple[list[Memory], tuple[str, ...]]:
     return memory, (note,)
 
 
+def llama_server_for(model: Header, flags: ServerFlags, memory: list[Memory]) -> LlamaServer:
+    has_sections = any(key.endswith(".rope.dimension_sections") for key in model.file.metadata)
+    return LlamaServer(flags, memory, model.trained_length, not has_sections)
+
+
 def _on_llama_server(
     model: Header,
     use: CacheUse,
@@ -120,8 +125,7 @@ def _on_llama_server(
     memory: list[Memory],
     flags: ServerFlags,
 ) -> CacheUse:
-    has_sections = any(key.endswith(".rope.dimension_sections") for key in model.file.metadata)
-    server = LlamaServer(flags, memory, model.trained_length, not has_sections)
+    server = llama_server_for(model, flags, memory)
     for name, length in (("first", len(cached.prompt.ids)), ("second", len(prompt.ids))):
         if length >= server.n_ctx:
             raise InputError(
@@ -147,7 +151,7 @@ def _on_llama_server(
     if not flags.cache_prompt:
         use = replace(use, cause=Cause.COLD)
     elif not server.takes_same_slot(ids, prompt.ids):
-        use = replace(use, lost=())
+        use, reused = replace(use, lost=()), 0
         notes += ["So little matches that it goes to an empty slot: see -sps."] * bool(use.reused)
     elif reused < min(len(ids), use.reused or 0):
         cached = replace(cached, checkpoints=tuple(checkpoints))

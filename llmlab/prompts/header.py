@@ -8,16 +8,21 @@ from functools import cache, cached_property
 from typing import Any, Self
 
 from llmlab.checks import check_text, check_type, some_of
-from llmlab.errors import InputError, Notes, TemplateError, warn
+from llmlab.errors import InputError, Notes, TemplateError, taking_notes, warn
 from llmlab.gguf import GGUFFile
+from llmlab.modelfile import Modelfile
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.overview import model_name
 from llmlab.parsing.declared import RESPONSE_TEMPLATE_KEY
+from llmlab.prompts import ollama
+from llmlab.prompts.apis import OLLAMAS, as_chat_request, route_of
 from llmlab.prompts.body import read_body
 from llmlab.prompts.chat import make_prompt
 from llmlab.prompts.normalising import stands_alone
+from llmlab.prompts.ollama import Setup
 from llmlab.prompts.prompt import Addition, Chat, Prompt, PromptLike, addition, check_whole
 from llmlab.sampling.chain import Sampling
+from llmlab.templates.environment import LLAMA_CPP, OLLAMA, TRANSFORMERS
 from llmlab.templates.loading import TemplateLike, find_template
 from llmlab.templates.messages import MessageLike, as_messages, plain_data
 from llmlab.templates.template import Template, check_variables, named
@@ -34,6 +39,7 @@ class Header:
     def __init__(self, file: GGUFFile) -> None:
         self.file = file
         self.chosen_template: Template | None = None  # in place of the file's
+        self.modelfile = file.modelfile  # what Ollama adds, if the model is Ollama's
         self.notes = notes = Notes(file.location)  # the warnings about it so far
         # A cached function, so that the copies that `with_template` makes share one tokenizer.
         self._tokenizer = cache(lambda: Tokenizer(file.metadata, file.habits, notes))
@@ -59,11 +65,36 @@ class Header:
         """The tokens that llama.cpp treats as the end of generation."""
         return self.tokenizer.stop_ids
 
-    @cached_property
+    @property
+    def engine(self) -> str:
+        """The engine that it was made for: "ollama" if it has a Modelfile, or else "llama.cpp"."""
+        is_go = self.chosen_template and self.chosen_template.dialect == OLLAMA
+        return OLLAMA if self.modelfile or is_go else LLAMA_CPP
+
+    def under(self, engine: str) -> Self:
+        """The model as `engine` has it. Only Ollama has a Modelfile, if only the line FROM."""
+        if (engine == OLLAMA) == bool(self.modelfile):
+            return self
+        other = copy(self)
+        other.modelfile = None if self.modelfile else Modelfile(self.file.location)
+        return other
+
+    @property
+    def as_created(self) -> tuple[Modelfile, str]:
+        """Its Modelfile with what `ollama create` adds, and any doubt about the template in it."""
+        return ollama.as_created(
+            self.modelfile or Modelfile(self.file.location), self.file.metadata
+        )
+
+    @property
     def sampling(self) -> Sampling:
-        """The default sampler settings: llama-server's, overridden by any in the file."""
+        """The default sampler settings: the engine's, overridden by any in the file or the Modelfile."""
         with self.notes.taking_warnings():
-            return Sampling.from_metadata(self.file.metadata)
+            return ollama.sampling_for(self.modelfile) if self.modelfile else self._file_sampling
+
+    @cached_property
+    def _file_sampling(self) -> Sampling:
+        return Sampling.from_metadata(self.file.metadata)
 
     @property
     def trained_length(self) -> int:
@@ -81,8 +112,13 @@ class Header:
 
     @property
     def template(self) -> Template:
-        """The chat template: the one asked for, or else the file's. With none at all, ChatML."""
-        return self.chosen_template or self._file_template
+        """The chat template: the one asked for, or else Ollama's or the file's. With none, ChatML."""
+        return self.chosen_template or self._ollamas_template or self._file_template
+
+    @property
+    def _ollamas_template(self) -> Template | None:
+        source = self.as_created[0].template if self.modelfile else ""
+        return ollama.go_template(source) if source else None
 
     def with_template(self, template: TemplateLike) -> Self:
         """The same model under another template. The two share their weights."""
@@ -117,7 +153,7 @@ class Header:
 
     def _parsed(self, source: str) -> Template:
         try:
-            return Template(source.removeprefix("\ufeff"))
+            return Template(source.removeprefix("\ufeff")).in_dialect(TRANSFORMERS)
         except TemplateError as error:
             message = f"{self.file.location}: {str(error).rstrip('.')}. {_CHOOSE}"
             raise type(error)(message, error.line) from None
@@ -150,23 +186,72 @@ class Header:
     def request(
         self,
         body: Mapping[str, Any],
-        engine: str = "llama.cpp",
+        engine: str | None = None,
         *,
+        route: str | None = None,
         parse_special: bool = False,
         now: datetime | None = None,
     ) -> Prompt:
-        """The prompt that `engine`, "llama.cpp" or "transformers", makes of an OpenAI chat request.
+        """The prompt that `engine`, "llama.cpp", "ollama" or "transformers", makes of a chat request.
 
-        Its `notes` name each field that changes nothing. `now` fixes the clock.
+        The default is the model's own `engine`. `route` names the request's API, such as "/api/chat",
+        where the body does not show it. `notes` name each field that changes nothing. `now` fixes the clock.
         """
+        with taking_notes() as notes:
+            chat = self.chat_of(body, engine or self.engine, route, parse_special, now)
+        prompt = self.prompt_of_chat(chat)
+        return replace(prompt, notes=(*notes, *prompt.notes))
+
+    def chat_of(
+        self,
+        body: Mapping[str, Any],
+        engine: str,
+        route: str | None = None,
+        parse_special: bool = False,
+        now: datetime | None = None,
+    ) -> Chat:
+        """A request, checked and ready to render."""
+        check_type("A request", body, Mapping, 'a dict, such as {"messages": [...]}')
+        route = route or route_of(body, engine == OLLAMA)
+        body = as_chat_request(body, route)
         opens, variables = read_body(body, engine)
-        chat = self._chat(body, opens, variables, parse_special, now)
-        made_of: tuple[str, ...] = ("messages", "tools", "chat_template_kwargs", "conversations")
-        made_of += ("system",) * ("messages" not in body)  # as in a ShareGPT record
+        made_of = {"messages", "tools", "conversations", *["system"] * ("messages" not in body)}
+        if engine == OLLAMA:
+            chat = self.under(engine)._ollamas_chat(body, route, parse_special, now)
+        else:
+            chat = self.under(engine)._chat(body, opens, variables, parse_special, now)
+            made_of.add("chat_template_kwargs")
         fields = {
             n: plain_data(v, str(n)) for n, v in body.items() if n not in made_of and v is not None
         }
-        return self.prompt_of_chat(replace(chat, engine=engine, fields=fields))
+        return replace(chat, engine=engine, fields=fields, route=route)
+
+    def _ollamas_chat(
+        self, body: Mapping[str, Any], route: str, parse_special: bool, now: datetime | None
+    ) -> Chat:
+        template, (modelfile, _) = self.template, self.as_created
+        can_think = template.can_think or self._architecture in ("gptoss", "gpt-oss")
+        can_think |= template.dialect != OLLAMA and "enable_thinking" in template.variables
+        variables = ollama.variables_for(body, template, can_think)
+        chat = self._chat(body, True, variables, parse_special, now)
+        options = body.get("options", {}) if route in OLLAMAS else {"stop": body.get("stop")}
+        check_type("options", options, Mapping, "an object")
+        cuts = route not in OLLAMAS or body.get("truncate", True)
+        return replace(chat, ollama=self._setup(ollama.setup_for(modelfile, options), cuts))
+
+    def _setup(self, setup: Setup, cuts: bool) -> Setup:
+        length = self.file.metadata.get(f"{self._architecture}.context_length")
+        return replace(
+            setup,
+            num_ctx=setup.num_ctx if cuts else None,
+            trained_length=length if isinstance(length, int) else None,
+            strips_thoughts=self._architecture == "qwen3",
+            doubt="" if self.chosen_template else self.as_created[1],
+        )
+
+    @property
+    def _architecture(self) -> str:
+        return str(self.file.metadata.get("general.architecture"))
 
     def prompt_of_chat(self, chat: Chat) -> Prompt:
         """The prompt for input that is checked already, such as another prompt's `chat`."""
@@ -181,11 +266,12 @@ class Header:
         now: datetime | None,
     ) -> Chat:
         check_type("now", now, datetime | None, "a datetime")
-        has_tools = variables.get("tools") and not self.chosen_template
+        has_tools = variables.get("tools") and not (self.chosen_template or self._ollamas_template)
         template = self._tool_template if has_tools else self.template
         given = {name: plain_data(value, name) for name, value in variables.items()}
         declared = None if self.chosen_template else self.file.metadata.get(RESPONSE_TEMPLATE_KEY)
         vocabulary = self.tokenizer.vocabulary
+        setup = ollama.setup_for(self.as_created[0], {}) if self.modelfile else None
         return Chat(
             as_messages(messages),
             bool(opens),
@@ -195,6 +281,7 @@ class Header:
             now or datetime.now(),
             response_template=declared if isinstance(declared, str) else None,
             roles={f"{role}_token": vocabulary.role_text(role) for role in ("bos", "eos")},
+            ollama=self._setup(setup, cuts=False) if setup else None,
         )
 
     def addition(

@@ -27,7 +27,7 @@ def tokens_with_origins(
         return found.id in guarded and typed_by_user(rendered, found.start, found.end) is not None
 
     tokens = tokenizer.tokenize(rendered.text, add_special, stays_text=stays_text, on_drop=on_drop)
-    return tuple(_with_origin(token, rendered) for token in tokens)
+    return tuple(with_origin(token, rendered) for token in tokens)
 
 
 def typed_by_user(rendered: Rendered, start: int, end: int) -> Span | None:
@@ -100,7 +100,7 @@ def _defuser(spelled: list[str]) -> Callable[[Any], Any]:
 
     def defused(value: Any) -> Any:
         if isinstance(value, dict):
-            return {defused(key): defused(item) for key, item in value.items()}
+            return type(value)({defused(key): defused(item) for key, item in value.items()})
         if isinstance(value, list | tuple):
             return type(value)(map(defused, value))
         return pattern.sub("x", value) if isinstance(value, str) else value
@@ -115,7 +115,7 @@ def _core(token: Token, rendered: Rendered) -> tuple[int, int]:
     return (start, end) if found < 0 else (found, found + len(token.text))
 
 
-def _with_origin(token: Token, rendered: Rendered) -> Token:
+def with_origin(token: Token, rendered: Rendered) -> Token:
     """The token with its line and path. One that straddles template and input counts as input."""
     if token.start is None or token.end is None:
         return token

@@ -12,6 +12,8 @@ from llmlab.parsing.declared import with_declared
 from llmlab.parsing.format import ReplyFormat
 from llmlab.parsing.parser import Parser
 from llmlab.parsing.reply import Reply
+from llmlab.prompts.apis import CHAT
+from llmlab.prompts.ollama import Setup
 from llmlab.templates.messages import Message, MessageLike
 from llmlab.templates.rendered import Rendered, ReplyContext, Span, overlapping
 from llmlab.templates.template import Template
@@ -56,6 +58,8 @@ class Chat:
     fields: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its other fields
     response_template: str | None = None  # as JSON, if the model declares its reply format
     roles: Mapping[str, str] = field(default_factory=dict, compare=False)  # BOS and EOS, as text
+    route: str = CHAT  # the API that the request came in
+    ollama: Setup | None = None  # what Ollama adds, if the model or the request is Ollama's
 
     @property
     def written_format(self) -> ReplyFormat:

@@ -18,7 +18,7 @@ MOST_CHARACTERS = 20_000  # that are kept of a request's body
 class Log(Generic[T]):
     """The latest `keep` entries, oldest first. Older ones are dropped, so that memory stays bounded."""
 
-    def __init__(self, keep: int = 32) -> None:
+    def __init__(self, keep: int | None = 32) -> None:
         self._entries: deque[tuple[int, T]] = deque(maxlen=keep)
         self._followers: list[weakref.WeakMethod[Callable[[], None]]] = []
 

@@ -2,4 +2,6 @@
 
 A request goes: app -> generation -> fields -> requests -> worker -> replies.
 `launch` starts the server, `info` answers the routes that do not generate, and `http` has the helpers.
+
+The proxy is apart from those: `relay` passes requests on to another server, and `proxy` explains them.
 """

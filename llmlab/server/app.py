@@ -23,6 +23,7 @@ from llmlab.records.log import Exchange, Traffic
 from llmlab.server.generation import Call, ReplyFormat
 from llmlab.server.http import Guard, Json, as_json, describe_error, parse_body, read_body
 from llmlab.server.info import Info
+from llmlab.server.other_apis import Messages, Responses
 from llmlab.server.replies import ChatCompletion, Native, TextCompletion
 from llmlab.server.worker import as_prometheus
 
@@ -32,11 +33,15 @@ GENERATE: dict[str, type[ReplyFormat]] = {
     "/v1/completions": TextCompletion,
     "/v1/chat/completions": ChatCompletion,
     "/chat/completions": ChatCompletion,
+    "/v1/responses": Responses,
+    "/responses": Responses,
+    "/v1/messages": Messages,
 }
 POST: dict[str, Callable[[Info, dict[str, Any]], Any]] = {
     "/tokenize": Info.tokenize,
     "/detokenize": Info.detokenize,
     "/apply-template": Info.apply_template,
+    "/v1/messages/count_tokens": Info.count_tokens,
 }
 GET: dict[str, Callable[[Info], Any]] = {
     "/health": lambda info: {"status": "ok"},
@@ -47,7 +52,7 @@ GET: dict[str, Callable[[Info], Any]] = {
     "/slots": Info.slots,
 }
 # llama-server's other routes, by the first part of their path.
-LACKING = {"embedding", "embeddings", "infill", "rerank", "reranking", "responses", "messages"}
+LACKING = {"embedding", "embeddings", "infill", "rerank", "reranking"}
 LACKING |= {"audio", "lora-adapters", "slots", "props"}
 GRACE = 2  # seconds, for clients to hear that the server is stopping
 Handler: TypeAlias = Callable[[Request], Awaitable[Response]]

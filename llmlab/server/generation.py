@@ -17,6 +17,7 @@ from llmlab.records.run import Run
 from llmlab.records.step import Step
 from llmlab.server.fields import Chat, Completion, read
 from llmlab.server.http import as_event, as_json, as_stream, describe_error, parse_body, read_body
+from llmlab.server.other_apis import InBlocks
 from llmlab.server.replies import Native, TextCompletion
 from llmlab.server.requests import RequestReader, count_replies
 from llmlab.server.worker import Task, Worker
@@ -61,7 +62,8 @@ class Call:
         """Parse the body, and queue its sequences. It runs in the thread pool, since prompts take time."""
         self._body = body[: 4 * MOST_CHARACTERS].decode(errors="replace")[:MOST_CHARACTERS]
         with gathering_warnings() as self._warnings:
-            fields = read(kind.takes, parse_body(body))
+            given = parse_body(body)
+            fields = read(kind.takes, kind.as_chat(given) if issubclass(kind, InBlocks) else given)
             assert isinstance(fields, Chat | Completion)
             with self._worker.places(count_replies(fields)) as fill:
                 sequences = self._reader.sequences(fields)
@@ -115,11 +117,12 @@ async def _lines(
     writer: ReplyFormat, first: Event, rest: AsyncIterator[Event]
 ) -> AsyncIterator[str]:
     counts: Counter[int] = Counter()
+    is_named = isinstance(writer, InBlocks)
 
     def lines_of(task: Task, step: Step | None) -> str:
         counts[task.index] += 1
         chunks = writer.chunks(task, step, counts[task.index]) if step else writer.endings(task)
-        return "".join(map(as_event, chunks))
+        return "".join(as_event(chunk, is_named) for chunk in chunks)
 
     try:
         yield lines_of(*first)
@@ -127,4 +130,5 @@ async def _lines(
             yield lines_of(*event)
         yield writer.last_line
     except Exception as error:
-        yield as_event({"error": describe_error(error)})
+        failure = {"type": "error"} if is_named else {}
+        yield as_event(failure | {"error": describe_error(error)}, is_named)

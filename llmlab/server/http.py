@@ -1,9 +1,11 @@
 """HTTP helpers: bodies, JSON, server-sent events, errors in llama-server's format, and access control."""
 
+import errno
 import hmac
 import ipaddress
 import json
 import re
+import socket
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 
+from llmlab.checks import check_count, check_text
 from llmlab.errors import InputError, LLMLabError, LongPromptError, ServerError
 
 Json = dict[str, Any]
@@ -62,8 +65,9 @@ def as_stream(events: AsyncIterator[str], warnings: Sequence[str]) -> Response:
     return StreamingResponse(events, 200, _headers(warnings), "text/event-stream")
 
 
-def as_event(value: object) -> str:
-    return f"data: {_dump(value)}\n\n"
+def as_event(value: Json, is_named: bool = False) -> str:
+    name = f"event: {value['type']}\n" if is_named else ""
+    return f"{name}data: {_dump(value)}\n\n"
 
 
 def _dump(value: object) -> str:
@@ -132,3 +136,20 @@ class Guard:
         given = headers.get("authorization") or headers.get("x-api-key", "")
         given = given[7:] if given.lower().startswith("bearer ") else given
         return any(hmac.compare_digest(given.strip().encode(), key.encode()) for key in self.keys)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Open the listening socket. This is not left to uvicorn's thread, so that the caller gets any error."""
+    check_count("port", port, high=65535)
+    check_text("host", host)
+    if not (host := host.strip()) or not host.isascii():
+        raise InputError("host must be ASCII text, and not empty.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        advice = "Stop the server that has it, or choose another port; 0 takes any that is free."
+        advice = advice if error.errno == errno.EADDRINUSE else "Check the host and the port."
+        raise ServerError(f"Cannot listen on {host}:{port}: {error.strerror}. {advice}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token goes out at once
+    return listener

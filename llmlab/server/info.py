@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from llmlab.models.overview import overview
+from llmlab.prompts.apis import MESSAGES, as_chat_request
 from llmlab.records.run import Request
 from llmlab.sampling.settings import RANDOM_SEED
 from llmlab.server.fields import Chat, Detokenize, Generation, Tokenize, read
@@ -55,6 +56,11 @@ class Info:
         entry = {"id": self.name, "object": "model", "created": self.started, "owned_by": "llmlab"}
         as_ollama = {"name": self.name, "model": self.name, "capabilities": ["completion"]}
         return {"object": "list", "data": [entry | {"meta": meta}], "models": [as_ollama]}
+
+    def count_tokens(self, body: Json) -> Json:
+        """Anthropic's route for the length of a request's prompt."""
+        prompt = self.reader.chat_prompt(read(Chat, as_chat_request(body, MESSAGES)))
+        return {"input_tokens": len(prompt.tokens)}
 
     def slots(self) -> list[Json]:
         context = self.reader.context

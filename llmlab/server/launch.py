@@ -1,8 +1,6 @@
 """Checking a server's options, and starting it. Only this file imports without the "server" extra."""
 
-import errno
 import os
-import socket
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from pathlib import PurePath
@@ -10,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from llmlab.cache.checkpoints import OWN_RULE
 from llmlab.checks import check_count, check_names, check_text, check_type, one_or_many
-from llmlab.errors import InputError, ServerError, UnsupportedError, warn
-from llmlab.model import Model
+from llmlab.errors import InputError, UnsupportedError, warn
+from llmlab.files import PathLike, as_path
+from llmlab.model import Model, load
 from llmlab.parsing.parser import REASONING_FORMATS
 from llmlab.templates.template import check_variables
 
 if TYPE_CHECKING:
     from llmlab.server.app import Server
+    from llmlab.server.proxy import Proxy
 
 N_CTX = 4096
 KEY_VARIABLE = "LLAMA_API_KEY"  # as for llama-server
@@ -50,12 +50,9 @@ def serve(
     `keep` requests stay on record. `settings` are those of `Context.complete`, for the requests
     that do not give their own, and `variables` go to the template.
     """
-    if not all(map(find_spec, ("prometheus_client", "pydantic", "starlette", "uvicorn"))):
-        raise UnsupportedError(
-            'Serving needs the extra "server". In the clone: pip install ".[server]"'
-        )
+    _check_extra()
     from llmlab.server.app import Server
-    from llmlab.server.http import Guard, is_loopback
+    from llmlab.server.http import Guard, is_loopback, listen
     from llmlab.server.info import Info
     from llmlab.server.requests import RequestReader, ServerContext, as_system_prompt
     from llmlab.server.worker import Worker
@@ -91,7 +88,7 @@ def serve(
         can_modify_system_prompt,
         reasoning_format,
     )
-    listener = _listen(host, port)
+    listener = listen(host, port)
     is_private = is_loopback(listener.getsockname()[0])
     guard = Guard(keys, origins, hosts if is_private else ["*"])
     if allowed_hosts and not is_private:
@@ -109,6 +106,43 @@ def serve(
     return Server(listener, info, guard, keep)
 
 
+def proxy(
+    url: str,
+    model: Model | PathLike | None = None,
+    port: int = 0,
+    log: PathLike | None = None,
+    *,
+    host: str = "127.0.0.1",
+    server: str | None = None,
+    keep: int = 200,
+) -> "Proxy":
+    """Pass every request on to the server at `url`, unchanged, and explain each chat as it ends.
+
+    `model` is the served one, of which only the header is read. Without it, the server is asked for
+    its template and tokens. `server` has llama-server's flags. `log` is a file to append requests to.
+    """
+    _check_extra()
+    from llmlab.server.proxy import Proxy
+
+    check_count("keep", keep, low=1)
+    header = model if isinstance(model, Model | None) else load(model)
+    return Proxy(
+        url,
+        header,
+        server,
+        {"host": host, "port": port},
+        None if log is None else as_path(log),
+        keep,
+    )
+
+
+def _check_extra() -> None:
+    if not all(map(find_spec, ("prometheus_client", "pydantic", "starlette", "uvicorn"))):
+        raise UnsupportedError(
+            'Serving needs the extra "server". In the clone: pip install ".[server]"'
+        )
+
+
 def _words(name: str, given: object) -> list[str]:
     words = [] if given is None else one_or_many(given)
     for word in words:
@@ -116,18 +150,3 @@ def _words(name: str, given: object) -> list[str]:
         if not word.strip() or not word.isascii():  # as from a variable that the shell had not set
             raise InputError(f"{name} must be ASCII text, and not empty.")
     return [word.strip() for word in words]
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    """Open the listening socket. This is not left to uvicorn's thread, so that the caller gets any error."""
-    check_count("port", port, high=65535)
-    [host] = _words("host", [host])
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=1024)
-    except OSError as error:
-        advice = "Stop the server that has it, or choose another port; 0 takes any that is free."
-        advice = advice if error.errno == errno.EADDRINUSE else "Check the host and the port."
-        raise ServerError(f"Cannot listen on {host}:{port}: {error.strerror}. {advice}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token goes out at once
-    return listener

@@ -30,7 +30,8 @@ BUILD = f"llmlab-{version('llmlab')}"
 LOWEST = -3.4e38  # stands for -inf, which JSON lacks
 # These may hold a client's own words, so only that client is shown them.
 _PRIVATE = {"logit_bias", "dry_sequence_breakers", "cfg_negative_prompt"}
-_OURS_ALONE = {"tfs_z", "cfg_scale"}  # llama-server lacks these, so they are shown only if set
+# llama-server does not report these, so they are shown only if they are set.
+_OURS_ALONE = {"tfs_z", "cfg_scale", "adaptive_target", "adaptive_decay"}
 # What llama-server reports of features that llmlab lacks.
 _OFF = {
     "chat_format": "Content-only",
@@ -85,7 +86,7 @@ class Native:
         }
 
     def final(self, task: Task) -> Json:
-        run, fields = _run(task), self.fields
+        run, fields = run_of(task), self.fields
         assert run.cache.slot is not None
         is_full, whole = run.stop.kind == StopKind.CONTEXT, not fields.stream
         ids = run.ids if whole and fields.return_tokens else []
@@ -141,13 +142,13 @@ class TextCompletion:
         yield self._reply([self._choice(task, step.text, [step])], **timed)
 
     def endings(self, task: Task) -> Iterator[Json]:
-        choice = self._choice(task, "", [], _reason(_run(task)))
+        choice = self._choice(task, "", [], finish_reason(run_of(task)))
         last = self._reply([choice], usage=self._usage(task), timings=timings(task))
         yield last | self._verbose(task)
 
     def _whole_choice(self, task: Task) -> Json:
-        run = _run(task)
-        return self._choice(task, run.text, steps_of_text(run), _reason(run))
+        run = run_of(task)
+        return self._choice(task, run.text, steps_of_text(run), finish_reason(run))
 
     def _verbose(self, task: Task) -> Json:
         """If `verbose` is set, the same reply in llama-server's own format, which says more."""
@@ -169,7 +170,7 @@ class TextCompletion:
         return {**head, "model": self.name, "system_fingerprint": BUILD, "choices": choices, **more}
 
     def _usage(self, task: Task) -> Json:
-        run = _run(task)
+        run = run_of(task)
         return {
             "prompt_tokens": len(run.prompt.tokens),
             "completion_tokens": len(run.steps),
@@ -196,11 +197,13 @@ class ChatCompletion(TextCompletion):
             yield self._chunk(task, delta, [step] if delta is deltas[-1] else []) | timed
 
     def endings(self, task: Task) -> Iterator[Json]:
-        if not _run(task).steps:
+        if not run_of(task).steps:
             yield self._chunk(task, _OPENING)
         parser = self._parser(task)
         yield from (self._chunk(task, delta) for delta in _deltas(parser.finish()))
-        last = self._chunk(task, {}, reason=_reason(_run(task), parser.reply)) | self._verbose(task)
+        last = self._chunk(
+            task, {}, reason=finish_reason(run_of(task), parser.reply)
+        ) | self._verbose(task)
         if self.fields.stream_options.include_usage:
             yield last
             last = self._reply([], usage=self._usage(task))
@@ -216,10 +219,12 @@ class ChatCompletion(TextCompletion):
         return self.parsers[task.index]
 
     def _whole_choice(self, task: Task) -> Json:
-        run = _run(task)
+        run = run_of(task)
         reply = self._parser(task).read(run.text)
         part = {"message": reply.message}
-        return self._with(part, self._choice(task, "", steps_of_text(run), _reason(run, reply)))
+        return self._with(
+            part, self._choice(task, "", steps_of_text(run), finish_reason(run, reply))
+        )
 
     def _chunk(
         self, task: Task, delta: Json, steps: Sequence[Step] = (), reason: str | None = None
@@ -250,12 +255,12 @@ def _only(reply: Json, paths: Sequence[str]) -> Json:
     return found
 
 
-def _run(task: Task) -> Run:
+def run_of(task: Task) -> Run:
     assert task.sequence.run is not None
     return task.sequence.run
 
 
-def _reason(run: Run, reply: Reply | None = None) -> str:
+def finish_reason(run: Run, reply: Reply | None = None) -> str:
     if run.stop.kind not in (StopKind.EOS, StopKind.WORD):
         return "length"
     return "tool_calls" if reply and reply.tool_calls else "stop"

@@ -1,4 +1,4 @@
-"""Opening a model by name: a path, a URL, `hf:org/repo[@revision][:Q4_K_M]` or `ollama:name`.
+"""Opening a model by name: a path, a Modelfile, a URL, `hf:org/repo[@revision][:Q4_K_M]` or `ollama:name`.
 
 The libraries for the network and for conversion are slow to import, so they are imported on use.
 """
@@ -58,6 +58,8 @@ def default_model() -> GGUFFile:
 
 def _open_path(source: PathLike) -> GGUFFile:
     path = as_path(source)
+    if ollama.is_modelfile(path):
+        return ollama.open_modelfile(path, _open_path)
     with reporting("read", path):
         # A folder of GGUF files often has the config.json of the model that they were made from.
         is_checkpoint = (path / "config.json").is_file() and (

@@ -1,4 +1,4 @@
-"""Models that Ollama has pulled or made.
+"""Models that Ollama has pulled or made, and Modelfiles.
 
 Its store has a manifest for each name. That lists the model's layers: its GGUF, its template and
 so on. Each layer is a blob, which is a file named after its checksum.
@@ -6,7 +6,7 @@ so on. Each layer is a blob, which is a file named after its checksum.
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,16 @@ from typing import Any, NamedTuple
 from llmlab import gguf
 from llmlab.checks import some_of
 from llmlab.errors import FileError, InputError, MissingFileError, UnsupportedError
-from llmlab.files import as_path, read_json_object, reporting, without_secrets
+from llmlab.files import (
+    as_path,
+    first_bytes,
+    read_json_object,
+    read_text,
+    reporting,
+    without_secrets,
+)
+from llmlab.modelfile import Modelfile, parse
+from llmlab.templates.messages import as_messages, json_values
 
 # The second is where Ollama's Linux service keeps them.
 STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
@@ -22,16 +31,9 @@ HOST, NAMESPACE, TAG = "registry.ollama.ai", "library", "latest"  # for a name t
 _NAME = re.compile(
     r"(?:(?:(?:\w+://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII
 )
-_LAYERS = {  # by the end of their media type
-    "template": "template",
-    "prompt": "template",
-    "system": "system message",
-    "params": "parameters",
-    "messages": "opening messages",
-    "adapter": "LoRA adapter",
-    "projector": "image encoder",
-    "draft": "draft model",
-}
+_APPLIED = ("model", "license", "template", "prompt", "system", "params", "messages")
+_OTHER_LAYERS = {"adapter": "LoRA adapter", "projector": "image encoder", "draft": "draft model"}
+MAX_MODELFILE_BYTES = 16 * 2**20
 
 
 class Name(NamedTuple):
@@ -60,7 +62,7 @@ class Name(NamedTuple):
 
 
 def open_model(text: str) -> gguf.GGUFFile:
-    """The model's GGUF, with whatever else Ollama would apply named in its `unread`."""
+    """The model's GGUF, with its `modelfile`. Whatever we cannot apply is named in its `unread`."""
     name = Name.parse(text)
     store, path = _find(name)
     manifest = read_json_object(path)
@@ -75,8 +77,65 @@ def open_model(text: str) -> gguf.GGUFFile:
     weights = dict(zip(kinds, layers, strict=True))["model"]  # of several, Ollama runs the last
     if not (blob := _blob(store, weights)):
         raise FileError(f"Ollama lists {name}, but its file is gone. Run: ollama pull {name}")
-    unread = (f"Ollama's {what} for this model" for what in _besides_weights(kinds, settings))
-    return replace(gguf.read(blob), unread=tuple(dict.fromkeys(unread)))
+    blobs = {kind: _blob(store, layer) for kind, layer in zip(kinds, layers, strict=True)}
+    if any(not blobs[kind] for kind in blobs.keys() & _APPLIED[2:]):
+        raise FileError(f"Ollama lists {name}, but a file of it is gone. Run: ollama pull {name}")
+    unread = (f"Ollama's {what} for this model" for what in _besides_weights(kinds))
+    modelfile = _stored_modelfile(name, blobs, settings)
+    return replace(gguf.read(blob), modelfile=modelfile, unread=tuple(dict.fromkeys(unread)))
+
+
+def _stored_modelfile(
+    name: Name, blobs: Mapping[str, Path | None], settings: Mapping[str, Any]
+) -> Modelfile:
+    def text(kind: str) -> str:
+        return read_text(path, newline=None) if (path := blobs.get(kind)) else ""
+
+    messages = (
+        as_messages(json_values(text("messages"), at)[0]) if (at := blobs.get("messages")) else []
+    )
+    return Modelfile(
+        str(name),
+        text("template") or text("prompt") or "{{ .Prompt }}",
+        text("system"),
+        read_json_object(at) if (at := blobs.get("params")) else {},
+        tuple({"role": each.role, "content": each.text} for each in messages),
+        renderer=str(settings.get("renderer") or ""),
+        parser=str(settings.get("parser") or ""),
+        is_created=True,
+    )
+
+
+def is_modelfile(path: Path) -> bool:
+    """Judged by its name, or else by its first instruction."""
+    start = first_bytes(path, 4096)
+    is_named = start and "modelfile" in path.name.lower() and not start.startswith(b"GGUF")
+    opening = rb"(?i)(\xef\xbb\xbf)?(\s|#[^\n]*)*+(from|template|system|parameter)[ \t]"
+    return bool(is_named or re.match(opening, start))
+
+
+def open_modelfile(path: Path, open_base: Callable[[Path], gguf.GGUFFile]) -> gguf.GGUFFile:
+    """What `ollama create` would make of it. Its FROM is a path beside it, or else one of Ollama's models."""
+    if (size := path.stat().st_size) > MAX_MODELFILE_BYTES:
+        raise FileError(
+            f"{path} is {size:,} bytes, and a Modelfile's limit is {MAX_MODELFILE_BYTES:,}."
+        )
+    given = parse(read_text(path, newline=None), str(path))
+    adapters = tuple(str((path.parent / as_path(each)).absolute()) for each in given.adapters)
+    base = (path.parent / as_path(given.base)).absolute()
+    if os.path.exists(base) or re.match(r"[./~]|.*\.gguf$", given.base):  # noqa: PTH110 (never raises)
+        if is_modelfile(base):
+            raise FileError(f"{path} is FROM another Modelfile, which Ollama refuses.")
+        file, given = open_base(base), replace(given, base=str(base))
+    else:
+        file = open_model(given.base)
+    given = replace(given, adapters=adapters)
+    return replace(
+        file,
+        modelfile=given.over(file.modelfile) if file.modelfile else given,
+        made_from=(*file.made_from, path),
+        unread=(*file.unread, *(f"The LoRA adapter {each}" for each in adapters)),
+    )
 
 
 def _find(name: Name) -> tuple[Path, Path]:
@@ -106,15 +165,12 @@ def _blob(store: Path, layer: object) -> Path | None:
         return path if re.fullmatch(r"sha256[:-][0-9a-fA-F]+", digest) and path.is_file() else None
 
 
-def _besides_weights(kinds: list[str], settings: Mapping[str, Any]) -> Iterator[str]:
+def _besides_weights(kinds: list[str]) -> Iterator[str]:
     for kind in kinds:
-        if kind not in ("model", "license"):
-            yield _LAYERS.get(kind, f"{kind!r:.40} layer")
+        if kind not in _APPLIED:
+            yield _OTHER_LAYERS.get(kind, f"{kind!r:.40} layer")
     if kinds.count("model") > 1:
         yield "other GGUF files"
-    for role in ("renderer", "parser"):  # code in Ollama that writes the prompt, or reads the reply
-        if settings.get(role):
-            yield f"built-in {role} {settings[role]!r:.40}"
 
 
 def _no_gguf(name: Name, kinds: list[str], settings: Mapping[str, Any]) -> Exception:

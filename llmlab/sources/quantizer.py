@@ -62,8 +62,11 @@ def quantize_model(
         )
     if any(key.startswith("tokenizer.ggml.") for key in overrides or {}):
         read_vocabulary(file.metadata)  # fails here, and not when the copy is first used
-    if file.unread:
-        warn(f"Not in the new file: {'; '.join(file.unread)}.")
+    if lost := [
+        *file.unread,
+        *["Ollama's template, system message and parameters"] * bool(file.modelfile),
+    ]:
+        warn(f"Not in the new file: {'; '.join(lost)}.")
     return file.save(output, overwrite=overwrite, progress=progress)
 
 

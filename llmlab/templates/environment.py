@@ -18,11 +18,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from llmlab.templates import llama_cpp_jinja
 
 DIALECTS = LLAMA_CPP, TRANSFORMERS = "llama.cpp", "transformers"
+OLLAMA = "ollama"  # its templates are not Jinja at all: see `go/`
+ENGINES = (*DIALECTS, OLLAMA)
 MAX_TEXT = 32 * 2**20
 GENERATION = "_generation"
 REASONING = ("reasoning_content", "thinking", "reasoning")  # the fields that may hold reasoning
 # Matches the source of a template that reads one of those fields.
-READS_REASONING = re.compile(r"""[.'"](reasoning(_content)?|thinking)\b""")
+READS_REASONING = re.compile(r"""[.'"](reasoning(_content)?|[Tt]hinking)\b""")
 
 
 class TooLarge(Exception):

@@ -54,10 +54,8 @@ def read_sources(path: Path) -> dict[str, str]:
     if path.suffix.lower() == ".json" or re.match(r'\s*\{\s*"', sources["default"]):
         sources = _from_config(read_json_object(path).get("chat_template"), path)
     source = sources["default"]
-    if re.search(r"^(FROM|TEMPLATE) ", source, re.MULTILINE) and "{%" not in source:
-        raise NotJinjaError(
-            f"{path} is an Ollama Modelfile, and not Jinja. Name a format such as chatml."
-        )
+    if re.search(r"^FROM ", source, re.MULTILINE) and "{%" not in source:
+        raise NotJinjaError(f"{path} is an Ollama Modelfile. Give it as the model.")
     if not _has_jinja(source):
         raise NotJinjaError(
             f"{path} is not Jinja: it has no {{{{ }}}} or {{% %}} to put messages in."

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from copy import copy, deepcopy
 from datetime import datetime
 from difflib import SequenceMatcher
@@ -17,7 +18,7 @@ from llmlab.errors import InputError, NotJinjaError, TemplateError, warn
 from llmlab.files import read_text
 from llmlab.parsing.format import ReplyFormat
 from llmlab.templates import supervisor
-from llmlab.templates.environment import DIALECTS, LLAMA_CPP, TRANSFORMERS
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP, OLLAMA, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
 from llmlab.templates.messages import Message, MessageLike, as_messages, plain_data
 from llmlab.templates.probe import PROBE, TOKENS, Probe
@@ -28,7 +29,10 @@ FORMATS = {path.stem: path for path in sorted(Path(__file__).with_name("formats"
 # Names that no variable may have, since they are arguments of `render` or of `Model.prompt`.
 RESERVED = frozenset({"self", "messages", "add_generation_prompt", "parse_special"})
 _NOT_OF_THE_FORMAT = ("tools", "documents", "enable_thinking", "continue_final_message", "now")
-_GO_TEMPLATE = re.compile(r"\{\{-?\s*(\.[A-Z]|end\s*-?\}\}|(if|range|with) [^}]*[.$])")
+_GO_NAMES = {".Tools": " tools", ".ToolCalls": " tool_calls", ".Think": " thinking"}
+_GO_TEMPLATE = re.compile(r"\{\{-?\s*(\.[A-Z]|\$|end\s*-?\}\}|(if|range|with) [^}]*[.$])")
+NOT_JINJA = "This is a Go template, which only Ollama runs. Other engines need Jinja."
+_has_origins: ContextVar[bool] = ContextVar("has_origins", default=True)
 # What two templates of one format may differ in: one writes `eos_token` where another spells it
 # out, and a reasoning model's adds an empty thought.
 _THOUGHT_OR_SPACE = re.compile(r"\s|</?think>|<s>")
@@ -36,24 +40,24 @@ _EOS = re.compile(r"</s>|<\|endoftext\|>|<｜end▁of▁sentence｜>")
 
 
 class Template:
-    """A chat template, from its Jinja source."""
+    """A chat template, from its source: Jinja, or a Go template as in Ollama. `is_go` insists on Go."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, is_go: bool = False) -> None:
         check_text("The template", source)
         if (size := len(source.encode())) > MAX_SOURCE_BYTES:
             raise TemplateError(
                 f"The template is {size:,} bytes, and the limit is {MAX_SOURCE_BYTES:,}."
             )
         self.source, self.dialect = source, TRANSFORMERS
+        self.can_think = False  # whether Ollama takes it for a thinking model's
         try:
-            names, switches = supervisor.run("check", source)
+            names, switches = ([], []) if is_go else supervisor.run("check", source)
         except TemplateError:
-            if _GO_TEMPLATE.search(source):
-                raise NotJinjaError(
-                    "This is a Go template, as in an Ollama Modelfile, and not Jinja. Name a format "
-                    "such as chatml or llama3, or use the model's tokenizer_config.json."
-                ) from None
-            raise
+            if not (is_go := looks_like_go(source)):
+                raise
+        if is_go:
+            names, self.can_think = supervisor.run("check_go", source)
+            self.dialect, switches = OLLAMA, {"enable_thinking"}.intersection(names)
         self.variables = frozenset(names)  # the names that it reads
         self.switches = frozenset(switches)  # those that it takes as true or false
 
@@ -70,6 +74,8 @@ class Template:
     def in_dialect(self, dialect: str) -> "Template":
         """A copy that runs in the Jinja dialect of "transformers" or of "llama.cpp"."""
         check_names("engine", [dialect], DIALECTS)
+        if self.dialect == OLLAMA:
+            raise NotJinjaError(NOT_JINJA)
         other = copy(self)
         other.dialect = dialect
         return other
@@ -92,7 +98,7 @@ class Template:
         # The probes bring their own tools, so one record serves every request.
         own = {n: v for n, v in (variables or {}).items() if n not in _NOT_OF_THE_FORMAT}
         first = self.probe(own).reply_format
-        if not first.notes:
+        if not first.notes or self.dialect == OLLAMA:
             return first
         # Some templates work in only one engine's Jinja.
         other = self.in_dialect(TRANSFORMERS if self.dialect == LLAMA_CPP else LLAMA_CPP)
@@ -170,6 +176,20 @@ class Template:
         return usual | variables | {"messages": messages}
 
 
+def looks_like_go(source: str) -> bool:
+    return bool(_GO_TEMPLATE.search(source)) and "{%" not in source
+
+
+@contextmanager
+def without_origins() -> Iterator[None]:
+    """Render only the text, which is several times quicker."""
+    before = _has_origins.set(False)
+    try:
+        yield
+    finally:
+        _has_origins.reset(before)
+
+
 @cache
 def named(name: str) -> Template:
     """One of the named formats. The folder `formats/` is the only list of them."""
@@ -191,6 +211,9 @@ def _trace(text: str, arguments: tuple[Any, ...]) -> tuple[Span, ...]:
 
     If that gives other text than the plain render did, the origins are left unknown.
     """
+    unknown = (Span(0, len(text), line=None, computed=True),) if text else ()
+    if not _has_origins.get():
+        return unknown
     with suppress(TemplateError):
         again, runs, losses = supervisor.run("trace", *arguments)
         if again == text:
@@ -200,14 +223,20 @@ def _trace(text: str, arguments: tuple[Any, ...]) -> tuple[Span, ...]:
             return tuple(
                 Span(end - n, end, *origin) for (n, origin), end in zip(runs, ends, strict=True)
             )
-    return (Span(0, len(text), line=None, computed=True),) if text else ()
+    return unknown
 
 
 @lru_cache(maxsize=64)
 def _probe(template: Template, variables_json: str) -> Probe:
     variables = json.loads(variables_json)
     plain = None if variables == TOKENS else template.probe()
-    return Probe(template.source, template.try_render, variables, plain)
+    # A probe skips what the source does not name, so give it Jinja's names for Go's.
+    words = template.source + "".join(
+        ours
+        for name, ours in _GO_NAMES.items()
+        if template.dialect == OLLAMA and name in template.source
+    )
+    return Probe(words, template.try_render, variables, plain)
 
 
 def _turn_signature(template: Template) -> list[str] | None:

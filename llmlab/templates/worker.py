@@ -1,7 +1,7 @@
 """The process in which templates run. `supervisor.py` starts it, and says why.
 
-Each request arrives pickled on stdin, and each answer leaves as a line of JSON. There are three
-tasks: `check` compiles a template and lists its variables, `render` runs it, and `trace` finds origins.
+Each request arrives pickled on stdin, and each answer leaves as a line of JSON. The tasks
+are few: `check` compiles a template and lists its variables, `render` runs it, and `trace` finds origins.
 """
 
 import faulthandler
@@ -23,12 +23,15 @@ from jinja2 import meta, nodes
 
 from llmlab.templates.environment import (
     MAX_TEXT,
+    OLLAMA,
     REASONING,
     TRANSFORMERS,
     TooLarge,
     in_dialect,
     make_environment,
 )
+from llmlab.templates.go import ollama as go
+from llmlab.templates.go.syntax import GoError
 from llmlab.templates.traced import joined, runs_of, tag_input
 from llmlab.templates.tracing import compile_traced
 from llmlab.templates.undefined import lost_inputs, noting_undefined
@@ -43,7 +46,7 @@ def main(max_memory: int) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (max_memory, max_memory))
-    tasks: dict[str, Any] = {task.__name__: task for task in (check, render, trace)}
+    tasks: dict[str, Any] = {task.__name__: task for task in (check, check_go, render, trace)}
     with suppress(EOFError):
         while True:
             name, arguments, seconds = pickle.load(sys.stdin.buffer)
@@ -66,7 +69,14 @@ def check(source: str) -> tuple[list[str], list[str]]:
     return sorted(names), sorted(names & switches)
 
 
+def check_go(source: str) -> tuple[list[str], bool]:
+    """Parse a Go template. Gives the variables that it reads, and whether Ollama lets it think."""
+    return go.variables_of(source), go.can_think(source)
+
+
 def render(source: str, dialect: str, inputs: dict[str, Any], now: datetime) -> str:
+    if dialect == OLLAMA:
+        return go.render(source, _untagged(inputs), now)
     return "".join(_chunks(_compiled(source, dialect, False), dialect, _untagged(inputs), now))
 
 
@@ -79,7 +89,10 @@ def trace(
         k: tag_input(value, None if k.endswith("_token") else k) for k, value in inputs.items()
     }
     with noting_undefined() as lookups:
-        text = joined(_chunks(_compiled(source, dialect, True), dialect, inputs, now))
+        if dialect == OLLAMA:
+            text = go.render(source, inputs, now)
+        else:
+            text = joined(_chunks(_compiled(source, dialect, True), dialect, inputs, now))
     groups = groupby(runs_of(text), key=lambda run: run[1])
     runs = [(sum(length for length, _ in same), origin) for origin, same in groups]
     printed = {origin.path for _, origin in runs if origin.path}
@@ -126,6 +139,9 @@ def _with_both_names_for_reasoning(message: dict[str, Any]) -> dict[str, Any]:
 def _failure(error: Exception) -> dict[str, Any]:
     frames = traceback.extract_tb(error.__traceback__)
     line = next((frame.lineno for frame in frames[::-1] if frame.filename == "<template>"), None)
+    if isinstance(error, GoError):
+        kind = "syntax" if error.is_syntax else "failed"
+        return {"kind": kind, "message": str(error), "line": error.line}
     if isinstance(error, jinja2.TemplateSyntaxError):
         return {"kind": "syntax", "message": error.message, "line": error.lineno}
     if isinstance(error, RecursionError | SyntaxError):  # Python's own limits on nesting

@@ -89,13 +89,16 @@ class Tokenizer:
         parse_special: bool = True,
         *,
         on_drop: Callable[[str], None] = warn_of_dropped,
+        memo: dict[tuple[str, str], list[int]] | None = None,
     ) -> list[int]:
         """The ids of `text`.
 
         `add_special` adds BOS and EOS if this vocabulary does so. `parse_special` reads the
         spelling of a control token, such as `<|im_end|>`, as that token and not as text.
-        `on_drop` is told of each character that the vocabulary cannot spell.
+        `on_drop` is told of each character that the vocabulary cannot spell. `memo` keeps the ids
+        of each stretch between special tokens, for texts that have most of those in common.
         """
+        memo = {} if memo is None else memo
         tell = cache(on_drop)
 
         @cache  # most words come again and again
@@ -105,8 +108,10 @@ class Tokenizer:
         ids = self._added("bos", add_special)
         for start, end, id in self._fragments(text, parse_special):
             if id is None:
-                words = self._algorithm.words("".join(self._prepared(text[start:end], start)))
-                ids += chain.from_iterable(map(ids_of, words))
+                if (stretch := self._prepared(text[start:end], start)) not in memo:
+                    words = self._algorithm.words("".join(stretch))
+                    memo[stretch] = list(chain.from_iterable(map(ids_of, words)))
+                ids += memo[stretch]
             else:
                 ids.append(id)
         return ids + self._added("eos", add_special)

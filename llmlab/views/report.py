@@ -33,14 +33,14 @@ def repair_view(repair: Repair, opened: Container[int] | None = None) -> Markup:
 def report_json(report: Report) -> dict[str, Any]:
     return {
         "model": report.model_name,
-        "findings": list(map(_finding_json, report.findings)),
+        "findings": list(map(finding_json, report.findings)),
         "notes": report.notes,
         "unchecked": report.unchecked,
         "runs": [{"text": run.text, "stop": run.stop.kind} for run in report.runs],
     }
 
 
-def _finding_json(finding: Finding) -> dict[str, Any]:
+def finding_json(finding: Finding) -> dict[str, Any]:
     names = ("code", "severity", "message", "fix", "llama_cpp", "transformers")
     plain = {name: getattr(finding, name) for name in names}
     return plain | {"evidence": str(finding.evidence), "repairable": bool(finding.changes)}

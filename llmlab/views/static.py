@@ -28,6 +28,8 @@ from llmlab.records.run import Run, Stopping
 from llmlab.records.step import Step
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.bpe import History
+from llmlab.traffic.request import Request
+from llmlab.traffic.session import Session
 from llmlab.views.file import file_view, overview_view
 from llmlab.views.interpret import activations_view, geometry_view, lens_view
 from llmlab.views.listing import tensor_facts
@@ -47,6 +49,7 @@ from llmlab.views.requests import cache_view, exchange_view, traffic_view, use_v
 from llmlab.views.round_trip import parsed_view, round_trip_view
 from llmlab.views.samplers import step_view, trace_view
 from llmlab.views.sweep import sweep_view
+from llmlab.views.traffic import request_view, session_view
 from llmlab.views.words import cache_story
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
@@ -77,6 +80,8 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     Step: step_view,
     Stopping: stopping_view,
     Sweep: sweep_view,
+    Session: session_view,
+    Request: request_view,
     Traffic: traffic_view,
     Exchange: lambda exchange: (
         exchange_view(exchange) + (run_view(exchange.run) if exchange.run else "")

@@ -21,6 +21,7 @@ from llmlab.records.log import Traffic
 from llmlab.records.run import Run, Stopping
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.tokenizer import Tokenizer
+from llmlab.traffic.session import Session
 from llmlab.views.prompt import differences_view
 from llmlab.widgets.base import Explorer, Still
 from llmlab.widgets.experiments import ComparisonExplorer, ScoresExplorer, SweepExplorer
@@ -28,7 +29,7 @@ from llmlab.widgets.file import BlockExplorer, FileExplorer, TokenizerExplorer
 from llmlab.widgets.interpret import AttentionExplorer, GeometryExplorer, LensExplorer
 from llmlab.widgets.reply import ReplyExplorer, StoppingExplorer, explore_reply
 from llmlab.widgets.report import ReportExplorer
-from llmlab.widgets.requests import CacheExplorer, TrafficExplorer
+from llmlab.widgets.requests import CacheExplorer, SessionExplorer, TrafficExplorer
 from llmlab.widgets.samplers import SamplerExplorer
 from llmlab.widgets.template import TemplateExplorer
 from llmlab.widgets.template_editor import explore_diff
@@ -54,6 +55,7 @@ _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     SamplerTrace: SamplerExplorer,
     Stopping: StoppingExplorer,
     Sweep: SweepExplorer,
+    Session: SessionExplorer,
     Traffic: TrafficExplorer,
     Tensor: BlockExplorer,
     Tokenizer: TokenizerExplorer,

@@ -18,7 +18,8 @@ class ReportExplorer(Explorer):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.repair: Repair | None = None  # once the button has written one
-        self.path = labelled(ipywidgets.Text, "Save as", 300, value="fixed.gguf")
+        name = "Modelfile.fixed" if report.is_for_ollama else "fixed.gguf"
+        self.path = labelled(ipywidgets.Text, "Save as", 300, value=name)
         self._button = button("Repair", self.write_copy, "Write a mended copy")
         self._controls, self.status = row(self.path, self._button), Pane()
         self.children = [self.pane, self._controls, self.status, self.problem]

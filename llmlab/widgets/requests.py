@@ -10,9 +10,20 @@ from llmlab.doctor.diagnosis import diagnose
 from llmlab.engine.request import settings_of
 from llmlab.records.log import Exchange, Traffic
 from llmlab.records.run import Run
+from llmlab.traffic.request import Request
+from llmlab.traffic.session import Session
 from llmlab.views.page import fill
 from llmlab.views.prompt import prompt_view, source_view
 from llmlab.views.requests import body_view, cache_view, exchange_view, traffic_view, use_view
+from llmlab.views.traffic import (
+    body_of_view,
+    cache_of_view,
+    findings_view,
+    heading_view,
+    prompt_of_view,
+    round_trip_of_view,
+    session_view,
+)
 from llmlab.widgets.base import Explorer, Still, dispose
 from llmlab.widgets.controls import Pane, button, column, row, show, text_box
 from llmlab.widgets.reply import GeneratingExplorer, ReplyExplorer, StoppingExplorer
@@ -26,6 +37,13 @@ TABS: dict[str, Callable[[Run], Explorer]] = {
     "Cache": lambda run: Still(run.cache, use_view),
     "Stopping": lambda run: StoppingExplorer(run.stopping),
     "Doctor": lambda run: ReportExplorer(diagnose(run)),
+}
+OF_A_REQUEST: dict[str, Callable[[Request], Markup]] = {
+    "Findings": findings_view,
+    "Prompt": prompt_of_view,
+    "Round trip": round_trip_of_view,
+    "Cache": cache_of_view,
+    "Body": body_of_view,
 }
 
 
@@ -130,3 +148,44 @@ class TrafficExplorer(Explorer):
             self._tabs[name] = TABS[name](run) if name in TABS else Still(self.shown, body_view)
             self._tabs[name].owner = self
         self._body.children = [self._tabs[name]]
+
+
+class SessionExplorer(Explorer):
+    """The requests of a log, or of a proxy as they come. Click one to open it."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        self.shown: Request | None = None  # the request that is open
+        self._session, self._detail = session, self.add_pane()
+        self._heading, self._drawn = Pane(), Markup()
+        self.tab = ipywidgets.ToggleButtons(
+            options=list(OF_A_REQUEST), style={"button_width": "auto"}
+        )
+        self.tab.observe(lambda _: self.acting()(self._open)(), "value")
+        self.children = [self.pane, self._heading, self.tab, self.problem, self._detail]
+        show(self.tab, False)
+        session.requests.follow(self.redraw)
+        costliest = max(session.requests, key=lambda request: request.reread, default=None)
+        self.click("request", costliest.number if costliest else 0)
+
+    def view(self) -> Markup:
+        return session_view(self._session, self.shown.number if self.shown else None)
+
+    def views(self) -> dict[Pane, Markup]:
+        heading = heading_view(self.shown) if self.shown else Markup()
+        return {self.pane: self.view(), self._heading: heading, self._detail: self._drawn}
+
+    def click(self, kind: str, number: int) -> None:
+        super().click(kind, number)
+        self.acting()(self._open)()
+
+    def pick(self, kind: str, number: int) -> None:
+        if kind == "request":
+            self.shown = self._session.requests.numbered().get(number, self.shown)
+            show(self.tab, self.shown)
+
+    def _open(self) -> None:
+        """Draw the open tab. A long prompt is slow to make, so a new request does not redraw it."""
+        self._drawn = Markup()
+        with self.pages.open():
+            self._drawn = OF_A_REQUEST[self.tab.value](self.shown) if self.shown else Markup()

@@ -357,3 +357,23 @@ def test_the_views_of_a_hybrid_model(lesson):
     expect(widget.locator(".checkpoint").first).to_be_visible()
     expect(widget).to_contain_text("cannot rewind")
     notebook.photograph(widget, "memory")
+
+
+def test_the_proxys_requests_open_by_mouse_and_by_keyboard(lesson):
+    notebook = lesson("17-agents.ipynb")
+    widget, expect = notebook.output("llmlab.explore(proxy)"), notebook.expect
+    expect(widget).to_contain_text("6 requests in 2 conversations")  # it followed the later ones
+    expect(widget.locator(".opened")).to_contain_text("Request 3")
+    notebook.photograph(widget, "traffic")
+    widget.locator("[data-pick='request:1']").click()
+    expect(widget).to_contain_text("No fault was found in this request")
+    notebook.page.keyboard.press("ArrowDown")
+    notebook.page.keyboard.press("Enter")
+    expect(widget.locator(".opened")).to_contain_text("Request 2")
+    for tab, words in (
+        ("Cache", "where the cache had"),
+        ("Round trip", "next prompt"),
+        ("Prompt", "Rule"),
+    ):
+        widget.get_by_role("button", name=tab).press("Enter")
+        expect(widget).to_contain_text(words)

@@ -103,6 +103,7 @@ def test_every_sampler_has_a_flag_and_the_run_can_be_saved(command, model, tmp_p
         "--dry-sequence-breaker \\n -l 5-inf -l 6+1 "
         "--xtc-probability 0.5 --xtc-threshold 0.2 --dynatemp-range 0.1 --dynatemp-exp 2 --mirostat 2 "
         "--mirostat-ent 3 --mirostat-lr 0.2 --cfg-scale 1.5 --cfg-negative-prompt no --ignore-eos "
+        "--adaptive-target 0.5 --adaptive-decay 0.8 "
         "--samplers top_k;temperature -s 1 -n 30 -c 16 --context-shift --keep 1 -ctk q8_0"
     )
     saving = ["--save-run", tmp_path / "run.json"]

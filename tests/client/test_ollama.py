@@ -1,12 +1,9 @@
 """Real Ollama, with a store and a port of the test's own."""
 
-import os
-import subprocess
-
 import pytest
 
 import llmlab
-from tests import peers, tiny
+from tests import ollama, tiny
 from tests.server.talk import HELLO
 
 MODELFILE = (
@@ -16,14 +13,11 @@ MODELFILE = (
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    folder, host = tmp_path_factory.mktemp("ollama"), f"127.0.0.1:{peers.free_port()}"
+    folder = tmp_path_factory.mktemp("ollama")
     model = tiny.scripted(folder / "m.gguf", [b"ok", b"###", b"more"])
-    (folder / "Modelfile").write_text(MODELFILE)
-    env = os.environ | {"OLLAMA_HOST": host, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder)}
-    options = {"env": env | {"OLLAMA_MODELS": str(folder / "models")}, "stdout": subprocess.DEVNULL}
-    with peers.serving([ollama := peers.program("ollama"), "serve"], f"http://{host}", **options):
-        subprocess.run([ollama, "create", "mine"], cwd=folder, check=True, **options)
-        yield f"http://{host}", model, folder
+    with ollama.running(folder) as real:
+        real.create("mine", MODELFILE)
+        yield real.url, model, folder
 
 
 @pytest.mark.slow
@@ -48,9 +42,11 @@ def test_what_ollama_would_drop_is_refused_or_named(served):
         assert remote.complete("a", max_tokens=1).prompt.text == "[Hush|a]"
 
 
-def test_its_store_opens_with_no_all_clear(served, monkeypatch):
+@pytest.mark.slow
+def test_a_model_from_its_store_runs_as_it_does_in_ollama(served, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(served[2] / "models"))
-    with pytest.warns(llmlab.LLMLabWarning, match="Not applied"):
-        report = llmlab.diagnose(llmlab.load("ollama:mine"))
-    assert "no errors or warnings" not in str(report)
-    assert all(word in report.notes[-1] for word in ("template", "system", "parameters"))
+    model = llmlab.load("ollama:mine")
+    theirs = llmlab.connect(served[0], model).chat(HELLO, temperature=0, max_tokens=9)
+    ours = llmlab.Context(model).chat(HELLO, temperature=0, max_tokens=9)
+    assert (ours.text, ours.prompt.ids) == (theirs.text, theirs.prompt.ids)
+    assert ours.stop.word == "###"

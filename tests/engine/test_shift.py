@@ -1,4 +1,5 @@
 import json
+import re
 import urllib.request
 
 import numpy as np
@@ -12,6 +13,8 @@ from tests.engine.checking import assert_as_in_a_new_context
 
 PROMPT = list(range(40, 60))
 LONG = {"max_tokens": 50, "seed": 1, "ignore_eos": True, "context_shift": True}
+# GPT-2 cannot shift, and the others start with a state, which keeps a trace of the discarded tokens.
+INEXACT = ("gpt2", "qwen35", "qwen3next", "granitehybrid", "mamba2", "nemotron_h", "lfm2moe")
 
 
 def one_layer(name, folder):
@@ -23,7 +26,14 @@ def one_layer(name, folder):
     tensors = [
         t for n, t in file.tensors.items() if n.startswith("blk.0.") or not n.startswith("blk.")
     ]
-    llmlab.gguf.write(folder / "one.gguf", dict(file.stored) | changes, tensors)
+    tensors = [
+        t for t in tensors if not re.search(r"per_layer|\.(inp_gate|proj|post_norm)\.", t.name)
+    ]
+    unused = ["shared_kv_layers", "per_layer_input"]
+    if not any("_exps" in tensor.name for tensor in tensors):
+        unused += ["expert_gating_func", "expert_weights_scale"]
+    kept = {key: value for key, value in file.stored.items() if not key.endswith(tuple(unused))}
+    llmlab.gguf.write(folder / "one.gguf", kept | changes, tensors)
     return llmlab.load(folder / "one.gguf")
 
 
@@ -42,7 +52,9 @@ def gaps_from_a_fresh_read(model, run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in families.VARIANTS if name != "gpt2"])
+@pytest.mark.parametrize(
+    "name", [name for name in families.VARIANTS if not name.startswith(INEXACT)]
+)
 def test_with_one_layer_a_shift_is_exact(tmp_path, name):
     """A first layer's keys and values depend on their own token and position alone."""
     model = one_layer(name, tmp_path)

@@ -93,11 +93,17 @@ SLIPS = {
             "whole message",
         ),
     ],
+    17: [
+        ("steady", "lambda tools: tools[::-1]", "still depends"),
+        ("steady", "lambda tools: []", "same tools"),
+        ("num_ctx", "256", "still drops"),
+        ("num_ctx", "4096", "less would do"),
+    ],
     16: [
         ("read", "lambda state, key: state", "2 numbers"),
         ("read", "lambda state, key: state[0]", "Multiply"),
         ("flags", "'--ctx-checkpoints 64'", "It reuses 0"),
-        ("flags", "'-b'", "cannot be followed"),
+        ("flags", "'-b'", "needs a usable value"),
     ],
     15: [
         ("digits", "np.array([1, 2])", "not a list of ids"),

@@ -209,6 +209,13 @@ def beyond_attention(it):
     assert "--checkpoint-every-n-tokens" in it.use.rollback.advice
 
 
+def agents(it):
+    assert min(r.cache.evaluated for r in it.before) > 5 * max(r.cache.evaluated for r in it.after)
+    assert [bool(request.findings) for request in it.proxy.requests] == [0, 1, 1, 1, 0, 0]
+    assert "`09:01` to `09:02`" in it.replayed.findings[0].message
+    assert it.report.codes == ["template-missing", "prompt-truncated"]
+
+
 def grammars(it):
     assert (it.run.text, it.kept < 0.05, " " in it.free.text) == ("blue", True, True)
     assert np.array_equal(np.flatnonzero(it.mask_after("")), it.run.trace(0).stages[0].kept)
@@ -220,5 +227,5 @@ def grammars(it):
 CLAIMS = [
     *(tour, gguf, tokenizers, templates, quantization, attention, forward_pass, kv_cache),
     *(samplers, stopping, will_not_stop, gallery, serving, sweeps, tool_calls, grammars),
-    beyond_attention,
+    *(beyond_attention, agents),
 ]

@@ -147,9 +147,9 @@ def test_the_checkpoint_is_never_overwritten(folder):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"head_dim": 24}, r"attn_k.weight, config.json calls for \(48, 64\)"),
-        ({"num_hidden_layers": 3}, "blk.2.* has none"),
-        ({"num_hidden_layers": 1}, "blk.1.* no such tensor"),
+        ({"head_dim": 24}, r"attn_q.weight has shape \(64, 64\).*calls for \(96, 64\)"),
+        ({"num_hidden_layers": 3}, "lacks the tensor blk.2"),
+        ({"num_hidden_layers": 1}, "no use for: blk.1"),
     ],
 )
 def test_weights_that_do_not_fit_the_configuration_are_refused(tmp_path, changes, words):

@@ -2,10 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import llmlab
-from tests import checkpoints, peers
+from tests import checkpoints, peers, tiny
 from tests.sources.test_conversion import IDS, YARN, converted
 
 pytestmark = pytest.mark.slow
@@ -101,9 +102,12 @@ def test_it_gives_transformers_logits_here_and_in_llama_cpp(tmp_path, name, reco
         limit = 1e-5 if "gemma4" in name else 1e-9  # llama.cpp's GELU is a float16 table
         assert peers.normalised_error(theirs, peers.llama_logits(model.file.path, IDS)) < limit
     small = converted(folder, "q8_0")
-    assert (
-        peers.normalised_error(small.logits(IDS), peers.llama_logits(small.file.path, IDS)) < 0.05
-    )
+    assert np.isfinite(peers.llama_logits(small.file.path, IDS)).all()
+    # On that file llama.cpp rounds activations too, which flips random experts. So compare it decoded.
+    arrays = {name: tensor.dequantize() for name, tensor in small.file.tensors.items()}
+    decoded = tiny.write(tmp_path / "decoded.gguf", dict(small.file.stored), arrays)
+    if name != "gpt_oss unrounded":
+        assert peers.normalised_error(small.logits(IDS), peers.llama_logits(decoded, IDS)) < limit
 
 
 def test_the_text_model_is_taken_out_of_one_that_sees(tmp_path):

@@ -82,15 +82,12 @@ def test_an_empty_store_says_where_it_looked(store):
 
 
 def test_every_layer_that_is_not_applied_is_named_in_one_warning(store):
-    kinds = ["template", "system", "params", "adapter", "adapter", "projector", "messages", "novel"]
+    kinds = ["adapter", "adapter", "projector", "novel"]
     layers = [layer("model", "sha256:0"), layer("license"), *map(layer, kinds)]
     write_manifest(store, MANIFESTS[0], layers, renderer="qwen3-coder")
     with pytest.warns(LLMLabWarning) as warned:
         model = llmlab.load("ollama:tiny", template="chatml", overrides={"general.name": "x"})
-    names = [
-        "template", "system message", "parameters", "LoRA adapter", "image encoder",
-        "opening messages", "'novel' layer", "built-in renderer 'qwen3-coder'",
-    ]  # fmt: skip
+    names = ["LoRA adapter", "image encoder", "'novel' layer"]
     assert model.file.unread == tuple(f"Ollama's {name} for this model" for name in names)
     [warning] = warned
     assert all(name in str(warning.message) for name in names)

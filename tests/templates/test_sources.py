@@ -40,8 +40,8 @@ def test_a_template_file_gives_the_same_as_the_clean_one(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ('FROM llama3\nTEMPLATE """{{ .Prompt }}"""', "Modelfile, and not Jinja"),
-        ("{{- if .System }}{{ .System }}{{ end }}", "Go template.*not Jinja"),
+        ('FROM llama3\nTEMPLATE """{{ .Prompt }}"""', "Modelfile. Give it as the model"),
+        ("{{- if .System }}{{ .System }}", "line 1: this if has no"),
         ("### Instruction: {prompt}", "is not Jinja"),
         ('{"eos_token": "</s>"}', "no chat_template"),
     ],

@@ -12,16 +12,18 @@ from llmlab.doctor.finding import WARNING, Evidence, Finding, named, setting
 from llmlab.errors import FileError, LLMLabError, TemplateError
 from llmlab.parsing.format import TAG, THINKING_TAG
 from llmlab.phrases import count
+from llmlab.prompts.apis import MESSAGES, OLLAMA_CHAT, OLLAMAS, RESPONSES
 from llmlab.prompts.body import ignored_settings
 from llmlab.prompts.chat import make_prompt, render_chat
 from llmlab.prompts.diff import diff_prompts
 from llmlab.prompts.llama_cpp import template_for, variables_for
 from llmlab.prompts.prompt import Chat, Prompt, drop_oldest_turns
 from llmlab.stopping import stop_strings
-from llmlab.templates.environment import DIALECTS, LLAMA_CPP, REASONING, TRANSFORMERS
+from llmlab.templates.environment import DIALECTS, LLAMA_CPP, OLLAMA, REASONING, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
 from llmlab.templates.messages import Message
 from llmlab.templates.probe import MARK, belongs_within_a_reply
+from llmlab.templates.template import without_origins
 from llmlab.tokenizer.token import Token
 from llmlab.tokenizer.tokenizer import Tokenizer
 
@@ -98,7 +100,10 @@ def setting_ignored(exam: Exam) -> Iterator[Finding]:
     # For messages, content-dropped reports tools that are left out.
     skipped = [*exam.trial.supplied, *["tools"] * bool(chat.messages)]
     given = {name: value for name, value in chat.variables.items() if name not in skipped}
+    is_reported = misnamed_thought(exam.tokenizer, chat)
     for each in ignored_settings(replace(chat, variables=given)):
+        if is_reported and each.fix == is_reported.fix:
+            continue
         yield Finding("setting-ignored", WARNING, each.why, Evidence("It was sent"), each.fix)
 
 
@@ -303,3 +308,62 @@ def _is_acted_on(exam: Exam, chat: Chat, holders: Sequence[int], tag: str) -> bo
         plain = render_chat(exam.tokenizer, replace(chat, messages=messages)).text
         return plain.replace(MARK, tag) != render_chat(exam.tokenizer, chat).text
     return False
+
+
+def reasoning_dropped(exam: Exam) -> Iterator[Finding]:
+    if (
+        exam.prompt
+        and exam.prompt.chat
+        and (found := misnamed_thought(exam.tokenizer, exam.prompt.chat))
+    ):
+        yield found
+
+
+def misnamed_thought(tokenizer: Tokenizer, chat: Chat) -> Finding | None:
+    """The finding for a thought that is sent under a name that the engine does not read."""
+    read, wanted = _thought_field(chat)
+    for index, message in reversed(list(enumerate(chat.messages if read else ()))):
+        if not message.get(read) and (name := next(filter(message.get, REASONING), None)):
+            if not would_keep_thought(tokenizer, chat, index):
+                return None  # nor any earlier one
+            name = {"thinking": "reasoning"}.get(name, name) if chat.route in OLLAMAS else name
+            return Finding(
+                "reasoning-dropped",
+                WARNING,
+                f"messages[{index}] has its thought in {name}, which {chat.engine} does not read. The "
+                "template would have kept it, so the model loses its own reasoning.",
+                Evidence("It was sent"),
+                f"Send it as {wanted}.",
+            )
+    return None
+
+
+def left_out_thought(tokenizer: Tokenizer, chat: Chat, index: int) -> Finding | None:
+    """The finding for a reply that had a thought, and that came back as `messages[index]` without one."""
+    message, (read, wanted) = chat.messages[index], _thought_field(chat)
+    has_one = any(map(message.get, REASONING)) or THINKING_TAG.search(message.text)
+    if has_one or not read or not would_keep_thought(tokenizer, chat, index):
+        return None
+    return Finding(
+        "reasoning-dropped",
+        WARNING,
+        f"The client sent messages[{index}] back without its thought. The template would have kept "
+        "it, so the model loses its own reasoning, and the cache misses there.",
+        Evidence("The server's reply had one"),
+        f"Send each reply back with its {wanted}.",
+    )
+
+
+def would_keep_thought(tokenizer: Tokenizer, chat: Chat, index: int) -> bool:
+    messages = list(chat.messages)
+    messages[index] = Message(messages[index], **{_thought_field(chat)[0]: MARK})
+    with suppress(LLMLabError), without_origins():
+        return MARK in render_chat(tokenizer, replace(chat, messages=messages)).text
+    return False
+
+
+def _thought_field(chat: Chat) -> tuple[str, str]:
+    """The one field in which the engine takes a thought, and the client's name for it."""
+    read = {LLAMA_CPP: "reasoning_content", OLLAMA: "reasoning"}.get(chat.engine or "", "")
+    own = {RESPONSES: "reasoning item", MESSAGES: "thinking block", OLLAMA_CHAT: "thinking"}
+    return read, own.get(chat.route, read)

@@ -1,0 +1,79 @@
+"""Which earlier request a request goes on from. A log does not say, so it is judged by the messages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from llmlab.cache.reuse import common_prefix
+from llmlab.prompts.prompt import Chat
+from llmlab.templates.messages import Message
+
+INSTRUCTS = ("system", "developer")
+
+
+class Turns(NamedTuple):
+    """What tells one conversation from another."""
+
+    opening: str  # its system messages
+    tools: frozenset[str]  # by name
+    first: str  # the first other message
+    marks: frozenset[int]  # one for each of the other messages
+    length: int
+
+    @classmethod
+    def of(cls, chat: Chat) -> "Turns":
+        said = [message for message in chat.messages if message.role not in INSTRUCTS]
+        opening = "".join(message.text for message in chat.messages if message.role in INSTRUCTS)
+        tools = frozenset(tool_names(chat.variables.get("tools")))
+        return cls(
+            opening, tools, said[0].text if said else "", frozenset(map(mark, said)), len(said)
+        )
+
+
+def mark(message: Message) -> int:
+    """A hash of what a message says. A client may well drop its thought, or respell its calls."""
+    calls = (
+        call.get("function") for call in message.get("tool_calls") or () if isinstance(call, dict)
+    )
+    return hash((message.role, message.text.strip(), *tool_names([{"function": f} for f in calls])))
+
+
+def tool_names(tools: Any) -> list[str]:
+    functions = (tool.get("function", tool) for tool in tools or () if isinstance(tool, Mapping))
+    return [str(function.get("name")) for function in functions if isinstance(function, Mapping)]
+
+
+def continued(new: Turns, earlier: Sequence[Turns]) -> int | None:
+    """The index of the chat of which most comes again, if that is half or more. The latest wins a tie."""
+
+    def likeness(old: Turns) -> tuple[bool, int, bool]:
+        is_restamped = (
+            new.first != old.first and new.length > old.length and is_alike(new.first, old.first)
+        )
+        shared = len(new.marks & old.marks) + is_restamped
+        same_start = new.first == old.first or is_restamped
+        is_enough = 2 * shared >= len(old.marks) and shared > (0 if same_start else 1)
+        return is_enough, shared, new.opening == old.opening
+
+    best = max(reversed(range(len(earlier))), key=lambda n: likeness(earlier[n]), default=None)
+    return best if best is not None and likeness(earlier[best])[0] else None
+
+
+def same_opening(new: Turns, earlier: Sequence[Turns]) -> int | None:
+    """The latest chat with these tools, and with this system message or very nearly so."""
+    alike = (
+        n
+        for n, old in enumerate(earlier)
+        if old.tools == new.tools and is_alike(old.opening, new.opening)
+    )
+    return max(alike, default=None) if new.opening or new.tools else None
+
+
+def is_alike(a: str, b: str) -> bool:
+    start, end = common_ends(a, b)
+    return start + end >= 0.8 * max(len(a), len(b))
+
+
+def common_ends(a: str, b: str) -> tuple[int, int]:
+    """How many characters two texts share at the start, and how many more at the end."""
+    start = common_prefix(a, b)
+    return start, common_prefix(a[start:][::-1], b[start:][::-1])
