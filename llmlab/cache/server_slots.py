@@ -12,6 +12,7 @@ from llmlab.cache.llama_server import LlamaServer
 from llmlab.cache.reuse import common_prefix
 
 T = TypeVar("T")
+MOST_SAVED = 128  # the server has no such limit. Ours keeps a long log's time and memory in step
 
 
 @dataclass(eq=False)
@@ -29,10 +30,6 @@ class ServerSlots(Generic[T]):
         self._slots = [Held[T]() for _ in range(server.flags.n_parallel)]
         self._idle_longest = list(range(len(self._slots)))[::-1]
         self._saved: list[Held[T]] = []  # in RAM, oldest first
-
-    @property
-    def everything(self) -> list[Held[T]]:
-        return [held for held in (*self._slots, *self._saved) if held.ids]
 
     def choose(self, prompt: Sequence[int], wanted: int = -1) -> tuple[int, Held[T]]:
         """The slot that takes this prompt, and what it holds once any saved prompt is fetched back."""
@@ -91,5 +88,5 @@ class ServerSlots(Generic[T]):
                 self._flags.n_ctx or self.server.n_ctx
             )
 
-        while len(self._saved) > 1 and is_over():
+        while len(self._saved) > MOST_SAVED or (len(self._saved) > 1 and is_over()):
             del self._saved[0]

@@ -97,7 +97,7 @@ _OF_OLLAMA = (
     ollama.prompt_truncated,
     ollama.in_a_modelfile(template.template_mismatch),
     ollama.closer_not_stop,
-    stopping.stop_is_text,
+    ollama.of_the_gguf(stopping.stop_is_text),
     tokens.pretokenizer_missing,
     ollama.in_a_modelfile(tokens.double_bos),
     *_OF_A_GO_TEMPLATE,

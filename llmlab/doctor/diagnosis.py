@@ -307,6 +307,7 @@ def _report(
     more_gaps: Sequence[str] = (),
 ) -> Report:
     kept = ranked(finding for finding in findings if finding.code not in given.ignore)
+    kept = tuple(ollama.with_fixes_once(kept))
     missed = list(dict.fromkeys([*gaps(exam, runs), *more_gaps]))
     unchecked = (*missed, *limits(exam, runs, given, generate))
     again = partial(_of_model, generate=generate)

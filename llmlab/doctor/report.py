@@ -11,7 +11,7 @@ from llmlab.doctor.checklist import OF_A_MODEL, checks_for, run_checks
 from llmlab.doctor.checks import ollama
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.finding import ERROR, INFO, Finding, Severity, ranked
-from llmlab.errors import InputError, gathering_warnings
+from llmlab.errors import InputError, gathering_warnings, warn
 from llmlab.files import PathLike, as_path, check_not_input, check_output, replacing
 from llmlab.gguf.values import to_plain
 from llmlab.model import Model
@@ -98,6 +98,10 @@ class Report:
             with replacing(as_path(path), overwrite) as file:
                 file.write(_modelfile_text(model).encode())
             return self._outcome(model, changes, as_path(path).absolute())
+        if self.is_for_ollama:
+            warn(
+                "A GGUF does not hold Ollama's template, so the copy is judged for llama.cpp alone."
+            )
         written = model.file.save(path, overwrite=overwrite, progress=progress).absolute()
         copy = Model(gguf.read(written), model.kernels_name, model.memory_budget)
         return self._outcome(copy, changes, written)

@@ -30,11 +30,8 @@ def route_of(body: Mapping[str, Any], is_ollama: bool = False) -> str:
     if is_ollama and body.keys() & {"think", "keep_alive", "format"}:
         return OLLAMA_CHAT
     parts = [p for m in _dicts(body.get("messages")) for p in _dicts(m.get("content"))]
-    is_anthropics = (
-        "stop_sequences" in body
-        or ("system" in body and "max_tokens" in body and "messages" in body)
-        or any("input_schema" in tool for tool in _dicts(body.get("tools")))
-        or any(part.get("type") in _BLOCKS[:2] or "signature" in part for part in parts)
+    is_anthropics = any("input_schema" in tool for tool in _dicts(body.get("tools"))) or any(
+        part.get("type") in _BLOCKS[:2] or "signature" in part for part in parts
     )
     return MESSAGES if is_anthropics else CHAT
 

@@ -56,6 +56,7 @@ _SUPPLIED = {"bos_token", "eos_token", "strftime_now", "raise_exception"}  # to 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_APIS = dict.fromkeys(["extra_body", "options"], "Send its fields at the top level.")
 _OTHER_APIS |= {"functions": "Send them as tools.", "function_call": "Send it as tool_choice."}
+_OTHER_APIS["text"] = "For a JSON schema, send response_format."
 _ABOUT_THINKING = re.compile("think|reason")
 
 
@@ -184,13 +185,14 @@ def _ignored_by_ollama(chat: Chat) -> Iterator[Ignored]:
     switch = '"think": false' if is_own else '"reasoning_effort": "none"'
     for name in sorted(chat.fields.keys() - (_OF_OLLAMAS_OWN if is_own else KNOWN[OLLAMA])):
         value, fix = chat.fields[name], "Leave it out."
-        options = value if name == "options" and isinstance(value, dict) else {name: value}
+        option = "num_predict" if name in ("max_tokens", "max_completion_tokens") else name
+        options = value if name == "options" and isinstance(value, dict) else {option: value}
         if known := {k: v for k, v in options.items() if k in OPTIONS}:
             lines = ", ".join(
                 line(f"PARAMETER {k}", str(v)) for k in known for v in one_or_many(known[k])
             )
             fix = (
-                "Send it in options."
+                f"Send {option} in options."
                 if is_own
                 else f"Put {lines} in a Modelfile, or use /api/chat."
             )

@@ -156,11 +156,11 @@ def variables_for(body: Mapping[str, Any], template: Template, can_think: bool) 
     check_type("tools", body.get("tools"), list | tuple | None, "a list")
     is_known = template.dialect == OLLAMA
     if body.get("tools") and is_known and "tools" not in template.variables:
-        raise InputError(
+        raise TemplateError(
             'Ollama answers "does not support tools", since the template has no .Tools.'
         )
     if level and level != "none" and is_known and not can_think:
-        raise InputError(
+        raise TemplateError(
             'Ollama answers "does not support thinking", since the template prints no .Thinking '
             "between two tags."
         )

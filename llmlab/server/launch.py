@@ -77,6 +77,7 @@ def serve(
     context.runs.keep(keep)
     # A model that does not stop in llama-server must not stop here.
     defaults = {"template_stops": False, **settings}
+    defaults["template_stops"] |= bool(model.modelfile)  # whose stop list comes with each prompt
     with as_system_prompt():
         [usual] = context.sequences([([0], defaults | {"reasoning_budget": None})], system_prompt)
     _ = model.kernels, model.template  # made now, so that no client waits for them

@@ -31,6 +31,7 @@ from llmlab.traffic.log import BadRow, Row, as_row
 from llmlab.traffic.reader import Reader
 from llmlab.traffic.session import Session
 
+CLOSING_SECONDS = 20  # to finish explaining
 MOST_WAITING = 256  # requests that are yet to be explained. Any more are only passed on and logged
 
 
@@ -48,6 +49,7 @@ class Proxy(Session):
     ) -> None:
         super().__init__(model, server, keep=keep)
         self.upstream, self.is_running = _root(url), True
+        self._is_abandoned = False
         self._key: str | None = None  # the client's, with which we may ask the server too
         self._kind: tuple[str, Mapping[str, Any]] | None = None  # its engine, and its /props
         self._waiting: queue.Queue[Any] = queue.Queue()
@@ -107,14 +109,17 @@ class Proxy(Session):
     def close(self) -> None:
         """Free the port, and explain the requests that have passed. The records stay."""
         assert self._relay.stdin is not None
-        with suppress(OSError):
-            self._relay.stdin.close()
+        with suppress(OSError, ValueError):  # a line, since a forked child may hold the pipe open
+            print(file=self._relay.stdin, flush=True)
         for thread in self._threads:
-            thread.join()
+            thread.join(CLOSING_SECONDS)
+        if self._threads[1].is_alive():
+            self._is_abandoned = True
+            self._gaps["the last requests, which were still waiting when the proxy closed"] = None
         atexit.unregister(self.close)
 
     def _listen(self) -> None:
-        with self._relay:
+        with suppress(OSError), self._relay:
             for line in self._relay.stdout or ():
                 if self._waiting.qsize() < MOST_WAITING:
                     self._waiting.put(line)
@@ -127,6 +132,8 @@ class Proxy(Session):
 
     def _explain(self) -> None:
         for line in iter(self._waiting.get, None):
+            if self._is_abandoned:
+                return
             try:
                 self._add_message(json.loads(line))
                 self.requests.announce()

@@ -2,7 +2,7 @@
 
 Explaining a long request takes time, and Python runs one thread at a time. In a process apart, no
 token has to wait for that. It reads its settings from stdin, writes a line of JSON to stdout for each
-request that asked for a reply, and ends when stdin closes.
+request that asked for a reply, and ends at the next line on stdin, or when that closes.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import httpx
 import uvicorn
@@ -28,7 +29,7 @@ from llmlab.errors import FileError, LLMLabError, ServerError
 from llmlab.files import first_bytes, reporting
 from llmlab.parsing.reported import stream_lines
 from llmlab.server.http import MAX_BODY_BYTES, Guard, as_json, describe_error, is_loopback, listen
-from llmlab.traffic.log import VERSION, VERSION_KEY, is_for_a_reply
+from llmlab.traffic.log import VERSION, VERSION_KEY, error_events, is_for_a_reply
 
 # These headers are about one connection, so each side of a proxy has its own.
 HOP_BY_HOP = {
@@ -41,7 +42,7 @@ HOP_BY_HOP = {
     b"host",
 }
 _SECRET = re.compile("authorization|cookie|key|token|secret|password", re.IGNORECASE)
-_KEY_FIELDS = ("api_key", "apiKey", "api-key", "authorization")
+_KEY_FIELD = re.compile("api.?key|authorization|(extra_)?headers|cookies?", re.IGNORECASE)
 
 
 @dataclass
@@ -50,6 +51,7 @@ class Seen:
 
     route: str
     headers: Headers
+    query: str
     status: int = 0
     encoding: str = "identity"
     request: bytearray = field(default_factory=bytearray)
@@ -67,7 +69,7 @@ class Relay:
         self.recorder = ThreadPoolExecutor(1)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        seen = Seen(scope["path"], Headers(scope=scope))
+        seen = Seen(scope["path"], Headers(scope=scope), scope["query_string"].decode("latin-1"))
         try:
             self._guard.check(seen.route, seen.headers)
             await self._pass_on(scope, receive, send, seen)
@@ -142,12 +144,13 @@ class Relay:
             "route": seen.route,
         }
         row |= {"status": seen.status or None, "left": seen.has_left}
-        row["request"] = body = _values(seen.request, seen.headers.get("content-encoding", ""))
+        body = _values(seen.request, seen.headers.get("content-encoding", ""))
+        row["request"] = (
+            _without_key_fields(body) if isinstance(body, dict) else "(not a JSON object)"
+        )
         row["response"] = _values(seen.response, seen.encoding)
-        for name in _KEY_FIELDS if isinstance(body, dict) else ():
-            body.pop(name, None)
-        if seen.status >= 400:  # a server may quote the key that it refuses
-            row["response"] = json.loads(_without_keys(json.dumps(row["response"]), seen.headers))
+        if seen.status >= 400 or error_events(row["response"]):  # which may quote the key
+            row["response"] = _blanked(row["response"], _secrets_of(seen))
         line, problem = (json.dumps(row) + "\n").encode(), None
         try:
             while line and self._log is not None:
@@ -190,13 +193,34 @@ def _values(data: bytearray, encoding: str) -> Any:
     return events or text[:2000]
 
 
-def _without_keys(text: str, headers: Headers) -> str:
-    secrets = (value for name, value in headers.items() if _SECRET.search(name))
-    for word in (word for value in secrets for word in re.findall(r"[\w.~+/-]{4,}", value)):
-        text = (
-            text.replace(word, "***") if word not in ("Bearer", "null", "true", "false") else text
-        )
-    return text
+def _without_key_fields(body: dict[str, Any]) -> dict[str, Any]:
+    """Some clients put a key in the body, or in a tool that the server is to call for them."""
+    kept = {name: value for name, value in body.items() if not _KEY_FIELD.fullmatch(name)}
+    for name, value in kept.items():
+        if name == "tools" and isinstance(value, list):
+            kept[name] = [_without_key_fields(t) if isinstance(t, dict) else t for t in value]
+        elif name in ("extra_body", "metadata", "options") and isinstance(value, dict):
+            kept[name] = _without_key_fields(value)
+    return kept
+
+
+def _secrets_of(seen: Seen) -> list[str]:
+    headers = "; ".join(value for name, value in seen.headers.items() if _SECRET.search(name))
+    words = (each.rpartition(" ")[2] for each in re.split("[;&]", f"{headers};{seen.query}"))
+    values = {part for word in words for part in (word, word.partition("=")[2])}
+    return sorted((v for each in values for v in {each, unquote(each)} if len(v) > 3), key=len)[
+        ::-1
+    ]
+
+
+def _blanked(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _blanked(item, secrets) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_blanked(item, secrets) for item in value]
+    for secret in secrets if isinstance(value, str) else ():
+        value = value.replace(secret, "***")
+    return value
 
 
 def open_log(path: Path) -> int:
@@ -243,7 +267,7 @@ def main() -> None:
     thread = threading.Thread(target=server.run, args=[[listener]])
     thread.start()
     print(json.dumps({"host": host, "port": port}), flush=True)
-    sys.stdin.read()
+    sys.stdin.readline()
     server.should_exit = True
     thread.join()
     relay.recorder.shutdown()

@@ -13,12 +13,14 @@ from llmlab.context import Context
 from llmlab.engine.sequence import Sequence
 from llmlab.errors import InputError, LongPromptError, ServerError, warn
 from llmlab.parsing.parser import REASONING_FORMATS
+from llmlab.prompts.apis import CHAT
 from llmlab.prompts.body import OF_THE_PROMPT
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt, PromptLike, as_llama_cpp_reads
 from llmlab.sampling.settings import RANDOM_SEED, SETTINGS
 from llmlab.server.fields import Chat, Completion, Generation
 from llmlab.stopping import stop_strings
+from llmlab.templates.messages import as_messages
 from llmlab.tokenizer.tokenizer import Tokenizer
 
 SURELY_QUICK = 2**20  # characters; a prompt up to this long is tokenized without a check
@@ -66,7 +68,13 @@ class RequestReader:
         self._check_length("messages", [fields.messages, fields.tools])
         body = {name: getattr(fields, name) for name in OF_THE_PROMPT}
         body["chat_template_kwargs"] = {**self.variables, **fields.chat_template_kwargs}
-        return self.context.model.request(body, "llama.cpp", parse_special=self.parse_special)
+        if (
+            self.context.model.modelfile
+        ):  # Ollama has another name for what our replies call a thought
+            body["messages"] = [
+                {"reasoning": m.get("reasoning_content"), **m} for m in as_messages(fields.messages)
+            ]
+        return self.context.model.request(body, route=CHAT, parse_special=self.parse_special)
 
     def _prompts(self, fields: Completion) -> list[PromptLike]:
         prompts: list[PromptLike] = []

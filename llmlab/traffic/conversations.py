@@ -46,9 +46,7 @@ def continued(new: Turns, earlier: Sequence[Turns]) -> int | None:
     """The index of the chat of which most comes again, if that is half or more. The latest wins a tie."""
 
     def likeness(old: Turns) -> tuple[bool, int, bool]:
-        is_restamped = (
-            new.first != old.first and new.length > old.length and is_alike(new.first, old.first)
-        )
+        is_restamped = _has_new_stamp(old.first, new.first) and new.length >= old.length
         shared = len(new.marks & old.marks) + is_restamped
         same_start = new.first == old.first or is_restamped
         is_enough = 2 * shared >= len(old.marks) and shared > (0 if same_start else 1)
@@ -59,18 +57,22 @@ def continued(new: Turns, earlier: Sequence[Turns]) -> int | None:
 
 
 def same_opening(new: Turns, earlier: Sequence[Turns]) -> int | None:
-    """The latest chat with these tools, and with this system message or very nearly so."""
+    """The latest chat with these tools, and with this system message but for a stamp."""
     alike = (
         n
         for n, old in enumerate(earlier)
-        if old.tools == new.tools and is_alike(old.opening, new.opening)
+        if old.tools == new.tools
+        and (old.opening == new.opening or _has_new_stamp(old.opening, new.opening))
     )
     return max(alike, default=None) if new.opening or new.tools else None
 
 
-def is_alike(a: str, b: str) -> bool:
-    start, end = common_ends(a, b)
-    return start + end >= 0.8 * max(len(a), len(b))
+def _has_new_stamp(old: str, new: str) -> bool:
+    """Whether a long text is the same but for a small part with a digit in it, such as a time or an id."""
+    start, end = common_ends(old, new)
+    changed = old[start : len(old) - end] + new[start : len(new) - end]
+    is_small = start + end >= max(0.8 * max(len(old), len(new)), 80)
+    return is_small and any(map(str.isdigit, changed))
 
 
 def common_ends(a: str, b: str) -> tuple[int, int]:

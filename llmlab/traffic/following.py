@@ -24,6 +24,7 @@ from llmlab.traffic.misses import Why, why_missed
 from llmlab.traffic.reader import Reader
 from llmlab.traffic.request import Request
 
+USUAL_BYTES = 2**17  # a token, in a model of 8B. It stands in if the header does not say
 MOST_CONVERSATIONS = 64  # that are open at once. One that has been silent longest is then forgotten
 # A miss is a fault if it costs this many tokens, and also this share of the prompt or else a whole batch.
 FEW, SHARE, BATCH = 32, 0.1, 512
@@ -61,6 +62,8 @@ class Follower:
     def _nbytes(self, held: Held[Turn]) -> int:
         """About what a saved prompt takes in RAM, at 16 bits a number."""
         layers, length = own_caches(self.memory).values(), len(held.ids)
+        if not self.memory:
+            return length * USUAL_BYTES
         sizes = [(2 * m.kv_heads * (m.key_dim + m.value_dim), m.window) for m in layers]
         part = sum(size * min(window, length) for size, window in sizes if window)
         part += sum(state.nbytes for state in states(self.memory).values())
@@ -91,19 +94,19 @@ class Follower:
         reported = request.counts.reused
         reused = request.forecast if reported is None else reported
 
-        # If its own conversation would have served it better, that was pushed out.
         use = self._explained(held, prompt, request.forecast)
-        own = use if not earlier or earlier.held is held else self._explained(earlier.held, prompt)
-        due = self._due(earlier, prompt, goes_on) if earlier else 0
-        could = min(own.reused or 0, due)
-        request.reread, why = max(due - reused, 0), None
+        seen_before = self._seen_before(earlier, prompt, goes_on) if earlier else 0
+        request.reread, why = max(seen_before - reused, 0), None
         if earlier and request.reread >= max(FEW, min(SHARE * len(ids), BATCH)):
-            use = self._with_origin(own, prompt)
-            if could - reused > due - could or not (earlier.prompt.chat and prompt.chat):
-                why = self._why_not_found(is_off, is_foreseen=request.forecast < could)
-                use = replace(use, cause=Cause.EVICTED, evicted=could - reused, rollback=None)
+            # Some of the loss is a change in the prompt. The rest matched, and was not found.
+            use = use if earlier.held is held else self._explained(earlier.held, prompt)
+            use, matching = self._with_origin(use, prompt), min(use.reused or 0, seen_before)
+            changed, not_found = seen_before - matching, matching - reused
+            if not_found > changed or not (earlier.prompt.chat and prompt.chat):
+                why = self._why_not_found(is_off, is_foreseen=request.forecast < matching)
+                use = replace(use, cause=Cause.EVICTED, evicted=not_found, rollback=None)
             else:
-                why = why_missed(use, earlier.prompt.chat, prompt.chat, earlier.reply)
+                why = why_missed(use, earlier.prompt.chat, prompt.chat, prompt.text, earlier.reply)
         use = replace(use, cause=Cause.COLD) if is_off else use
         length = request.counts.prompt or len(ids)
         request.cache = replace(use, reused=reused, evaluated=max(length - reused, 0), slot=number)
@@ -156,7 +159,7 @@ class Follower:
         is_rewound = self.server.flags.cache_prompt and (self.server.window or states(self.memory))
         return with_rollback(use, tokenizer, cached, reused, self.memory, "") if is_rewound else use
 
-    def _due(self, earlier: Turn, prompt: Prompt, goes_on: bool) -> int:
+    def _seen_before(self, earlier: Turn, prompt: Prompt, goes_on: bool) -> int:
         """How many of the prompt's tokens the server has read before, but for small changes."""
         old, new = earlier.prompt.chat, prompt.chat
         assert old and new  # noqa: PT018
@@ -168,6 +171,8 @@ class Follower:
         opening = next(
             (n for n, m in enumerate(new.messages) if m.role not in INSTRUCTS), len(new.messages)
         )
+        if last is None and goes_on:  # then its first message has only been stamped anew
+            last = opening
         fresh = new.messages[opening if last is None else last + 1 :]
         # The new part starts with the first new text that the prompt has.
         at = len(prompt.text)
@@ -205,7 +210,7 @@ class Follower:
         )
 
 
-def missed(request: Request, why: Why) -> Finding:
+def missed(request: Request, prompt: Prompt, why: Why) -> Finding:
     use, fix = request.cache, why.fix
     message = f"{why.what}, so {count(request.reread, 'token')} were read again."
     if back := use.rollback:
@@ -216,8 +221,11 @@ def missed(request: Request, why: Why) -> Finding:
         f"Request {request.number} reused {use.reused:,} of {request.length:,} tokens"
     )
     if (first := use.difference) and first.cached and use.cause != Cause.EVICTED:
-        caption = (
-            f"{evidence.caption}. Token {first.position + 1:,} was {first.cached.text!r}, and is"
+        at, caption = (
+            first.position,
+            f"{evidence.caption}. Where the cache had {first.cached.text!r}, it has",
         )
-        evidence = Evidence(caption, text=first.token.text)
+        evidence = Evidence(
+            caption, prompt.tokens[max(at - 6, 0) : at + 7], frozenset({min(at, 6)})
+        )
     return Finding("cache-missed", WARNING, message, evidence, fix)

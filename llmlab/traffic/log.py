@@ -49,10 +49,10 @@ def read_log(path: Path) -> Iterator[Row | BadRow]:
         start = file.peek(2**16)
         if start.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise FileError(f"{path} is not UTF-8. Save it as UTF-8.")
-        is_json = re.search(rb"(?m)^(\xef\xbb\xbf)?\s*\{", start) and not re.search(
-            rb"(?m)^.{0,30}\b(srv  |llama_|ggml_|main: |build: )", start.split(b"{")[0]
+        is_servers = re.search(
+            rb"(?m)^" + _STAMP + rb"(srv  |llama_|ggml_|load_|main: |build: )", start
         )
-        yield from (_json_lines if is_json else _server_log)(_lines(file), datetime.now())
+        yield from (_server_log if is_servers else _json_lines)(_lines(file), datetime.now())
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes | None]]:
@@ -100,6 +100,12 @@ def as_row(value: Any, number: int, now: datetime) -> Row | BadRow:
     return Row(number, body, whole.get("response"), *facts, now, whole.get("left") is True)
 
 
+def error_events(response: Any) -> list[Any]:
+    """The errors in a response, or among a stream's events."""
+    events = response if isinstance(response, list) else [response]
+    return [event for event in events if isinstance(event, dict) and event.get("error")]
+
+
 def is_for_a_reply(route: str) -> bool:
     return bool(re.search(r"/(completions?|responses|messages|api/chat|api/generate)/?$", route))
 
@@ -108,10 +114,10 @@ def _server_log(lines: Iterator[tuple[int, bytes | None]], now: datetime) -> Ite
     """The server logs a request's route, its body and its response. A stream's events come after those."""
     row: dict[str, Any] = {}
     texts, at = list[bytes](), 0
-    for number, kind, text in chain(_entries(lines), [(0, b"done request", b"")]):
+    for number, kind, text in chain(_entries(lines), [(0, b"end", b"")]):
         done = re.match(rb"POST (\S+) \S+ (\d+)", text or b"") if kind == b"done request" else None
         route = done[1].decode(errors="replace") if done else ""
-        if "request" in row and (is_for_a_reply(route) or not number):
+        if "request" in row and (is_for_a_reply(route) or kind == b"end"):
             response = b"\n".join(texts).decode(errors="replace").strip()
             is_mixed = (
                 len(set(re.findall(r'"id":"(chatcmpl-\w+)', response))) > 1
@@ -131,7 +137,7 @@ def _entries(
 ) -> Iterator[tuple[int, bytes, bytes | None]]:
     """The entries that we read: each one's line, kind and text. A body may run over several lines."""
     number, kind, parts = 0, b"", list[bytes]()
-    for at, line in chain(lines, [(0, b"srv end:")]):
+    for at, line in chain(lines, [(0, b"the end")]):
         if kind and line is not None and re.match(rb'[\s{}\[\]"]|data:|event:', line):
             parts.append(line)
             continue

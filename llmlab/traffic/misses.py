@@ -8,6 +8,7 @@ from typing import Any
 
 from llmlab.cache.reuse import common_prefix
 from llmlab.prompts.cache_use import CacheUse, Cause
+from llmlab.prompts.llama_cpp import PRESERVING
 from llmlab.prompts.prompt import Chat
 from llmlab.templates.environment import REASONING
 from llmlab.templates.messages import Message
@@ -24,8 +25,13 @@ class Why:
     fix: str
 
 
-def why_missed(use: CacheUse, old: Chat, new: Chat, reply: Mapping[str, Any] | None) -> Why:
-    """Why `new` did not go on from `old` and its reply. `use` is what a slot that held those would give."""
+def why_missed(
+    use: CacheUse, old: Chat, new: Chat, text: str, reply: Mapping[str, Any] | None
+) -> Why:
+    """Why `new`, whose prompt is `text`, did not go on from `old` and its reply.
+
+    `use` is what a slot that held those would give.
+    """
     cause = use.rollback.trigger if use.rollback else use.cause
     token = use.difference.token if use.difference else None
     line = f", at its line {token.line}" if token and token.line else ""
@@ -50,7 +56,13 @@ def why_missed(use: CacheUse, old: Chat, new: Chat, reply: Mapping[str, Any] | N
         return thought
     if token and cause in (Cause.HISTORY_REWRITTEN, Cause.EDITED):
         what = f"The template writes an earlier turn differently once another follows{line}"
-        fix = "Use a template that keeps old turns as they were. Some have a variable for that."
+        lost = b"".join(each.piece for each in use.lost).decode(errors="replace")
+        thoughts = (str(_thought(m)).strip() for m in (*old.messages, Message(reply or {})))
+        if any(each in lost and each not in text for each in thoughts):
+            what = f"The template drops earlier thoughts once a user's message follows{line}"
+        fix = "Use a template that keeps old turns as they were, or send no user's message in mid-task."
+        if new.template.variables & PRESERVING.keys():
+            fix = 'Send "chat_template_kwargs": {"preserve_reasoning": true}.'
         return Why("template", what, fix)
     return Why("reply", "The last reply was not sent back as the model wrote it", _KEEP)
 

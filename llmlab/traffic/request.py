@@ -47,7 +47,7 @@ class Request:
     @property
     def ending(self) -> str:
         """How the reply ended, in the server's word, or "" if that is not known."""
-        if self.row.has_left:
+        if self.row.has_left and not (self.reply and self.reply.reason):
             return "the client left"
         if self.error or (self.row.status or 0) >= 400:
             return f"error {self.row.status or ''}".strip()

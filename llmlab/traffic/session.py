@@ -1,5 +1,6 @@
 """`llmlab.replay`: a series of requests, each with its findings, and each fault counted once."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -26,7 +27,7 @@ from llmlab.prompts.prompt import Prompt
 from llmlab.records.log import Log
 from llmlab.templates.environment import ENGINES, LLAMA_CPP, OLLAMA, REASONING
 from llmlab.traffic.following import Follower, Turn, missed
-from llmlab.traffic.log import BadRow, Row, read_log
+from llmlab.traffic.log import BadRow, Row, error_events, read_log
 from llmlab.traffic.reader import Reader
 from llmlab.traffic.request import Request, raw_prompt
 
@@ -57,6 +58,7 @@ class Session:
     ) -> None:
         self.requests: Log[Request] = Log(keep)
         self.unread: list[BadRow] = []
+        self.failed, self._failures = 0, list[str]()  # requests that got an error; the first few
         self.conversations = self.tokens = self.reused = self.reread = 0
         self._model, self._engine, self._ignore = model, engine, frozenset(ignore)
         self._flags = ServerFlags.parse(server) if server else None
@@ -82,7 +84,8 @@ class Session:
 
     @property
     def has_errors(self) -> bool:
-        return any(finding.severity == ERROR for finding in self.findings)
+        """Whether some finding breaks output, or the server failed a request."""
+        return bool(self.failed) or any(finding.severity == ERROR for finding in self.findings)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -92,7 +95,7 @@ class Session:
         )
         asked = [f"{some_of(sorted(self._ignore), 40)}, as you asked"] * bool(self._ignore)
         gaps = "; ".join([*self._gaps.copy(), *asked, _NOT_HERE])
-        return (*map(str, self.unread[:20]), *more, f"Not checked: {gaps}.")
+        return (*self._failures, *map(str, self.unread[:20]), *more, f"Not checked: {gaps}.")
 
     @property
     def summary(self) -> str:
@@ -100,10 +103,11 @@ class Session:
         if self.tokens:
             text += f" Of {self.tokens:,} prompt tokens, {percent(self.reused / self.tokens)} were reused,"
             text += f" and {self.reread:,} read again."
+        text += f" The server failed {self.failed:,} of them." * bool(self.failed)
         return text + f" {count(len(self.unread), 'line')} could not be read." * bool(self.unread)
 
     def __str__(self) -> str:
-        findings = list(map(str, self.findings)) or ["No fault was found."]
+        findings = list(map(str, self.findings)) or ["No fault was found."] * (not self.failed)
         return printable("\n\n".join([self.summary, *findings, "\n".join(self.notes)]))
 
     def add(self, row: Row) -> Request:
@@ -116,6 +120,17 @@ class Session:
                     found.setdefault((finding.code, place), finding)
             except LLMLabError as error:
                 self._refused(request, error, found)
+            except Exception as error:  # a fault of ours, which must not lose the other requests
+                logging.getLogger("llmlab").exception("A request could not be examined.")
+                self._refused(
+                    request, LLMLabError(f"llmlab failed with {type(error).__name__}."), found
+                )
+        if request.error:
+            self.failed += 1
+            self._failures += [f"Request {request.number} failed: {request.error}"] * (
+                self.failed <= 5
+            )
+            found |= {(each.code, ""): each for each in _of_an_error(request.error)}
         for warning in warned:
             self._note(request, warning.rstrip("."))
         if request.length is None and (length := request.counts.prompt):
@@ -161,10 +176,10 @@ class Session:
 
     def _read_response(self, request: Request) -> None:
         response = request.row.response
-        if (request.row.status or 0) >= 400 or (
-            isinstance(response, dict) and response.get("error")
-        ):
-            request.error = complaint(response)
+        if errors := error_events(response):
+            request.error = complaint(errors[0])
+        elif (request.row.status or 0) >= 400:
+            request.error = complaint(response or request.row.status)
         elif response:
             try:
                 request.reply = received(response)
@@ -176,7 +191,10 @@ class Session:
     def _follower(self, row: Row) -> Follower:
         """The cache that this request goes to."""
         assert self._model is not None
-        is_ollamas = row.route in apis.OLLAMAS or _is_from_ollama(row)
+        is_ollamas = (
+            _route(row) in apis.OLLAMAS
+            or _first_event(row).get("system_fingerprint") == "fp_ollama"
+        )
         engine = self._engine or (OLLAMA if is_ollamas else self._model.engine)
         if engine not in self._followers:
             self._followers[engine] = self._new_follower(Reader(self._model, engine))
@@ -201,6 +219,8 @@ class Session:
 
     def _examine(self, request: Request) -> Iterator[tuple[str, Finding]]:
         """Each finding, with a word that tells it from others of its code."""
+        if any(request.body.get(name) in ([], "") for name in ("messages", "prompt")):
+            return  # with that, Ollama only loads the model
         follower = self._follower(request.row)
         reader = request.reader = follower.reader
         prompt = self._sketch(request, reader)
@@ -223,7 +243,7 @@ class Session:
                 return
         if not request.error and prompt.tokens:
             if why := follower.follow(request, prompt, earlier, goes_on):
-                yield why.place, missed(request, why)
+                yield why.place, missed(request, prompt, why)
             yield from self._of_the_answer(request, prompt)
 
     def _sketch(self, request: Request, reader: Reader) -> Prompt:
@@ -231,12 +251,7 @@ class Session:
         if not is_ollama and not row.body.keys() & {"messages", "input"}:
             self._note(request, "why a raw prompt missed the cache")
             return raw_prompt(reader, row.body["prompt"])
-        known = (
-            route for route in apis.ROUTES if (row.route or "").endswith(route.removeprefix("/v1"))
-        )
-        route = next(known, None) or (
-            apis.OLLAMA_CHAT if _is_from_ollama(row) and "messages" in row.body else None
-        )
+        route = _route(row)
         with gathering_warnings() as warned:
             prompt = reader.sketch(
                 reader.model.chat_of(row.body, reader.engine, route, True, row.time)
@@ -298,7 +313,7 @@ class Session:
             request.notes += (
                 f"The server reused {got.counts.reused:,}, and llmlab expected {request.forecast:,}.",
             )
-        if prompt.chat and not request.row.has_left and got.reason != "refused":
+        if prompt.chat and (got.reason or not request.row.has_left) and got.reason != "refused":
             answer = answer_in(got, prompt, prompt.chat.fields, knows_tools=True)
             gaps: list[str] = []
             yield from (("", finding) for finding in reply_findings(answer, gaps))
@@ -306,20 +321,43 @@ class Session:
                 self._note(request, gap)
 
 
-def _is_from_ollama(row: Row) -> bool:
-    """Whether a row with no route is of Ollama's own API, by its response or else by its fields."""
-    first: Any = (
-        row.response[0] if isinstance(row.response, list) and row.response else row.response
-    )
-    if row.route or isinstance(first, dict):
-        return not row.route and "done" in first
-    has_own = row.body.keys() & {"options", "think", "keep_alive"}
-    return bool(has_own) and not row.body.keys() & {
+def _first_event(row: Row) -> Mapping[str, Any]:
+    first = row.response[0] if isinstance(row.response, list) and row.response else row.response
+    return first if isinstance(first, dict) else {}
+
+
+def _route(row: Row) -> str | None:
+    """The request's API: by its route, or else by its response, or else by its fields."""
+    if row.route:
+        return next(
+            (each for each in apis.ROUTES if row.route.endswith(each.removeprefix("/v1"))), None
+        )
+    answer, fields = _first_event(row), row.body.keys()
+    if "choices" in answer:
+        return apis.CHAT
+    looks_like_openais = fields & {"max_tokens", "temperature", "stream_options", "input"}
+    if "done" in answer or (fields & {"options", "think", "keep_alive"} and not looks_like_openais):
+        return apis.OLLAMA_CHAT if "messages" in fields else apis.OLLAMA_GENERATE
+    is_anthropics = str(answer.get("type")).startswith("message") or fields >= {
+        "system",
         "max_tokens",
-        "temperature",
-        "stream_options",
-        "input",
     }
+    return apis.MESSAGES if is_anthropics and "messages" in fields else None
+
+
+def _of_an_error(said: str) -> Iterator[Finding]:
+    """The faults that a server's own error names."""
+    evidence = Evidence("It answered", text=said[:300])
+    if said.startswith("Failed to parse input"):
+        fix = 'To force the template\'s format, send "tool_choice": "required".'
+        yield Finding(
+            "tool-call-malformed", ERROR, "The server could not parse the reply.", evidence, fix
+        )
+    elif re.search("exceeds the available context|maximum context length|the context holds", said):
+        fix = "Raise the server's context, or shorten the chat."
+        yield Finding(
+            "context-overflow", ERROR, "The prompt does not fit in the context.", evidence, fix
+        )
 
 
 def _counted(fault: _Fault) -> Finding:

@@ -32,7 +32,8 @@ def session_view(session: Session, picked: int | None = None) -> Markup:
         longest=max((request.length or 1 for request in requests), default=1),
         signs=SIGNS,
     )
-    cards = fill("report", report=None, findings=findings, opened={0}, live=False, signs=SIGNS)
+    opened = () if picked else {0}  # the open request has cards of its own
+    cards = fill("report", report=None, findings=findings, opened=opened, live=False, signs=SIGNS)
     return table + (cards if findings else "") + _remarks(session.notes if requests else ())
 
 

@@ -6,6 +6,7 @@ import llmlab
 from llmlab import LLMLabError, LLMLabWarning
 from tests import tiny
 from tests.conversations import user
+from tests.server.talk import served
 
 TURNS = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
 TURNS += "<|im_start|>assistant\n"
@@ -191,3 +192,25 @@ def test_a_go_template_has_the_same_limits_as_jinja(body, words, monkeypatch):
     monkeypatch.setattr("llmlab.templates.supervisor.MAX_SECONDS", 1.0)
     with pytest.raises(LLMLabError, match=words):
         llmlab.Template("{{ .Prompt }}" + body).render([user("a")])
+
+
+def test_a_template_with_no_response_is_blamed_and_not_the_gguf(modelfile):
+    template = (
+        "<|im_start|>system\n{{ .System }}<|im_end|>\n<|im_start|>user\n{{ .Prompt }}<|im_end|>\n"
+    )
+    report = llmlab.diagnose(llmlab.load(modelfile(template + "<|im_start|>assistant\n")))
+    assert (report.codes, "no {{ .Response }}" in str(report)) == (["engines-differ"], True)
+    assert "zq7" not in str(report)
+
+
+@pytest.mark.slow
+def test_our_server_applies_the_modelfile(modelfile):
+    with served(llmlab.load(modelfile(more="SYSTEM Hush\nPARAMETER stop ###"))) as (server, client):
+        assert "Hush" in client.ask("/apply-template", **HI)["prompt"]
+        client.chat(max_tokens=1)
+    assert server.runs[0].request.rules.words == ("###",)
+
+
+def test_one_stray_field_does_not_make_a_request_anthropics(model):
+    for more in ({"stop_sequences": ["a"]}, {"system": "s", "max_tokens": 5}):
+        assert llmlab.diagnose(model, request=HI | more).codes == ["setting-ignored"]

@@ -39,7 +39,9 @@ class Upstream(BaseHTTPRequestHandler):
             return
         status = int(self.headers.get("x-status", 200))
         data = (
-            REPLY if status == 200 else json.dumps({"error": f"no {self.headers['authorization']}"})
+            REPLY
+            if status == 200
+            else json.dumps({"error": f"no {self.headers['authorization']} at {self.path}"})
         )
         self.send_response(status)
         for pair in (
@@ -141,7 +143,11 @@ def test_the_log_is_private_has_no_keys_and_goes_on_after_a_cut_line(upstream, t
         ):
             client.post(
                 f"{CHAT}?key=sesame3",
-                json={"messages": HELLO, "api_key": "sesame4"},
+                json={
+                    "messages": HELLO,
+                    "api_key": "sesame4",
+                    "tools": [{"authorization": "sesame5"}],
+                },
                 headers={"x-status": status},
             )
         with log.open("a") as file:
@@ -196,3 +202,9 @@ def test_the_command_prints_a_line_for_each_request_and_a_summary(model):
         == f"  chat 1, {length} tokens, 0 reused (cold), 2 written, ended: length\n"
     )
     assert ("1 request in 1 conversation" in rest, process.returncode) == (True, 0)
+
+
+def test_a_body_that_is_not_json_is_not_logged(upstream, tmp_path):
+    with llmlab.proxy(upstream.url, log=tmp_path / "log") as proxy, Client(proxy.url) as client:
+        client.post(CHAT, content='{"api_key": "sesame", "messages": [],}')
+    assert json.loads((tmp_path / "log").read_text())["request"] == "(not a JSON object)"

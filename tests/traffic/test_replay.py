@@ -235,3 +235,63 @@ def test_the_widget_opens_each_request_and_keeps_text_as_text(replay):
             widget.tab.value = tab
             assert not widget.problem.html
             assert "<script>" not in "".join(map(str, widget.views().values()))
+
+
+@pytest.mark.parametrize(
+    ("said", "codes"),
+    [
+        ("Failed to parse input at pos 0: <tool_call>{", ["tool-call-malformed"]),
+        ("request (9 tokens) exceeds the available context size", ["context-overflow"]),
+        ("out of memory", []),
+    ],
+)
+def test_a_request_that_the_server_failed_gets_no_all_clear(replay, said, codes):
+    error = {"error": {"message": said, "code": 500}}
+    for response in (error, [{"choices": []}, error]):
+        traffic = replay([{"request": chat(1), "response": response}])
+        assert (traffic.codes, traffic.has_errors, "No fault" in str(traffic)) == (
+            codes,
+            True,
+            False,
+        )
+        assert said in traffic.notes[0]
+
+
+def test_ollama_is_known_by_its_response_and_its_refusals_are_findings(replay, thinker):
+    loading = {
+        "route": "/api/chat",
+        "request": {"messages": []},
+        "response": {"done": True, "model": "m"},
+    }
+    assert replay([loading, chat(1)]).unread == []
+    row = answered(chat(1, tools=TOOLS), system_fingerprint="fp_ollama")
+    assert replay([row], thinker.with_template("{{ .Prompt }}")).codes == ["template-error"]
+
+
+def test_a_stamp_before_the_same_document_is_a_miss_but_another_agents_name_is_not(replay):
+    text = "a long document " * 40
+    stamped = [{"messages": [user(f"Time 09:0{n}. {text}")]} for n in (1, 2)]
+    assert "`09:01` to `09:02`" in replay(stamped).findings[0].message
+    named = [
+        [{"role": "system", "content": f"Be {who}. {text}"}, user(who)] for who in ("Ann", "Bob")
+    ]
+    assert replay([{"messages": each} for each in named]).findings == ()
+
+
+def test_a_comment_at_the_top_loses_only_its_line(thinker, tmp_path):
+    (tmp_path / "log").write_text("# log of build: 9222\n" + json.dumps(chat(1)))
+    assert llmlab.replay(tmp_path / "log", thinker).requests.total == 1
+
+
+def test_a_client_that_hangs_up_after_the_last_event_still_has_its_reply_checked(replay):
+    call = {"role": "assistant", "content": '{"name": "read", "arguments": {"path": "a"}}'}
+    [request] = replay([answered(chat(1, tools=TOOLS), call) | {"left": True}]).requests
+    assert (request.ending, request.findings[0].code) == ("stop", "tool-call-as-text")
+
+
+def test_a_template_that_drops_old_thoughts_is_named(replay, thinker):
+    last_only = "m.reasoning_content and messages[-1].role != 'user' %}"
+    model = thinker.with_template(sessions.TEMPLATE.replace("m.reasoning_content %}", last_only))
+    working = [user("a"), REPLY, {"role": "tool", "content": "result " * 30}]
+    traffic = replay([{"messages": working}, {"messages": [*working, user("Hurry.")]}], model)
+    assert "drops earlier thoughts" in traffic.findings[0].message

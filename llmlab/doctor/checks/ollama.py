@@ -4,14 +4,15 @@ A fix here is lines for a Modelfile. Its `changes` name them: TEMPLATE, or a par
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from llmlab.cache.reuse import common_prefix
 from llmlab.checks import one_or_many
-from llmlab.doctor.exam import READABLE, SYSTEM, Exam
+from llmlab.doctor.exam import READABLE, SYSTEM, Exam, Given
 from llmlab.doctor.finding import ERROR, INFO, WARNING, Evidence, Finding, named
 from llmlab.errors import LLMLabError
 from llmlab.model import Model
@@ -80,6 +81,11 @@ def in_a_modelfile(check: Check) -> Check:
     return checked
 
 
+def of_the_gguf(check: Check) -> Check:
+    """A check of the file itself, by its own template. A bad TEMPLATE would mislead it."""
+    return lambda exam: check(Exam(_as_makers_meant(exam.model), Given()))
+
+
 def closer_not_stop(exam: Exam) -> Iterator[Finding]:
     if _is_bare(exam) or not (exam.template and exam.turns):
         return
@@ -123,17 +129,22 @@ def engines_differ(exam: Exam) -> Iterator[Finding]:
         if ours.ids != theirs.ids:
             at = common_prefix(ours.ids, theirs.ids)
             has = [
-                _readable("".join(t.text for t in each.tokens[at : at + 12]))
+                _readable("".join(t.text for t in each.tokens[at : at + 80]))[:40]
                 for each in (ours, theirs)
             ]
             message = (
                 f"Ollama's template and the GGUF's own part at token {at + 1:,}. Ollama goes on "
                 f"{has[0]!r}, and llama.cpp {has[1]!r}."
             )
+            if not re.search(r"\.(Messages|Response)", exam.source or ""):
+                message += (
+                    " The template has no {{ .Response }}, so nothing closes an earlier reply."
+                )
             if "\r" in has[0] and "\r" in (exam.source or ""):
                 message += " The Modelfile has Windows line ends, which Ollama keeps."
             before = Evidence(
-                "Before that", text=_readable("".join(t.text for t in ours.tokens[:at][-12:]))
+                "Before that" if at else "They differ from the start",
+                text=_readable("".join(t.text for t in ours.tokens[:at][-80:]))[-40:],
             )
             evidence = exam.at_line(before, ours.tokens[min(at, len(ours.tokens) - 1)].line)
             yield _with_new_template(
@@ -163,7 +174,7 @@ def truncation(model: Header, chat: Chat) -> Finding | None:
     changes = {"num_ctx": needed} if needed > length else {}
     fix = _lines(changes) if changes else f"Shorten it. The model was trained on {needed:,} tokens."
     if changes and chat.route in OLLAMAS:
-        fix = f'Send "options": {{"num_ctx": {needed}}}. Or leave num_ctx out there. {fix}'
+        fix = f'Send "options": {{"num_ctx": {needed}}}. Or else: {fix}'
     evidence = Evidence(f"The whole prompt has {length:,} tokens")
     return Finding("prompt-truncated", ERROR, message, evidence, fix, changes=changes)
 
@@ -172,11 +183,27 @@ def facts(exam: Exam) -> Iterator[str]:
     modelfile = exam.model.as_created[0]
     stops = [named(exam.token(id)) for id in sorted(exam.vocabulary.stop_ids)]
     yield f"Ollama stops on {', '.join([*stops[:8], *map(repr, _stop_list(modelfile)[:8])]) or 'nothing'}."
+    theirs, ours = exam.model.templates.get("default", ""), exam.template
+    if ours and "tools" in theirs and "tools" not in ours.variables:
+        yield "The GGUF's template takes tools. Ollama's does not, so it refuses a request that has any."
+    if ours and "<think>" in theirs and not ours.can_think:
+        yield "The GGUF's template has thoughts. Ollama's does not, so they will come in the content."
     if "num_ctx" not in modelfile.parameters:
         yield (
             f"No num_ctx is set, so {ollama.NUM_CTX:,} is assumed. With 23 GiB of GPU memory, or with "
             "OLLAMA_CONTEXT_LENGTH, Ollama takes another."
         )
+
+
+def with_fixes_once(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """A whole template is long, so only the first finding that it mends shows it."""
+    first = None
+    for finding in findings:
+        if TEMPLATE in finding.changes and first:
+            yield replace(finding, fix=f"Use the TEMPLATE that is given for {first}.")
+        else:
+            first = first or (finding.code if TEMPLATE in finding.changes else None)
+            yield finding
 
 
 def is_for_a_modelfile(changes: Mapping[str, Any]) -> bool:
@@ -261,7 +288,7 @@ def _with_new_template(exam: Exam, finding: Finding, by_hand: str = "") -> Findi
     changes["stop"] = list(
         dict.fromkeys([*changes["stop"], *_stop_list(exam.model.modelfile or Modelfile(""))])
     )
-    limit = " It covers plain chats, and not tools." * ("tools" in model.template.variables)
+    limit = " It covers plain chats, and not tools or thinking."
     fix = f"{by_hand} {_lines(changes)}\nThat is the GGUF's template, written in Go.{limit}"
     return replace(finding, fix=fix.strip(), changes=changes)
 
