@@ -156,6 +156,13 @@ class Follower:
         if reused is None:
             reused = self.server.reused(held.ids, prompt.ids, held.checkpoints)
         use = explain_reuse(tokenizer, cached, prompt)
+        # With no origins, it cannot tell a lost generation prompt from a lost turn. The length can.
+        if (
+            use.cause == Cause.EXTENDED
+            and use.difference
+            and use.difference.position < len(cached.prompt.tokens) - FEW
+        ):
+            use = replace(use, cause=Cause.HISTORY_REWRITTEN)
         is_rewound = self.server.flags.cache_prompt and (self.server.window or states(self.memory))
         return with_rollback(use, tokenizer, cached, reused, self.memory, "") if is_rewound else use
 
