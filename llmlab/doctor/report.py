@@ -61,6 +61,7 @@ class Report:
 
     @property
     def is_for_ollama(self) -> bool:
+        """Whether it is about the model as Ollama runs it. A repair is then a Modelfile."""
         return self._exam is not None and self._exam.given.engine == OLLAMA
 
     @property
