@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from llmlab import gguf, quant
     from llmlab.client.connect import connect
     from llmlab.context import Context
-    from llmlab.conversion.converter import convert
     from llmlab.doctor.diagnosis import diagnose
+    from llmlab.experiments.comparison import compare
     from llmlab.experiments.diff import diff
-    from llmlab.experiments.perplexity import compare, perplexity
+    from llmlab.experiments.perplexity import perplexity
     from llmlab.experiments.reciter import reciter
     from llmlab.experiments.round_trip import round_trip
     from llmlab.experiments.sweep import sweep
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from llmlab.records.run import Run
     from llmlab.sampling.chain import Sampling
     from llmlab.server.launch import proxy, serve
+    from llmlab.sources.converting import convert
     from llmlab.sources.quantizer import quantize_model
     from llmlab.templates.template import Template
     from llmlab.traffic.session import replay
@@ -74,11 +75,11 @@ _HOMES = {
     "Run": "records.run",
     "Sampling": "sampling.chain",
     "Template": "templates.template",
-    "compare": "experiments.perplexity",
+    "compare": "experiments.comparison",
     "compare_templates": "experiments.templates",
     "diagnose": "doctor.diagnosis",
     "diff": "experiments.diff",
-    "convert": "conversion.converter",
+    "convert": "sources.converting",
     "explore": "widgets",
     "connect": "client.connect",
     "plot": "views.sweep",

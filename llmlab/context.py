@@ -139,7 +139,8 @@ class Context:
         check_count("n_ctx", n_ctx, low=2)
         check_count("slots", slots, low=1, high=MAX_SLOTS)
         check_count("checkpoints", checkpoints)
-        decoder, self._rule = model.decoder, replace(OWN_RULE, most=int(checkpoints))
+        model.decoder  # noqa: B018 (a file that cannot run should say so first)
+        self._rule = replace(OWN_RULE, most=int(checkpoints))
         self.model, self.cache_type = model, plain_type(cache_type)
         self.n_ctx = min(int(n_ctx), model.trained_length)
         tokens = self.n_ctx * int(slots)
@@ -150,7 +151,7 @@ class Context:
         pool = SlotPool(
             model.tokenizer, [self._new_cache() for _ in range(slots)], self.as_llama_server
         )
-        self.scheduler = Scheduler(model, decoder, model.kernels_name, pool)
+        self.scheduler = Scheduler(model, model.kernels_name, pool)
         self.runs = self.scheduler.runs
         self._prefix: SharedPrefix | None = None
         self.shared_prefix = shared_prefix
@@ -180,7 +181,8 @@ class Context:
         - to stop: `max_tokens`, `stop`, `stop_ids`, `extra_stop_ids` and `template_stops`;
         - to constrain: `json_schema`, `grammar`, `tool_choice`, `parallel_tool_calls`, `tool_grammar`
           and `reasoning_budget`;
-        - for the cache: `cache_prompt`, `id_slot`, `context_shift`, `n_keep` and `n_discard`.
+        - for the cache: `cache_prompt`, `id_slot`, `context_shift`, `n_keep` and `n_discard`;
+        - `lora`, a scale for each of the model's adapters.
         """
         return self.stream(prompt, **settings).result()
 
@@ -239,7 +241,7 @@ class Context:
     def forecast(self, prompt: PromptOrChat) -> CacheUse:
         """What `prompt`, or a list of messages, would get from the cache. Nothing is run."""
         prefix = self._prefix
-        whole = self._with_prefix(prompt_of(self.model, prompt), prefix)
+        whole = self._with_prefix(replace(prompt_of(self.model, prompt), model=self.model), prefix)
 
         def look() -> CacheUse:
             slot = self.scheduler.pool.choose(self.scheduler.free_slots() or self.slots, whole)
@@ -262,7 +264,8 @@ class Context:
                 raise InputError(
                     f"Slot {target.number} holds nothing that could be reused, so it is not saved."
                 )
-            write_slot(file, self.model, target.cache, target.cached, self._slot_setup, overwrite)
+            model = self.model.with_lora_scales(target.lora)
+            write_slot(file, model, target.cache, target.cached, self._slot_setup, overwrite)
 
         self.scheduler.locked(save)
         return file
@@ -275,7 +278,7 @@ class Context:
             among = self.scheduler.free_slots() or self.slots
             target = self._slot(slot, min(reversed(among), key=lambda slot: slot.last_used))
             self.scheduler.vacate(target)
-            self.scheduler.pool.restore(target, cached, stored)
+            self.scheduler.pool.restore(target, cached, stored, self.model.lora_scales)
             return target
 
         return self.scheduler.locked(restore)
@@ -333,8 +336,11 @@ class Context:
         earlier: Iterable[Step] = (),
         force: int | None = None,
     ) -> Sequence:
-        whole = self._with_prefix(as_prompt(self.model, prompt), prefix)
-        model, can_shift = self.model, self.model.decoder.embedding.positions is None
+        scales = settings.get("lora")
+        model = self.model if scales is None else self.model.with_lora_scales(scales)
+        whole = self._with_prefix(as_prompt(model, prompt), prefix)
+        prefix = prefix if model is self.model else None  # its cache is of other scales
+        can_shift = model.decoder.embedding.positions is None
         request = make_request(model, self.n_ctx, len(self.slots), can_shift, whole, settings)
         sequence = Sequence(request, model.tokenizer, prefix, earlier, force)
         # If the vocabulary lacks "-", a bias on "-5" would fall on "5".

@@ -28,6 +28,10 @@ class DamagedFileError(FileError):
     """A model is cut short, lacks a shard or contradicts itself, so llama.cpp refuses it too."""
 
 
+class MisfitError(FileError):
+    """An adapter was not made for the model that it is given with."""
+
+
 class UnsupportedError(LLMLabError):
     """The input may be valid, but llmlab does not support it."""
 

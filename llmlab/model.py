@@ -1,19 +1,23 @@
 """`Model`, the first of the two objects that a user holds, and `load`, which opens one."""
 
+import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache
-from typing import Any
+from copy import copy
+from dataclasses import replace
+from functools import cache, lru_cache, reduce
+from typing import Any, Self
 
 import numpy as np
 import psutil
 
 from llmlab.arrays import Floats
 from llmlab.cache.memory import Holding
-from llmlab.checks import as_bytes, check_count, check_memory, check_type
+from llmlab.checks import as_bytes, check_count, check_memory, check_number, check_type, one_or_many
 from llmlab.engine.prefill import all_logits
 from llmlab.engine.replay import replay
 from llmlab.errors import InputError, gathering_warnings, warn
-from llmlab.files import PathLike
+from llmlab.files import PathLike, as_path
 from llmlab.gguf import GGUFFile
 from llmlab.interpret.activations import Activations, record_activations
 from llmlab.interpret.geometry import Geometry, geometry
@@ -21,8 +25,10 @@ from llmlab.kernels import NUMPY, Kernels, check_kernels, find_kernels
 from llmlab.layers.blocks import AnyBlock
 from llmlab.layers.decoder import Decoder
 from llmlab.models import load_decoder
+from llmlab.models.adapters import adapted, read_loras, saved_tensors
 from llmlab.models.gemma import is_ollama_gemma, without_images
 from llmlab.models.sizes import KVSize, kv_size
+from llmlab.phrases import count
 from llmlab.prompts.cache_use import (
     Cached,
     CacheUse,
@@ -35,7 +41,7 @@ from llmlab.prompts.header import Header, as_prompt
 from llmlab.prompts.prompt import Prompt, PromptLike, check_whole
 from llmlab.records.run import Run
 from llmlab.sampling.trace import SamplerTrace
-from llmlab.sources.locate import open_source
+from llmlab.sources.locate import open_adapters, open_source, with_scales
 from llmlab.templates.loading import TemplateLike
 
 
@@ -49,12 +55,44 @@ class Model(Header):
         budget = psutil.virtual_memory().total / 4 if memory_budget is None else memory_budget
         self.kernels_name, self.memory_budget = kernels, budget
         self.loaded_with: Mapping[str, Any] = {"source": file.location}  # the arguments of `load`
-        self._decoder = cache(lambda: load_decoder(file, budget))  # shared, as the tokenizer is
+        # Cached functions, so that copies share the weights, as they share the tokenizer.
+        loras = cache(lambda: [read_loras(adapter.file, file) for adapter in file.adapters])
+        plain = cache(lambda: load_decoder(file, budget))
+
+        @lru_cache(maxsize=16)
+        def decoder(scales: tuple[float, ...]) -> Decoder:
+            pairs = list(zip(loras(), scales, strict=True))  # first, to name a misfit as one
+            return reduce(lambda network, pair: adapted(network, *pair), pairs, plain())
+
+        self._decoder = decoder
 
     @property
     def decoder(self) -> Decoder:
         """The network itself. The weights are mapped when this is first asked for."""
-        return self._decoder()
+        return self._decoder(self.lora_scales)
+
+    def with_lora_scales(self, scales: Iterable[float]) -> Self:
+        """The same model with a new scale for each of its adapters. 0 turns one off."""
+        if len(scales := one_or_many(scales)) != len(self.adapters):
+            raise InputError(
+                f"The model has {count(len(self.adapters), 'adapter')}, so it takes that many scales, "
+                f"not {len(scales)}. Adapters are loaded with llmlab.load(model, lora=...)."
+            )
+        for scale in scales:
+            check_number("An adapter's scale", scale, low=-math.inf)
+        if tuple(scales) == self.lora_scales:
+            return self
+        if any(saved_tensors(adapter.file) for adapter in self.adapters):
+            raise InputError("An adapter has embeddings of its own, which no scale would turn off.")
+        other, pairs = copy(self), zip(self.adapters, scales, strict=True)
+        adapters = tuple(replace(adapter, scale=float(scale)) for adapter, scale in pairs)
+        other.file = replace(self.file, adapters=adapters)
+        if named := self.loaded_with.get("lora"):  # which follow any that its source has
+            lora = [
+                (name, scale) for (name, _), scale in zip(named, scales[-len(named) :], strict=True)
+            ]
+            other.loaded_with = {**self.loaded_with, "lora": lora}
+        return other
 
     @property
     def layers(self) -> list[AnyBlock]:
@@ -176,6 +214,7 @@ def load(
     *,
     template: TemplateLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    lora: Any = None,
     kernels: str = "auto",
     memory_budget: float | str | None = None,
 ) -> Model:
@@ -185,6 +224,7 @@ def load(
     `ollama:name[:tag]`. With none, it is the default model.
 
     `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
+    `lora` is an adapter, as a PEFT folder or a GGUF; or a (path, scale); or a list of either.
     `memory_budget` bounds the decoded copies of weights that are kept, in bytes or as "4 GiB". The
     default is a quarter of the machine's memory.
     """
@@ -199,6 +239,7 @@ def load(
         file = open_source(source)
         if is_ollama_gemma(file):
             file = without_images(file)
+        file = open_adapters(file, lora)
         if file.modelfile and "num_predict" in file.modelfile.parameters:
             warn("The Modelfile's num_predict is not applied. Give it as max_tokens, or -n.")
         if file.unread:
@@ -206,7 +247,13 @@ def load(
         model = Model(file.with_metadata(overrides or {}), kernels, budget)
     model.notes.add(*warned)
     where = model.file.path.resolve() if model.file.path else source
-    if file.modelfile:  # which the weights alone would not bring back
-        where = file.made_from[-1].resolve() if file.made_from else source
-    model.loaded_with = {"source": where, "overrides": dict(overrides or {})}
+    named = with_scales("lora", lora)
+    if file.modelfile or len(file.adapters) > len(named):  # which the weights would not bring back
+        where = source and _absolute(source)
+    named = [(_absolute(name), scale) for name, scale in named]
+    model.loaded_with = {"source": where, "overrides": dict(overrides or {}), "lora": named}
     return model if template is None else model.with_template(template)
+
+
+def _absolute(name: PathLike) -> PathLike:
+    return path.resolve() if os.path.exists(path := as_path(name)) else name  # noqa: PTH110 (never raises)

@@ -80,12 +80,12 @@ class LlamaVocabulary:
         return {id for id in ids if self.lib.llama_vocab_is_eog(self.handle, id)}
 
 
-def llama_logits(path, ids):
+def llama_logits(path, ids, **options):
     """llama.cpp at its most exact: a float32 cache and no flash attention."""
     lib = module("llama_cpp")
     exact = {"type_k": lib.GGML_TYPE_F32, "type_v": lib.GGML_TYPE_F32, "flash_attn": False}
     exact |= {"yarn_beta_fast": -1, "yarn_beta_slow": -1}  # or the binding overrules the file's
-    llama = lib.Llama(str(path), n_ctx=512, logits_all=True, verbose=False, **exact)
+    llama = lib.Llama(str(path), n_ctx=512, logits_all=True, verbose=False, **exact, **options)
     llama.eval(ids)
     return np.array(llama.scores[: len(ids)])
 

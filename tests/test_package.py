@@ -104,9 +104,9 @@ def test_notebooks_are_saved_with_static_outputs_only(path):
 
 
 def test_the_docs_list_every_code_that_the_doctor_has():
-    paths = [*ROOT.glob("llmlab/doctor/checks/*.py"), *ROOT.glob("llmlab/traffic/*.py")]
+    paths = [*ROOT.glob("llmlab/doctor/*/*.py"), *ROOT.glob("llmlab/traffic/*.py")]
     source = "".join(path.read_text() for path in paths)
-    raised = set(re.findall(r'(?:Finding|warning)\(\s*"([a-z-]+)"', source))
+    raised = set(re.findall(r'(?:Finding|warning|Kind)\(\s*"([a-z-]+)"', source))
     page = (ROOT / "docs/doctor.md").read_text()
     assert raised == set(CODES) == set(re.findall(r"^\| `([a-z]+-[a-z-]+)` \|", page, re.MULTILINE))
 

@@ -17,7 +17,7 @@ import httpx
 import numpy as np
 import psutil
 
-from llmlab.errors import ServerError
+from llmlab.errors import LLMLabError, ServerError
 from llmlab.kernels import thread_count
 
 REPEATS = 5
@@ -94,6 +94,19 @@ def _time(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
+
+
+def peak_of(command: Sequence[str]) -> tuple[float, int]:
+    """Run a command. Gives its seconds, and the most bytes that it was seen to hold."""
+    started, peak = time.perf_counter(), 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, process.memory_info().rss)
+            time.sleep(0.05)
+    if process.returncode:
+        raise LLMLabError(f"This failed. Run it to see why: {' '.join(command)}")
+    return time.perf_counter() - started, peak
 
 
 class Host(NamedTuple):

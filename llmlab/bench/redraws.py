@@ -10,7 +10,7 @@ from llmlab.bench.measure import REPEATS, Result
 from llmlab.bench.stages import ordinary_text
 from llmlab.context import Context
 from llmlab.doctor.diagnosis import diagnose
-from llmlab.experiments.perplexity import compare
+from llmlab.experiments.comparison import compare
 from llmlab.experiments.sweep import sweep
 from llmlab.model import Model
 from llmlab.prompts.diff import diff_prompts

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import chain
 
-from llmlab.bench import load, redraws, speed, stages, traffic
+from llmlab.bench import load, redraws, speed, stages, traffic, training
 from llmlab.bench.measure import Result, machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
@@ -15,7 +15,17 @@ from llmlab.files import as_path, replacing
 from llmlab.kernels import KERNEL_NAMES, check_kernels
 from llmlab.views.listing import sparkline, table
 
-PARTS = ("speed", "reading", "sampling", "doctor", "grammar", "widgets", "traffic", "load")
+PARTS = (
+    "speed",
+    "reading",
+    "sampling",
+    "doctor",
+    "grammar",
+    "widgets",
+    "traffic",
+    "examples",
+    "load",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +47,7 @@ def main(args: argparse.Namespace) -> None:
     if args.override_kv:
         raise InputError("The peers read the file as it is. Put --override-kv into a copy first.")
     is_chosen = args.source or args.model or args.kernels
-    if is_chosen and {*(args.only or PARTS)} <= {"sampling", "doctor"}:
+    if is_chosen and {*(args.only or PARTS)} <= {"sampling", "doctor", "examples"}:
         tell("Those parts have inputs of their own, so the model and --kernels have no effect.")
     elif (args.source or args.model) and "grammar" in (args.only or ()):
         tell("The part grammar always uses the default model.")
@@ -93,6 +103,7 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
         "sampling": stages.time_sampling,
         "doctor": stages.time_doctor,
         "grammar": lambda: speed.under_a_schema(args.kernels) if is_default or args.only else (),
+        "examples": lambda: training.time_examples() if is_default or args.only else (),
         "widgets": lambda: redraws.run(model) if model.file.tensors else (),
         "traffic": lambda: chain(
             traffic.time_proxy(model) if find_spec("uvicorn") else (), traffic.time_replay(model)

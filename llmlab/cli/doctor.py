@@ -1,17 +1,17 @@
 """`llmlab doctor`"""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
-from llmlab.doctor.checks.training import read_examples
 from llmlab.doctor.diagnosis import check_ignorable, diagnose, unreadable
 from llmlab.doctor.exam import StandIn
 from llmlab.doctor.finding import asked_from
 from llmlab.doctor.report import Report
-from llmlab.errors import DamagedFileError, InputError
-from llmlab.files import as_path, check_not_input, check_output, read_text
+from llmlab.errors import DamagedFileError, InputError, MisfitError
+from llmlab.files import as_path, check_not_input, check_output, read_text, replacing
 from llmlab.model import Model
 from llmlab.prompts.diff import stand_in_file
 from llmlab.records.run import Run
@@ -52,8 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=as_path,
         help="what came back: raw text, or a server's response",
     )
-    add("--examples", metavar="FILE", type=as_path, help="training examples, as JSON or JSON Lines")
-    add("-c", "--ctx-size", type=int, metavar="N", help="the context that you serve with")
+    add("-c", "--ctx-size", type=int, metavar="N", help="the context that you serve or train with")
     add("--run", action="store_true", help="also generate a few short replies, and diagnose those")
     add(
         "--fix",
@@ -61,7 +60,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=as_path,
         help="write a repaired copy, or for Ollama a Modelfile",
     )
-    options.add_force(parser, "--fix")
+    add = parser.add_argument_group("fine-tuning").add_argument
+    add(
+        "--examples", metavar="FILE", type=as_path, help="as JSON, JSON Lines, CSV, Parquet or text"
+    )
+    help = "whether the trainer masks by the template's {%% generation %%}"
+    add("--assistant-only-loss", action=argparse.BooleanOptionalAction, help=help)
+    add("--reply-marker", metavar="TEXT", help="or the text after which its loss starts")
+    help = "write the template with {%% generation %%} added"
+    add("--fix-template", metavar="OUT", type=as_path, help=help)
+    options.add_force(parser, "--fix or --fix-template")
     options.add_verdict(parser)
     options.add_json(parser)
 
@@ -76,12 +84,16 @@ def main(args: argparse.Namespace) -> int:
         tell("No model was named, so this is about the default one.")
     try:
         report = _diagnose(args)
+    except MisfitError as error:
+        report = unreadable(args.source or args.model or "The model", error)
     except DamagedFileError as error:
         if args.fix:
             raise
         report = unreadable(args.source or args.model or "The model", error)
     if not args.json:
         show(str(report))
+    if args.fix_template:
+        _write_template(report, args)
     repair = (
         report.repair(args.fix, overwrite=args.force, progress=not args.json) if args.fix else None
     )
@@ -95,13 +107,31 @@ def main(args: argparse.Namespace) -> int:
     return int(bool(last.codes) if args.strict else last.has_errors)
 
 
+def _write_template(report: Report, args: argparse.Namespace) -> None:
+    if report.examples is None or not (source := report.examples.mended_template):
+        raise InputError(
+            "Nothing was written. The template has {% generation %}, or could not be mended."
+        )
+    with replacing(args.fix_template, args.force) as file:
+        file.write(source.encode())
+    tell(f"Wrote {args.fix_template}.")
+
+
 def _check_flags(args: argparse.Namespace) -> None:
     check_ignorable(options.ignored_codes(args))
     if args.parse_special:
         tell(
             "--parse-special has no effect: the doctor always reads control tokens, as engines do."
         )
-    if args.force and not args.fix:
+    if args.fix_template:
+        if not args.examples:
+            raise InputError("--fix-template needs --examples.")
+        named = (args.source or args.model, args.examples, args.template)
+        check_not_input(
+            args.fix_template, [as_path(name) for name in named if isinstance(name, str | Path)]
+        )
+        check_output(args.fix_template, args.force)
+    elif args.force and not args.fix:
         tell("--force has no effect without --fix.")
     has_model = args.source or args.model
     own: tuple[object, ...] = (
@@ -111,7 +141,7 @@ def _check_flags(args: argparse.Namespace) -> None:
         args.system_prompt,
         args.chat_template_kwargs,
     )
-    own += (args.reply, args.template)
+    own += (args.reply, args.template, args.reply_marker, args.assistant_only_loss)
     if args.saved_run and (any(own) or (args.override_kv and not has_model)):
         raise InputError(
             "--saved-run has its own settings. Leave out --run, --reply, --examples, -c, -sys and the "
@@ -148,7 +178,9 @@ def _diagnose(args: argparse.Namespace) -> Report:
     return diagnose(
         _load_subject(args),
         prompt=None if args.prompt is None else options.typed(args.prompt, args),
-        examples=read_examples(args.examples) if args.examples else (),
+        examples=args.examples,
+        assistant_only_loss=args.assistant_only_loss,
+        reply_marker=args.reply_marker and options.typed(args.reply_marker, args),
         reply=read_text(args.reply).removesuffix("\n") if args.reply else None,
         n_ctx=args.ctx_size or None,
         generate=args.run,
@@ -159,9 +191,9 @@ def _diagnose(args: argparse.Namespace) -> Report:
 def _load_subject(args: argparse.Namespace) -> Model:
     if not options.is_template_file(name := args.source or args.model):
         return options.load_model(args)
-    if args.template or args.override_kv or args.fix:
+    if args.template or args.override_kv or args.fix or args.lora:
         raise InputError(
-            f"{name} is a template. --chat-template, --override-kv and --fix need a model."
+            f"{name} is a template. --chat-template, --override-kv, --lora and --fix need a model."
         )
     sources = read_sources(as_path(name))  # which need not even parse
     stand_in = StandIn(stand_in_file(sources, name=name))

@@ -1,10 +1,12 @@
 """Flags that several commands share, spelled as in llama.cpp."""
 
 import argparse
+import csv
 import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from llmlab.errors import InputError
@@ -31,7 +33,7 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
     group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
     add_overrides(parser)
-    parser.set_defaults(memory_budget=None, template=None, kernels="auto")
+    parser.set_defaults(memory_budget=None, template=None, kernels="auto", lora=[])
     if runs:
         help = (
             "the most memory for decoded weights, such as 4G (default: a quarter of this machine's)"
@@ -39,6 +41,23 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
         parser.add_argument("--memory-budget", metavar="SIZE", help=help)
         help = "auto (the default) generates with numba if that is installed"
         parser.add_argument("--kernels", choices=KERNEL_NAMES, help=help)
+        several = partial(parser.add_argument, action="extend", dest="lora")
+        help = "a LoRA adapter, as a PEFT folder or a GGUF; commas part several"
+        several("--lora", type=_listed, metavar="PATH", help=help)
+        several("--lora-scaled", type=_scaled, metavar="PATH:SCALE", help="the same, with a scale")
+
+
+def _listed(text: str) -> list[str]:
+    """As in llama.cpp, commas part the items, and quotes keep one whole."""
+    return next(csv.reader([text]), [])
+
+
+def _scaled(text: str) -> list[tuple[str, float]]:
+    with suppress(ValueError):
+        items = [item.rpartition(":") for item in _listed(text)]
+        if items and all(name for name, _, _ in items):
+            return [(name, float(scale)) for name, _, scale in items]
+    raise argparse.ArgumentTypeError(f"{text!r} is not PATH:SCALE, as in tune.gguf:0.5")
 
 
 def add_json(parser: argparse._ActionsContainer) -> None:
@@ -90,6 +109,7 @@ def load_model(args: argparse.Namespace) -> Model:
         args.source or args.model,
         template=args.template,
         overrides=overrides(args),
+        lora=args.lora,
         kernels=args.kernels,
         memory_budget=args.memory_budget,
     )

@@ -6,7 +6,8 @@ from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json
-from llmlab.experiments.perplexity import compare, perplexity
+from llmlab.experiments.comparison import compare
+from llmlab.experiments.perplexity import perplexity
 from llmlab.model import load
 from llmlab.views import listing
 from llmlab.views.quantization import comparison_facts, perplexity_sentence

@@ -56,6 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-ngl", "--n-gpu-layers", "--gpu-layers", metavar="N", help="no effect: there is no GPU code")
     add("-t", "--threads", type=int, metavar="N", help="for the fast kernels (default: one a core)")
     add("--cache-ram", choices=["0"], help="there is no cache but the slots")
+    add("--lora-init-without-apply", action="store_true", help="start with every adapter's scale at 0")
     options.add_template(parser, system="raw text that goes before every prompt, evaluated once")
     add("--allowed-hosts", metavar="LIST", help="other names by which a loopback server may be called")
     generation.add_reasoning_format(parser)
@@ -80,6 +81,7 @@ def main(args: argparse.Namespace) -> None:
     slots = 4 if args.parallel is None else args.parallel
     names = ("host", "port", "queue", "alias", "can_modify_system_prompt", "template_stops")
     settings: dict[str, Any] = {name: getattr(args, name) for name in (*names, "cache_prompt")}
+    settings |= {"lora": [0] * len(model.adapters)} if args.lora_init_without_apply else {}
     with serve(
         model,
         slots=slots,

@@ -13,6 +13,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from llmlab.checks import one_or_many
 from llmlab.client.api import (
     OF_A_CHAT,
     Api,
@@ -156,7 +157,7 @@ class LlamaServerApi(Api):
     def _fields(self, settings: Settings) -> dict[str, Any]:
         is_ours = str(self.props.get("build_info")).startswith("llmlab")
         known = {*SETTINGS, "stop", "max_tokens", "cache_prompt", "id_slot", "n_keep", "n_discard"}
-        known |= {"json_schema", "grammar", *OF_A_CHAT}
+        known |= {"json_schema", "grammar", "lora", *OF_A_CHAT}
         body = settings.only(known if is_ours else known - DROPPED, "llama-server")
         if "max_tokens" in body:
             body["n_predict"] = body.pop("max_tokens")
@@ -166,6 +167,10 @@ class LlamaServerApi(Api):
             raise UnsupportedError(
                 'llama-server ignores a tool_choice that names a tool. Offer only that tool, with "required".'
             )
+        if "lora" in body:
+            body["lora"] = [
+                {"id": id, "scale": s} for id, s in enumerate(one_or_many(body["lora"]))
+            ]
         if "logit_bias" in body:
             body["logit_bias"] = settings.biases(ban=False)
         usual = {"model": self.name, "n_probs": self.alternatives, "return_tokens": True}

@@ -1,5 +1,6 @@
 """A Hugging Face folder: JSON files that describe a model, and safetensors with its weights."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -68,6 +69,13 @@ class Checkpoint:
         return f"hf:{self.snapshot.repo}" if self.snapshot else str(self.folder.resolve())
 
     @property
+    def is_adapter(self) -> bool:
+        """Whether PEFT saved it. A merged model's folder may still have the adapter's config."""
+        names = self.snapshot.files if self.snapshot else [p.name for p in self.folder.glob("*")]
+        is_merged = any(re.fullmatch(r"model.*\.safetensors", name) for name in names)
+        return hub.ADAPTER_CONFIG in names and not is_merged
+
+    @property
     def model_type(self) -> str:
         return optional(self._whole_config, "model_type", "unknown")
 
@@ -128,7 +136,7 @@ class Checkpoint:
         return {name: weight for path in self._shards() for name, weight in _open(path).items()}
 
     def _shards(self) -> list[Path]:
-        names = ["model.safetensors"]
+        names = ["adapter_model.safetensors" if self.is_adapter else "model.safetensors"]
         index = self.optional_json("model.safetensors.index.json")
         if index and not (self.folder / names[0]).is_file():
             names = sorted(

@@ -4,13 +4,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from llmlab import gguf
-from llmlab.checks import check_names, required
+from llmlab.checks import required
 from llmlab.conversion import glm, gpt2, lfm2, llama, mamba, qwen35, windowed
 from llmlab.conversion.checkpoint import Checkpoint, Weight
 from llmlab.conversion.mixes import LEFT_ALONE
@@ -31,7 +30,6 @@ from llmlab.errors import (
     gathering_warnings,
     warn,
 )
-from llmlab.files import PathLike, as_path, check_output
 from llmlab.gguf.values import Stored, replacement
 from llmlab.habits import SIZES_ONLY, Habits
 from llmlab.models import check_tensors
@@ -88,22 +86,8 @@ _UNCONVERTED: dict[str, Any] = {
 }  # fmt: skip
 
 
-def convert(
-    source: PathLike,
-    output: PathLike,
-    outtype: str = "f16",
-    *,
-    overwrite: bool = False,
-    progress: bool = False,
-) -> Path:
-    """Write a Hugging Face folder, or `hf:org/repo`, as a GGUF file, and give its path.
-
-    `outtype` is "f32", "f16", "bf16" or "q8_0".
-    """
-    outtype, output = str(outtype).lower(), as_path(output)
-    check_names("outtype", [outtype], OUTTYPES)
-    check_output(output, overwrite)
-    checkpoint = Checkpoint.open(source)
+def converted_file(checkpoint: Checkpoint, outtype: str) -> gguf.GGUFFile:
+    """The GGUF to write for a checkpoint. Its weights are read as they are written."""
     recipe = _recipe(checkpoint)
     metadata = _model_metadata(checkpoint, recipe.architecture, recipe.metadata(checkpoint.config))
     metadata |= {"general.file_type": OUTTYPES[outtype], **tokenizer_metadata(checkpoint)}
@@ -111,10 +95,7 @@ def convert(
     check_tokenizer(checkpoint, metadata)
 
     tensors = cache(lambda: _tensors(checkpoint, recipe, outtype))
-    file = _as_file(checkpoint, metadata, tensors, habits_of(checkpoint))
-    if file.unread:
-        warn(f"Not in the new file: {'; '.join(file.unread)}.")
-    return file.save(output, overwrite=overwrite, progress=progress)
+    return _as_file(checkpoint, metadata, tensors, habits_of(checkpoint))
 
 
 def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from llmlab.arrays import Ints
 from llmlab.checks import optional, positive, required
 from llmlab.conversion import llama
 from llmlab.conversion.recipe import Config, Named, Recipe, Weights, assume, part_of
@@ -96,20 +97,22 @@ def adapt(config: Config, weights: Weights) -> Named:
         yield name, weight
 
 
-def _adapt_qwen35(config: Config, weights: Weights) -> Named:
-    """In the checkpoint a group's value heads are neighbours. In GGUF they are dealt out in turn."""
-    groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
-    head_dim = config["linear_key_head_dim"]
+def head_orders(groups: int, heads: int, head_dim: int) -> dict[str, Ints]:
+    """In the checkpoint a group's value heads are neighbours. In GGUF they are dealt out in turn.
+
+    This gives the new order of each part's rows, or for `ssm_out` of its columns.
+    """
     dealt = np.arange(heads).reshape(groups, -1).T.ravel()
     features = (dealt[:, None] * head_dim + np.arange(head_dim)).ravel()
     after_qk = np.concatenate([np.arange(2 * groups * head_dim), 2 * groups * head_dim + features])
-    orders = dict.fromkeys(["ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"], dealt)
-    orders |= {
-        "attn_qkv": after_qk,
-        "ssm_conv1d": after_qk,
-        "attn_gate": features,
-        "ssm_out": features,
-    }
+    orders: dict[str, Ints] = dict.fromkeys(["ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"], dealt)
+    orders |= dict.fromkeys(["attn_qkv", "ssm_conv1d"], after_qk)
+    return orders | dict.fromkeys(["attn_gate", "ssm_out"], features)
+
+
+def _adapt_qwen35(config: Config, weights: Weights) -> Named:
+    groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+    orders = head_orders(groups, heads, config["linear_key_head_dim"])
     for name, weight in adapt(config, weights):
         if (order := orders.get(part_of(name))) is not None:
             weight = weight.then(

@@ -61,17 +61,17 @@ class Recipe:
         """The checkpoint's weights, still unread, under GGUF's names and in the order of the layers."""
         config = checkpoint.config
         last = config.get("num_hidden_layers") if config.get("num_nextn_predict_layers") else None
-        weights = self._renamed(checkpoint.weights(), last)
+        weights = self.renamed(checkpoint.weights(), last)
         if config.get("tie_word_embeddings", self.is_tied):  # transformers would ignore a copy too
             weights.pop("output.weight", None)
         elif "output.weight" not in weights:
             raise mismatch("It lacks the tensor output.weight.")
         try:
-            return dict(self.adapt(config, dict(_with_gates_apart(weights))))
+            return dict(self.adapt(config, dict(with_gates_apart(weights))))
         except (ValueError, IndexError) as error:
             raise mismatch("A tensor has another shape.") from error
 
-    def _renamed(self, weights: Weights, layers: int | None) -> dict[str, Weight]:
+    def renamed(self, weights: Weights, layers: int | None = None) -> dict[str, Weight]:
         """Give the weights GGUF's names: model.layers.3.mlp.up_proj becomes blk.3.ffn_up."""
         found: dict[tuple[int, str], dict[int | None, Weight]] = defaultdict(dict)
         left_out = set()
@@ -115,7 +115,7 @@ def _stacked(name: str, experts: Mapping[int | None, Weight]) -> Weight:
     )
 
 
-def _with_gates_apart(weights: Weights) -> Named:
+def with_gates_apart(weights: Weights) -> Named:
     """Where a recipe has named a matrix `ffn_gate+up`, split it in two."""
     for name, weight in weights.items():
         if "gate+up" not in name:

@@ -39,7 +39,7 @@ def token_keys(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str,
     entries, keys = _table(checkpoint)
     for id, token in added_tokens(checkpoint, settings):
         # llama.cpp looks for these in the raw text, where a SentencePiece's ▁ is still a space.
-        type, text = _added_type(token), token["content"]
+        type, text = added_type(token), token["content"]
         spaced = type == TokenType.USER_DEFINED and keys["model"] != "gpt2"
         entries[id] = Entry(text.replace("▁", " ") if spaced else text, type)
     rows = optional(checkpoint.config, "vocab_size", 0)
@@ -141,7 +141,7 @@ def added_tokens(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Iterato
         yield token["id"], token
 
 
-def _added_type(token: Mapping[str, Any]) -> TokenType:
+def added_type(token: Mapping[str, Any]) -> TokenType:
     """CONTROL if a token is flagged special or looks like <|this|>, since publishers forget the flag."""
     text = token["content"]
     is_marker = text[:2] + text[-2:] in ("<||>", "<｜｜>")

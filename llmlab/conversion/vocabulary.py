@@ -31,7 +31,7 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
         for name, value in checkpoint.optional_json(file).items()
         if value is not None
     }
-    with _trusting_layout(checkpoint):
+    with trusting_layout(checkpoint):
         keys = token_keys(checkpoint, settings)
         keys |= _roles(checkpoint, settings, keys["tokens"])
         keys |= _added_around(checkpoint, settings, keys)
@@ -44,7 +44,7 @@ def tokenizer_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def habits_of(checkpoint: Checkpoint) -> Habits:
-    with _trusting_layout(checkpoint):
+    with trusting_layout(checkpoint):
         added = dict(added_tokens(checkpoint, checkpoint.optional_json("tokenizer_config.json")))
         flagged = {
             name: frozenset(id for id, token in added.items() if token.get(name))
@@ -65,7 +65,7 @@ def habits_of(checkpoint: Checkpoint) -> Habits:
 
 
 def template_metadata(checkpoint: Checkpoint) -> dict[str, Any]:
-    with _trusting_layout(checkpoint):
+    with trusting_layout(checkpoint):
         named = _templates(checkpoint)
         declared = checkpoint.optional_json("tokenizer_config.json").get("response_template")
     metadata = {TEMPLATE_KEY: named.pop("default")} if "default" in named else {}
@@ -163,7 +163,7 @@ def _templates(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 @contextmanager
-def _trusting_layout(checkpoint: Checkpoint) -> Iterator[None]:
+def trusting_layout(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:

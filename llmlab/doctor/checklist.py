@@ -15,9 +15,10 @@ from llmlab.doctor.checks import (
     tokens,
 )
 from llmlab.doctor.checks.schemas import schema_unsupported
-from llmlab.doctor.checks.training import training_mismatch
+from llmlab.doctor.checks.tuning import adapter_mismatch
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.finding import Finding, is_python
+from llmlab.doctor.training.dataset import training_findings
 from llmlab.errors import TemplateError, UnsupportedError
 from llmlab.prompts.llama_cpp import doubts
 from llmlab.prompts.ollama import VERSION as OLLAMA_VERSION
@@ -31,6 +32,7 @@ context-overflow control-token-in-content double-bos engines-differ file-damaged
 generation-prompt history-rewritten marker-in-content marker-leaked marker-split missing-bos
 near-tie pad-is-eos pretokenizer-missing prompt-ends-mid-token repetition-loop role-overrun
 cache-missed prompt-truncated reasoning-dropped
+adapter-mismatch example-invalid example-truncated mask-mismatch untrained-token
 schema-unsupported setting-ignored stop-is-text stop-list-replaced stop-string-hidden
 stop-string-near-miss stop-suppressed stop-unlikely stopped-early template-error
 template-mismatch template-missing thought-leaked thought-unclosed tool-call-as-text
@@ -44,6 +46,7 @@ OF_ANY_PROMPT = (
     tokens.missing_bos,
 )
 OF_A_MODEL = (
+    adapter_mismatch,
     file.file_damaged,
     template.template_missing,
     template.template_error,
@@ -66,7 +69,7 @@ OF_A_MODEL = (
     request.stop_list_replaced,
     request.engines_differ,
     request.context_overflow,
-    training_mismatch,
+    training_findings,
     stopping.pad_is_eos,
     content.history_rewritten,
     content.clock_in_template,
@@ -79,7 +82,7 @@ _NEED_A_VOCABULARY = (
     stopping.pad_is_eos,
     tokens.marker_split,
     request.context_overflow,
-    training_mismatch,
+    training_findings,
     *OF_ANY_PROMPT,
 )
 OF_A_TEMPLATE = tuple(check for check in OF_A_MODEL if check not in _NEED_A_VOCABULARY)
@@ -92,6 +95,7 @@ _OF_A_GO_TEMPLATE = (
     content.clock_in_template,
 )
 _OF_OLLAMA = (
+    adapter_mismatch,
     file.file_damaged,
     ollama.template_missing,
     ollama.prompt_truncated,
@@ -102,7 +106,7 @@ _OF_OLLAMA = (
     ollama.in_a_modelfile(tokens.double_bos),
     *_OF_A_GO_TEMPLATE,
     ollama.engines_differ,
-    training_mismatch,
+    training_findings,
 )
 OF_A_RUN = (
     runs.stopped_early,
@@ -181,6 +185,8 @@ def limits(exam: Exam | None, runs: Sequence[Run], given: Given, generate: bool)
         yield from doubts(given.messages)
     if given.reply and given.reply.message is None:
         yield "the engine's own parser, which may be stricter or looser than the template's format"
+    if given.examples is not None:
+        yield "what your trainer itself makes of the rows that have no input_ids and labels"
     if given.ignore:
         yield f"{some_of(sorted(given.ignore), 40)}, as you asked"
     if is_ollama:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from llmlab.checks import check_count, check_names, check_type, one_or_many, some_of
@@ -25,7 +24,7 @@ from llmlab.doctor.checks.replies import reply_findings, stopped_early
 from llmlab.doctor.checks.request import control_token_in_content, prompt_ends_mid_token
 from llmlab.doctor.checks.stopping import stop_string_hidden, stop_string_near_miss
 from llmlab.doctor.checks.tools import stop_after_call
-from llmlab.doctor.checks.training import MOST_EXAMPLES
+from llmlab.doctor.checks.tuning import misfit, untrained_token
 from llmlab.doctor.exam import Exam, Given, StandIn
 from llmlab.doctor.finding import (
     ERROR,
@@ -40,7 +39,9 @@ from llmlab.doctor.finding import (
 )
 from llmlab.doctor.remedies import fitting_formats, role_key
 from llmlab.doctor.report import Report
-from llmlab.errors import FileError, InputError, gathering_warnings
+from llmlab.doctor.training.shapes import COLUMNS
+from llmlab.errors import FileError, InputError, MisfitError, gathering_warnings
+from llmlab.files import PathLike
 from llmlab.gguf.reader import what_else
 from llmlab.habits import NOT_CARRIED
 from llmlab.model import Model
@@ -53,6 +54,7 @@ from llmlab.prompts.header import as_prompt
 from llmlab.prompts.markers import markers_in
 from llmlab.prompts.prompt import Prompt, PromptLike
 from llmlab.records.run import Run
+from llmlab.rows import Rows
 from llmlab.stopping import stop_strings
 from llmlab.templates.environment import ENGINES, LLAMA_CPP, OLLAMA
 from llmlab.templates.messages import Message, MessageLike, as_messages
@@ -80,7 +82,9 @@ def diagnose(
     engine: str | None = None,
     tools: Sequence[Mapping[str, Any]] | None = None,
     variables: Mapping[str, Any] | None = None,
-    examples: Iterable[Any] = (),
+    examples: Iterable[Any] | PathLike | None = None,
+    assistant_only_loss: bool | None = None,
+    reply_marker: str | Sequence[int] | None = None,
     n_ctx: int | None = None,
     generate: bool = False,
     ignore: str | Iterable[str] = (),
@@ -88,9 +92,12 @@ def diagnose(
     """Find the faults in a model (from its header alone) or a template, or explain how a run ended.
 
     It also checks what you will send to `engine`, by default the model's own: a whole `request`, or
-    `messages` (with `tools` and the template's `variables`), or a `prompt`; `stop` strings, a context
-    of `n_ctx`, and training `examples`. A `reply` to it is raw text or a server's response. `generate`
-    also reads the weights, and runs a few short replies. Findings with a code in `ignore` are left out.
+    `messages` (with `tools` and the template's `variables`), or a `prompt`; `stop` strings, and a
+    context of `n_ctx`. A `reply` to it is raw text or a server's response. `generate` also reads the
+    weights, and runs a few short replies. Findings with a code in `ignore` are left out.
+
+    `examples` are the rows of a fine-tune, or their file. `n_ctx` is then the trainer's maximum length,
+    and `assistant_only_loss` or `reply_marker` says how it finds the replies.
     """
     subject = model_or_run
     check_type("model_or_run", subject, Model | Template | Run, "a model, a Template or a run")
@@ -98,8 +105,18 @@ def diagnose(
     check_names("engine", [engine], ENGINES)
     check_ignorable(codes := one_or_many(ignore))
     given = Given(stop=stop_strings(stop), engine=engine, ignore=frozenset(codes))
+    given = _with_examples(given, examples, assistant_only_loss, reply_marker)
     if isinstance(subject, Run):
-        if messages or prompt or request or tools or variables or examples or n_ctx or generate:
+        if (
+            messages
+            or prompt
+            or request
+            or tools
+            or variables
+            or given.examples
+            or n_ctx
+            or generate
+        ):
             raise InputError("A run has its own prompt and settings. Give those with a model.")
         if reply is not None:
             raise InputError("A run has its own reply. Give another with a model or a template.")
@@ -107,8 +124,6 @@ def diagnose(
             return _of_run(subject, given)
     if sum(each is not None for each in (messages, prompt, request)) > 1:
         raise InputError("Give messages or a prompt or a request, and not both.")
-    if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
-        raise InputError("examples must be a list of training examples.")
     if n_ctx is not None:
         check_count("n_ctx", n_ctx, low=2)
     check_type("variables", variables, Mapping | None, "a dict of the template's variables")
@@ -119,9 +134,7 @@ def diagnose(
     if isinstance(messages, Mapping):
         messages, request = None, messages
     variables = {**_checked(variables or {}), **({"tools": tools} if tools else {})}
-    given = replace(
-        given, variables=variables, examples=list(islice(examples, MOST_EXAMPLES + 1)), n_ctx=n_ctx
-    )
+    given = replace(given, variables=variables, n_ctx=n_ctx)
     if isinstance(reply, Run | Reply):
         reply = reply.reply if isinstance(reply, Run) else reply
         reply = reply.text or reply.message
@@ -167,11 +180,29 @@ def check_ignorable(codes: Sequence[str]) -> None:
 
 def unreadable(name: str, error: FileError) -> Report:
     """The report on a model that is too damaged to be examined."""
-    finding = damaged(f"llama.cpp will refuse it. {error}")
+    is_misfit = isinstance(error, MisfitError)
+    finding = misfit(error) if is_misfit else damaged(f"llama.cpp will refuse it. {error}")
     unchecked = ("anything else, since the file does not open",)
     return Report(
         name, (finding,), (), unchecked, True, (), None, partial(_of_model, generate=False)
     )
+
+
+def _with_examples(given: Given, examples: Any, only_replies: bool | None, marker: Any) -> Given:
+    check_type("assistant_only_loss", only_replies, bool | None, "True or False")
+    check_type("reply_marker", marker, str | list | tuple | None, "text, or a list of ids")
+    if examples is None or (isinstance(examples, tuple) and not examples):
+        if only_replies is not None or marker is not None:
+            raise InputError(
+                "assistant_only_loss and reply_marker are for training examples. Give some."
+            )
+        return given
+    if marker is not None and (not marker or only_replies):
+        raise InputError(
+            "Give a reply_marker that is not empty, or assistant_only_loss, and not both."
+        )
+    rows = Rows("examples", examples, COLUMNS)
+    return replace(given, examples=rows, assistant_only_loss=only_replies, reply_marker=marker)
 
 
 def _with_request(given: Given, request: Mapping[str, Any]) -> Given:
@@ -215,11 +246,14 @@ def _of_model(exam: Exam, generate: bool) -> Report:
 
 
 def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
+    exam.reads_weights = generate
     findings = run_checks(exam, [*checks_for(exam), _of_the_request])
     findings[:0] = run_checks(exam, [_of_the_reply])
     if generate and "file-damaged" not in (finding.code for finding in findings):
         findings[:0] = weights_damaged(exam)
-    is_sound = "file-damaged" not in (finding.code for finding in findings)
+    is_sound = "file-damaged" not in (finding.code for finding in findings) and not exam.has_misfit
+    if generate and is_sound:
+        findings[:0] = run_checks(exam, [untrained_token])
     trials = _trial_runs(exam) if generate and is_sound else []
     for finding in (finding for run in trials for finding in _symptoms(run, exam.gaps)):
         if finding.code == "thought-unclosed" and "limit" in finding.message:

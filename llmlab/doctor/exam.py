@@ -16,6 +16,7 @@ from llmlab.prompts.header import TEMPLATE_KEY
 from llmlab.prompts.llama_cpp import template_for, variables_for
 from llmlab.prompts.markers import reply_enders, reply_openers
 from llmlab.prompts.prompt import Prompt
+from llmlab.rows import Rows
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP, OLLAMA, TRANSFORMERS
 from llmlab.templates.examples import SOME_DAY
 from llmlab.templates.messages import Message, MessageLike
@@ -50,7 +51,9 @@ class Given:
     variables: Mapping[str, Any] = field(default_factory=dict)  # with any tools
     prompt: Prompt | None = None
     stop: tuple[str, ...] = ()
-    examples: Sequence[Any] = ()
+    examples: Rows | None = None
+    assistant_only_loss: bool | None = None
+    reply_marker: str | Sequence[int] | None = None
     n_ctx: int | None = None
     request: Mapping[str, Any] | None = None  # the whole body, if the messages came in one
     engine: str = LLAMA_CPP
@@ -81,6 +84,9 @@ class Exam:
         self.gaps: list[str] = []  # what should have been checked, and could not be
         self.facts: list[str] = []  # observations that are no faults
         self.dropped = ""  # the characters of the user's messages that the vocabulary lacks
+        self.dataset: Any = None  # the record of the training examples, once they are checked
+        self.reads_weights = False
+        self.has_misfit = False  # an adapter that keeps the model from running
         habits = model.file.habits
         self.transformers_stop_ids = habits.stop_ids if habits else None  # a GGUF has no such list
 

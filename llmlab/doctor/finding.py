@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -75,6 +75,9 @@ class Finding:
     transformers: str | None = field(default=None, repr=False)
     # The metadata that mends it, if there is one right answer. A value of None removes its key.
     changes: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    # For training examples: the index of every row that has it, and in a file their lines.
+    rows: Sequence[int] = field(default=(), repr=False)
+    lines: Sequence[int] = field(default=(), repr=False)
 
     def __str__(self) -> str:
         engines = {"llama.cpp": self.llama_cpp, "transformers": self.transformers}

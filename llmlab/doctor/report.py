@@ -11,6 +11,7 @@ from llmlab.doctor.checklist import OF_A_MODEL, checks_for, run_checks
 from llmlab.doctor.checks import ollama
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.finding import ERROR, INFO, Finding, Severity, ranked
+from llmlab.doctor.training.dataset import DataSet
 from llmlab.errors import InputError, gathering_warnings, warn
 from llmlab.files import PathLike, as_path, check_not_input, check_output, replacing
 from llmlab.gguf.values import to_plain
@@ -48,6 +49,11 @@ class Report:
     def notes(self) -> tuple[str, ...]:
         """The facts, and last of all, what was not checked."""
         return (*self.facts, f"Not checked: {'; '.join(self.unchecked)}.")
+
+    @property
+    def examples(self) -> DataSet | None:
+        """The training examples that were checked: their lengths, and each row with its mask."""
+        return self._exam.dataset if self._exam else None
 
     @property
     def has_errors(self) -> bool:
@@ -89,9 +95,7 @@ class Report:
         unless `path` ends in .gguf.
         """
         if self._exam:
-            check_not_input(
-                as_path(path), [*self._exam.model.file.paths, *self._exam.model.file.made_from]
-            )
+            check_not_input(as_path(path), self._exam.model.file.inputs)
         check_output(as_path(path), overwrite)
         is_modelfile = self.is_for_ollama and as_path(path).suffix.lower() != ".gguf"
         model, changes = self._mended(is_modelfile)
@@ -99,6 +103,10 @@ class Report:
             with replacing(as_path(path), overwrite) as file:
                 file.write(_modelfile_text(model).encode())
             return self._outcome(model, changes, as_path(path).absolute())
+        if model.adapters:
+            raise InputError(
+                "A GGUF does not hold adapters. Repair the base by itself, without them."
+            )
         if self.is_for_ollama:
             warn(
                 "A GGUF does not hold Ollama's template, so the copy is judged for llama.cpp alone."
@@ -130,13 +138,17 @@ class Report:
     def _outcome(self, model: Model, changes: tuple[str, ...], path: Path | None) -> "Repair":
         assert self._exam is not None
         given = replace(self._exam.given, prompt=None, reply=None)  # which the old file made
+        is_spent = given.examples is not None and not given.examples.can_repeat
+        given = replace(given, examples=None) if is_spent else given
         given = (
             replace(given, engine=LLAMA_CPP)
             if self.is_for_ollama and not model.modelfile
             else given
         )
         with gathering_warnings():
-            return Repair(path, changes, self._diagnose(Exam(model, given)), model)
+            exam = Exam(model, given)
+            exam.gaps += ["the training examples, which could be read only once"] * is_spent
+            return Repair(path, changes, self._diagnose(exam), model)
 
 
 @dataclass(frozen=True)
@@ -189,7 +201,7 @@ def _apply_fixes(first: Exam) -> tuple[Exam, tuple[str, ...]]:
 def _mended_modelfile(first: Exam) -> tuple[Model, tuple[str, ...]]:
     model, changes = ollama.changed(first.model, {}), dict[str, Any]()
     for _ in range(MOST_ROUNDS):
-        exam = Exam(model, replace(first.given, prompt=None, reply=None))
+        exam = Exam(model, replace(first.given, prompt=None, reply=None, examples=None))
         left = ranked(
             f for f in run_checks(exam, checks_for(exam)) if f.code not in exam.given.ignore
         )

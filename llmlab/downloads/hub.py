@@ -24,11 +24,11 @@ from llmlab.progress import Line
 
 # The small files that describe a model.
 DESCRIPTIONS = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
+    r"(config|adapter_config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
     r"|chat_template|model\.safetensors\.index)\.json|tokenizer\.model"
     r"|(additional_chat_templates/)?[\w.-]+\.jinja"
 )
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 _USE_LOCAL = 'A model on disk needs no network: give its path, as in llmlab.load("model.gguf").'
 
@@ -73,12 +73,14 @@ class Snapshot:
 
     @property
     def has_checkpoint(self) -> bool:
-        return CONFIG in self.files and self.checkpoint_file != CONFIG
+        return (
+            not {CONFIG, ADAPTER_CONFIG}.isdisjoint(self.files) and self.checkpoint_file != CONFIG
+        )
 
     @property
     def checkpoint_file(self) -> str:
         """The last weights file, whose presence shows a downloaded checkpoint; else config.json."""
-        weights = [f for f in self.files if re.fullmatch(r"model[^/]*\.safetensors", f)]
+        weights = [f for f in self.files if re.fullmatch(r"(adapter_)?model[^/]*\.safetensors", f)]
         return max(weights, default=CONFIG)
 
     def address(self, name: str) -> tuple[str, dict[str, str]]:

@@ -33,6 +33,7 @@ REQUEST_SETTINGS: dict[str, Any] = {
     "n_keep": 0,
     "n_discard": 0,
     "sampling": None,
+    "lora": None,
     **CONSTRAINT_SETTINGS,
 }
 _OTHER_NAMES = {"response_format": "json_schema"}  # that a request may have for them
@@ -74,6 +75,7 @@ def make_request(
     slot = _count_or_none("id_slot", own["id_slot"], slots - 1)
     rules = _rules(model.tokenizer, prompt, room, own)
     request = Request(prompt, sampling, rules, n_ctx, negative, shift, slot, own["cache_prompt"])
+    request = replace(request, lora=model.lora_scales)
     constraint = read_constraint(own, schemas_of(prompt.variables.get("tools")))
     return _constrained(
         request, replace(constraint, notes=_unapplied(prompt, settings)), model.tokenizer
@@ -133,6 +135,7 @@ def settings_of(request: Request, model: Header) -> dict[str, Any]:
     settings: dict[str, Any] = {"sampling": request.sampling, "max_tokens": rules.max_tokens}
     settings |= {"stop": rules.words, "stop_ids": rules.ids, "template_stops": False}
     settings |= request.constraint.settings
+    settings |= {"lora": request.lora} if request.lora else {}
     if shift:
         n_keep = max(0, shift.keep - _fixed_tokens(model, request.prompt))
         settings |= {"context_shift": True, "n_keep": n_keep, "n_discard": shift.discard}

@@ -19,7 +19,6 @@ from llmlab.engine.slots import Slot, SlotPool
 from llmlab.errors import InputError
 from llmlab.kernels import find_kernels, name_in_use
 from llmlab.layers.batch import Chunk
-from llmlab.layers.decoder import Decoder
 from llmlab.prompts.header import Header
 from llmlab.records.log import Log
 from llmlab.records.run import Run
@@ -30,10 +29,10 @@ Scheduled: TypeAlias = list[tuple[Sequence, list[Chunk]]]  # who is in a batch, 
 
 
 class Scheduler:
-    def __init__(self, model: Header, decoder: Decoder, kernels: str, pool: SlotPool) -> None:
+    def __init__(self, model: Header, kernels: str, pool: SlotPool) -> None:
         self.pool = pool
         self.runs: Log[Run] = Log()
-        self._model, self._decoder, self._kernels = model, decoder, kernels
+        self._model, self._kernels = model, kernels
         # Held weakly, so that a stream that its caller has dropped frees its slot.
         self._sequences: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
         # In Python 3.14, Ctrl-C can leave a `with` block's lock held. Its thread must still get in.
@@ -59,19 +58,25 @@ class Scheduler:
             self._assign_slots()
             # A stream may get one step ahead of its reader, so that streams read in turn share passes.
             active = [s for s in self._open() if s.slot and (s.is_wanted or not s.has_news)]
-            try:
-                ready = self._forward(self._schedule(active))
-            except Exception as error:
-                for sequence in active:
-                    self._finish(sequence, error)
-                return
-            for sequence, logits in ready:
-                self._sample(sequence, logits)
+            for lora in dict.fromkeys(
+                s.request.lora for s in active
+            ):  # a batch has one set of weights
+                self._advance([s for s in active if s.request.lora == lora])
 
         logged = self.runs.total
         self.locked(work)
         if self.runs.total != logged:
             self.runs.announce()
+
+    def _advance(self, active: list[Sequence]) -> None:
+        try:
+            ready = self._forward(self._schedule(active))
+        except Exception as error:
+            for sequence in active:
+                self._finish(sequence, error)
+            return
+        for sequence, logits in ready:
+            self._sample(sequence, logits)
 
     def _assign_slots(self) -> None:
         """Give each waiting sequence a free slot. One that is wanted may take a paused one's."""
@@ -89,7 +94,7 @@ class Scheduler:
                 use = self.pool.hand_over(slot, prompt, sequence.prefix, request.cache_prompt)
                 caches = [slot.cache]
                 if request.negative:
-                    caches.append(self._decoder.new_cache(slot.cache.limit, slot.cache.type))
+                    caches.append(sequence.decoder.new_cache(slot.cache.limit, slot.cache.type))
                 sequence.take_slot(slot, use, caches)
 
     def _schedule(self, active: list[Sequence]) -> Scheduled:
@@ -97,7 +102,7 @@ class Scheduler:
         batch, room = [], BATCH_TOKENS
         for s in sorted(active, key=lambda s: (not s.is_wanted, s.is_prefilling)):
             if room and (
-                chunks := next_chunks(self._decoder, s.caches, s.inputs, room, s.request.shift)
+                chunks := next_chunks(s.decoder, s.caches, s.inputs, room, s.request.shift)
             ):
                 batch.append((s, chunks))
                 room -= sum(len(chunk.ids) for chunk in chunks)
@@ -107,7 +112,7 @@ class Scheduler:
         """Run the model. Gives the sequences whose last token was in the batch, with their logits."""
         if not batch:
             return []
-        decoder, kernels = self._decoder, find_kernels(self._kernels)
+        decoder, kernels = batch[0][0].decoder, find_kernels(self._kernels)
         started = time.perf_counter() - decoder.budget.seconds  # dequantizing is no request's work
         chunks = [chunk for _, own in batch for chunk in own]
         outputs = decoder.forward(chunks, kernels)
@@ -162,6 +167,7 @@ class Scheduler:
             notes=tuple(dict.fromkeys(notes)),
             is_made_here=True,
             holdings=holdings,
+            changes=sequence.request.prompt.model.changes,
         )
         sequence.error, sequence.run = error or sequence.error, run
         self._sequences.pop(id(sequence))

@@ -9,6 +9,7 @@ from llmlab.cache.kv import KVCache
 from llmlab.engine.request import guide_for
 from llmlab.engine.slots import SharedPrefix, Slot
 from llmlab.errors import InputError
+from llmlab.layers.decoder import Decoder
 from llmlab.prompts.cache_use import CacheUse, Cause
 from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Request, Run
@@ -62,6 +63,11 @@ class Sequence:
         self.is_cancelled = False
         self.run: Run | None = None  # once it has ended
         self.error: Exception | None = None
+
+    @property
+    def decoder(self) -> Decoder:
+        """The network that answers it."""
+        return self.request.prompt.model.decoder
 
     # Generating
 

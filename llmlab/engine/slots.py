@@ -26,6 +26,7 @@ class Slot:
         self.number, self.cache = number, cache
         self.prompt, self.reply = NO_PROMPT, ""
         self.last_used = 0
+        self.lora: tuple[float, ...] = ()  # the adapters' scales, under which it was filled
 
     def __repr__(self) -> str:
         return f"<Slot {self.number}: {len(self.cache):,} tokens>"
@@ -34,6 +35,10 @@ class Slot:
     def ids(self) -> list[int]:
         """What a prompt could reuse."""
         return self.cache.exact_ids
+
+    def suits(self, prompt: Prompt) -> bool:
+        """Whether its keys and values are those that the prompt's model would compute."""
+        return self.lora == prompt.model.lora_scales or not self.cache.ids
 
     @property
     def nbytes(self) -> int:
@@ -112,7 +117,10 @@ class SlotPool:
         self._clock = count(1)
 
     def choose(self, among: Iterable[Slot], prompt: Prompt) -> Slot:
-        free = [FreeSlot(s.number, s.ids, len(s.prompt.tokens), s.last_used) for s in among]
+        free = [
+            FreeSlot(s.number, s.ids if s.suits(prompt) else [], len(s.prompt.tokens), s.last_used)
+            for s in among
+        ]
         return self.slots[choose_slot(free, prompt.ids, prompt.shared, self._as_llama_server)]
 
     def forecast(
@@ -124,7 +132,10 @@ class SlotPool:
         """
         ids = prompt.ids
         shared = prefix.cache.reusable(len(ids) - 1) if prefix else 0
-        if reuse:
+        if not slot.suits(prompt):
+            note = "The slot was emptied, since it was filled under other scales of the adapters."
+            use = replace(explain_reuse(self._tokenizer, Cached(), prompt), notes=(note,))
+        elif reuse:
             # What some slot still has was not evicted, even if this prompt cannot have that slot.
             held = max(shared, *(common_prefix(other.ids, ids) for other in self.slots))
             earlier = [*self._evicted, *(other.cached for other in self.slots)]
@@ -153,6 +164,9 @@ class SlotPool:
         use = self.forecast(slot, prompt, prefix, reuse)
         reused = use.reused or 0
         self._remember(slot)
+        if not slot.suits(prompt):
+            slot.cache.keep(0)
+        slot.lora = prompt.model.lora_scales
         if (
             prefix
             and slot.cache.reusable(min(reused, common_prefix(slot.ids, prompt.ids))) < reused
@@ -164,8 +178,10 @@ class SlotPool:
         self.touch(slot)
         return use
 
-    def restore(self, slot: Slot, cached: Cached, stored: Stored) -> None:
+    def restore(self, slot: Slot, cached: Cached, stored: Stored, lora: tuple[float, ...]) -> None:
         self._remember(slot)
+        slot.cache.keep(0)
+        slot.lora = lora
         slot.cache.fill(cached.ids[: cached.exact], stored)
         slot.prompt, slot.reply = cached.prompt, cached.reply
         self.touch(slot)

@@ -3,6 +3,6 @@
 Each module has the checks of one part of the course, and `marking` is what they share.
 """
 
-from llmlab.exercises import debugging, inputs, loop, network, replies
+from llmlab.exercises import debugging, inputs, loop, network, replies, tuning
 
-__all__ = ["debugging", "inputs", "loop", "network", "replies"]
+__all__ = ["debugging", "inputs", "loop", "network", "replies", "tuning"]

@@ -5,8 +5,8 @@ from itertools import permutations
 from typing import Any
 
 from llmlab.context import Context
-from llmlab.doctor.checks.training import MASKED
 from llmlab.doctor.diagnosis import diagnose
+from llmlab.doctor.training.shapes import MASKED
 from llmlab.exercises.loop import FRANCE
 from llmlab.exercises.marking import (
     Hint,

@@ -132,11 +132,11 @@ def _measure(prompt: Prompt, model: Model) -> tuple[float, float, int, float]:
     # Whatever a template says unasked, such as the date, goes before the first question.
     asked = next((i for i in own if not paths[i].startswith("messages[0]")), first)
     frame = logprobs[[i for i in range(asked, first) if i not in own]]
-    stop = _stop_probability(prompt, model, end, list(rows))
+    stop = stop_probability(prompt, model, end, list(rows))
     return float(logprobs[first:].sum()), stop, len(ids) - len(own), float(frame.sum())
 
 
-def _stop_probability(prompt: Prompt, model: Model, end: int, rows: list[Floats]) -> float:
+def stop_probability(prompt: Prompt, model: Model, end: int, rows: list[Floats]) -> float:
     """The probability of stopping after the reply: by a stop token, or by the template's closing text."""
     stop_ids = model.stop_ids | prompt.stops.ids
     at_once = float(np.exp(rows[0][sorted(stop_ids)]).sum())

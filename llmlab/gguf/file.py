@@ -54,7 +54,8 @@ class GGUFFile:
     # For a checkpoint: checks and notes what would be lost in a GGUF.
     before_writing: Callable[["GGUFFile"], "GGUFFile"] | None = field(default=None, repr=False)
     modelfile: Modelfile | None = field(default=None, repr=False)  # if it came from Ollama
-    # What came with the model and is not applied, such as "Ollama's LoRA adapter for this model".
+    adapters: tuple["Adapter", ...] = field(default=(), repr=False)  # LoRAs that run on top of it
+    # What came with the model and is not applied, such as "Ollama's draft model for this model".
     unread: tuple[str, ...] = field(default=(), repr=False)
 
     @cached_property
@@ -129,10 +130,16 @@ class GGUFFile:
             if part.mapped:
                 part.mapped.check_unchanged()
 
+    @property
+    def inputs(self) -> list[Path]:
+        """Every file that it and its adapters were read from. No output may replace one."""
+        others = (path for adapter in self.adapters for path in adapter.file.inputs)
+        return [*self.paths, *self.made_from, *others]
+
     def save(self, path: PathLike, *, overwrite: bool = False, progress: bool = False) -> Path:
         """Write a copy, as one file. The tensors are streamed across byte for byte."""
         path = as_path(path)
-        check_not_input(path, [*self.paths, *self.made_from])
+        check_not_input(path, self.inputs)
         check_output(path, overwrite)
         stored = self.stored if self.before_writing is None else self.before_writing(self).stored
         # Writers differ on whether a file with no tensors ends in padding, so do as this one did.
@@ -140,6 +147,17 @@ class GGUFFile:
         with replacing(path, overwrite) as output:
             write_to(output, stored, self.tensors.values(), self.version, padded, progress)
         return path
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A file of changes to a model, and how strongly they are applied."""
+
+    file: GGUFFile
+    scale: float = 1.0
+
+    def __str__(self) -> str:
+        return Path(self.file.location).name + f" at scale {self.scale:g}" * (self.scale != 1)
 
 
 @dataclass(frozen=True)

@@ -186,7 +186,7 @@ def what_else(file: GGUFFile) -> str | None:
     metadata, names = file.metadata, [name for part in file.parts for name in part.tensors]
     kind, architecture = metadata.get("general.type"), metadata.get("general.architecture")
     if kind == "adapter" or any(name.endswith(".lora_a") for name in names):
-        return "a LoRA adapter, which holds only changes. Merge it with llama-export-lora first."
+        return "a LoRA adapter, which holds only changes. Open its base, and give it as lora= or --lora."
     if kind in ("mmproj", "clip-vision") or architecture == "clip":
         return "an mmproj, the image or audio encoder of a model. Open the language model itself."
     if kind == "imatrix":

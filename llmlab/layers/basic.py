@@ -1,10 +1,11 @@
 """The small layers: linear, norms and embeddings. `name + ".weight"` is the tensor in the GGUF file."""
 
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from textwrap import indent
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
-from llmlab.arrays import Floats
+from llmlab.arrays import Floats, Ints
 from llmlab.kernels.numpy.activations import layer_norm
 from llmlab.kernels.numpy.matrix import Matrix
 from llmlab.layers.batch import NO_CHUNKS, Batch
@@ -35,28 +36,64 @@ class Repeated(list[T]):
         return f"{len(self)} layers, of which the first is {self[0]}"
 
 
+def with_each_part(whole: T, change: Callable[[Any], Any]) -> T:
+    """A copy of a layer, in which `change` has been applied to every layer within. Weights are shared."""
+    if isinstance(whole, Repeated):
+        return Repeated(with_each_part(each, change) for each in whole)  # type: ignore[return-value]
+    if not type(whole).__module__.startswith("llmlab.layers."):
+        return whole
+    parts = {name: with_each_part(part, change) for name, part in vars(whole).items()}
+    is_same = all(part is getattr(whole, name) for name, part in parts.items())
+    return change(whole if is_same else replace(whole, **parts))  # type: ignore[type-var]
+
+
+@layer
+class LoRA:
+    """A low-rank change to a matrix. It adds scale * b @ a, which is never multiplied out."""
+
+    a: Floats  # [rank, inputs]
+    b: Floats  # [outputs, rank]
+    scale: float
+
+    def __call__(self, x: Floats) -> Floats:  # [tokens, inputs] -> [tokens, outputs]
+        return (x @ self.a.T * self.scale) @ self.b.T
+
+    def __repr__(self) -> str:
+        return f"LoRA of rank {len(self.a)}"
+
+
 @layer
 class Linear:
-    """x @ weight.T + bias"""
+    """x @ weight.T + bias, and what any adapters add."""
 
     name: str
     weight: Matrix  # [outputs, inputs]
     bias: Floats | None = None
+    place: tuple[int | slice | Ints, ...] = ()  # its index in the tensor, if that holds others too
+    adapters: tuple[LoRA, ...] = ()
 
     def __call__(
         self, x: Floats, batch: Batch = NO_CHUNKS
     ) -> Floats:  # [tokens, inputs] -> [tokens, outputs]
         product = batch.kernels.matmul(x, self.weight)
+        for adapter in self.adapters:
+            product = product + adapter(x)
         return product if self.bias is None else product + self.bias
 
+    def part(self, rows: slice | Ints, label: str) -> "Linear":
+        """The layer that some of its outputs make."""
+        bias = None if self.bias is None else self.bias[rows]
+        return Linear(f"{self.name}[{label}]", self.weight.part(rows), bias, (*self.place, rows))
+
     def __repr__(self) -> str:
-        weight, bias = self.weight, "" if self.bias is None else ", with bias"
-        return f"Linear({self.name}: {weight.inputs} -> {weight.shape[0]}, {weight.type}{bias})"
+        weight, extras = self.weight, ["bias"] * (self.bias is not None) + list(self.adapters)
+        more = "".join(f", with {extra}" for extra in extras)
+        return f"Linear({self.name}: {weight.inputs} -> {weight.shape[0]}, {weight.type}{more})"
 
 
 def can_fuse(*linears: Linear) -> bool:
     """Whether a kernel may take their matrices as they are, and skip the layers themselves."""
-    return all(linear.bias is None for linear in linears)
+    return all(linear.bias is None and not linear.adapters for linear in linears)
 
 
 @layer
@@ -107,9 +144,13 @@ class Embedding:
     tokens: Matrix  # [vocabulary, n_embd]
     scale: float = 1.0
     positions: Matrix | None = None  # [context, n_embd]: before RoPE, positions were learnt too
+    adapters: tuple[LoRA, ...] = ()
 
     def __call__(self, batch: Batch) -> Floats:  # [tokens, n_embd]
-        x = self.tokens.rows(batch.ids) * self.scale
+        x = self.tokens.rows(batch.ids)
+        for lora in self.adapters:  # a lookup is a product with a one-hot vector
+            x = x + lora.scale * lora.a[:, batch.ids].T @ lora.b.T
+        x = x * self.scale
         return x if self.positions is None else x + self.positions.rows(batch.positions)
 
     def __repr__(self) -> str:

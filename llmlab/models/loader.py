@@ -244,6 +244,7 @@ class Loader:
                     f"{self.prefix}{name}[{n}]",
                     Matrix(blocks, tensor.type, inputs, self.budget),
                     None if biases is None else biases[n],
+                    place=(n,),
                 )
                 for n, blocks in enumerate(tensor.blocks)
             ]
@@ -282,23 +283,11 @@ class Loader:
 
 def _split(stacked: Linear, sizes: Iterable[int]) -> list[Linear]:
     """The layers that a file stores as one matrix. They are views of it, and not copies."""
-    return [
-        Linear(
-            f"{stacked.name}[{start}:{end}]",
-            stacked.weight.part(slice(start, end)),
-            None if stacked.bias is None else stacked.bias[start:end],
-        )
-        for start, end in pairwise(accumulate(sizes, initial=0))
-    ]
+    ends = pairwise(accumulate(sizes, initial=0))
+    return [stacked.part(slice(start, end), f"{start}:{end}") for start, end in ends]
 
 
 def interleaved(stacked: Linear, groups: int, sizes: Iterable[int]) -> list[Ints]:
     """Each part's rows, in a matrix that has a few rows of each part for every group in turn."""
     rows = np.arange(stacked.weight.shape[0]).reshape(groups, -1)
     return [rows[:, start:end].ravel() for start, end in pairwise(accumulate(sizes, initial=0))]
-
-
-def picked(stacked: Linear, rows: Ints, part: str) -> Linear:
-    """The layer that some rows of a matrix make. Those rows are copied."""
-    bias = None if stacked.bias is None else stacked.bias[rows]
-    return Linear(f"{stacked.name}[{part}]", stacked.weight.part(rows), bias)

@@ -35,6 +35,7 @@ class Overview:
     n_ctx: int | None
     cache_type: str
     kv_size: KVSize | None
+    adapters: tuple[str, ...]
 
 
 def overview(file: GGUFFile, n_ctx: int | None = None, cache_type: str = "F16") -> Overview:
@@ -69,6 +70,7 @@ def overview(file: GGUFFile, n_ctx: int | None = None, cache_type: str = "F16") 
         n_ctx=n_ctx,
         cache_type=cache_type.upper(),
         kv_size=size,
+        adapters=tuple(map(str, file.adapters)),
     )
 
 

@@ -12,7 +12,7 @@ from llmlab.layers.blocks import Block
 from llmlab.layers.decoder import Decoder
 from llmlab.layers.feed_forward import MixtureOfExperts
 from llmlab.layers.recurrent import GatedDeltaRule
-from llmlab.models.loader import Loader, interleaved, picked
+from llmlab.models.loader import Loader, interleaved
 
 
 def qwen35(loader: Loader) -> Decoder:
@@ -65,7 +65,7 @@ def _delta_rule(blk: Loader, memory: StateMemory) -> GatedDeltaRule:
             blk.linear("ssm_ba", 2 * heads, n_embd),
         )
         beta_rows, alpha_rows = interleaved(both, groups, [heads // groups] * 2)
-        beta, alpha = picked(both, beta_rows, "beta"), picked(both, alpha_rows, "alpha")
+        beta, alpha = both.part(beta_rows, "beta"), both.part(alpha_rows, "alpha")
     else:
         key_heads = np.arange(heads) % groups
         beta, alpha = blk.linear("ssm_beta", heads, n_embd), blk.linear("ssm_alpha", heads, n_embd)
@@ -98,7 +98,7 @@ def _inputs(blk: Loader, memory: StateMemory, groups: int) -> tuple[Linear, Line
         heads // groups * head_dim,
     )
     *qkv, gate = interleaved(both, groups, [head_dim, head_dim, values, values])
-    return picked(both, np.concatenate(qkv), "qkv"), picked(both, gate, "gate")
+    return both.part(np.concatenate(qkv), "qkv"), both.part(gate, "gate")
 
 
 def _experts(blk: Loader) -> MixtureOfExperts:

@@ -139,7 +139,11 @@ def differences(left: Side, right: Side, ignore: Sequence[str] = ()) -> Differen
         if are_models:
             found += _in_metadata(a.file.metadata, b.file.metadata, tuple(ignore), unchecked)
             found += _in_length(a, b)
-            unchecked += ["the weights", *a.file.unread, *b.file.unread]
+            unchecked += [
+                "the weights" + " and adapters" * bool(a.adapters or b.adapters),
+                *a.file.unread,
+                *b.file.unread,
+            ]
         else:
             others = sorted({*a.templates, *b.templates} - {"default", "tool_use"})
             lacking = "tokens and settings, which a template does not have"

@@ -10,6 +10,7 @@ from typing import Any, Self
 from llmlab.checks import check_text, check_type, some_of
 from llmlab.errors import InputError, Notes, TemplateError, taking_notes, warn
 from llmlab.gguf import GGUFFile
+from llmlab.gguf.file import Adapter
 from llmlab.modelfile import Modelfile
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.overview import model_name
@@ -59,6 +60,21 @@ class Header:
     def tokenizer(self) -> Tokenizer:
         """Text to ids and back, as llama.cpp does it."""
         return self._tokenizer()
+
+    @property
+    def adapters(self) -> tuple[Adapter, ...]:
+        """Its LoRA adapters. Each has a `file` and a `scale`."""
+        return self.file.adapters
+
+    @property
+    def lora_scales(self) -> tuple[float, ...]:
+        """The scale of each adapter."""
+        return tuple(adapter.scale for adapter in self.adapters)
+
+    @property
+    def changes(self) -> tuple[str, ...]:
+        """What it computes with, beside its file's own weights. A run keeps this."""
+        return tuple(f"the adapter {adapter}" for adapter in self.adapters if adapter.scale)
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -114,6 +130,11 @@ class Header:
     def template(self) -> Template:
         """The chat template: the one asked for, or else Ollama's or the file's. With none, ChatML."""
         return self.chosen_template or self._ollamas_template or self._file_template
+
+    def template_for(self, tools: object) -> Template:
+        """The template for a chat with these tools. A file may have one of its own for that."""
+        has_tools = tools and not (self.chosen_template or self._ollamas_template)
+        return self._tool_template if has_tools else self.template
 
     @property
     def _ollamas_template(self) -> Template | None:
@@ -266,8 +287,7 @@ class Header:
         now: datetime | None,
     ) -> Chat:
         check_type("now", now, datetime | None, "a datetime")
-        has_tools = variables.get("tools") and not (self.chosen_template or self._ollamas_template)
-        template = self._tool_template if has_tools else self.template
+        template = self.template_for(variables.get("tools"))
         given = {name: plain_data(value, name) for name, value in variables.items()}
         declared = None if self.chosen_template else self.file.metadata.get(RESPONSE_TEMPLATE_KEY)
         vocabulary = self.tokenizer.vocabulary

@@ -32,7 +32,7 @@ from llmlab.tokenizer.token import NO_ID, Token, TokenType
 if TYPE_CHECKING:
     from cattrs import Converter
 
-RUN, REMOTE_RUN, RUN_VERSION = "llmlab run", "llmlab remote run", 3
+RUN, REMOTE_RUN, RUN_VERSION = "llmlab run", "llmlab remote run", 4
 MAX_BYTES = 2**30
 T = TypeVar("T")
 _DAMAGED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, LLMLabError)
@@ -235,15 +235,18 @@ def _exactly(plain: Any, kind: Any) -> Any:
 
 
 def fingerprint(file: GGUFFile) -> str:
-    """A hash of all that the logits depend on: every weight, and the architecture's settings.
+    """A hash of all that the logits depend on: every weight and adapter, and the architecture's settings.
 
     A fine-tune has its base's name and shapes, so every weight counts. Saved files store this hash.
     """
     if file not in _fingerprints:
         architecture = file.metadata["general.architecture"]
-        settings = {k: v for k, v in file.metadata.items() if k.startswith(f"{architecture}.")}
+        prefixes = (f"{architecture}.", "adapter.lora.")
+        settings = {k: v for k, v in file.metadata.items() if k.startswith(prefixes)}
         tensors = [file.tensors[name] for name in sorted(file.tensors)]
-        described = json.dumps([settings, [(t.name, t.type_id) for t in tensors]], sort_keys=True)
+        facts: list[object] = [settings, [(t.name, t.type_id) for t in tensors]]
+        facts += [(fingerprint(each.file), each.scale) for each in file.adapters if each.scale]
+        described = json.dumps(facts, sort_keys=True)
         _fingerprints[file] = checksum(described, (tensor.read() for tensor in tensors))
     return _fingerprints[file]
 

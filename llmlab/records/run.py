@@ -50,6 +50,7 @@ class Request:
     is_prompt_assumed: bool = False  # if we made the prompt, and the server did not confirm it
     constraint: Constraint = field(default_factory=Constraint)
     is_for_chat_route: bool = False  # whether it went to a server as messages, and was parsed there
+    lora: tuple[float, ...] = ()  # the scale of each of the model's adapters
 
     def parser(self, thoughts: bool = True) -> Parser:
         """A parser for this request's reply. Without `thoughts`, a thought stays in the content."""
@@ -87,6 +88,7 @@ class Run:
     tokens_generated: int | None = field(default=None, repr=False)
     reported: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     holdings: tuple[Holding, ...] = field(default=(), repr=False)  # of its slot, when it ended
+    changes: tuple[str, ...] = field(default=(), repr=False)  # as `Model.changes`
 
     def __post_init__(self) -> None:
         if self.stop.step != (len(self.steps) - 1 if self.steps else None):
@@ -192,8 +194,8 @@ class Run:
     def _check_same(self, model: Header) -> None:
         if self.fingerprint is not None and self.fingerprint != run_fingerprint(model.file):
             raise InputError(
-                f"This run was made with another model: {self.model_name!r:.80}, whose weights or "
-                "overrides differ from this one's. Load that file, or open the run without a model."
+                f"This run was made with another model: {self.model_name!r:.80}, whose weights, "
+                "adapters or overrides differ from this one's. Load that, or open the run without a model."
             )
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
@@ -202,7 +204,7 @@ class Run:
         Without `overwrite`, it replaces nothing but another saved run.
         """
         path, model, saved = as_path(path), self.prompt.model, self
-        check_not_input(path, [*model.file.paths, *model.file.made_from] if model else [])
+        check_not_input(path, model.file.inputs if model else [])
         check_output(path, overwrite, is_run)
         if model and self.fingerprint is None and self.is_made_here:
             with suppress(FileError):  # the record is worth saving even if its model has gone
@@ -218,6 +220,8 @@ class Run:
             return run
         if not isinstance(model, Header):
             raise InputError(f"model must be what llmlab.load() gives, not {type(model).__name__}.")
+        if len(run.request.lora) == len(model.adapters) > 0:
+            model = model.with_lora_scales(run.request.lora)  # type: ignore[attr-defined]
         if not model.file.is_remote:  # whose weights are not fetched until they are needed
             run._check_same(model)
         if model.name != run.model_name and not run.url and not run.fingerprint:

@@ -42,7 +42,7 @@ class SlotSetup:
 def write_slot(
     path: Path, model: Header, cache: KVCache, cached: Cached, setup: SlotSetup, overwrite: bool
 ) -> None:
-    check_not_input(path, [*model.file.paths, *model.file.made_from])
+    check_not_input(path, model.file.inputs)
     check_output(path, overwrite, is_slot)
     stored, contents = cache.stored(), json.dumps(to_document(SLOT, SLOT_VERSION, cached))
     layout = cache.layout(cached.checkpoints)
@@ -109,8 +109,8 @@ def _check_suits(keys: dict[str, Any], model: Header, cache: KVCache, setup: Slo
         )
     if keys.get("model_fingerprint") != fingerprint(model.file):
         raise BadDocumentError(
-            f"was saved from another model: {keys.get('model_name')!r:.80}, whose weights or "
-            "settings differ from this one's. Open that file, or evaluate the prompt again."
+            f"was saved from another model: {keys.get('model_name')!r:.80}, whose weights, "
+            "adapters or settings differ from this one's. Open that file, or evaluate the prompt again."
         )
     is_rounded = setup.is_rounded
     if keys.get("rounded", is_rounded) != is_rounded:  # version 1 does not say

@@ -21,7 +21,15 @@ from starlette.types import ASGIApp
 from llmlab.errors import LLMLabError, ServerError, gathering_warnings
 from llmlab.records.log import Exchange, Traffic
 from llmlab.server.generation import Call, ReplyFormat
-from llmlab.server.http import Guard, Json, as_json, describe_error, parse_body, read_body
+from llmlab.server.http import (
+    Guard,
+    Json,
+    as_json,
+    describe_error,
+    parse_body,
+    parse_json,
+    read_body,
+)
 from llmlab.server.info import Info
 from llmlab.server.other_apis import Messages, Responses
 from llmlab.server.replies import ChatCompletion, Native, TextCompletion
@@ -42,6 +50,7 @@ POST: dict[str, Callable[[Info, dict[str, Any]], Any]] = {
     "/detokenize": Info.detokenize,
     "/apply-template": Info.apply_template,
     "/v1/messages/count_tokens": Info.count_tokens,
+    "/lora-adapters": Info.set_adapters,
 }
 GET: dict[str, Callable[[Info], Any]] = {
     "/health": lambda info: {"status": "ok"},
@@ -50,10 +59,11 @@ GET: dict[str, Callable[[Info], Any]] = {
     "/models": Info.models,
     "/v1/models": Info.models,
     "/slots": Info.slots,
+    "/lora-adapters": Info.adapters,
 }
 # llama-server's other routes, by the first part of their path.
 LACKING = {"embedding", "embeddings", "infill", "rerank", "reranking"}
-LACKING |= {"audio", "lora-adapters", "slots", "props"}
+LACKING |= {"audio", "slots", "props"}
 GRACE = 2  # seconds, for clients to hear that the server is stopping
 Handler: TypeAlias = Callable[[Request], Awaitable[Response]]
 
@@ -104,7 +114,9 @@ class Routes:
     async def _post(self, answer: Callable[[Info, Json], Any], request: Request) -> Response:
         def work(body: bytes) -> Response:
             with gathering_warnings() as warnings:
-                reply = answer(self.info, parse_body(body))
+                reply = answer(
+                    self.info, (parse_json if answer is Info.set_adapters else parse_body)(body)
+                )
             return as_json(reply, warnings=warnings)
 
         return await run_in_threadpool(work, await read_body(request))

@@ -27,7 +27,6 @@ LACKING: dict[str, tuple[str, tuple[Any, ...]]] = {
     "audio": ("audio", ()),
     "modalities": ("audio", (["text"],)),
     "preserved_tokens": ("printing control tokens in a reply", ([],)),
-    "lora": ("LoRA adapters", ([],)),
     "echo": ("the prompt's own text and probabilities", (False,)),
     "suffix": ("filling in the middle", ("",)),
     "best_of": ("choosing among replies", (1,)),
@@ -59,7 +58,16 @@ class StreamOptions(Fields):
     include_usage: bool | None = None
 
 
-class Generation(Fields):
+class Scale(BaseModel, strict=True):
+    id: int
+    scale: float = 0.0
+
+
+class Scales(Fields):
+    lora: list[Scale] = []
+
+
+class Generation(Scales):
     """The fields of every route that generates. Sampler settings arrive as extras: `Sampling` checks them."""
 
     stream: bool = False

@@ -42,12 +42,16 @@ async def read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def parse_body(body: bytes) -> dict[str, Any]:
-    """A body's JSON object. As in llama-server, null is a missing field, and 40.0 is a whole number."""
+def parse_json(body: bytes) -> Any:
     try:
-        given = json.loads(body)
+        return json.loads(body)
     except (ValueError, RecursionError) as error:
         raise InputError(f"The body is not valid JSON: {error}.") from None
+
+
+def parse_body(body: bytes) -> dict[str, Any]:
+    """A body's JSON object. As in llama-server, null is a missing field, and 40.0 is a whole number."""
+    given = parse_json(body)
     if not isinstance(given, dict):
         raise InputError(f"The body must be a JSON object, not {type(given).__name__}.")
     return {

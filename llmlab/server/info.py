@@ -2,12 +2,13 @@
 
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from llmlab.models.overview import overview
 from llmlab.prompts.apis import MESSAGES, as_chat_request
 from llmlab.records.run import Request
 from llmlab.sampling.settings import RANDOM_SEED
-from llmlab.server.fields import Chat, Detokenize, Generation, Tokenize, read
+from llmlab.server.fields import Chat, Detokenize, Generation, Scales, Tokenize, read
 from llmlab.server.http import Json
 from llmlab.server.replies import BUILD, joined, public_settings
 from llmlab.server.requests import RequestReader, ids_of
@@ -74,6 +75,25 @@ class Info:
                 progress = {"n_remain": -1 if limit is None else limit - done, "n_decoded": done}
                 slots[-1] |= {"next_token": [{"has_next_token": True, **progress}]}
         return slots
+
+    def adapters(self) -> list[Json]:
+        model = self.reader.context.model
+        scales = model.lora_scales if (own := self.reader.defaults.get("lora")) is None else own
+        return [
+            {
+                "id": id,
+                "path": each.file.location,
+                "scale": scale,
+                "task_name": "",
+                "prompt_prefix": "",
+            }
+            for id, (each, scale) in enumerate(zip(model.adapters, scales, strict=True))
+        ]
+
+    def set_adapters(self, given: Any) -> Json:
+        """Set the scales for later requests that give none of their own."""
+        self.reader.defaults["lora"] = self.reader.scales(read(Scales, {"lora": given}).lora)
+        return {"success": True}
 
     def metrics(self) -> dict[str, float]:
         context, tasks = self.reader.context, self.worker.tasks

@@ -18,7 +18,7 @@ from llmlab.prompts.body import OF_THE_PROMPT
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt, PromptLike, as_llama_cpp_reads
 from llmlab.sampling.settings import RANDOM_SEED, SETTINGS
-from llmlab.server.fields import Chat, Completion, Generation
+from llmlab.server.fields import Chat, Completion, Generation, Scale
 from llmlab.stopping import stop_strings
 from llmlab.templates.messages import as_messages
 from llmlab.tokenizer.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ class RequestReader:
     """Turns a request's fields into sequences for one context."""
 
     context: Context
-    defaults: Mapping[str, Any]  # settings, for a request that does not give its own
+    defaults: dict[str, Any]  # settings, for a request that does not give its own
     variables: Mapping[str, Any]  # for the template
     parse_special: bool
     can_modify_system_prompt: bool
@@ -93,18 +93,29 @@ class RequestReader:
                 own[name] = 1
         if not isinstance(fields.stop, str | list | None):
             raise InputError("stop must be text, or a list of texts.")
-        given = {
+        given: dict[str, Any] = {
             "stop": stop_strings(fields.stop) or None,  # with none of its own, it has the server's
             "max_tokens": None if fields.limit < 0 else fields.limit,
             "cache_prompt": fields.cache_prompt,
             "id_slot": None if fields.id_slot < 0 else fields.id_slot % len(self.context.slots),
         }
+        given |= {"lora": self.scales(fields.lora)} if fields.lora else {}
         if self.defaults.get("context_shift"):
             given |= {"n_keep": fields.n_keep, "n_discard": fields.n_discard}
         elif fields.n_keep or fields.n_discard:
             warn("n_keep and n_discard have no effect, since the server has no --context-shift.")
         own |= {name: value for name, value in given.items() if value is not None}
         return {**self.defaults, **own, **self._constraint(fields)}
+
+    def scales(self, listed: list[Scale]) -> tuple[float, ...]:
+        """A scale for each adapter. As in llama-server, one that is not listed is turned off."""
+        model, given = self.context.model, {each.id: each.scale for each in listed}
+        if unknown := given.keys() - range(len(model.adapters)):
+            raise InputError(
+                f"lora: there is no adapter {min(unknown)}. GET /lora-adapters lists them."
+            )
+        scales = [given.get(id, 0.0) for id in range(len(model.adapters))]
+        return model.with_lora_scales(scales).lora_scales
 
     def _constraint(self, fields: Generation) -> dict[str, Any]:
         """The settings that constrain the reply. A request's own replace the server's grammar."""

@@ -3,46 +3,75 @@
 The libraries for the network and for conversion are slow to import, so they are imported on use.
 """
 
+import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from llmlab import gguf
-from llmlab.checks import some_of
+from llmlab.checks import check_number, check_type, one_or_many, some_of
 from llmlab.downloads.cache_folder import cache_folder
 from llmlab.errors import FileError, MissingFileError
 from llmlab.files import PathLike, as_path, reporting
 from llmlab.gguf import GGUFFile
-from llmlab.gguf.file import Part
+from llmlab.gguf.file import Adapter, Part
 from llmlab.gguf.reader import first_shards, may_be_model_by_name, read_part, what_else, whole_model
+from llmlab.models.adapters import with_adapters
 from llmlab.sources import ollama
 
 if TYPE_CHECKING:
+    from llmlab.conversion.checkpoint import Checkpoint
     from llmlab.downloads.hub import Snapshot
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 USUAL_TAGS = ("Q4_K_M", "Q8_0")  # tried in turn when none is given
 
 
-def open_source(source: PathLike | None) -> GGUFFile:
-    """Open anything that `llmlab.load` takes. None means the default model."""
+def open_source(source: PathLike | None, base: GGUFFile | None = None) -> GGUFFile:
+    """Open anything that `llmlab.load` takes. None means the default model.
+
+    A PEFT folder opens as an adapter for `base`. With no base, it opens the model that it was trained
+    on, with itself on top.
+    """
     if source is None:
         return default_model()
     scheme, colon, name = source.strip().partition(":") if isinstance(source, str) else ("", "", "")
     match scheme.lower() + colon:
         case "hf:":
-            return open_repo(name)
+            return open_repo(name, base)
         case "http:" | "https:":
             from llmlab.downloads.url import open_url
 
             return open_url(str(source).strip())
         case "ollama:":
             return ollama.open_model(name)
-    return _open_path(source)
+    return _open_path(source, base)
+
+
+def open_adapters(base: GGUFFile, given: Any) -> GGUFFile:
+    """`base`, with the LoRA adapters that `given` names on top."""
+    named = with_scales("lora", given)
+    return with_adapters(base, [Adapter(open_source(name, base), scale) for name, scale in named])
+
+
+def with_scales(what: str, given: Any) -> list[tuple[Any, float]]:
+    """From a path, a (path, scale), or a list of either."""
+
+    def is_pair(item: object) -> bool:
+        return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Real)
+
+    listed = [] if given is None else [given] if is_pair(given) else one_or_many(given)
+    pairs = [item if is_pair(item) else (item, 1.0) for item in listed]
+    for name, scale in pairs:
+        check_type(what, name, str | os.PathLike, "a path, a (path, scale), or a list of those")
+        check_number(f"A scale in {what}", scale, low=-math.inf)
+    return [(name, float(scale)) for name, scale in pairs]
 
 
 def default_model() -> GGUFFile:
@@ -51,25 +80,44 @@ def default_model() -> GGUFFile:
     with suppress(FileError):  # a copy that is missing or cut short is made again
         if not (file := gguf.read(path)).parts[0].missing_bytes:
             return file
-    from llmlab.conversion.converter import convert
+    from llmlab.conversion.checkpoint import Checkpoint
+    from llmlab.conversion.converter import converted_file
 
-    return gguf.read(convert(f"hf:{DEFAULT_REPO}", path, "f16", overwrite=True, progress=True))
+    file = converted_file(Checkpoint.open(f"hf:{DEFAULT_REPO}"), "f16")
+    return gguf.read(file.save(path, overwrite=True, progress=True))
 
 
-def _open_path(source: PathLike) -> GGUFFile:
+def _open_folder(checkpoint: "Checkpoint", base: GGUFFile | None) -> GGUFFile:
+    from llmlab.conversion.converter import open_checkpoint
+    from llmlab.conversion.peft import base_name, open_peft
+
+    if not checkpoint.is_adapter:
+        return open_checkpoint(checkpoint)
+    if base:
+        return open_peft(checkpoint, base)
+    try:
+        base = open_source(base_name(checkpoint))
+    except FileError as error:
+        advice = "Open a copy of the base, and give the adapter as lora= or --lora."
+        raise FileError(f"{error} {advice * ('lora=' not in str(error))}".rstrip()) from None
+    return with_adapters(base, [Adapter(open_peft(checkpoint, base))])
+
+
+def _open_path(source: PathLike, base: GGUFFile | None = None) -> GGUFFile:
     path = as_path(source)
     if ollama.is_modelfile(path):
-        return ollama.open_modelfile(path, _open_path)
+        file = ollama.open_modelfile(path, _open_path)
+        return open_adapters(file, file.modelfile and file.modelfile.adapters)
     with reporting("read", path):
         # A folder of GGUF files often has the config.json of the model that they were made from.
-        is_checkpoint = (path / "config.json").is_file() and (
+        configs = (path / name for name in ("config.json", "adapter_config.json"))
+        is_checkpoint = any(config.is_file() for config in configs) and (
             any(path.glob("*.safetensors")) or not any(path.glob("*.gguf"))
         )
     if is_checkpoint:
         from llmlab.conversion.checkpoint import Checkpoint
-        from llmlab.conversion.converter import open_checkpoint
 
-        return open_checkpoint(Checkpoint.open(path))
+        return _open_folder(Checkpoint.open(path), base)
     try:
         return gguf.read(path)
     except MissingFileError as error:
@@ -79,10 +127,9 @@ def _open_path(source: PathLike) -> GGUFFile:
         raise MissingFileError(f"{error} If it is not a file, try {others}") from None
 
 
-def open_repo(text: str) -> GGUFFile:
+def open_repo(text: str, base: GGUFFile | None = None) -> GGUFFile:
     """Open the GGUF or the checkpoint on Hugging Face that `hf:` + `text` names."""
     from llmlab.conversion.checkpoint import Checkpoint
-    from llmlab.conversion.converter import open_checkpoint
     from llmlab.downloads import hub
     from llmlab.downloads.url import FetchError
 
@@ -112,7 +159,7 @@ def open_repo(text: str) -> GGUFFile:
     snapshot, file = hub.find(name, meant)
     if file.lower().endswith(".gguf"):
         return open_gguf(snapshot, file)
-    return open_checkpoint(Checkpoint.of(snapshot))
+    return _open_folder(Checkpoint.of(snapshot), base)
 
 
 def choose(repo: str, files: Sequence[str], tag: str, is_model: Callable[[str], bool]) -> str:

@@ -22,7 +22,9 @@ from llmlab.files import (
     reporting,
     without_secrets,
 )
+from llmlab.gguf.file import Adapter
 from llmlab.modelfile import Modelfile, parse
+from llmlab.models.adapters import with_adapters
 from llmlab.templates.messages import as_messages, json_values
 
 # The second is where Ollama's Linux service keeps them.
@@ -31,8 +33,8 @@ HOST, NAMESPACE, TAG = "registry.ollama.ai", "library", "latest"  # for a name t
 _NAME = re.compile(
     r"(?:(?:(?:\w+://)?(\w[\w.:-]*)/)?(\w[\w-]*)/)?(\w[\w.-]*)(?::(\w[\w.-]*))?", re.ASCII
 )
-_APPLIED = ("model", "license", "template", "prompt", "system", "params", "messages")
-_OTHER_LAYERS = {"adapter": "LoRA adapter", "projector": "image encoder", "draft": "draft model"}
+_APPLIED = ("model", "license", "template", "prompt", "system", "params", "messages", "adapter")
+_OTHER_LAYERS = {"projector": "image encoder", "draft": "draft model"}
 MAX_MODELFILE_BYTES = 16 * 2**20
 
 
@@ -77,12 +79,14 @@ def open_model(text: str) -> gguf.GGUFFile:
     weights = dict(zip(kinds, layers, strict=True))["model"]  # of several, Ollama runs the last
     if not (blob := _blob(store, weights)):
         raise FileError(f"Ollama lists {name}, but its file is gone. Run: ollama pull {name}")
-    blobs = {kind: _blob(store, layer) for kind, layer in zip(kinds, layers, strict=True)}
-    if any(not blobs[kind] for kind in blobs.keys() & _APPLIED[2:]):
+    found = [(kind, _blob(store, layer)) for kind, layer in zip(kinds, layers, strict=True)]
+    if any(kind in _APPLIED[2:] and not path for kind, path in found):
         raise FileError(f"Ollama lists {name}, but a file of it is gone. Run: ollama pull {name}")
     unread = (f"Ollama's {what} for this model" for what in _besides_weights(kinds))
-    modelfile = _stored_modelfile(name, blobs, settings)
-    return replace(gguf.read(blob), modelfile=modelfile, unread=tuple(dict.fromkeys(unread)))
+    modelfile = _stored_modelfile(name, dict(found), settings)
+    file = replace(gguf.read(blob), modelfile=modelfile, unread=tuple(dict.fromkeys(unread)))
+    adapters = [gguf.read(path) for kind, path in found if kind == "adapter" and path]
+    return with_adapters(file, list(map(Adapter, adapters)))
 
 
 def _stored_modelfile(
@@ -134,7 +138,6 @@ def open_modelfile(path: Path, open_base: Callable[[Path], gguf.GGUFFile]) -> gg
         file,
         modelfile=given.over(file.modelfile) if file.modelfile else given,
         made_from=(*file.made_from, path),
-        unread=(*file.unread, *(f"The LoRA adapter {each}" for each in adapters)),
     )
 
 

@@ -47,6 +47,11 @@ def quantize_model(
     check_not_input(as_path(output), [as_path(source)] if source else [])  # --force would not help
     check_output(as_path(output), overwrite)
     original = open_source(source)
+    if original.adapters:
+        raise UnsupportedError(
+            f"{source} has an adapter, which a GGUF model does not hold. Quantize its base, and give the "
+            "adapter with that as lora= or --lora."
+        )
     file = original.with_metadata(overrides or {})  # a wrong one is refused before any work
     if type != "COPY":
         if not file.tensors:

@@ -113,6 +113,11 @@ def run(task: str, *arguments: Any, seconds: float | None = None) -> Any:
         if _worker is None or not _worker.usable:
             _worker = Worker()
         answer = _worker.ask(task, arguments, MAX_SECONDS if seconds is None else seconds)
+    return value_of(answer)
+
+
+def value_of(answer: dict[str, Any]) -> Any:
+    """A task's result. Raises if it failed."""
     if "value" in answer:
         return answer["value"]
     line = answer["line"]

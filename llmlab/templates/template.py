@@ -11,7 +11,7 @@ from difflib import SequenceMatcher
 from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llmlab.checks import check_names, check_text, check_type
 from llmlab.errors import InputError, NotJinjaError, TemplateError, warn
@@ -37,6 +37,14 @@ _has_origins: ContextVar[bool] = ContextVar("has_origins", default=True)
 # out, and a reasoning model's adds an empty thought.
 _THOUGHT_OR_SPACE = re.compile(r"\s|</?think>|<s>")
 _EOS = re.compile(r"</s>|<\|endoftext\|>|<｜end▁of▁sentence｜>")
+
+
+ToRender = tuple[Sequence[MessageLike], bool, Mapping[str, Any]]  # as the arguments of `fill`
+
+
+class Marked(NamedTuple):
+    text: str
+    generated: list[tuple[int, int]]  # the ranges of it that {% generation %} marks
 
 
 class Template:
@@ -157,6 +165,21 @@ class Template:
                 supervisor.run("render", self.source, self.dialect, inputs, SOME_DAY, seconds=2)
             )
         return None
+
+    def render_many(self, chats: Sequence[ToRender]) -> list[Marked | TemplateError]:
+        """Render checked chats without origins, in one trip to the worker."""
+        many = [self._inputs(list(map(dict, m)), opens, dict(more)) for m, opens, more in chats]
+        results: list[Marked | TemplateError] = []
+        try:
+            answers = supervisor.run("render_many", self.source, self.dialect, many, SOME_DAY)
+        except TemplateError as error:  # past a limit, which is for each render alone
+            return [self.render_many([chat])[0] for chat in chats] if len(chats) > 1 else [error]
+        for answer in answers:
+            try:
+                results.append(Marked(*supervisor.value_of(answer)))
+            except TemplateError as error:
+                results.append(error)
+        return results
 
     def _inputs(
         self, messages: list[dict[str, Any]], opens_reply: bool, variables: dict[str, Any]

@@ -22,6 +22,7 @@ import jinja2
 from jinja2 import meta, nodes
 
 from llmlab.templates.environment import (
+    GENERATION,
     MAX_TEXT,
     OLLAMA,
     REASONING,
@@ -38,6 +39,7 @@ from llmlab.templates.undefined import lost_inputs, noting_undefined
 
 AS_BOOLEAN, AS_DATA = "as a boolean", "as data"
 _EXISTENCE_TESTS = ("defined", "undefined", "none")
+_generated: list[int] = []  # the length of each {% generation %} block since the last chunk of text
 
 
 def main(max_memory: int) -> None:
@@ -46,7 +48,9 @@ def main(max_memory: int) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_DATA, (max_memory, max_memory))
-    tasks: dict[str, Any] = {task.__name__: task for task in (check, check_go, render, trace)}
+    tasks: dict[str, Any] = {
+        task.__name__: task for task in (check, check_go, render, render_many, trace)
+    }
     with suppress(EOFError):
         while True:
             name, arguments, seconds = pickle.load(sys.stdin.buffer)
@@ -80,6 +84,24 @@ def render(source: str, dialect: str, inputs: dict[str, Any], now: datetime) -> 
     return "".join(_chunks(_compiled(source, dialect, False), dialect, _untagged(inputs), now))
 
 
+def render_many(
+    source: str, dialect: str, many: list[dict[str, Any]], now: datetime
+) -> list[dict[str, Any]]:
+    """Render for each of the inputs. Gives a failure, or the text and its {% generation %} ranges."""
+
+    def one(inputs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            if dialect == OLLAMA:
+                return {"value": (render(source, dialect, inputs, now), [])}
+            ranges: list[tuple[int, int]] = []
+            chunks = _chunks(_compiled(source, dialect, False), dialect, inputs, now, ranges)
+            return {"value": ("".join(chunks), ranges)}
+        except Exception as error:
+            return _failure(error)
+
+    return list(map(one, many))
+
+
 def trace(
     source: str, dialect: str, inputs: dict[str, Any], now: datetime
 ) -> tuple[str, list[Any], list[str]]:
@@ -104,7 +126,13 @@ def _compiled(source: str, dialect: str, traced: bool) -> jinja2.Template:
     if traced:
         return compile_traced(source, dialect)
     environment = make_environment(dialect=dialect)
+    environment.filters[GENERATION] = _note_generated
     return environment.from_string(in_dialect(environment.parse(source), environment, source))
+
+
+def _note_generated(text: str) -> str:
+    _generated.append(len(text))
+    return text
 
 
 def _untagged(value: Any) -> Any:
@@ -116,9 +144,18 @@ def _untagged(value: Any) -> Any:
 
 
 def _chunks(
-    template: jinja2.Template, dialect: str, inputs: dict[str, Any], now: datetime
+    template: jinja2.Template,
+    dialect: str,
+    inputs: dict[str, Any],
+    now: datetime,
+    generated: list[tuple[int, int]] | None = None,
 ) -> list[str]:
+    """As in transformers, a range in `generated` starts after what has been printed so far.
+
+    So a {% generation %} within a macro or a {% set %} is placed too early, here as there.
+    """
     messages = inputs["messages"]
+    _generated.clear()
     if dialect == TRANSFORMERS:
         messages = list(map(_with_both_names_for_reasoning, messages))
     chunks, size = [], 0
@@ -126,6 +163,9 @@ def _chunks(
         inputs, messages=messages, strftime_now=lambda f: now.strftime(f)
     ):
         chunks.append(chunk)
+        if generated is not None and _generated:
+            generated += [(size, size + length) for length in _generated]
+            _generated.clear()
         if (size := size + len(chunk)) > MAX_TEXT:
             raise TooLarge(size)
     return chunks

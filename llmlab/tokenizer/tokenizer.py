@@ -3,11 +3,10 @@
 import re
 import reprlib
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, cached_property, partial
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -21,7 +20,6 @@ from llmlab.tokenizer.bpe import (
     ByteLevelBPE,
     CharacterBPE,
     History,
-    Piece,
     SentencePiece,
     replay,
 )
@@ -35,6 +33,19 @@ ALGORITHMS: dict[str, type[Algorithm]] = {
     "llama": SentencePiece,
     "gemma4": CharacterBPE,
 }
+
+
+_NO_HABITS = Habits()
+MOST_WORDS, LONGEST_WORD = 50_000, 200  # in the cache
+Place = tuple[int, int, int]
+
+
+class Word(NamedTuple):
+    """A word's tokens."""
+
+    ids: list[int]
+    spans: list[tuple[int, int]]  # the characters of the word that each covers
+    dropped: list[str]  # those that the vocabulary cannot spell
 
 
 def described(character: str) -> str:
@@ -57,6 +68,7 @@ class Tokenizer:
             self.vocabulary = read_vocabulary(metadata)
         self._metadata, self._habits = metadata, habits
         self._plain_tokens: dict[int, Token] = {}  # a cache: each step looks up dozens
+        self._words: dict[str, Word] = {}  # another: most words come again and again
 
     def __repr__(self) -> str:
         return f"<Tokenizer {self.vocabulary.model!r} of {len(self):,} tokens>"
@@ -100,17 +112,12 @@ class Tokenizer:
         """
         memo = {} if memo is None else memo
         tell = cache(on_drop)
-
-        @cache  # most words come again and again
-        def ids_of(word: str) -> list[int]:
-            return [id for id, _ in self._encode_word(word, tell) if id is not None]
-
         ids = self._added("bos", add_special)
         for start, end, id in self._fragments(text, parse_special):
             if id is None:
                 if (stretch := self._prepared(text[start:end], start)) not in memo:
                     words = self._algorithm.words("".join(stretch))
-                    memo[stretch] = list(chain.from_iterable(map(ids_of, words)))
+                    memo[stretch] = [id for word in words for id in self._word(word, tell).ids]
                 ids += memo[stretch]
             else:
                 ids.append(id)
@@ -129,15 +136,28 @@ class Tokenizer:
 
         `stays_text` picks the places where a special token's spelling is read as ordinary text.
         """
-        encode_word = cache(partial(self._encode_word, on_drop=cache(on_drop)))
-        tokens = self.tokens(self._added("bos", add_special))
+        places = self.places(text, parse_special, stays_text, on_drop)
+        pairs = zip(self.tokens([id for id, _, _ in places]), places, strict=True)
+        tokens = [
+            Token(id, plain.piece, plain.type, start, end) for plain, (id, start, end) in pairs
+        ]
+        bos, eos = (self.tokens(self._added(role, add_special)) for role in ("bos", "eos"))
+        return bos + tokens + eos
+
+    def places(
+        self,
+        text: str,
+        parse_special: bool = True,
+        stays_text: Callable[[Fragment], bool] | None = None,
+        on_drop: Callable[[str], None] = warn_of_dropped,
+    ) -> list[Place]:
+        """The id, start and end of each token of `text`. Tokens that split a character each cover it."""
+        places, tell = list[Place](), cache(on_drop)
         for start, end, id in self._fragments(text, parse_special, stays_text):
-            if id is None:
-                places = self._place(text[start:end], start, encode_word)
-                tokens += [self._token(*place) for place in places]
-            else:
-                tokens.append(self._token(id, start, end))
-        return tokens + self.tokens(self._added("eos", add_special))
+            places += (
+                self._place(text[start:end], start, tell) if id is None else [(id, start, end)]
+            )
+        return places
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of `ids`. Control tokens print as nothing unless `special` is set.
@@ -208,43 +228,54 @@ class Tokenizer:
     ) -> Iterator[Fragment]:
         check_text("text", text)
         specials = [
-            special for special in self._specials if parse_special or not special.is_control
+            s for s in self._specials if s.text in text and (parse_special or not s.is_control)
         ]
         return cut_specials(text, specials, stays_text)
 
     def _prepared(self, text: str, start: int) -> tuple[str, str]:
         """The space that goes before a stretch of ordinary text, and the text that follows it."""
-        habits, prefix = self._habits or Habits(), self.vocabulary.prefix
+        habits, prefix = self._habits or _NO_HABITS, self.vocabulary.prefix
         if (habits.space_prefix and text[0] in " ▁") or (habits.space_prefix == "first" and start):
             prefix = ""
         return prefix, unicodedata.normalize("NFC", text) if habits.nfc else text
 
-    def _place(
-        self, text: str, start: int, encode_word: Callable[[str], list[Piece]]
-    ) -> Iterator[tuple[int, int, int]]:
-        """Each token's id, start and end. Tokens that split one character each cover all of it."""
+    def _place(self, text: str, start: int, on_drop: Callable[[str], None]) -> Iterator[Place]:
         prefix, read = self._prepared(text, start)
         sources = None if read == text else _nfc_sources(text)
         at = -len(prefix)  # an added space has no place in the text
         for word in self._algorithm.words(prefix + read):
-            character_at = [at + i for i, c in enumerate(word) for _ in c.encode()]  # by byte
-            byte = 0
-            for id, size in encode_word(word):
-                first, end = max(character_at[byte], 0), character_at[byte + max(size, 1) - 1] + 1
+            ids, spans, _ = self._word(word, on_drop)
+            for id, (first, end) in zip(ids, spans, strict=True):
+                first, end = max(at + first, 0), at + end
                 if sources and end:
                     first, end = sources[first][0], sources[end - 1][1]
-                if id is not None:
-                    yield id, start + first, start + end
-                byte += size
+                yield id, start + first, start + end
             at += len(word)
 
-    def _encode_word(self, word: str, on_drop: Callable[[str], None]) -> list[Piece]:
-        parts, byte = self._algorithm.encode_word(word), 0
-        for id, size in parts:
+    def _word(self, text: str, on_drop: Callable[[str], None]) -> Word:
+        if (word := self._words.get(text)) is None:
+            word = self._encode_word(text)
+            if len(self._words) >= MOST_WORDS:
+                self._words.clear()
+            if len(text) <= LONGEST_WORD:
+                self._words[text] = word
+        for character in word.dropped:
+            on_drop(character)
+        return word
+
+    def _encode_word(self, text: str) -> Word:
+        word, byte = Word([], [], []), 0
+        character_at: Sequence[int] = range(len(text))  # by byte
+        if not text.isascii():
+            character_at = [i for i, character in enumerate(text) for _ in character.encode()]
+        for id, size in self._algorithm.encode_word(text):
             if id is None:
-                on_drop(word[len(word.encode()[:byte].decode(errors="ignore"))])
+                word.dropped.append(text[character_at[byte]])
+            else:
+                word.ids.append(id)
+                word.spans.append((character_at[byte], character_at[byte + max(size, 1) - 1] + 1))
             byte += size
-        return parts
+        return word
 
     @cached_property
     def _specials(self) -> list[Special]:

@@ -44,6 +44,7 @@ def overview_facts(facts: Overview) -> Facts:
         "Bits a weight": bits and f"{bits:.2f}",
         "Tensors": ", ".join(f"{number} {type}" for type, number in facts.tensor_types.items())
         or ("none: it has no weights" if facts.shards else NOT_LISTED),
+        "Adapters": ", ".join(facts.adapters),
         "Layers": facts.layers,
         "Width": facts.width,
         "Trained length": facts.trained_length,

@@ -3,7 +3,8 @@
 import numpy as np
 from markupsafe import Markup
 
-from llmlab.experiments.perplexity import Comparison, Perplexity
+from llmlab.experiments.comparison import Comparison
+from llmlab.experiments.perplexity import Perplexity
 from llmlab.phrases import count, percent
 from llmlab.quant.anatomy import Block
 from llmlab.quant.comparison import FormatCosts
@@ -108,9 +109,19 @@ def comparison_view(both: Comparison, picked: int | None = None) -> Markup:
     """The text coloured by KL divergence, around the token `picked`: by default, the worst."""
     picked = worst_place(both) if picked is None else picked
     shown = range(len(both.places))[picked // PAGE * PAGE :][:PAGE]
-    facts = fill("facts", title="Two models on one text", facts=comparison_facts(both))
+    facts = fill(
+        "facts",
+        title=f"Two models on {'chats' if both.replies else 'one text'}",
+        facts=comparison_facts(both),
+    )
     return facts + fill(
-        "comparison", both=both, shown=shown, picked=picked, bands=KL_BANDS, band=_band
+        "comparison",
+        both=both,
+        ends={reply.places[-1] for reply in both.replies},
+        shown=shown,
+        picked=picked,
+        bands=KL_BANDS,
+        band=_band,
     )
 
 

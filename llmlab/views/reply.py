@@ -29,6 +29,7 @@ def run_view(run: Run, picked: int | None = None) -> Markup:
     sentences = [
         run.why_stopped,
         _left_out(run),
+        f"It ran with {', and '.join(run.changes)}." if run.changes else "",
         _constraint_story(run),
         _message_story(run),
         words.cache_story(run.cache),

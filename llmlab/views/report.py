@@ -43,4 +43,5 @@ def report_json(report: Report) -> dict[str, Any]:
 def finding_json(finding: Finding) -> dict[str, Any]:
     names = ("code", "severity", "message", "fix", "llama_cpp", "transformers")
     plain = {name: getattr(finding, name) for name in names}
+    plain |= {"rows": list(finding.rows), "lines": list(finding.lines)} if finding.rows else {}
     return plain | {"evidence": str(finding.evidence), "repairable": bool(finding.changes)}

@@ -112,7 +112,7 @@ def _of_runs(runs: Iterable[tuple[int, Run | None]]) -> Markup:
 
 def _of_run(run: Run) -> Facts:
     return [
-        ("Model", run.model_name),
+        ("Model", ", with ".join([run.model_name, *run.changes])),
         *_of_prompt(run.prompt)[1:],
         ("Settings", _settings(run.sampling) if run.sampling else "unknown"),
         ("Stop rules", ", ".join(stop_rules(run))),

@@ -8,8 +8,9 @@ from markupsafe import Markup
 from llmlab.context import Context
 from llmlab.doctor.finding import Finding
 from llmlab.doctor.report import Repair, Report
+from llmlab.doctor.training.dataset import DataSet, TrainingRow
 from llmlab.errors import InputError
-from llmlab.experiments.perplexity import Comparison
+from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
@@ -50,11 +51,14 @@ from llmlab.views.round_trip import parsed_view, round_trip_view
 from llmlab.views.samplers import step_view, trace_view
 from llmlab.views.sweep import sweep_view
 from llmlab.views.traffic import request_view, session_view
+from llmlab.views.training import dataset_view, row_view
 from llmlab.views.words import cache_story
 
 VIEWS: dict[type, Callable[[Any], Markup]] = {
     Activations: activations_view,
     Addition: addition_view,
+    DataSet: dataset_view,
+    TrainingRow: row_view,
     Diff: diff_view,
     Differences: differences_view,
     TemplateScores: scores_view,

@@ -5,8 +5,9 @@ from typing import Any
 
 from llmlab.context import Context
 from llmlab.doctor.report import Report
+from llmlab.doctor.training.dataset import DataSet, TrainingRow
 from llmlab.errors import InputError
-from llmlab.experiments.perplexity import Comparison
+from llmlab.experiments.comparison import Comparison
 from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
@@ -23,6 +24,7 @@ from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.traffic.session import Session
 from llmlab.views.prompt import differences_view
+from llmlab.views.training import row_view
 from llmlab.widgets.base import Explorer, Still
 from llmlab.widgets.experiments import ComparisonExplorer, ScoresExplorer, SweepExplorer
 from llmlab.widgets.file import BlockExplorer, FileExplorer, TokenizerExplorer
@@ -33,11 +35,14 @@ from llmlab.widgets.requests import CacheExplorer, SessionExplorer, TrafficExplo
 from llmlab.widgets.samplers import SamplerExplorer
 from llmlab.widgets.template import TemplateExplorer
 from llmlab.widgets.template_editor import explore_diff
+from llmlab.widgets.training import DataSetExplorer
 
 __all__ = ["explore"]
 
 _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Activations: AttentionExplorer,
+    DataSet: DataSetExplorer,
+    TrainingRow: lambda row: Still(row, row_view),
     Diff: explore_diff,
     Differences: lambda found: Still(found, differences_view),
     TemplateScores: ScoresExplorer,

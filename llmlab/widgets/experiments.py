@@ -4,7 +4,7 @@ import ipywidgets
 from markupsafe import Markup
 
 from llmlab.errors import InputError
-from llmlab.experiments.perplexity import Comparison, Place
+from llmlab.experiments.comparison import Comparison, Place
 from llmlab.experiments.sweep import Row, Sweep
 from llmlab.experiments.templates import TemplateScore, TemplateScores
 from llmlab.views.prompt import prompt_view, scores_view

@@ -377,3 +377,24 @@ def test_the_proxys_requests_open_by_mouse_and_by_keyboard(lesson):
     ):
         widget.get_by_role("button", name=tab).press("Enter")
         expect(widget).to_contain_text(words)
+
+
+def test_a_data_set_by_mouse_and_by_keyboard(lesson):
+    notebook = lesson("18-fine-tuning.ipynb")
+    widget, expect = notebook.output("llmlab.explore(report.examples)"), notebook.expect
+    expect(widget.locator(".trained .tok").last).to_have_attribute("title", "id 0, masked")
+    widget.locator("[data-pick='row:1']").click()
+    expect(widget.locator(".trained")).to_contain_text("spider")
+    for key in ("ArrowDown", "Enter"):
+        notebook.page.keyboard.press(key)
+    expect(widget.locator(".trained")).to_contain_text("grass")
+    widget.get_by_role("checkbox").press("Space")
+    expect(widget).to_contain_text("and its mean is")
+    notebook.photograph(widget, "examples")
+    widget.get_by_role("combobox").select_option(index=0)
+    expect(widget.locator(".trained")).to_contain_text("Japan")
+
+    widget = notebook.output("llmlab.explore(comparison)")
+    widget.locator("tr", has_text="spider").click()
+    expect(widget.locator("tr.picked")).to_contain_text("spider")
+    notebook.photograph(widget, "tuned")

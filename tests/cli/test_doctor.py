@@ -66,10 +66,7 @@ def test_a_warning_exits_0_and_every_input_is_checked(command, tiny_path, tmp_pa
 )
 def test_training_examples_from_a_file(command, tiny_path, tmp_path, name, text):
     (tmp_path / name).write_text(text, encoding="utf-8", newline="")
-    assert (
-        "examples[1] has other ids"
-        in command("doctor", tiny_path, "--examples", tmp_path / name)[1]
-    )
+    assert ") has other ids" in command("doctor", tiny_path, "--examples", tmp_path / name)[1]
     assert (
         command("doctor", tiny_path, "--examples", tmp_path / name, "--fix", tmp_path / name)[0]
         == 1

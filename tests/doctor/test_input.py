@@ -173,13 +173,7 @@ def test_training_mismatch(change, words):
     ]
     assert (found.code, words in found.message) == ("training-mismatch", True)
     assert found.message.startswith("examples[1]")
-    assert found.message.endswith("So do 1 more of the 3.")
-
-
-def test_only_so_many_examples_are_read():
-    text = header().prompt(CHAT, False).text
-    report = llmlab.diagnose(header(), examples=iter(lambda: text, None))
-    assert "first 200" in report.notes[-1]
+    assert found.message.endswith("So do 1 more of the 3: row 2.")
 
 
 @pytest.mark.slow
@@ -215,7 +209,7 @@ def test_left_padding_is_no_fault_and_an_example_that_is_cut_off_is_named():
     ids = model.prompt(CHAT, False).ids
     assert faults(model, examples=[{"messages": CHAT, "input_ids": [2, 2, *ids]}]) == {}
     cut = {"messages": CHAT, "input_ids": ids[:5]}
-    assert "cut off" in finding("training-mismatch", model, examples=[cut]).message
+    assert "cut off" in finding("example-truncated", model, examples=[cut]).message
 
 
 def test_a_requests_own_stop_strings_are_checked():

@@ -3,7 +3,7 @@
 import pytest
 
 import llmlab
-from llmlab import LLMLabError, LLMLabWarning
+from llmlab import LLMLabError
 from tests import tiny
 from tests.conversations import user
 from tests.server.talk import served
@@ -88,11 +88,9 @@ def test_num_ctx_on_openais_route_is_ignored_and_the_chat_is_cut(modelfile):
     assert llmlab.diagnose(model, messages).mend().model.modelfile.parameters == {"num_ctx": 512}
 
 
-def test_a_built_in_renderer_and_an_adapter_get_no_all_clear(modelfile):
+def test_a_built_in_renderer_gets_no_all_clear(modelfile):
     report = llmlab.diagnose(llmlab.load(modelfile(more="RENDERER qwen3-coder")))
     assert (report.is_partial, "cannot tell" in report.notes[-1]) == (True, True)
-    with pytest.warns(LLMLabWarning, match="Not applied: The LoRA adapter"):
-        assert llmlab.diagnose(llmlab.load(modelfile(more="ADAPTER ./lora.gguf"))).is_partial
 
 
 def test_the_command_writes_a_modelfile_and_never_over_its_input(command, modelfile, tmp_path):

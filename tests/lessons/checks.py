@@ -93,6 +93,12 @@ SLIPS = {
             "whole message",
         ),
     ],
+    18: [
+        ("labels_of", "lambda ids, n: ids + [0] * (n - len(ids))", "still counts"),
+        ("labels_of", "lambda ids, n: ids[:-1] + [-100] * 4", "by position"),
+        ("marker", "'Assistant: '", "as other tokens"),
+        ("marker", "'User:'", "not the reply alone"),
+    ],
     17: [
         ("steady", "lambda tools: tools[::-1]", "still depends"),
         ("steady", "lambda tools: []", "same tools"),

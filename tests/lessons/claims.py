@@ -224,8 +224,23 @@ def grammars(it):
     assert sum(piece.isdigit() for piece in it.pieces) == 10
 
 
+def fine_tuning(it):
+    assert (it.runs_on.stop.kind, it.stops.stop.kind) == ("limit", "eos")
+    assert it.runs_on.text.startswith(it.stops.text)
+    assert (it.stops.text, it.report.codes) == (
+        " Arr, that be Paris, matey!",
+        ["adapter-mismatch", "training-mismatch"],
+    )
+    assert it.report.examples[0].mask[-2:] == (True, False)
+    for reply in it.comparison.replies:
+        assert reply.parts_at == reply.places[-1]
+        assert reply.stop_probabilities[0] < 0.1 < 0.9 < reply.stop_probabilities[1]
+    assert "<|endoftext|>  has 0 twins" in it.printed
+    assert "<|im_end|>     has 0" not in it.printed
+
+
 CLAIMS = [
     *(tour, gguf, tokenizers, templates, quantization, attention, forward_pass, kv_cache),
     *(samplers, stopping, will_not_stop, gallery, serving, sweeps, tool_calls, grammars),
-    *(beyond_attention, agents),
+    *(beyond_attention, agents, fine_tuning),
 ]

@@ -34,6 +34,7 @@ SEA = "Why is the sea salty?"
         (13, [("What is the capital of Japan?", SEA), ("[0.3, 1.5, 3]", "[1]")]),
         (14, [("I should look it up.", "Hm."), ("Do I need a coat in Oslo?", SEA)]),
         (17, [("Name a river.", SEA), ("range(1, 25)", "range(1, 9)")]),
+        (18, [(FRANCE, SEA), ("chats[:3]", "chats[:1]"), ("n_ctx=64", "n_ctx=8")]),
         (16, [("The rain in Oslo", "Snow in Lima"), ("decay=0.9", "decay=0.5")]),
         (15, [('["red", "green", "blue"]', '["yes", "no"]')]),
     ],

@@ -82,16 +82,16 @@ def test_an_empty_store_says_where_it_looked(store):
 
 
 def test_every_layer_that_is_not_applied_is_named_in_one_warning(store):
-    kinds = ["adapter", "adapter", "projector", "novel"]
+    kinds = ["draft", "draft", "projector", "novel"]
     layers = [layer("model", "sha256:0"), layer("license"), *map(layer, kinds)]
     write_manifest(store, MANIFESTS[0], layers, renderer="qwen3-coder")
     with pytest.warns(LLMLabWarning) as warned:
         model = llmlab.load("ollama:tiny", template="chatml", overrides={"general.name": "x"})
-    names = ["LoRA adapter", "image encoder", "'novel' layer"]
+    names = ["draft model", "image encoder", "'novel' layer"]
     assert model.file.unread == tuple(f"Ollama's {name} for this model" for name in names)
     [warning] = warned
     assert all(name in str(warning.message) for name in names)
-    with pytest.warns(LLMLabWarning, match="Not in the new file.*LoRA adapter"):
+    with pytest.warns(LLMLabWarning, match="Not in the new file.*draft model"):
         llmlab.quantize_model("ollama:tiny", store / "copy.gguf", "COPY")
 
 

@@ -26,6 +26,8 @@ def file_damaged(exam: Exam) -> Iterator[Finding]:
     if missing := sum(part.missing_bytes for part in file.parts):
         message = f"The file is cut short: {missing:,} bytes are missing, so llama.cpp refuses it."
         yield damaged(message, "Download it again.")
+    elif exam.has_misfit:
+        exam.gaps.append("the tensors' names and shapes, since an adapter does not fit")
     elif not file.parts:
         return  # a checkpoint, or a header that was made in memory
     elif other := what_else(file):
@@ -47,7 +49,8 @@ def file_damaged(exam: Exam) -> Iterator[Finding]:
 
 def weights_damaged(exam: Exam) -> Iterator[Finding]:
     """Look for NaN or infinity in the tensors. This reads every weight."""
-    for tensor in exam.model.file.tensors.values():
+    files = [exam.model.file, *(adapter.file for adapter in exam.model.adapters)]
+    for tensor in (tensor for file in files for tensor in file.tensors.values()):
         rows = tensor.blocks.reshape(-1, tensor.blocks.shape[-1])
         with np.errstate(all="ignore"):
             starts = range(0, len(rows), ROWS_AT_ONCE)
