@@ -1,5 +1,6 @@
 import os
 import shutil
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,10 +19,10 @@ SLOW_FIXTURES = {"smol", "corpus"}  # the default model, and the public files
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Mark what is slow, keep each file's tests in one process, and run no lesson twice over."""
+    """Mark what is slow, keep each file's tests in one process, and leave out what is not due."""
     in_browser = shutil.which("chromium") and find_spec("playwright")
     in_browser = in_browser and any(item.path.name == "test_course.py" for item in items)
-    repeats = []
+    repeats, seen = [], Counter()
     for item in items:
         is_notebook, fixtures = item.path.suffix == ".ipynb", getattr(item, "fixturenames", ())
         is_browsing = item.path.parent.name == "browser"
@@ -32,7 +33,12 @@ def pytest_collection_modifyitems(config, items):
         is_repeat = item.get_closest_marker("without_browser") or (
             is_notebook and "tour" not in group
         )
-        repeats += [item] * bool(in_browser and is_repeat)
+        is_left_out = in_browser and is_repeat
+        if (mark := item.get_closest_marker("thorough")) and not os.environ.get("LLMLAB_THOROUGH"):
+            every = mark.kwargs.get("keep_every")
+            is_left_out = is_left_out or not every or seen[item.function] % every
+            seen[item.function] += 1
+        repeats += [item] * bool(is_left_out)
     config.hook.pytest_deselected(items=repeats)
     items[:] = [item for item in items if item not in repeats]
 

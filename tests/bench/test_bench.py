@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from llmlab.bench import load, measure, redraws, speed, stages, synthetic
+from llmlab.bench import load, measure, redraws, speed, stages, synthetic, training
 from llmlab.cli import main
 from llmlab.cli.bench import PARTS
 from tests import peers
@@ -38,6 +38,7 @@ def test_every_part_runs_beside_its_peer(small, tmp_path, capsys):
     assert "GB/s" in report["machine"]
 
 
+@pytest.mark.thorough
 def test_the_load_test_runs_beside_llama_server(smol, small, tmp_path, capsys):
     peers.program("llama-server")
     plot = tmp_path / "load.png"
@@ -69,3 +70,9 @@ def test_a_schema_is_timed_beside_free_text(smol, monkeypatch):
     monkeypatch.setattr(speed, "GENERATE", speed.Work("generate 4", 4, 0))
     [result] = speed.under_a_schema("auto")
     assert (result.peer, result.ratio > 0) == ("no schema", True)
+
+
+def test_checking_examples_is_timed_with_its_memory(smol, monkeypatch):
+    monkeypatch.setattr(training, "ROWS", 20)
+    monkeypatch.setattr(training, "SAMPLED", 2)
+    assert [(r.unit, r.ratio > 0) for r in training.time_examples()] == [("s", True), ("MiB", True)]

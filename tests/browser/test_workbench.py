@@ -159,6 +159,7 @@ def test_a_table_keeps_its_text_column_at_600_px(notebook):
         ("experts", "sends it to expert"),
     ],
 )
+@pytest.mark.thorough(keep_every=3)
 def test_every_widget_works_on_other_kinds_of_model(notebook, folder, kind, seen):
     expect, cell = (
         notebook.expect,

@@ -57,6 +57,7 @@ CASES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "flags"), CASES)
+@pytest.mark.thorough(keep_every=3)
 def test_a_forecast_is_llama_servers_cache_n(name, flags, tmp_path):
     model = load(name, tmp_path, **({"attention.sliding_window": 100} if "gemma" in name else {}))
     with (

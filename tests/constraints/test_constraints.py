@@ -32,6 +32,7 @@ SCHEMAS = [
 ]
 
 
+@pytest.mark.thorough
 def test_200_hot_replies_fit_their_schemas(smol):
     context = Context(smol, 256, slots=8)
     prompts = [smol.prompt([user(f"Thing {number}?")]) for number in range(40)]

@@ -2,6 +2,7 @@
 
 import jsonschema
 import numpy as np
+import pytest
 
 import llmlab
 from llmlab.engine.request import make_request
@@ -64,6 +65,7 @@ def babble(name, template, seeds):
             jsonschema.validate(call.arguments, schemas_of(STRICT_TOOLS)[call.name])
 
 
+@pytest.mark.thorough
 def test_a_random_model_is_made_to_write_valid_calls(corpus):
     formats = {t.reply_format().calls: (name, t) for name, t in calling(corpus / "templates")}
     assert len(formats) > 20

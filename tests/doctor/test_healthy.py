@@ -158,6 +158,7 @@ REALLY_FAULTY = {
 
 
 @pytest.mark.parametrize("prefix", VOCABULARIES)
+@pytest.mark.thorough(keep_every=4)
 def test_public_templates_are_healthy_until_their_closer_stops_nothing(corpus, prefix):
     keys, stops, closers = VOCABULARIES[prefix]
     paths = sorted((corpus / "templates").glob(f"{prefix}*"))

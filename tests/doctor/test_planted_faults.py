@@ -100,6 +100,7 @@ def test_nineteen_in_twenty_planted_faults_are_found(corpus):
     assert len(unseen := missed(corpus, 0, 200)) <= 10, "\n".join(unseen)
 
 
+@pytest.mark.thorough
 def test_of_the_first_forty_only_the_three_known_ones_are_missed(corpus):
     """Two drop an EOS that follows another stop token. One is in a loop that prints nothing."""
     assert [what.partition(" as ")[0] for what in missed(corpus, 0, 40)] == [

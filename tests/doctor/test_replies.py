@@ -137,6 +137,7 @@ def test_a_good_reply_raises_nothing(model, reply):
 
 
 @pytest.mark.filterwarnings("ignore::llmlab.LLMLabWarning")
+@pytest.mark.thorough
 def test_what_the_public_templates_write_raises_nothing(corpus):
     tools = json.loads(json.dumps(MANY_TOOLS).replace('"items": {"type": "string"}', '"items": {}'))
     messages = [m for m in map(a_message, range(12)) if "</tool_call>" not in str(m)]

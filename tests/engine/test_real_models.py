@@ -32,6 +32,7 @@ def test_gpt2_in_f16_matches_transformers(gpt2, record_property):
     assert_matches(llmlab.load(gpt2), record_property, GPT2)
 
 
+@pytest.mark.thorough
 def test_so_does_a_larger_llama(tmp_path, record_property):
     assert_matches(llmlab.load(path := converted(LARGER, tmp_path)), record_property, LARGER)
     path.unlink()
@@ -44,10 +45,12 @@ def assert_quantized_matches(source, type, folder, record_property):
 
 
 @pytest.mark.parametrize("type", ["Q4_K_M", "Q8_0"])
+@pytest.mark.thorough
 def test_a_quantized_gpt2_matches_transformers_reading_it(gpt2, tmp_path, record_property, type):
     assert_quantized_matches(gpt2, type, tmp_path, record_property)
 
 
 @pytest.mark.parametrize("type", ["Q4_K_M", "Q8_0"])
+@pytest.mark.thorough
 def test_so_does_a_quantized_llama(smol, tmp_path, record_property, type):
     assert_quantized_matches(smol.file.path, type, tmp_path, record_property)

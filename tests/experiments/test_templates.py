@@ -32,6 +32,7 @@ def test_a_closer_that_is_plain_text_counts_as_stopping(tmp_path):
     assert "no" in failed.error
 
 
+@pytest.mark.thorough
 def test_smollm2_was_trained_on_chatml(smol, record_property):
     scores = llmlab.compare_templates(smol)
     record_property(

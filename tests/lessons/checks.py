@@ -9,7 +9,18 @@ from llmlab.widgets.base import Explorer
 from tests.lessons.claims import CLAIMS
 from tests.lessons.running import Lesson
 
-NONSENSE = ["None", "{}", "[]", "-1", "'?'", "True", "float('nan')", "10**400", "[[1], 2]", "model"]
+NONSENSE = [
+    "None",
+    "{}",
+    "[]",
+    "-1",
+    "'?'",
+    "True",
+    "float('nan')",
+    "10**400",
+    "[[1], 2]",
+    "llmlab",
+]
 # For each lesson, slips that a student may make: the exercise, the answer, and a part of its hint.
 SLIPS = {
     0: [

@@ -39,6 +39,7 @@ SEA = "Why is the sea salty?"
         (15, [('["red", "green", "blue"]', '["yes", "no"]')]),
     ],
 )
+@pytest.mark.thorough(keep_every=8)
 def test_a_lesson_follows_the_input(smol, number, changes):
     with Lesson(number, *changes) as lesson:
         assert "Same as llmlab's: False" not in lesson.printed

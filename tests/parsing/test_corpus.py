@@ -46,6 +46,7 @@ def failures(path):
 
 
 @pytest.mark.parametrize("part", range(2))
+@pytest.mark.thorough(keep_every=2)
 def test_a_message_comes_back_from_its_text(corpus, part, record_property):
     thinking = calling = 0
     for path in sorted((corpus / "templates").glob("*.jinja"))[part::2]:

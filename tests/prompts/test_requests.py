@@ -42,6 +42,7 @@ def test_the_prompt_is_llama_servers_on_every_public_template(corpus, model, rec
     assert (wrong, loaded >= 40) == ([], True)
 
 
+@pytest.mark.thorough
 def test_the_prompt_is_transformers_on_every_public_template(corpus, smol, monkeypatch):
     transformers = peers.module("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -66,6 +66,7 @@ def test_k_quants_are_at_most_3_percent_worse_than_llama_cpps(real, name, record
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name[0] != "Q" or name in NEWEST])
+@pytest.mark.thorough(keep_every=3)
 def test_the_other_encoders_are_too(real, name):
     weights = real[2][:32]
     theirs = peers.llama_quantize(weights, FORMATS[name])

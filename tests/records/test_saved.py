@@ -107,6 +107,7 @@ def places(value, path=()):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_whatever_is_changed_in_a_run_it_opens_safely_or_is_refused(run, tmp_path):
     path = tmp_path / "run.json"
     small = replace(run, steps=run.steps[:1], stop=replace(run.stop, step=0))

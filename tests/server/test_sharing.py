@@ -159,6 +159,7 @@ def test_a_follower_that_fails_stops_nothing(start, caplog):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_of_a_thousand_requests_some_abandoned_none_fails_or_mixes():
     assert [result.ours for result in load.soak_test("numpy")][:4] == [800, 200, 0, 0]
 

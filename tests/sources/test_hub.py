@@ -162,6 +162,7 @@ def test_a_download_opens_when_the_newer_commit_is_listed_but_not_sent(hub):
         ("500 for files", "answered 500.*ry again later"),
     ],
 )
+@pytest.mark.thorough(keep_every=3)
 def test_a_gate_and_a_500_each_get_one_plain_line(server, cache, file, trouble, said):
     (server.folder / file).write_text("{}")
     if trouble == "gated":

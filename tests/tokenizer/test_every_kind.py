@@ -77,6 +77,7 @@ def written(tmp_path, metadata):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PRETOKENIZERS)
+@pytest.mark.thorough(keep_every=4)
 def test_each_pretokenizer_name_gives_llama_cpps_ids(tmp_path, name):
     assert_as_in_llama_cpp(written(tmp_path, revealing_vocabulary() | {"tokenizer.ggml.pre": name}))
 

@@ -62,7 +62,7 @@ class DataSet:
     """The doctor's record of the training examples. `examples[3]` is one row, with its mask."""
 
     def __init__(self, exam: Exam, rows: Rows) -> None:
-        self.name = rows.path.name if rows.path else "The examples"
+        self.name = rows.path.name if rows.path else "The data set"
         self.limit = exam.given.n_ctx  # the trainer's maximum length
         with suppress(FileError):
             self.limit = self.limit or exam.model.trained_length
@@ -123,7 +123,7 @@ class DataSet:
     @property
     def summary(self) -> str:
         """The number of rows, their lengths, and what the loss covers."""
-        text, lengths = f"{self.name}: {count(len(self), 'row')}", self.lengths[self.lengths > 0]
+        text, lengths = f"{self.name} has {count(len(self), 'row')}", self.lengths[self.lengths > 0]
         if not len(lengths):
             return f"{text}."
         text += f", of {lengths.min():,} to {lengths.max():,} tokens"
