@@ -5,6 +5,7 @@ import reprlib
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
+from itertools import accumulate
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -46,6 +47,7 @@ class Word(NamedTuple):
     ids: list[int]
     spans: list[tuple[int, int]]  # the characters of the word that each covers
     dropped: list[str]  # those that the vocabulary cannot spell
+    length: int
 
 
 def described(character: str) -> str:
@@ -115,10 +117,12 @@ class Tokenizer:
         ids = self._added("bos", add_special)
         for start, end, id in self._fragments(text, parse_special):
             if id is None:
-                if (stretch := self._prepared(text[start:end], start)) not in memo:
-                    words = self._algorithm.words("".join(stretch))
-                    memo[stretch] = [id for word in words for id in self._word(word, tell).ids]
-                ids += memo[stretch]
+                if (found := memo.get(stretch := self._prepared(text[start:end], start))) is None:
+                    words = self._words_of("".join(stretch), tell)
+                    found = [id for word in words for id in word.ids]
+                    if not any(word.dropped for word in words):  # or it would be told only once
+                        memo[stretch] = found
+                ids += found
             else:
                 ids.append(id)
         return ids + self._added("eos", add_special)
@@ -239,32 +243,44 @@ class Tokenizer:
             prefix = ""
         return prefix, unicodedata.normalize("NFC", text) if habits.nfc else text
 
-    def _place(self, text: str, start: int, on_drop: Callable[[str], None]) -> Iterator[Place]:
+    def _place(self, text: str, start: int, on_drop: Callable[[str], None]) -> list[Place]:
         prefix, read = self._prepared(text, start)
-        sources = None if read == text else _nfc_sources(text)
-        at = -len(prefix)  # an added space has no place in the text
-        for word in self._algorithm.words(prefix + read):
-            ids, spans, _ = self._word(word, on_drop)
-            for id, (first, end) in zip(ids, spans, strict=True):
-                first, end = max(at + first, 0), at + end
-                if sources and end:
-                    first, end = sources[first][0], sources[end - 1][1]
-                yield id, start + first, start + end
-            at += len(word)
+        words = self._words_of(prefix + read, on_drop)
+        starts = accumulate((word.length for word in words), initial=start - len(prefix))
+        places = [
+            (id, at + first, at + end)
+            for word, at in zip(words, starts, strict=False)
+            for id, (first, end) in zip(word.ids, word.spans, strict=True)
+        ]
+        if prefix:  # an added space has no place in the text
+            places = [(id, max(first, start), end) for id, first, end in places]
+        if read == text:
+            return places
+        sources = _nfc_sources(text)
+        return [
+            (id, start + sources[first - start][0], start + sources[end - start - 1][1])
+            if end > start
+            else (id, first, end)
+            for id, first, end in places
+        ]
 
-    def _word(self, text: str, on_drop: Callable[[str], None]) -> Word:
-        if (word := self._words.get(text)) is None:
-            word = self._encode_word(text)
-            if len(self._words) >= MOST_WORDS:
-                self._words.clear()
-            if len(text) <= LONGEST_WORD:
-                self._words[text] = word
-        for character in word.dropped:
+    def _words_of(self, text: str, on_drop: Callable[[str], None]) -> list[Word]:
+        known = self._words.get
+        words = [known(each) or self._new_word(each) for each in self._algorithm.words(text)]
+        for character in (character for word in words for character in word.dropped):
             on_drop(character)
+        return words
+
+    def _new_word(self, text: str) -> Word:
+        word = self._encode_word(text)
+        if len(self._words) >= MOST_WORDS:
+            self._words.clear()
+        if len(text) <= LONGEST_WORD:
+            self._words[text] = word
         return word
 
     def _encode_word(self, text: str) -> Word:
-        word, byte = Word([], [], []), 0
+        word, byte = Word([], [], [], len(text)), 0
         character_at: Sequence[int] = range(len(text))  # by byte
         if not text.isascii():
             character_at = [i for i, character in enumerate(text) for _ in character.encode()]

@@ -3,10 +3,12 @@
 Beside that goes what the engine makes of the same chat, since the two must agree.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import itemgetter
 from typing import Any
 
 from llmlab.doctor.exam import Exam
@@ -53,6 +55,9 @@ class Trainer:
         # A trainer has the checkpoint's Jinja, even if the model is then served by Ollama.
         plain = exam.model.under(LLAMA_CPP)
         self.model = plain if plain.templates or not exam.model.modelfile else exam.model
+        self._memo: dict[
+            tuple[str, str], list[int]
+        ] = {}  # a chat's renders have most text in common
         marker = exam.given.reply_marker
         self.marker = (
             self.encode(marker)
@@ -65,6 +70,7 @@ class Trainer:
 
     def prepare(self, examples: Sequence[Example]) -> list[Trained]:
         """Many at once, since each trip to the templates' process takes longer than a render."""
+        self._memo.clear()
         batch = [Trained(example) for example in examples]
         wanted: dict[Template, list[tuple[int, str, ToRender]]] = defaultdict(list)
         for index, trained in enumerate(batch):
@@ -86,8 +92,9 @@ class Trainer:
                 self._tokenize(trained, texts)
         return batch
 
-    def encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special=False, on_drop=_ignore)
+    def encode(self, text: str, dropped: list[str] | None = None) -> list[int]:
+        on_drop = ([] if dropped is None else dropped).append
+        return self.tokenizer.encode(text, add_special=False, on_drop=on_drop, memo=self._memo)
 
     def _renders(self, trained: Trained) -> Iterable[tuple[str, Template, ToRender]]:
         """The renders that an example needs, each with a name."""
@@ -119,7 +126,7 @@ class Trainer:
         return self.exam.served(chat, opens, **more).ids
 
     def _tokenize(self, trained: Trained, texts: dict[str, Marked]) -> None:
-        example, dropped, places = trained.example, list[str](), list[Place]()
+        example, dropped, marked = trained.example, list[str](), None
         for name in texts.keys() & {"asked", "served"}:
             setattr(trained, name, self._with_bos(texts[name].text))
         if example.text is not None and not example.messages:
@@ -132,33 +139,33 @@ class Trainer:
             trained.text = example.text
             trained.ids = self._with_bos(example.text) if example.messages else trained.served or []
         elif whole := texts.get("whole"):  # to which transformers adds no BOS
-            places = self.tokenizer.places(whole.text, on_drop=dropped.append)
-            trained.text, trained.ids = whole.text, [id for id, _, _ in places]
+            trained.text = whole.text
+            if self._uses_generation_tag(example):
+                places = self.tokenizer.places(whole.text, on_drop=dropped.append)
+                trained.ids, marked = (
+                    [id for id, _, _ in places],
+                    _overlapping(places, whole.generated),
+                )
+            else:
+                trained.ids = self.encode(whole.text, dropped)
             trained.prompt = self.encode(texts["prompt"].text) if "prompt" in texts else None
         trained.dropped = "".join(dropped)
-        trained.loss, trained.mask = self._mask(trained, texts.get("whole"), places)
+        trained.loss, trained.mask = self._mask(trained, marked)
 
     def _with_bos(self, text: str, dropped: list[str] | None = None) -> list[int]:
         """Its ids, with the vocabulary's BOS unless it already starts with that."""
         adds = self.tokenizer.added_bos if not text.startswith(self._bos) else []
-        on_drop = _ignore if dropped is None else dropped.append
-        return adds + self.tokenizer.encode(text, add_special=False, on_drop=on_drop)
+        return adds + self.encode(text, dropped)
 
-    def _mask(
-        self, trained: Trained, whole: Marked | None, places: list[Place]
-    ) -> tuple[Loss, list[bool]]:
+    def _mask(self, trained: Trained, marked: list[bool] | None) -> tuple[Loss, list[bool]]:
         ids, labels = trained.ids, trained.example.labels
         if labels:
             return Loss.LABELS, [label != MASKED for label in labels]
         if self.marker:
             return Loss.MARKER, self._after_markers(ids)
         learnt_from = len(trained.prompt or ())
-        if whole and self._uses_generation_tag(trained.example):
-            return Loss.GENERATION, [
-                index >= learnt_from
-                and any(first < end and start < last for first, last in whole.generated)
-                for index, (_, start, end) in enumerate(places)
-            ]
+        if marked is not None:
+            return Loss.GENERATION, [False] * learnt_from + marked[learnt_from:]
         mask = [False] * min(learnt_from, len(ids)) + [True] * (len(ids) - learnt_from)
         return Loss.ALL if trained.prompt is None else Loss.COMPLETION, mask
 
@@ -180,5 +187,11 @@ class Trainer:
         return mask
 
 
-def _ignore(character: str) -> None:
-    """For a character that the vocabulary lacks, in a text whose losses are counted elsewhere."""
+def _overlapping(places: list[Place], ranges: list[tuple[int, int]]) -> list[bool]:
+    """Whether each token overlaps one of these ranges of characters."""
+    mask = [False] * len(places)
+    for start, end in ranges:
+        first = bisect_right(places, start, key=itemgetter(2))
+        after = bisect_left(places, end, key=itemgetter(1))
+        mask[first:after] = [True] * (after - first)
+    return mask
