@@ -16,6 +16,15 @@ if TYPE_CHECKING:
     from llmlab.doctor.diagnosis import diagnose
     from llmlab.experiments.comparison import compare
     from llmlab.experiments.diff import diff
+    from llmlab.experiments.evaluation.formats import Format
+    from llmlab.experiments.evaluation.running import evaluate
+    from llmlab.experiments.interventions import (
+        ablate_heads,
+        attribute_logit,
+        control_vector,
+        heads_off,
+        patch_activations,
+    )
     from llmlab.experiments.perplexity import perplexity
     from llmlab.experiments.reciter import reciter
     from llmlab.experiments.round_trip import round_trip
@@ -23,6 +32,7 @@ if TYPE_CHECKING:
     from llmlab.experiments.templates import compare_templates
     from llmlab.experiments.tiny_hybrid import tiny_hybrid
     from llmlab.model import Model, load
+    from llmlab.models.steering import ControlVector
     from llmlab.prompts.prompt import Prompt
     from llmlab.records.run import Run
     from llmlab.sampling.chain import Sampling
@@ -37,6 +47,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Context",
+    "ControlVector",
+    "Format",
     "LLMLabError",
     "LLMLabWarning",
     "Model",
@@ -44,15 +56,21 @@ __all__ = [
     "Run",
     "Sampling",
     "Template",
+    "ablate_heads",
+    "attribute_logit",
     "compare",
     "compare_templates",
     "connect",
+    "control_vector",
     "convert",
     "diagnose",
     "diff",
+    "evaluate",
     "explore",
     "gguf",
+    "heads_off",
     "load",
+    "patch_activations",
     "perplexity",
     "plot",
     "proxy",
@@ -69,6 +87,14 @@ __all__ = [
 
 # A name's module is imported when the name is first used, so that each command starts quickly.
 _HOMES = {
+    "ControlVector": "models.steering",
+    "Format": "experiments.evaluation.formats",
+    "evaluate": "experiments.evaluation.running",
+    "ablate_heads": "experiments.interventions",
+    "attribute_logit": "experiments.interventions",
+    "control_vector": "experiments.interventions",
+    "heads_off": "experiments.interventions",
+    "patch_activations": "experiments.interventions",
     "Context": "context",
     "Model": "model",
     "Prompt": "prompts.prompt",

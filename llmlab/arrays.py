@@ -21,3 +21,19 @@ def as_numbers(name: str, values: ArrayLike) -> NDArray[Any]:
     except (TypeError, ValueError):
         raise InputError(f"{name} must be an array of numbers, in rows of equal length.") from None
     return array
+
+
+def result_of(who: str, result: object, shape: tuple[int, ...]) -> Floats:
+    """What a user's function gave, as float32. It must be finite, and of this shape."""
+    array = np.asarray(result)
+    if array.shape != shape or array.dtype.kind not in "fiub":
+        gave = (
+            f"one of shape {array.shape}"
+            if array.ndim and array.shape != shape
+            else type(result).__name__
+        )
+        raise InputError(f"{who} must return an array of shape {shape}, and it gave {gave}.")
+    with np.errstate(over="ignore"):
+        if not np.isfinite(floats := array.astype(np.float32, copy=False)).all():
+            raise InputError(f"{who} gave NaN or infinity.")
+    return floats

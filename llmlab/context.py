@@ -2,12 +2,13 @@
 
 import threading
 from collections import abc, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
+from llmlab.arrays import Ints
 from llmlab.cache.buffer import plain_type
 from llmlab.cache.checkpoints import OWN_RULE
 from llmlab.cache.kv import KVCache
@@ -19,12 +20,13 @@ from llmlab.engine.sequence import Sequence
 from llmlab.engine.slots import SharedPrefix, Slot, SlotPool
 from llmlab.errors import InputError, taking_notes
 from llmlab.files import PathLike, as_path
+from llmlab.interpret.parts import UserHooks, as_hooks
 from llmlab.model import Model
 from llmlab.parsing.parser import Parser
 from llmlab.prompts.cache_use import CacheUse, PromptOrChat, prompt_of
 from llmlab.prompts.header import as_prompt
 from llmlab.prompts.prompt import Prompt, PromptLike, check_whole
-from llmlab.records.run import Run
+from llmlab.records.run import Run, parts_in_words
 from llmlab.records.slot_file import SlotSetup, read_slot, write_slot
 from llmlab.records.step import Step
 from llmlab.sampling.parsing import dropped
@@ -120,6 +122,9 @@ class Context:
     it is cut down to the length that the model was trained on. Each of the `slots` has a cache of
     that size, stored as `cache_type`. `shared_prefix` is text that goes before every prompt.
     If the model has recurrent or windowed layers, a slot keeps up to `checkpoints` copies of those.
+
+    `hooks` act on every request. `evict` is a rule for a full cache: from the positions that it holds,
+    it picks those to keep.
     """
 
     # Whether to choose slots as llama-server does, and to go on past a character that has no token.
@@ -134,12 +139,16 @@ class Context:
         *,
         cache_type: str = "F32",
         checkpoints: int = OWN_RULE.most,
+        hooks: UserHooks | None = None,
+        evict: Callable[[Ints], Any] | None = None,
     ) -> None:
         check_type("model", model, Model, "what llmlab.load() gives")
         check_count("n_ctx", n_ctx, low=2)
         check_count("slots", slots, low=1, high=MAX_SLOTS)
         check_count("checkpoints", checkpoints)
-        model.decoder  # noqa: B018 (a file that cannot run should say so first)
+        check_type("evict", evict, (Callable, type(None)), "a function of an array of positions")
+        self._hooks, self._evict = as_hooks(hooks, model.decoder), evict
+        self._parts = (*model.parts, *parts_in_words(self._hooks, evict))
         self._rule = replace(OWN_RULE, most=int(checkpoints))
         self.model, self.cache_type = model, plain_type(cache_type)
         self.n_ctx = min(int(n_ctx), model.trained_length)
@@ -151,7 +160,7 @@ class Context:
         pool = SlotPool(
             model.tokenizer, [self._new_cache() for _ in range(slots)], self.as_llama_server
         )
-        self.scheduler = Scheduler(model, model.kernels_name, pool)
+        self.scheduler = Scheduler(model, pool)
         self.runs = self.scheduler.runs
         self._prefix: SharedPrefix | None = None
         self.shared_prefix = shared_prefix
@@ -230,6 +239,11 @@ class Context:
         check_type("run", run, Run, "a Run")
         check_count("step", step, high=len(run.steps) - 1)
         check_count("token_id", token_id, high=len(self.model.tokenizer) - 1)
+        if run.request.parts != self._parts:
+            made = " and ".join(run.request.parts) or "no parts of your own"
+            raise InputError(
+                f"That run was made with {made}. Branch it in a context that has the same."
+            )
         settings = settings_of(run.request, self.model)
         prefix = self._prefix  # its steps were made after its own prefix, so it keeps that one
         prefix = prefix if prefix and prefix.text == run.prompt.shared_prefix else None
@@ -306,7 +320,7 @@ class Context:
             [t.id for t in prefix.tokens],
         )
         with prompt_bar(len(ids)) as bar:
-            passes = prefill(decoder, kernels, [prefix.cache], [ids], bar)
+            passes = prefill(decoder, kernels, [prefix.cache], [ids], bar, hooks=self._hooks)
             self.scheduler.locked(lambda: list(passes))
         return prefix
 
@@ -315,6 +329,10 @@ class Context:
 
     @property
     def _slot_setup(self) -> SlotSetup:
+        if self._hooks or self.model.parts:
+            raise InputError(
+                f"A slot is not saved or restored under {self._parts[0]}, which no file can hold."
+            )
         rope = self.model.decoder.rope
         short = rope.short_context if rope else 0
         return SlotSetup(self.model.kernels_name == "rounded", 0 < short < self.n_ctx, short)
@@ -341,7 +359,12 @@ class Context:
         whole = self._with_prefix(as_prompt(model, prompt), prefix)
         prefix = prefix if model is self.model else None  # its cache is of other scales
         can_shift = model.decoder.embedding.positions is None
+        if self._evict:
+            settings = {"context_shift": True, **settings}
         request = make_request(model, self.n_ctx, len(self.slots), can_shift, whole, settings)
+        shift = request.shift and replace(request.shift, evict=self._evict)
+        request = replace(request, hooks=self._hooks, shift=shift)
+        request = replace(request, parts=(*model.parts, *request.context_parts))
         sequence = Sequence(request, model.tokenizer, prefix, earlier, force)
         # If the vocabulary lacks "-", a bias on "-5" would fall on "5".
         unknown = dropped(sequence.sampling.logit_bias, model.tokenizer)

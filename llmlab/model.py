@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache, reduce
@@ -21,6 +21,14 @@ from llmlab.files import PathLike, as_path
 from llmlab.gguf import GGUFFile
 from llmlab.interpret.activations import Activations, record_activations
 from llmlab.interpret.geometry import Geometry, geometry
+from llmlab.interpret.parts import (
+    UserHooks,
+    WeightChange,
+    as_hooks,
+    kernels_with,
+    with_changed_weights,
+)
+from llmlab.interpret.scoring import Scorer, as_question
 from llmlab.kernels import NUMPY, Kernels, check_kernels, find_kernels
 from llmlab.layers.blocks import AnyBlock
 from llmlab.layers.decoder import Decoder
@@ -28,6 +36,7 @@ from llmlab.models import load_decoder
 from llmlab.models.adapters import adapted, read_loras, saved_tensors
 from llmlab.models.gemma import is_ollama_gemma, without_images
 from llmlab.models.sizes import KVSize, kv_size
+from llmlab.models.steering import steered
 from llmlab.phrases import count
 from llmlab.prompts.cache_use import (
     Cached,
@@ -40,8 +49,9 @@ from llmlab.prompts.forecast import cached_after, forecast
 from llmlab.prompts.header import Header, as_prompt
 from llmlab.prompts.prompt import Prompt, PromptLike, check_whole
 from llmlab.records.run import Run
+from llmlab.sampling.parsing import name_of
 from llmlab.sampling.trace import SamplerTrace
-from llmlab.sources.locate import open_adapters, open_source, with_scales
+from llmlab.sources.locate import open_adapters, open_control_vectors, open_source, with_scales
 from llmlab.templates.loading import TemplateLike
 
 
@@ -55,16 +65,9 @@ class Model(Header):
         budget = psutil.virtual_memory().total / 4 if memory_budget is None else memory_budget
         self.kernels_name, self.memory_budget = kernels, budget
         self.loaded_with: Mapping[str, Any] = {"source": file.location}  # the arguments of `load`
-        # Cached functions, so that copies share the weights, as they share the tokenizer.
-        loras = cache(lambda: [read_loras(adapter.file, file) for adapter in file.adapters])
-        plain = cache(lambda: load_decoder(file, budget))
-
-        @lru_cache(maxsize=16)
-        def decoder(scales: tuple[float, ...]) -> Decoder:
-            pairs = list(zip(loras(), scales, strict=True))  # first, to name a misfit as one
-            return reduce(lambda network, pair: adapted(network, *pair), pairs, plain())
-
-        self._decoder = decoder
+        self.derived_by: tuple[tuple[str, Any], ...] = ()  # the methods called since `load`
+        self._decoder = _decoders(file, budget)  # cached, so that copies share the weights
+        self._own_kernels: Kernels | None = None
 
     @property
     def decoder(self) -> Decoder:
@@ -84,14 +87,42 @@ class Model(Header):
             return self
         if any(saved_tensors(adapter.file) for adapter in self.adapters):
             raise InputError("An adapter has embeddings of its own, which no scale would turn off.")
-        other, pairs = copy(self), zip(self.adapters, scales, strict=True)
+        other, pairs = (
+            self._copy("with_lora_scales", scales),
+            zip(self.adapters, scales, strict=True),
+        )
         adapters = tuple(replace(adapter, scale=float(scale)) for adapter, scale in pairs)
         other.file = replace(self.file, adapters=adapters)
-        if named := self.loaded_with.get("lora"):  # which follow any that its source has
-            lora = [
-                (name, scale) for (name, _), scale in zip(named, scales[-len(named) :], strict=True)
-            ]
-            other.loaded_with = {**self.loaded_with, "lora": lora}
+        return other
+
+    def with_weights(self, change: WeightChange) -> Self:
+        """The same model with other weights, in memory.
+
+        `change(name, weights)` gives each tensor's new float32 array. A `CustomFormat`, or the name of
+        a mix such as "Q4_K_M", rounds the matrices instead.
+        """
+        self.decoder  # noqa: B018 (a file that cannot run should say so first)
+        other = self._copy("with_weights", change)
+        other.file, said = with_changed_weights(self.file, change)
+        other._decoder = _decoders(other.file, self.memory_budget)
+        other._weight_changes = (*self._weight_changes, said)
+        return other
+
+    def with_attention(self, attend: Callable[..., Any]) -> Self:
+        """The same model, on numpy kernels, with `attend(q, k, v, scoring)` in place of its attention.
+
+        `kernels/numpy/attention.py` has the function that it replaces, with the shapes.
+        """
+        if not self.decoder.attention_layers:
+            raise InputError("This model has no attention to replace.")
+        other = self._copy("with_attention", attend)
+        other.kernels_name, other._own_kernels = "numpy", kernels_with(attend)
+        other.parts = (f"the attention {name_of(attend)}",)
+        return other
+
+    def _copy(self, method: str, argument: Any) -> Self:
+        other = copy(self)
+        other.derived_by = (*self.derived_by, (method, argument))
         return other
 
     @property
@@ -102,7 +133,7 @@ class Model(Header):
     @property
     def kernels(self) -> Kernels:
         """The kernels that it generates with."""
-        return find_kernels(self.kernels_name)
+        return self._own_kernels or find_kernels(self.kernels_name)
 
     @property
     def measuring_kernels(self) -> Kernels:
@@ -158,23 +189,47 @@ class Model(Header):
             raise InputError("second is empty, so there is nothing to forecast.")
         return forecast(self, cached, prompt, server, holdings)
 
-    def logits(self, ids: Iterable[int]) -> Floats:
+    def logits(self, ids: Iterable[int], hooks: UserHooks | None = None) -> Floats:
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
         ids = self.tokenizer.check_ids(ids)
         self._check_length("ids", len(ids))
         shape = (len(ids), self.decoder.output.weight.shape[0])
         check_memory("These logits", 4 * shape[0] * shape[1], "Use fewer ids.")
         logits, filled = np.empty(shape, np.float32), 0
-        for rows in self.logits_in_batches(ids):
+        for rows in self.logits_in_batches(ids, hooks=hooks):
             logits[filled : filled + len(rows)] = rows
             filled += len(rows)
         return logits
 
     def logits_in_batches(
-        self, ids: Iterable[int], first: int = 0, n_ctx: int | None = None, cache_type: str = "F32"
+        self,
+        ids: Iterable[int],
+        first: int = 0,
+        n_ctx: int | None = None,
+        cache_type: str = "F32",
+        hooks: UserHooks | None = None,
     ) -> Iterator[Floats]:
         """The rows of `logits` from `first` on, some at a time, for a text whose logits would not fit."""
-        return all_logits(self.decoder, self.measuring_kernels, list(ids), first, n_ctx, cache_type)
+        how = (first, n_ctx, cache_type, as_hooks(hooks, self.decoder))
+        return all_logits(self.decoder, self.measuring_kernels, list(ids), *how)
+
+    def score(
+        self, prompt: PromptOrChat, continuations: Iterable[Any], hooks: UserHooks | None = None
+    ) -> Floats:
+        """[continuations]: the summed log-probability of each after `prompt`, which is read only once.
+
+        Each is text or ids. One that joins with the prompt's last token gets a warning.
+        """
+        listed = one_or_many(continuations)
+        if isinstance(continuations, str) or not all(isinstance(each, Sized) for each in listed):
+            raise InputError(
+                'continuations must be a list of texts or of lists of ids, such as [" Paris"].'
+            )
+        question = as_question(self, as_prompt(self, prompt_of(self, prompt)), listed)
+        if question.note:
+            warn(question.note)
+        scorer = Scorer(self.decoder, self.measuring_kernels, as_hooks(hooks, self.decoder))
+        return scorer([question])[0]
 
     def replay(self, run: Run, step: int) -> SamplerTrace:
         """What `run.trace` calls."""
@@ -186,11 +241,13 @@ class Model(Header):
         layers: int | Iterable[int] | None = None,
         kinds: str | Iterable[str] | None = None,
         n_ctx: int | None = None,
+        hooks: UserHooks | None = None,
     ) -> Activations:
         """Run `prompt`, and keep what is computed in `layers`: by default, in all of them.
 
-        `kinds` chooses among "residual", "q", "k", "v", "attention", "experts", "decay" and "state". Give
-        a run's `n_ctx` to match it on a model whose RoPE depends on that, as Phi-3's does.
+        `kinds` chooses among "residual", "q", "k", "v", "attention", "heads", "attn_out", "ffn_out",
+        "experts", "decay" and "state". Give a run's `n_ctx` to match it on a model whose RoPE depends
+        on that, as Phi-3's does. What is kept is what any `hooks` have left.
         """
         prompt = as_prompt(self, prompt)
         check_whole("prompt", prompt.dropped)
@@ -198,7 +255,13 @@ class Model(Header):
         if n_ctx is not None:
             check_count("n_ctx", n_ctx, low=len(prompt.tokens))
         return record_activations(
-            self.decoder, self.measuring_kernels, prompt, layers, kinds, n_ctx
+            self.decoder,
+            self.measuring_kernels,
+            prompt,
+            layers,
+            kinds,
+            n_ctx,
+            as_hooks(hooks, self.decoder),
         )
 
     def _check_length(self, name: str, length: int) -> None:
@@ -209,12 +272,27 @@ class Model(Header):
             )
 
 
+def _decoders(file: GGUFFile, budget: float) -> Callable[[tuple[float, ...]], Decoder]:
+    """Gives the file's network, at given scales of its adapters. All of those share the weights."""
+    loras = cache(lambda: [read_loras(adapter.file, file) for adapter in file.adapters])
+    plain = cache(lambda: steered(load_decoder(file, budget), file))
+
+    @lru_cache(maxsize=16)
+    def decoder(scales: tuple[float, ...]) -> Decoder:
+        pairs = list(zip(loras(), scales, strict=True))  # first, to name a misfit as one
+        return reduce(lambda network, pair: adapted(network, *pair), pairs, plain())
+
+    return decoder
+
+
 def load(
     source: PathLike | None = None,
     *,
     template: TemplateLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     lora: Any = None,
+    control_vector: Any = None,
+    control_vector_layers: tuple[int, int] | None = None,
     kernels: str = "auto",
     memory_budget: float | str | None = None,
 ) -> Model:
@@ -225,6 +303,7 @@ def load(
 
     `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
     `lora` is an adapter, as a PEFT folder or a GGUF; or a (path, scale); or a list of either.
+    `control_vector` takes llama.cpp's control vectors likewise, for the layers from first to last.
     `memory_budget` bounds the decoded copies of weights that are kept, in bytes or as "4 GiB". The
     default is a quarter of the machine's memory.
     """
@@ -239,7 +318,9 @@ def load(
         file = open_source(source)
         if is_ollama_gemma(file):
             file = without_images(file)
-        file = open_adapters(file, lora)
+        file = open_control_vectors(
+            open_adapters(file, lora), control_vector, control_vector_layers
+        )
         if file.modelfile and "num_predict" in file.modelfile.parameters:
             warn("The Modelfile's num_predict is not applied. Give it as max_tokens, or -n.")
         if file.unread:
@@ -247,11 +328,19 @@ def load(
         model = Model(file.with_metadata(overrides or {}), kernels, budget)
     model.notes.add(*warned)
     where = model.file.path.resolve() if model.file.path else source
-    named = with_scales("lora", lora)
-    if file.modelfile or len(file.adapters) > len(named):  # which the weights would not bring back
+    added = {
+        what: [(_absolute(name), scale) for name, scale in with_scales(what, given)]
+        for what, given in (("lora", lora), ("control_vector", control_vector))
+    }
+    # The weights' own path would not bring back a Modelfile, or a PEFT folder that named its base.
+    if file.modelfile or len(file.adapters) > len(added["lora"]):
         where = source and _absolute(source)
-    named = [(_absolute(name), scale) for name, scale in named]
-    model.loaded_with = {"source": where, "overrides": dict(overrides or {}), "lora": named}
+    model.loaded_with = {
+        "source": where,
+        "overrides": dict(overrides or {}),
+        **added,
+        "control_vector_layers": control_vector_layers,
+    }
     return model if template is None else model.with_template(template)
 
 

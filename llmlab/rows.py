@@ -11,7 +11,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from importlib.util import find_spec
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -22,11 +22,10 @@ from llmlab.files import as_path, first_bytes, reporting
 MAX_ROW = 32 * 2**20  # characters
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what Python puts in place of such a byte
 _TOO_LONG = f"It is longer than the limit of {MAX_ROW:,} characters"
-_GAP = re.compile(
-    r"[\s\ufeff,]*"
-)  # files that were joined with `cat` may each have a byte-order mark
-# A list whose items are messages or ids is one row. Any other holds the rows.
-_OPENS_ONE_ROW = re.compile(r'\[\s*(\d|\{\s*"(role|from|content|value)")')
+# Files that were joined with `cat` may each have a byte-order mark.
+_GAP = re.compile(r"[\s\ufeff,]*")
+_LIST_START = re.compile(r"\[\s*")
+_MESSAGE_START = re.compile(r'\d|\{\s*"(role|from|content|value)"')
 _OF_A_MESSAGE = (("role", "content"), ("from", "value"))
 
 
@@ -44,6 +43,16 @@ class Rows:
         self.path = as_path(source) if isinstance(source, str | os.PathLike) else None
         if hasattr(source, "to_dict") and hasattr(source, "columns"):  # pandas would give the names
             source = source.astype(object).where(source.notna(), None).to_dict("records")
+        elif hasattr(source, "iloc"):  # a pandas Series, whose index may be in any order
+            source = source.tolist()
+        elif isinstance(source, Mapping) and _is_batch(source):
+            source = [
+                dict(zip(source, row, strict=True)) for row in zip(*source.values(), strict=True)
+            ]
+        if self.path and self.path.is_dir():
+            raise FileError(
+                f"{self.path} is a folder. Name one file, or in Python give datasets.load_from_disk(folder)."
+            )
         if not self.path and (isinstance(source, Mapping | bytes) or not _is_iterable(source)):
             splits = isinstance(source, Mapping) and "train" in source
             advice = ' Give one split, such as data["train"].' * splits
@@ -114,10 +123,16 @@ def _is_message(row: Row) -> bool:
     )
 
 
+def _is_batch(columns: Mapping[Any, Any]) -> bool:
+    """Whether it is what a collator gives: input_ids and the rest, each as [rows, tokens]."""
+    first = as_list(columns.get("input_ids"))
+    is_table = isinstance(first, list) and bool(first) and isinstance(first[0], list)
+    return is_table and all(isinstance(c, Sized) and len(c) == len(first) for c in columns.values())
+
+
 def _is_iterable(source: object) -> bool:
-    return isinstance(source, Iterable) or hasattr(
-        source, "__getitem__"
-    )  # as PyTorch's data sets are
+    """PyTorch's data sets have only __getitem__."""
+    return isinstance(source, Iterable) or hasattr(source, "__getitem__")
 
 
 def _checked(value: Any, line: int, text: str) -> Row:
@@ -152,7 +167,7 @@ class _JSONReader:
         is_in_list = False
         while self._skip_gap():
             first = self._text[self._at]
-            if first == "[" and not is_in_list and not _OPENS_ONE_ROW.match(self._text, self._at):
+            if first == "[" and not is_in_list and not self._opens_one_row():
                 is_in_list, self._at = True, self._at + 1
             elif first == "]" and is_in_list:
                 is_in_list, self._at = False, self._at + 1
@@ -163,6 +178,19 @@ class _JSONReader:
         if is_in_list:
             yield Row(None, self._line, "The list never closes, so the file is cut short", 0)
 
+    def _opens_one_row(self) -> bool:
+        """A list of messages or of ids is one row. Any other list holds the rows."""
+        while True:
+            start = _LIST_START.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._text.startswith("]", start):  # if that is the whole file, it has no rows
+                return self._line > 1 or bool(self._text[start + 1 :].strip())
+            try:
+                first = json.JSONDecoder().raw_decode(self._text, start)[0]
+                return isinstance(first, int) or _is_message(Row(first))
+            except (ValueError, RecursionError) as error:
+                if not (_is_cut(error) and len(self._text) <= MAX_ROW and self._read_more()):
+                    return bool(_MESSAGE_START.match(self._text, start))
+
     def _row(self, is_in_list: bool) -> Row:
         line = self._line
         while True:
@@ -171,17 +199,17 @@ class _JSONReader:
                 return _checked(value, line, self._take(end))
             except json.JSONDecodeError as error:
                 problem = f"It is not valid JSON: {error.msg.removesuffix(' at').lower()}"
-                is_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                is_cut = _is_cut(error)
             except (RecursionError, ValueError):
                 problem, is_cut = "It is nested too deeply, or has a huge number", False
             if is_cut and len(self._text) - self._at > MAX_ROW:
                 problem = _TOO_LONG
             elif is_cut and self._read_more():
                 continue
-            # The next row starts on the next line that is indented no further than this one.
-            indent = self._at - self._text.rfind("\n", 0, self._at) - 1
-            indent += self._column * (indent == self._at)
-            size = self._skip_to(re.compile(rf"\n(?=[ \t\ufeff]{{0,{min(indent, 64)}}}[^\s}}\]])"))
+            # The next row starts on the next line that is indented no further than this one,
+            # and that does not merely close a bracket.
+            indent = rf"[ \t\ufeff]{{0,{min(self._column_now(), 64)}}}"
+            size = self._skip_to(re.compile(rf"\n(?={indent}[^\s}}\]])"))
             if self._line > line + 1:
                 problem += f". Reading goes on at line {self._line:,}"
             elif is_in_list:
@@ -208,12 +236,22 @@ class _JSONReader:
         self._line += text.count("\n")
         return text
 
+    def _column_now(self) -> int:
+        newline = self._text.rfind("\n", 0, self._at)
+        return self._column + self._at if newline < 0 else self._at - newline - 1
+
     def _read_more(self) -> bool:
-        newline, rest = self._text.rfind("\n", 0, self._at), self._text[self._at :]
-        self._column = self._at - newline - 1 + self._column * (newline < 0)
+        self._column, rest = self._column_now(), self._text[self._at :]
         more = self._file.read(max(2**16, len(rest)))  # doubling keeps a long row's time linear
         self._text, self._at = rest + more, 0
         return bool(more)
+
+
+def _is_cut(error: Exception) -> bool:
+    """Whether more of the text might make it valid JSON."""
+    return isinstance(error, json.JSONDecodeError) and (
+        error.pos > len(error.doc) - 16 or error.msg.startswith("Unterminated")
+    )
 
 
 def _table(file: TextIO, columns: Collection[str]) -> Iterator[Row]:
@@ -228,13 +266,15 @@ def _table(file: TextIO, columns: Collection[str]) -> Iterator[Row]:
             for cell in next(csv.reader([start[number][:9999]], delimiter=delimiter))
         ]
 
-    choices = [(number, delimiter) for number in range(len(start)) for delimiter in ",;\t"]
+    # A line with an odd number of quotes opens a cell that goes on below.
+    whole = len(list(takewhile(lambda line: line.count('"') % 2 == 0, start))) or len(start[:1])
+    choices = [(number, delimiter) for number in range(whole) for delimiter in ",;\t"]
     choices = [choice for choice in choices if any(name in columns for name in names(*choice))]
     if not choices:
         raise FileError(
             f"{file.name} needs a header with some of the columns {some_of(list(columns), 20)}."
         )
-    above, delimiter = max(choices, key=lambda choice: len({*names(*choice)}.intersection(columns)))
+    above, delimiter = max(choices, key=lambda c: len({*names(*c)}.intersection(columns)))
     header = names(above, delimiter)
     if twice := [name for name in columns if header.count(name) > 1]:
         raise FileError(f"{file.name} has two columns named {twice[0]}. Rename one.")

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from llmlab.arrays import Bytes, Floats
+from llmlab.arrays import Bytes, Floats, Ints
 from llmlab.cache.buffer import Buffer, plain_type, split_type
 from llmlab.cache.checkpoints import OWN_RULE, CheckpointRule, resume_at
 from llmlab.cache.memory import (
@@ -44,6 +44,10 @@ class KVCache:
     ) -> None:
         self.ids: list[int] = []  # every token that has gone in
         self.gap = range(0)  # those of them that context shifts have since thrown out
+        self._cuts: tuple[
+            tuple[int, int, int], ...
+        ] = ()  # for each of those shifts: ids, keep, discard
+        self._left: Ints = np.arange(0)  # the positions that the last one left
         self.memory, self.type, self.rule = memory, plain_type(type), rule
         self.limit = limit  # it grows as it fills, up to this many positions
         key_type, value_type = split_type(type)
@@ -65,6 +69,20 @@ class KVCache:
 
     def __len__(self) -> int:
         return len(self.ids) - len(self.gap)
+
+    @property
+    def cuts(self) -> tuple[tuple[int, int, int], ...]:
+        """For each context shift: how many ids had gone in, how many stayed, and how many then went."""
+        return self._cuts if self.gap else ()
+
+    @property
+    def positions(self) -> Ints:
+        """For each entry, its token's index in `ids`."""
+        if not self.gap:
+            return np.arange(len(self.ids))
+        return np.concatenate([self._left, np.arange(self._cuts[-1][0], len(self.ids))])[
+            : len(self)
+        ]
 
     # A forward pass
 
@@ -167,10 +185,15 @@ class KVCache:
         from the discarded tokens stays in them, as it does in a recurrent state. So from here on the
         cache is only approximate.
         """
-        ids, end, gap = self.ids, len(self), range(keep, keep + len(self.gap) + discard)
-        oldest = self._oldest
+        ids, end, oldest = self.ids, len(self), self._oldest
+        exact = min(keep, self.gap.start) if self.gap else keep
+        gap, cuts = (
+            range(exact, exact + len(self.gap) + discard),
+            (*self.cuts, (len(ids), keep, discard)),
+        )
+        left = np.delete(self.positions, np.s_[keep : keep + discard])
         # This is true even if the move is interrupted.
-        self.ids, self.gap, self._checkpoints = [] if self.earliest else ids[:keep], range(0), {}
+        self.ids, self.gap, self._checkpoints = [] if self.earliest else ids[:exact], range(0), {}
         for layer, (keys, values) in self._layers.items():
             first = oldest if layer in self._windowed else 0
             start = max(keep + discard, first)
@@ -182,9 +205,16 @@ class KVCache:
             keys.write(start - discard, moved_keys)
             values.rows(start - discard, end - discard)[:] = moved_values
         self._oldest = max(keep, oldest - discard) if oldest > keep else oldest
+        self._cuts, self._left = cuts, left
         self.ids, self.gap = ids, gap
 
     # Copying
+
+    def fork(self) -> "KVCache":
+        """A copy, from which another continuation can go on."""
+        other = KVCache(self.memory, self.limit, self.type, self.rule)
+        other.fill(self.exact_ids, self.stored())
+        return other
 
     def stored(self) -> Stored:
         """The bytes of all that is exact, checkpoints included."""

@@ -1,8 +1,14 @@
 """Context shift: when the cache is full, forget the middle of the sequence and go on."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
+import numpy as np
+
+from llmlab.arrays import Ints
 from llmlab.checks import check_count
+from llmlab.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -21,9 +27,29 @@ class ShiftRule:
     size: int  # a cache with this many entries shifts before it takes another
     keep: int
     discard: int
+    # A user's own rule, in place of those two. It is given the positions held, and picks those to keep.
+    evict: Callable[[Ints], Any] | None = field(
+        default=None, compare=False, metadata={"saved": False}
+    )
 
     def __post_init__(self) -> None:
         check_count("n_discard", self.discard, low=1, high=self.size - self.keep)
+
+    def cuts(self, positions: Ints) -> list[tuple[int, int]]:
+        """The stretches to throw out of a full cache, the last first. Each is (start, length)."""
+        if self.evict is None:
+            return [(self.keep, self.discard)]
+        kept = np.asarray(self.evict(positions.copy()))
+        is_mask = kept.dtype == bool and kept.shape == positions.shape
+        is_some = kept.ndim == 1 and kept.dtype != bool and np.isin(kept, positions).all()
+        goes = ~kept if is_mask else ~np.isin(positions, kept) if is_some else None
+        if goes is None or not goes.any():
+            raise InputError(
+                f"The rule evict is given {len(positions):,} positions. It must return some of them, but "
+                "not all, or a mask of those to keep."
+            )
+        edges = np.flatnonzero(np.diff(goes, prepend=False, append=False)).reshape(-1, 2)
+        return [(start, end - start) for start, end in edges.tolist()[::-1]]
 
     def shifts(self, prompt_length: int, steps: int) -> tuple[Shift, ...]:
         first = self.size - prompt_length + 1

@@ -30,6 +30,7 @@ COMMANDS = {
     "convert": "write a Hugging Face model as a GGUF file",
     "quantize": "write a model with its weights in a smaller format",
     "perplexity": "measure how well a model predicts a text, or compare two models on it",
+    "evaluate": "measure accuracy on your items, under several prompt formats",
     "serve": "answer HTTP requests as llama-server does",
     "bench": "time llmlab beside the peers that are installed",
 }

@@ -112,6 +112,7 @@ def _write_template(report: Report, args: argparse.Namespace) -> None:
         raise InputError(
             "Nothing was written. The template has {% generation %}, or could not be mended."
         )
+    check_not_input(args.fix_template, report.examples.model.file.inputs)
     with replacing(args.fix_template, args.force) as file:
         file.write(source.encode())
     tell(f"Wrote {args.fix_template}.")
@@ -126,7 +127,7 @@ def _check_flags(args: argparse.Namespace) -> None:
     if args.fix_template:
         if not args.examples:
             raise InputError("--fix-template needs --examples.")
-        named = (args.source or args.model, args.examples, args.template)
+        named = (args.source or args.model, args.examples, args.template, args.messages, args.reply)
         check_not_input(
             args.fix_template, [as_path(name) for name in named if isinstance(name, str | Path)]
         )

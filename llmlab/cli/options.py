@@ -33,7 +33,8 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
     group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
     add_overrides(parser)
-    parser.set_defaults(memory_budget=None, template=None, kernels="auto", lora=[])
+    parser.set_defaults(memory_budget=None, template=None, kernels="auto")
+    parser.set_defaults(lora=[], control_vector=[], control_vector_layer_range=None)
     if runs:
         help = (
             "the most memory for decoded weights, such as 4G (default: a quarter of this machine's)"
@@ -45,6 +46,14 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
         help = "a LoRA adapter, as a PEFT folder or a GGUF; commas part several"
         several("--lora", type=_listed, metavar="PATH", help=help)
         several("--lora-scaled", type=_scaled, metavar="PATH:SCALE", help="the same, with a scale")
+        several = partial(parser.add_argument, action="extend", dest="control_vector")
+        several(
+            "--control-vector", type=_listed, metavar="FILE", help="a GGUF of directions to add"
+        )
+        several("--control-vector-scaled", type=_scaled, metavar="FILE:SCALE", help="with a scale")
+        parser.add_argument(
+            "--control-vector-layer-range", type=int, nargs=2, metavar=("FIRST", "LAST")
+        )
 
 
 def _listed(text: str) -> list[str]:
@@ -110,6 +119,8 @@ def load_model(args: argparse.Namespace) -> Model:
         template=args.template,
         overrides=overrides(args),
         lora=args.lora,
+        control_vector=args.control_vector,
+        control_vector_layers=args.control_vector_layer_range,
         kernels=args.kernels,
         memory_budget=args.memory_budget,
     )

@@ -17,8 +17,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--allow-requantize", action="store_true", help="accept weights that are already quantized"
     )
+    help = "the format of the matrices whose names have this pattern; may be repeated"
+    parser.add_argument(
+        "--tensor-type", action="append", default=[], type=_pair, metavar="NAME=TYPE", help=help
+    )
     options.add_overrides(parser)
     options.add_force(parser)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    pattern, _, type = text.rpartition("=")
+    if not pattern:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=TYPE, as in attn_v=q8_0")
+    return pattern, type
 
 
 def main(args: argparse.Namespace) -> None:
@@ -27,6 +38,7 @@ def main(args: argparse.Namespace) -> None:
         args.output,
         args.type,
         overrides=options.overrides(args),
+        tensor_types=dict(args.tensor_type),
         allow_requantize=args.allow_requantize,
         overwrite=args.force,
         progress=True,

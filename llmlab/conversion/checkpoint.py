@@ -12,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from llmlab.arrays import Floats
-from llmlab.checks import one_or_many, optional, required
+from llmlab.checks import one_or_many, optional, required, some_of
 from llmlab.downloads import hub
 from llmlab.errors import FileError, UnsupportedError
 from llmlab.files import PathLike, as_path, read_json_object, without_secrets
@@ -125,7 +125,11 @@ class Checkpoint:
     @cached_property
     def _whole_config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").is_file():
-            raise FileError(f"{self.location} has no config.json, so it is not a whole model.")
+            below = sorted({path.parent.name for path in self.folder.glob("*/*config.json")})
+            found = f" Further down are: {some_of(below)}." if below else ""
+            raise FileError(
+                f"{self.location} has no config.json, so it is not a whole model.{found}"
+            )
         return read_json_object(self.folder / "config.json")
 
     def optional_json(self, name: str) -> dict[str, Any]:

@@ -98,12 +98,16 @@ def choose_types(
     """The format for each tensor that is to be quantized. The others are copied as they are."""
     model = _Facts(tensors, metadata)
     return {
-        name: _fitting(_wanted(tensor, model, mix), tensor.shape[-1])
+        name: fitting(_wanted(tensor, model, mix), tensor.shape[-1])
         for name, tensor in tensors.items()
-        if sum(size > 1 for size in tensor.shape) >= 2
-        and name.endswith("weight")
-        and not LEFT_ALONE.search(name)
+        if is_quantized(tensor)
     }
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether a quantizer touches it: it is a matrix, and not a delicate one."""
+    is_matrix = sum(size > 1 for size in tensor.shape) >= 2 and tensor.name.endswith("weight")
+    return is_matrix and not LEFT_ALONE.search(tensor.name)
 
 
 class _Facts:
@@ -141,7 +145,7 @@ def _wanted(tensor: Tensor, model: _Facts, mix: Mix) -> str:
     return mix.base
 
 
-def _fitting(type: str, columns: int) -> str:
+def fitting(type: str, columns: int) -> str:
     choices = (type, FALLBACKS.get(type, type), "F16")
     return next(choice for choice in choices if columns % find_format(choice).block_size == 0)
 

@@ -25,23 +25,17 @@ from llmlab.conversion.vocabulary import template_metadata, trusting_layout
 from llmlab.downloads.hub import ADAPTER_CONFIG
 from llmlab.errors import FileError, MisfitError, UnsupportedError, gathering_warnings
 from llmlab.gguf import GGUFFile, Tensor
-from llmlab.models.adapters import EMBEDDINGS, KEEPS_OUTPUT, OUTPUT
+from llmlab.kernels.numpy.matrix import Budget, Matrix
+from llmlab.models.adapters import EMBEDDINGS, KEEPS_OUTPUT, MERGE, OUTPUT
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.tokenizer.token import TokenType
 from llmlab.tokenizer.vocabulary import PREFIX
 
-MERGE = "Merge it into its base with PEFT's merge_and_unload, and open the merged model."
 # Settings under which an adapter is more than W + scale * B @ A.
 _UNSUPPORTED = """use_dora alora_invocation_tokens use_qalora layer_replication lora_bias use_bdlora
 target_parameters trainable_token_indices arrow_config kasa_config""".split()  # noqa: SIM905
-_CHANGES_THE_BASE = (
-    "pissa",
-    "olora",
-    "corda",
-    "loftq",
-    "lora_ga",
-    "astra",
-)  # ways to start training
+# Ways to start training that change the base's weights too.
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _HALF = re.compile(r"(.+)\.lora_(?:embedding_)?([AB])(?:\.default)?(?:\.weight)?")
 _INTERLEAVED = ("llama", "smollm3", "mistral3", "granite", "granitemoe", "granitehybrid")
 _OTHER_NAMES = llama.NAMES | {  # for the families whose whole checkpoints are not converted
@@ -76,6 +70,8 @@ def open_peft(checkpoint: Checkpoint, base: GGUFFile) -> GGUFFile:
     _check_supported(config, checkpoint.location)
     halves: dict[str, dict[str, Weight]] = {"A": {}, "B": {}, "whole": {}}
     for name, weight in checkpoint.weights().items():
+        if ".base_layer." in name and _is_unchanged(weight, "lm_head" in name, base):
+            continue  # PEFT saves the embeddings under a LoRA, in case they were resized
         name = re.sub(r"^base_model\.model\.|\.(base_layer|modules_to_save)(?=\.)", "", name)
         if half := _HALF.fullmatch(name):
             halves[half[2]][f"{half[1]}.weight"] = _scaled(weight, config, half[1], half[2])
@@ -111,6 +107,23 @@ def open_peft(checkpoint: Checkpoint, base: GGUFFile) -> GGUFFile:
     unread += tuple(_lost_tokens(checkpoint, base)) if EMBEDDINGS not in whole else ()
     file = GGUFFile(checkpoint.location, {}, lambda: tensors, made_from=checkpoint.files)
     return replace(file.with_metadata(metadata), unread=unread)
+
+
+def _is_unchanged(weight: Weight, is_output: bool, base: GGUFFile) -> bool:
+    """Whether each row is the base's own, but for the rounding of the base's type."""
+    if base.is_remote or EMBEDDINGS not in base.tensors:
+        return False
+    tensor = base.tensors[OUTPUT if is_output and OUTPUT in base.tensors else EMBEDDINGS]
+    if tensor.shape != weight.shape or not tensor.format:
+        return False
+    tolerance = max(4 * 2**-tensor.format.bits_per_weight, 0.01)
+    ours, theirs = Matrix(tensor.blocks, tensor.type, tensor.shape[1], Budget(0)), weight.load()
+    for start in range(0, len(theirs), 4096):
+        rows = theirs[start : start + 4096].astype(np.float32)
+        distances = np.linalg.norm(rows - ours.rows(slice(start, start + 4096)), axis=1)
+        if (distances > tolerance * np.linalg.norm(rows, axis=1)).any():
+            return False
+    return True
 
 
 def _check_supported(config: Config, location: str) -> None:

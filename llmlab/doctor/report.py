@@ -99,13 +99,19 @@ class Report:
         check_output(as_path(path), overwrite)
         is_modelfile = self.is_for_ollama and as_path(path).suffix.lower() != ".gguf"
         model, changes = self._mended(is_modelfile)
+        loaded = self._exam.model.loaded_with if self._exam else {}
+        if is_modelfile and (loaded.get("lora") or model.file.control_vectors):
+            raise InputError(
+                "The Modelfile would lose what was loaded beside the model. Name the adapter in a "
+                "Modelfile's ADAPTER line, and repair that."
+            )
         if is_modelfile:
             with replacing(as_path(path), overwrite) as file:
                 file.write(_modelfile_text(model).encode())
             return self._outcome(model, changes, as_path(path).absolute())
-        if model.adapters:
+        if model.adapters or model.file.control_vectors:
             raise InputError(
-                "A GGUF does not hold adapters. Repair the base by itself, without them."
+                "A GGUF does not hold adapters or control vectors. Repair the base by itself, without them."
             )
         if self.is_for_ollama:
             warn(

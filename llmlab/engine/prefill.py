@@ -6,6 +6,8 @@ Decoding is the same thing, with only one such token.
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
 from llmlab.cache.shift import ShiftRule
@@ -25,6 +27,7 @@ def next_chunks(
     inputs: list[list[int]],
     room: int = BATCH_TOKENS,
     shift: ShiftRule | None = None,
+    hooks: Hooks | None = None,
 ) -> list[Chunk]:
     """The next tokens of a sequence to run, `room` at most. Each cache holds a prefix of its input.
 
@@ -34,7 +37,8 @@ def next_chunks(
     for cache, ids in zip(caches, inputs, strict=True):
         cache.keep(len(ids) - 1)  # the cache holds no logits, so the last token always runs
         if shift and len(cache) == shift.size:
-            decoder.shift(cache, shift.keep, shift.discard)
+            for keep, discard in shift.cuts(cache.positions):
+                decoder.shift(cache, keep, discard)
     missing = [len(ids) - len(cache.ids) for cache, ids in zip(caches, inputs, strict=True)]
     space = [shift.size - len(cache) if shift else BATCH_TOKENS for cache in caches]
     counts = list(map(min, missing, space, (cache.before_checkpoint for cache in caches)))
@@ -44,7 +48,7 @@ def next_chunks(
     chunks = []
     for cache, ids, count in zip(caches, inputs, counts, strict=True):
         if count := min(count, room):
-            chunks.append(Chunk(cache, ids[len(cache.ids) : len(cache.ids) + count]))
+            chunks.append(Chunk(cache, ids[len(cache.ids) : len(cache.ids) + count], hooks or {}))
             room -= count
     return chunks
 
@@ -64,12 +68,27 @@ def prefill(
 ) -> Iterator[list[Floats]]:
     """Run one sequence by itself. Yields what `Decoder.forward` gives for each pass."""
     while True:
-        chunks = next_chunks(decoder, caches, inputs, shift=shift)
-        outputs = decoder.forward([replace(chunk, hooks=hooks or {}) for chunk in chunks], kernels)
+        chunks = next_chunks(decoder, caches, inputs, shift=shift, hooks=hooks)
+        outputs = decoder.forward(chunks, kernels)
         bar.advance(len(caches[0].ids) - bar.done)
         yield outputs
         if is_up_to_date(caches, inputs):
             return
+
+
+def run_together(decoder: Decoder, kernels: Kernels, chunks: list[Chunk]) -> list[Floats]:
+    """Like `Decoder.forward`, for chunks of any length. They share as few passes as they can."""
+    left = dict(enumerate(chunks))
+    outputs: list[list[Floats]] = [[] for _ in chunks]
+    while left := {index: chunk for index, chunk in left.items() if chunk.ids}:
+        batch, room = {}, BATCH_TOKENS
+        for index, chunk in left.items():
+            if count := min(room, len(chunk.ids)):
+                batch[index], room = replace(chunk, ids=chunk.ids[:count]), room - count
+                left[index] = replace(chunk, ids=chunk.ids[count:])
+        for index, x in zip(batch, decoder.forward(list(batch.values()), kernels), strict=True):
+            outputs[index].append(x)
+    return [np.concatenate(parts) for parts in outputs]
 
 
 def all_logits(

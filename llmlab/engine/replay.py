@@ -78,7 +78,15 @@ def _evaluate(
     with Progress("Replaying", len(inputs[0]), "tokens", True, brief=True) as bar:
         for to_come in batch_ends:
             parts = [ids[: len(ids) - to_come] for ids in inputs if len(ids) > to_come]
-            passes = prefill(decoder, kernels, caches[: len(parts)], parts, bar, run.request.shift)
+            passes = prefill(
+                decoder,
+                kernels,
+                caches[: len(parts)],
+                parts,
+                bar,
+                run.request.shift,
+                run.request.hooks,
+            )
             [outputs] = deque(passes, maxlen=1)
     return list(decoder.logits(np.stack([x[-1] for x in outputs]), kernels))
 

@@ -17,7 +17,7 @@ from llmlab.engine.prefill import BATCH_TOKENS, is_up_to_date, next_chunks
 from llmlab.engine.sequence import Sequence
 from llmlab.engine.slots import Slot, SlotPool
 from llmlab.errors import InputError
-from llmlab.kernels import find_kernels, name_in_use
+from llmlab.kernels import name_in_use
 from llmlab.layers.batch import Chunk
 from llmlab.prompts.header import Header
 from llmlab.records.log import Log
@@ -29,10 +29,10 @@ Scheduled: TypeAlias = list[tuple[Sequence, list[Chunk]]]  # who is in a batch, 
 
 
 class Scheduler:
-    def __init__(self, model: Header, kernels: str, pool: SlotPool) -> None:
+    def __init__(self, model: Header, pool: SlotPool) -> None:
         self.pool = pool
         self.runs: Log[Run] = Log()
-        self._model, self._kernels = model, kernels
+        self._model = model
         # Held weakly, so that a stream that its caller has dropped frees its slot.
         self._sequences: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
         # In Python 3.14, Ctrl-C can leave a `with` block's lock held. Its thread must still get in.
@@ -102,7 +102,9 @@ class Scheduler:
         batch, room = [], BATCH_TOKENS
         for s in sorted(active, key=lambda s: (not s.is_wanted, s.is_prefilling)):
             if room and (
-                chunks := next_chunks(s.decoder, s.caches, s.inputs, room, s.request.shift)
+                chunks := next_chunks(
+                    s.decoder, s.caches, s.inputs, room, s.request.shift, s.request.hooks
+                )
             ):
                 batch.append((s, chunks))
                 room -= sum(len(chunk.ids) for chunk in chunks)
@@ -112,7 +114,7 @@ class Scheduler:
         """Run the model. Gives the sequences whose last token was in the batch, with their logits."""
         if not batch:
             return []
-        decoder, kernels = batch[0][0].decoder, find_kernels(self._kernels)
+        decoder, kernels = batch[0][0].decoder, batch[0][0].request.prompt.model.kernels
         started = time.perf_counter() - decoder.budget.seconds  # dequantizing is no request's work
         chunks = [chunk for _, own in batch for chunk in own]
         outputs = decoder.forward(chunks, kernels)
@@ -147,6 +149,7 @@ class Scheduler:
         if sequence.stop is None:
             sequence.finish(StopKind.CANCELLED)
         assert sequence.stop is not None
+        model, evictions = sequence.request.prompt.model, sequence.evictions
         holdings = sequence.slot.cache.holdings if sequence.slot else ()
         if sequence.slot:
             sequence.slot.reply = sequence.text
@@ -159,7 +162,7 @@ class Scheduler:
             steps=tuple(sequence.steps),
             request=sequence.request,
             model_name=self._model.name,
-            kernels=name_in_use(self._kernels),
+            kernels=name_in_use(model.kernels_name),
             cache_type=self.pool.slots[0].cache.type,
             slot_lengths=tuple(len(slot.cache) for slot in self.pool.slots),
             seconds=sequence.seconds,
@@ -167,7 +170,8 @@ class Scheduler:
             notes=tuple(dict.fromkeys(notes)),
             is_made_here=True,
             holdings=holdings,
-            changes=sequence.request.prompt.model.changes,
+            changes=(*model.changes, *sequence.request.parts[len(model.parts) :]),
+            evictions=evictions,
         )
         sequence.error, sequence.run = error or sequence.error, run
         self._sequences.pop(id(sequence))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
+from llmlab.cache.shift import Shift
 from llmlab.engine.request import guide_for
 from llmlab.engine.slots import SharedPrefix, Slot
 from llmlab.errors import InputError
@@ -178,6 +179,13 @@ class Sequence:
             self.use = replace(self.use, slot=slot.number)
             self.reread += len(self.ids) - cached - 1
         self.slot, self.caches = slot, caches
+
+    @property
+    def evictions(self) -> tuple[Shift, ...]:
+        """What a user's own rule has thrown out of its cache."""
+        shift, first = self.request.shift, len(self.request.prompt.tokens) - 1
+        cuts = self.slot.cache.cuts if self.slot and shift and shift.evict else ()
+        return tuple(Shift(ids - first, keep, discard) for ids, keep, discard in cuts)
 
     def count_evaluated(self) -> None:
         """After a forward pass, note how far its prompt has got."""

@@ -22,6 +22,8 @@ from llmlab.kernels.numpy.activations import log_softmax
 from llmlab.model import Model
 from llmlab.progress import Progress
 from llmlab.prompts.prompt import Prompt, check_whole
+from llmlab.quant.comparison import CustomFormat
+from llmlab.rows import Rows, as_list
 from llmlab.templates.messages import Message, as_messages
 from llmlab.tokenizer.token import Token
 
@@ -71,8 +73,8 @@ class Comparison:
 
 def compare(
     reference: Model,
-    other: Model,
-    text: str | Sequence[Any],
+    other: Model | CustomFormat,
+    text: str | Path | Iterable[Any],
     *,
     n_ctx: int = 512,
     cache_type: str = "F32",
@@ -84,8 +86,9 @@ def compare(
     chat, or a list of chats, the replies are scored, whole and under `other`'s template. `other`
     stores its KV cache as `cache_type`, so a model beside itself shows what that costs.
     """
-    for name, model in (("reference", reference), ("other", other)):
-        check_type(name, model, Model, "what llmlab.load() gives")
+    check_type("reference", reference, Model, "what llmlab.load() gives")
+    other = reference.with_weights(other) if isinstance(other, CustomFormat) else other
+    check_type("other", other, Model, "what llmlab.load() gives, or a CustomFormat")
     if reference.tokenizer.vocabulary.texts != other.tokenizer.vocabulary.texts:
         raise InputError(
             "The two models have different vocabularies, so their predictions cannot be lined up. "
@@ -93,13 +96,16 @@ def compare(
         )
     check_count("n_ctx", n_ctx, low=4)
     lossy = None if plain_type(cache_type) == "F32" else plain_type(cache_type)
+    if isinstance(text, str) and re.fullmatch(r"\S+\.(jsonl?|csv|parquet|txt)", text):
+        raise InputError(f"text looks like a file's name. For its chats, give Path({text!r}).")
     if isinstance(text, str):
         first, places = _on_a_text(reference, other, text, n_ctx, cache_type, progress)
         replies: list[ComparedReply] = []
     else:
         first, places, replies, chats = None, [], [], _as_chats(text)
-        for chat in Progress("Comparing", len(chats), "chats", progress).over(chats):
-            _add_replies(reference, other, other.prompt(chat, False), cache_type, places, replies)
+        for chat, variables in Progress("Comparing", len(chats), "chats", progress).over(chats):
+            prompt = other.prompt(chat, False, **variables)
+            _add_replies(reference, other, prompt, cache_type, places, replies)
     losses = -np.array([place.logprobs for place in places])
     return Comparison(
         names=(_label(reference, "F32" if lossy else None), _label(other, lossy)),
@@ -146,13 +152,21 @@ def _place(token: Token, p: Floats, q: Floats, model: Model) -> Place:
     return Place(token, kl, (float(p[token.id]), float(q[token.id])), best)
 
 
-def _as_chats(given: Any) -> list[list[Message]]:
-    listed = (
-        [given] if isinstance(given, Mapping) or not isinstance(given, Iterable) else list(given)
-    )
+def _as_chats(given: Any) -> list[tuple[list[Message], dict[str, Any]]]:
+    """Each chat, with its variables for the template."""
+    rows = [] if isinstance(given, Mapping) else list(Rows("text", given, ["messages"]))
+    if broken := [row for row in rows if row.problem]:
+        raise InputError(f"Line {broken[0].line} cannot be read. {broken[0].problem}.")
+    listed = [given] if isinstance(given, Mapping) else [row.value for row in rows]
     is_one = listed and isinstance(listed[0], Mapping) and listed[0].keys() & {"role", "from"}
-    chats = [as_messages(chat) for chat in ([listed] if is_one else listed)]
-    if not chats or not all(any(m.is_reply and m.text.strip() for m in chat[1:]) for chat in chats):
+    chats = []
+    for chat in [listed] if is_one else listed:
+        own = {name: as_list(v) for name, v in chat.items()} if isinstance(chat, Mapping) else {}
+        tools = {"tools": own["tools"]} if own.get("tools") else {}
+        chats.append(
+            (as_messages(own or chat), {**(own.get("chat_template_kwargs") or {}), **tools})
+        )
+    if not chats or not all(any(m.is_reply and m.text.strip() for m in c[1:]) for c, _ in chats):
         raise InputError("Give a text, or chats that each have a reply from the assistant.")
     return chats
 

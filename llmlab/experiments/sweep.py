@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, as_completed
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from itertools import islice, product
 from numbers import Real
@@ -14,9 +14,8 @@ from llmlab.checks import check_names, check_type, one_or_many, some_of
 from llmlab.client.remote import INPUTS, Remote
 from llmlab.context import Context
 from llmlab.engine.request import REQUEST_SETTINGS
-from llmlab.errors import InputError, LLMLabError, gathering_warnings, warn
-from llmlab.experiments.recipe import Recipe
-from llmlab.files import PathLike
+from llmlab.errors import InputError, gathering_warnings, warn
+from llmlab.experiments.workers import Recipe, as_executor, each_result, in_words, named_recipes
 from llmlab.model import Model
 from llmlab.progress import Progress
 from llmlab.prompts.prompt import Prompt
@@ -27,7 +26,6 @@ from llmlab.templates.messages import as_messages, transcript
 from llmlab.templates.probe import spelled_in, turn_markers
 
 Row = dict[str, Any]
-Results = Generator[tuple[int, Row], None, None]  # each with its cell's index
 Score = Callable[[Run], Any]
 COLUMNS = {"stop": "stop_strings"}  # the column for a setting whose name clashes with a result's
 N_CTX = 2048
@@ -85,7 +83,7 @@ class Cell:
 
 
 def sweep(
-    model: Model | Remote | PathLike | None,
+    model: Any,
     conversations: Iterable[Any] | Mapping[str, Any],
     *,
     formats: Iterable[TemplateLike | None] | Mapping[str, TemplateLike | None] = (None,),
@@ -100,16 +98,17 @@ def sweep(
     """Answer each conversation in each format, under each of the settings and seeds.
 
     A conversation is messages, or text for one user's message. The format None is the model's own.
-    Either may be a dict, to name them. `settings` is a list of dicts, or a dict of lists for every
+    `model` is a model, a source or a remote, or several. Each of the three may be a dict, to name them.
+    `settings` is a list of dicts, or a dict of lists for every
     combination, and other arguments are settings for all. `score(run)` gives a number or a dict,
     for more columns. An `executor`'s workers each load the model once, from its source.
     """
     check_type("score", score, (Callable, type(None)), "a function of a run")
-    executor = executor.get_executor() if hasattr(executor, "get_executor") else executor  # type: ignore[union-attr]
-    check_type("executor", executor, Executor | None, "a concurrent.futures.Executor")
-    if isinstance(model, Remote) and n_ctx != N_CTX:
+    executor, recipes = as_executor(executor), named_recipes(model)
+    has_remote = any(recipe.connecting for recipe in recipes.values())
+    if has_remote and n_ctx != N_CTX:
         warn("n_ctx has no effect, since a server has a context of its own.")
-    choices, recipe = _choices(settings), Recipe.of(model)
+    choices = _choices(settings)
     varied = list(dict.fromkeys(name for choice in choices for name in choice))
     if "seed" in {*varied, *fixed} or not isinstance(seeds, Iterable):
         raise InputError("Give seeds as a list, such as seeds=[1, 2, 3].")
@@ -119,38 +118,45 @@ def sweep(
         *SETTINGS,
         *REQUEST_SETTINGS,
         *INPUTS,
-        *(["extra"] if isinstance(model, Remote) else []),
+        "extra" if has_remote else "cache_type",
     ]
     check_names("setting", [*varied, *fixed], known)
     axes: list[list[Any]] = [
+        list(recipes.items()),
         _formats(formats),
         _conversations(conversations),
         choices,
         list(islice(seeds, MAX_CELLS + 1)),
     ]
     _check_size(axes)
-    if executor is None:
+    for recipe in recipes.values() if executor is None else ():
         recipe.opened = recipe.opened or recipe.follow()  # so that a missing file is one error
     rows, cells = Sweep(), []
-    compares_formats = [template for _, template in axes[0]] != [None]
-    for (format, template), (name, conversation), choice, seed in product(*axes):
+    compares_formats = [template for _, template in axes[1]] != [None]
+    for (label, recipe), (format, template), (name, conversation), choice, seed in product(*axes):
         own = {"max_tokens": 128, **fixed, **choice, "seed": seed}
         labels = {
+            **({"model": label} if len(recipes) > 1 else {}),
             "format": format,
             "conversation": name,
             **{COLUMNS.get(n, n): _label(own.get(n)) for n in varied},
         }
-        row = labels | {"seed": seed} | dict.fromkeys([*RESULTS, *SOURCES])
+        row = (
+            labels
+            | {"seed": seed}
+            | dict.fromkeys(n for n in (*RESULTS, *SOURCES) if n not in labels)
+        )
         others = ", ".join(f"{n}={_label(own[n])!s}" for n in own if n not in (*varied, "seed"))
         taken = [column for column in row if column not in (*SOURCES, "prompt")]
         rows.append(row | {"error": "It was not run.", "settings": others})
         cells.append(
             Cell(recipe, template, conversation, own, n_ctx, score, taken, compares_formats)
         )
-    results = _in_parallel(cells, executor) if executor else _in_turn(cells)
+    results = each_result(run_cell, cells, executor)
     try:
         for index, result in Progress("Sweep", len(cells), "cells", progress).over(results):
-            rows[index] |= {"error": None} | result
+            found: Row = {"error": result} if isinstance(result, str) else {"error": None} | result
+            rows[index] |= found | ({"model": rows[index]["model"]} if len(recipes) > 1 else {})
     except KeyboardInterrupt:
         results.close()
         warn("The sweep was interrupted. The cells that had not run say so, as their error.")
@@ -173,7 +179,7 @@ def run_cell(cell: Cell) -> Row:
                 named = scored if isinstance(scored, Mapping) else {"score": scored}
                 row |= {f"score_{n}" if n in cell.columns else n: v for n, v in named.items()}
         except Exception as error:
-            row["error"] = _in_words(error)
+            row["error"] = in_words(error)
     return row | {"warning": " ".join(warnings) or None}
 
 
@@ -187,13 +193,17 @@ def _run(cell: Cell, engine: Model | Remote, messages: Any) -> Run:
     settings = dict(cell.settings)
     tools, variables = settings.pop("tools", None), settings.pop("variables", None)
     prompt = chosen.prompt(messages, tools=tools, variables=variables)
-    for remark in _confounds(prompt, model) if cell.compares_formats else ():
+    for remark in confounds(prompt, model) if cell.compares_formats else ():
         warn(remark)
-    context = engine if isinstance(engine, Remote) else Context(chosen, cell.n_ctx)
+    context = (
+        engine
+        if isinstance(engine, Remote)
+        else Context(chosen, cell.n_ctx, cache_type=settings.pop("cache_type", "F32"))
+    )
     return context.complete(prompt, **settings)
 
 
-def _confounds(prompt: Prompt, model: Model) -> Iterator[str]:
+def confounds(prompt: Prompt, model: Model) -> Iterator[str]:
     """What the prompt's format does beside formatting, which makes a comparison of formats unfair.
 
     `model` has its own template, and `prompt` may have been made with another.
@@ -227,32 +237,6 @@ def _summary(run: Run) -> Row:
         # Further digits depend on how many threads did the arithmetic.
         "mean_logprob": round(sum(known) / len(known), 3) if known else None,
     }
-
-
-def _in_turn(cells: Sequence[Cell]) -> Results:
-    yield from enumerate(map(run_cell, cells))
-
-
-def _in_parallel(cells: Sequence[Cell], executor: Executor) -> Results:
-    futures = {}
-    try:
-        for index, cell in enumerate(cells):
-            try:
-                futures[executor.submit(run_cell, cell)] = index
-            except Exception as error:  # the cell cannot be pickled, or the workers have gone
-                yield index, {"error": _in_words(error)}
-        for future in as_completed(futures):
-            try:
-                yield futures[future], future.result()
-            except Exception as error:
-                yield futures[future], {"error": _in_words(error)}
-    finally:
-        for future in futures:
-            future.cancel()
-
-
-def _in_words(error: Exception) -> str:
-    return str(error) if isinstance(error, LLMLabError) else f"{type(error).__name__}: {error}"
 
 
 def _choices(settings: Any) -> list[Mapping[str, Any]]:

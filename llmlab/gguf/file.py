@@ -55,6 +55,7 @@ class GGUFFile:
     before_writing: Callable[["GGUFFile"], "GGUFFile"] | None = field(default=None, repr=False)
     modelfile: Modelfile | None = field(default=None, repr=False)  # if it came from Ollama
     adapters: tuple["Adapter", ...] = field(default=(), repr=False)  # LoRAs that run on top of it
+    control_vectors: tuple["Adapter", ...] = field(default=(), repr=False)
     # What came with the model and is not applied, such as "Ollama's draft model for this model".
     unread: tuple[str, ...] = field(default=(), repr=False)
 
@@ -96,7 +97,8 @@ class GGUFFile:
     @property
     def bits_per_weight(self) -> float:
         """The mean number of bits for each weight, over all tensors, scales included."""
-        return 8 * sum(tensor.nbytes for tensor in self.tensors.values()) / max(self.parameters, 1)
+        bits = (t.size * t.bits if t.bits else 8 * t.nbytes for t in self.tensors.values())
+        return sum(bits) / max(self.parameters, 1)
 
     def with_metadata(self, changes: Mapping[str, Any]) -> "GGUFFile":
         """The same tensors under changed metadata. A value of None removes its key.
@@ -133,7 +135,11 @@ class GGUFFile:
     @property
     def inputs(self) -> list[Path]:
         """Every file that it and its adapters were read from. No output may replace one."""
-        others = (path for adapter in self.adapters for path in adapter.file.inputs)
+        others = (
+            path
+            for adapter in (*self.adapters, *self.control_vectors)
+            for path in adapter.file.inputs
+        )
         return [*self.paths, *self.made_from, *others]
 
     def save(self, path: PathLike, *, overwrite: bool = False, progress: bool = False) -> Path:

@@ -17,7 +17,10 @@ MAX_DIMENSIONS = 4
 DEFAULT_ALIGNMENT = 32
 
 _AGAIN = "Download it again from the direct link: on Hugging Face, one with /resolve/, not /blob/."
-_CONVERT = "Give the folder that holds config.json and the safetensors weights."
+_CONVERT = (
+    "Give the folder that holds config.json (for an adapter, adapter_config.json) and the "
+    "safetensors weights."
+)
 _TEXT = rb"(?:\xef\xbb\xbf)?\s*"
 # Files that are often mistaken for a GGUF, by their first bytes.
 _OTHER_FILES = {

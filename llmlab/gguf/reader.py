@@ -168,7 +168,8 @@ def _only_model(folder: Path) -> Path:
     if len(names) > 1:
         raise FileError(f"The folder {folder} holds several models: {some_of(names)}. Name one.")
     if not names:
-        below = [str(path.relative_to(folder)) for path in sorted(folder.glob("*/*.gguf"))]
+        paths = [*folder.glob("*/*.gguf"), *(each.parent for each in folder.glob("*/*config.json"))]
+        below = [str(path.relative_to(folder)) for path in sorted(set(paths))]
         found = f" Further down are: {some_of(below)}." if below else ""
         raise FileError(f"The folder {folder} holds no .gguf file and no config.json.{found}")
     return folder / names[0]
@@ -194,7 +195,7 @@ def what_else(file: GGUFFile) -> str | None:
     if kind == "llmlab slot":
         return "a saved KV cache. Open its model, and give this file to context.restore_slot."
     if architecture == "controlvector":
-        return "a control vector, which steers a model. Open the model itself."
+        return "a control vector, which steers a model. Open that, and give it as --control-vector."
     if _is_draft(file, names):
         return "a draft head, which guesses ahead from another model's layers. Open that model."
     if file.parts and not names:

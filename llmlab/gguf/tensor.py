@@ -33,6 +33,7 @@ class Tensor:
     nbytes: int
     read: Callable[[], Bytes] = field(repr=False)  # gives uint8 [nbytes]
     offset: int | None = None  # from the start of its file, if it is in one
+    bits: float | None = None  # for each weight, if it stands for a format that GGUF does not have
 
     @classmethod
     def from_array(cls, name: str, array: ArrayLike, type: str = "F32") -> "Tensor":

@@ -8,18 +8,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from llmlab.arrays import Floats
+from llmlab.arrays import Floats, Ints, as_numbers
 from llmlab.checks import check_count, check_memory, check_names, one_or_many, some_of
 from llmlab.engine.prefill import all_logits
 from llmlab.errors import InputError, MissingKeyError
 from llmlab.kernels import Kernels
 from llmlab.kernels.numpy.activations import softmax
+from llmlab.layers.batch import Hook, Hooks
 from llmlab.layers.decoder import Decoder
 from llmlab.prompts.prompt import Prompt
 from llmlab.sampling.candidates import largest
-from llmlab.tokenizer.token import Token
+from llmlab.tokenizer.token import NO_ID, Token, TokenType
 
-KINDS = ("residual", "q", "k", "v", "attention", "experts", "decay", "state")
+KINDS = (
+    "residual",
+    "q",
+    "k",
+    "v",
+    "attention",
+    "heads",
+    "attn_out",
+    "ffn_out",
+    "experts",
+    "decay",
+    "state",
+)
 GUESSES = 5  # for each layer and position of the logit lens
 
 
@@ -56,7 +69,7 @@ class Activations(Mapping[str, Floats]):
 
     prompt: Prompt
     arrays: Mapping[str, Floats] = field(repr=False)
-    decoder: Decoder = field(repr=False)
+    decoder: Decoder | None = field(repr=False)  # None for weights that a user has brought
 
     __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping would compare the arrays
 
@@ -90,7 +103,7 @@ class Activations(Mapping[str, Floats]):
         `positions` are the tokens to read it at: by default, the last 16.
         """
         streams = {n: self[f"blk.{n}.residual"] for n in self.layers_with("residual")}
-        if not streams:
+        if not (streams and self.decoder):
             raise InputError('The logit lens needs the residual stream. Add "residual" to kinds.')
         length = len(self.prompt.tokens)
         chosen = (
@@ -113,6 +126,7 @@ def record_activations(
     layers: int | Iterable[int] | None,
     kinds: str | Iterable[str] | None,
     n_ctx: int | None,
+    hooks: Hooks,
 ) -> Activations:
     """Run `prompt` with a hook on each activation that is wanted, which copies it."""
     length, count = len(prompt.tokens), len(decoder.layers)
@@ -124,7 +138,8 @@ def record_activations(
     arrays: dict[str, Floats] = {}
     filled = dict.fromkeys(wanted, 0)
 
-    def keep(name: str, part: Floats) -> Floats:  # each batch adds its own rows
+    def keep(name: str, part: Floats, positions: Ints) -> Floats:  # each batch adds its own rows
+        part = hooks[name](name, part, positions) if name in hooks else part
         if name.endswith(".state"):  # except that only the last one is kept
             arrays[name] = part.copy()
             return part
@@ -136,14 +151,38 @@ def record_activations(
         arrays[name][np.s_[:, start:end, :end] if is_weights else np.s_[start:end]] = part
         return part
 
-    hooks = {name: partial(keep, name) for name in wanted}
-    for _ in all_logits(decoder, kernels, prompt.ids, length, n_ctx, hooks=hooks):
+    keepers = {name: Hook(partial(keep, name), takes_positions=True) for name in wanted}
+    for _ in all_logits(decoder, kernels, prompt.ids, length, n_ctx, hooks={**hooks, **keepers}):
         pass
     if len(arrays) == 1:
         raise InputError(
             f"These layers have nothing of the kinds {kinds}. Only some have experts, attention or a state."
         )
     return Activations(prompt, arrays, decoder)
+
+
+def from_weights(weights: Any, prompt: Any) -> Activations:
+    """A plain array [layers, heads, tokens, tokens], whose first axes may be left out, as a record."""
+    if not isinstance(prompt, Prompt):
+        if isinstance(prompt, str) or not isinstance(prompt, Iterable):
+            raise InputError(
+                "Give the tokens beside the weights: a Prompt, a list of tokens, or their texts."
+            )
+        tokens = (
+            t if isinstance(t, Token) else Token(NO_ID, str(t).encode(), TokenType.NORMAL)
+            for t in prompt
+        )
+        prompt = Prompt("", tuple(tokens))
+    array, length = as_numbers("weights", weights).astype(np.float32), len(prompt.tokens)
+    if array.shape[-2:] != (length, length) or array.ndim > 4 or not array.size:
+        raise InputError(
+            f"For {length:,} tokens the weights must be [heads, {length}, {length}], with or without "
+            f"the heads, and not {list(array.shape)}."
+        )
+    if not ((array >= 0) & (array <= 1 + 1e-4)).all():
+        raise InputError("Attention weights lie from 0 to 1. Take the softmax of the scores first.")
+    layers = array.reshape((1,) * (4 - array.ndim) + array.shape)
+    return Activations(prompt, {f"blk.{n}.attention": each for n, each in enumerate(layers)}, None)
 
 
 def _indices(name: str, given: int | Iterable[int], count: int) -> list[int]:
@@ -161,13 +200,14 @@ def _check_memory(
 ) -> None:
     numbers, attention_layers = 0, decoder.attention_layers
     for layer in layers:
-        widths = {"residual": decoder.embedding.tokens.inputs}
+        widths = dict.fromkeys(["residual", "attn_out", "ffn_out"], decoder.embedding.tokens.inputs)
         if attention := attention_layers.get(layer):
             memory = attention.memory
             widths["q"], widths["attention"] = (
                 attention.heads * memory.key_dim,
                 attention.heads * tokens,
             )
+            widths["heads"] = attention.output.weight.inputs
             widths["k"] = memory.kv_heads * memory.key_dim
             widths["v"] = memory.kv_heads * (memory.value_dim or memory.key_dim)
         numbers += tokens * sum(widths.get(kind, 0) for kind in kinds)

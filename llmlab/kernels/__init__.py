@@ -18,9 +18,13 @@ from llmlab.arrays import Floats
 from llmlab.checks import check_names
 from llmlab.errors import UnsupportedError, warn
 from llmlab.kernels.numpy.activations import rms_norm
-from llmlab.kernels.numpy.attention import Scoring, attend
+from llmlab.kernels.numpy.attention import Scoring, attend, attention_weights
 from llmlab.kernels.numpy.matrix import Matrix, matmul, matmul_as_llama_cpp
 from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_both
+
+
+def _weights(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
+    return attention_weights(q, k, scoring)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Kernels:
     rms_norm: Callable[[Floats, Floats, float], Floats] = rms_norm
     rope: Callable[[Rotate, Floats, Floats, CosSin], tuple[Floats, Floats]] = rotate_both
     attend: Callable[[Floats, Floats, Floats, Scoring], Floats] = attend
+    attention_weights: Callable[[Floats, Floats, Floats, Scoring], Floats] = _weights  # for a hook
     # Three matmuls in one call, which saves time. Where these are None, the plain layers run.
     fused_qkv: Callable[[Floats, Matrix, Matrix, Matrix], tuple[Floats, Floats, Floats]] | None = (
         None

@@ -7,7 +7,7 @@ import numpy as np
 from llmlab.arrays import Floats, Ints
 from llmlab.cache.memory import KVMemory
 from llmlab.kernels.numpy.activations import sigmoid
-from llmlab.kernels.numpy.attention import Scoring, attention_weights, weighted_values
+from llmlab.kernels.numpy.attention import Scoring, weighted_values
 from llmlab.kernels.numpy.matrix import Matrix
 from llmlab.kernels.numpy.rope import CosSin, Rotate, cos_sin_at
 from llmlab.layers.basic import Linear, Norm, can_fuse, layer
@@ -66,8 +66,7 @@ class CachedAttention:
 
     def attend(self, q: Floats, k: Floats, v: Floats, batch: Batch) -> Floats:
         """Each is [tokens, heads, dim], and so is the result. A sequence attends to its own cache alone."""
-        name, outputs = f"blk.{self.index}", []
-        q, k, v = batch.hook(f"{name}.q", q), batch.hook(f"{name}.k", k), batch.hook(f"{name}.v", v)
+        q, k, v, outputs = batch.hook("q", q), batch.hook("k", k), batch.hook("v", v), []
         for chunk, rows in zip(batch.chunks, batch.rows, strict=True):
             if self.memory.value_dim:
                 keys, values = chunk.cache.append(self.index, k[rows], v[rows])
@@ -79,11 +78,12 @@ class CachedAttention:
 
     def mix(self, q: Floats, keys: Floats, values: Floats, chunk: Chunk, batch: Batch) -> Floats:
         # `kernels.attend` never holds all the weights at once, so a hook on them takes the plain way.
-        if not (hook := chunk.hooks.get(f"blk.{self.index}.attention")):
+        if not chunk.hooks or (name := f"blk.{self.index}.attention") not in chunk.hooks:
             return batch.kernels.attend(q, keys, values, self.scoring)
         dropped = len(chunk.cache) + len(q) - keys.shape[1]  # tokens that have left the window
-        weights = np.pad(attention_weights(q, keys, self.scoring), [(0, 0), (0, 0), (dropped, 0)])
-        return weighted_values(hook(weights)[..., dropped:], values)
+        weights = batch.kernels.attention_weights(q, keys, values, self.scoring)
+        weights = chunk.hook(name, np.pad(weights, [(0, 0), (0, 0), (dropped, 0)]))
+        return weighted_values(weights[..., dropped:], values)
 
 
 @layer
@@ -116,7 +116,7 @@ class Attention(CachedAttention):
             q, k = self.rope(q, k, batch)
         heads = self.attend(q, k, v, batch)
         heads = heads if gate is None else heads * sigmoid(gate)
-        return self.output(heads.reshape(len(x), -1), batch)
+        return self.output(batch.hook("heads", heads).reshape(len(x), -1), batch)
 
 
 @layer
@@ -131,12 +131,12 @@ class SharedAttention(CachedAttention):
     def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
         assert self.memory.source is not None
         q = self.q_norm(self.q(x, batch).reshape(len(x), self.heads, -1), batch)
-        q = batch.hook(f"blk.{self.index}.q", self.rope(q, q[:, :1], batch)[0])
+        q = batch.hook("q", self.rope(q, q[:, :1], batch)[0])
         heads = []
         for chunk, rows in zip(batch.chunks, batch.rows, strict=True):
             keys, values = chunk.cache.read(self.memory.source, len(chunk.ids))
             heads.append(self.mix(q[rows], keys, values, chunk, batch))
-        return self.output(np.concatenate(heads).reshape(len(x), -1), batch)
+        return self.output(batch.hook("heads", np.concatenate(heads)).reshape(len(x), -1), batch)
 
 
 @layer
@@ -179,7 +179,7 @@ class LatentAttention(CachedAttention):
             heads = self._each_head(
                 self.attend(q, np.dstack([latent, k_rope]), latent, batch), v_up
             )
-        return self.output(heads.reshape(len(x), -1), batch)
+        return self.output(batch.hook("heads", heads).reshape(len(x), -1), batch)
 
     def _each_head(self, x: Floats, stack: Matrix) -> Floats:
         """Multiply each head by its own matrix: [tokens, heads, n] -> [tokens, heads, m]."""

@@ -7,13 +7,25 @@ from typing import TypeAlias
 
 import numpy as np
 
-from llmlab.arrays import Floats, Ints
+from llmlab.arrays import Floats, Ints, result_of
 from llmlab.cache.kv import KVCache
 from llmlab.kernels import NUMPY, Kernels
 from llmlab.kernels.numpy.rope import CosSin
 
-# A hook is given one sequence's activations, and gives the array that the model goes on with.
-Hooks: TypeAlias = Mapping[str, Callable[[Floats], Floats]]  # by name, such as "blk.3.residual"
+
+@dataclass(frozen=True)
+class Hook:
+    """A function from one sequence's activations to the array that the model goes on with."""
+
+    function: Callable[..., Floats]
+    takes_positions: bool = False
+
+    def __call__(self, name: str, x: Floats, positions: Ints) -> Floats:
+        more = {"positions": positions} if self.takes_positions else {}
+        return result_of(f"The hook on {name}", self.function(x.copy(), **more), x.shape)
+
+
+Hooks: TypeAlias = Mapping[str, Hook]  # by name, such as "blk.3.residual"
 
 
 @dataclass(frozen=True)
@@ -29,7 +41,7 @@ class Chunk:
         return len(self.cache) + np.arange(len(self.ids))
 
     def hook(self, name: str, x: Floats) -> Floats:
-        return self.hooks[name](x) if name in self.hooks else x
+        return self.hooks[name](name, x, self.positions) if name in self.hooks else x
 
 
 class Batch:
@@ -44,9 +56,8 @@ class Batch:
         self.rows = [slice(*ends) for ends in pairwise(starts)]  # each chunk's rows
         self.cos_sin: dict[object, CosSin] = {}  # by RoPE, so that layers work them out once
         self.layer_inputs: Floats | None = None  # Gemma 4's embedding for each layer
-        self._hooked = [
-            (c.hooks, rows) for c, rows in zip(chunks, self.rows, strict=True) if c.hooks
-        ]
+        self.layer = 0  # the one that is running
+        self._hooked = [(c, rows) for c, rows in zip(chunks, self.rows, strict=True) if c.hooks]
 
     @property
     def ids(self) -> Ints:
@@ -58,10 +69,13 @@ class Batch:
 
     def hook(self, name: str, x: Floats) -> Floats:
         """Let each sequence's hook of this name read its rows of `x`, or replace them."""
-        for hooks, rows in self._hooked:
-            if name in hooks:
-                x = x.copy()
-                x[rows] = hooks[name](x[rows])
+        if not self._hooked:
+            return x
+        name = name if name == "embedding" else f"blk.{self.layer}.{name}"
+        if hooked := [(chunk, rows) for chunk, rows in self._hooked if name in chunk.hooks]:
+            x = x.copy()
+        for chunk, rows in hooked:
+            x[rows] = chunk.hook(name, x[rows])
         return x
 
 

@@ -29,8 +29,8 @@ class Block:
     feed_forward: FeedForward
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
-        x = x + self.attention(self.attention_norm(x, batch), batch)
-        return x + self.feed_forward(self.feed_forward_norm(x, batch), batch)
+        x = x + batch.hook("attn_out", self.attention(self.attention_norm(x, batch), batch))
+        return x + batch.hook("ffn_out", self.feed_forward(self.feed_forward_norm(x, batch), batch))
 
 
 @layer
@@ -40,8 +40,10 @@ class ScaledBlock(Block):
     scale: float
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
-        x = x + self.scale * self.attention(self.attention_norm(x, batch), batch)
-        return x + self.scale * self.feed_forward(self.feed_forward_norm(x, batch), batch)
+        added = self.scale * self.attention(self.attention_norm(x, batch), batch)
+        x = x + batch.hook("attn_out", added)
+        added = self.scale * self.feed_forward(self.feed_forward_norm(x, batch), batch)
+        return x + batch.hook("ffn_out", added)
 
 
 @layer
@@ -55,7 +57,8 @@ class SingleBlock:
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         part = self.attention or self.feed_forward
         assert part is not None
-        return x + part(self.norm(x, batch), batch)
+        name = "attn_out" if self.attention else "ffn_out"
+        return x + batch.hook(name, part(self.norm(x, batch), batch))
 
 
 @layer
@@ -68,7 +71,8 @@ class ParallelBlock:
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         normed = self.norm(x, batch)
-        return x + self.attention(normed, batch) + self.feed_forward(normed, batch)
+        x = x + batch.hook("attn_out", self.attention(normed, batch))
+        return x + batch.hook("ffn_out", self.feed_forward(normed, batch))
 
 
 @layer
@@ -84,9 +88,12 @@ class SandwichBlock:
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:
         normed = self.attention_norm(x, batch) if self.attention_norm else x
-        x = x + self.post_attention_norm(self.attention(normed, batch), batch)
+        x = x + batch.hook(
+            "attn_out", self.post_attention_norm(self.attention(normed, batch), batch)
+        )
         normed = self.feed_forward_norm(x, batch) if self.feed_forward_norm else x
-        return x + self.post_feed_forward_norm(self.feed_forward(normed, batch), batch)
+        added = self.post_feed_forward_norm(self.feed_forward(normed, batch), batch)
+        return x + batch.hook("ffn_out", added)
 
 
 @layer

@@ -1,6 +1,6 @@
 """The whole network. `forward` embeds the tokens and runs the layers, and `logits` scores the vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import field
 
 import numpy as np
@@ -31,14 +31,20 @@ class Decoder:
     file: GGUFFile = field(repr=False)  # the weights are mapped from it
     budget: Budget = field(repr=False)
     logit_divisor: float | None = None
+    steering: Mapping[int, Floats] = field(
+        default_factory=dict, repr=False
+    )  # control vectors, by layer
 
     def forward(self, chunks: Sequence[Chunk], kernels: Kernels = NUMPY) -> list[Floats]:
         """Add each chunk's tokens to its cache, and give its last residual stream, [tokens, n_embd]."""
         self.file.check_unchanged()
         batch = Batch(chunks, kernels)
         x = batch.hook("embedding", self.embedding(batch))
-        for index, block in enumerate(self.layers):
-            x = batch.hook(f"blk.{index}.residual", block(x, batch))
+        for batch.layer, block in enumerate(self.layers):
+            x = block(x, batch)
+            if batch.layer in self.steering:
+                x = x + self.steering[batch.layer]
+            x = batch.hook("residual", x)
         for chunk in chunks:
             chunk.cache.commit(chunk.ids)
         return [x[rows] for rows in batch.rows]

@@ -81,7 +81,7 @@ class MixtureOfExperts:
 
     def mix(self, x: Floats, logits: Floats, batch: Batch) -> Floats:
         shares = route(logits, self.bias, self.routing)  # [tokens, experts]
-        shares = batch.hook(f"blk.{self.index}.experts", shares)
+        shares = batch.hook("experts", shares)
         shares = shares if self.scales is None else shares * self.scales
         total = np.zeros_like(x)
         for expert in np.flatnonzero(shares.any(axis=0)):

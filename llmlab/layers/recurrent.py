@@ -57,7 +57,7 @@ class Recurrent:
         recents: list[Floats],
         batch: Batch,
     ) -> Floats:  # [tokens, heads, value_dim]
-        decay, outputs = batch.hook(f"blk.{self.index}.decay", decay), []
+        decay, outputs = batch.hook("decay", decay), []
         for chunk, rows, recent in zip(batch.chunks, batch.rows, recents, strict=True):
             matrix, rate = (
                 chunk.cache.state(self.index).matrix,

@@ -13,16 +13,16 @@ import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.checks import Named, optional, some_of
-from llmlab.errors import FileError, MisfitError, UnsupportedError, warn
+from llmlab.errors import FileError, LLMLabError, MisfitError, UnsupportedError, warn
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.gguf.file import Adapter
 from llmlab.layers.basic import Embedding, Linear, LoRA, with_each_part
 from llmlab.layers.decoder import Decoder
 
 EMBEDDINGS, OUTPUT = "token_embd.weight", "output.weight"
-KEEPS_OUTPUT = (
-    "llmlab.adapter.keeps_output"  # a tied output stays as it was, though the input is new
-)
+# A tied output stays as it was, though the input is new.
+KEEPS_OUTPUT = "llmlab.adapter.keeps_output"
+MERGE = "Merge it into its base with PEFT's merge_and_unload, and open the merged model."
 _SAME_BASE = "Load it over the model that it was trained on."
 
 
@@ -30,6 +30,8 @@ def with_adapters(base: GGUFFile, adapters: Sequence[Adapter]) -> GGUFFile:
     """The file with these adapters too, and with any embeddings, tokens and template that they bring."""
     for adapter in adapters:
         _check_is_lora(adapter.file)
+        if any(each.file.inputs == adapter.file.inputs != [] for each in base.adapters):
+            warn(f"{adapter.file.location} is applied twice.")
         if not adapter.file.parts:  # llama.cpp reads none of this from a GGUF adapter
             base = _with_what_it_brings(base, adapter)
         unread = (*base.unread, *adapter.file.unread, *_norms(adapter.file))
@@ -142,12 +144,16 @@ def read_loras(adapter: GGUFFile, base: GGUFFile) -> dict[str, LoRA]:
 
 
 def _finite(tensor: Tensor, adapter: GGUFFile) -> Floats:
-    if not np.isfinite(weights := np.array(tensor.dequantize())).all():
-        raise FileError(
-            f"{tensor.name} in {adapter.location} holds NaN or infinity, so its training diverged. "
-            "Use an earlier checkpoint."
-        )
-    return weights
+    try:
+        if np.isfinite(weights := np.array(tensor.dequantize())).all():
+            return weights
+    except LLMLabError as error:
+        if "NaN" not in str(error):
+            raise
+    raise FileError(
+        f"{tensor.name} in {adapter.location} holds NaN or infinity, so its training diverged. "
+        "Use an earlier checkpoint."
+    )
 
 
 def adapted(decoder: Decoder, loras: Mapping[str, LoRA], scale: float) -> Decoder:

@@ -40,6 +40,8 @@ class Header:
     def __init__(self, file: GGUFFile) -> None:
         self.file = file
         self.chosen_template: Template | None = None  # in place of the file's
+        self.parts: tuple[str, ...] = ()  # the user's functions that it runs, in words
+        self._weight_changes: tuple[str, ...] = ()
         self.modelfile = file.modelfile  # what Ollama adds, if the model is Ollama's
         self.notes = notes = Notes(file.location)  # the warnings about it so far
         # A cached function, so that the copies that `with_template` makes share one tokenizer.
@@ -74,7 +76,9 @@ class Header:
     @property
     def changes(self) -> tuple[str, ...]:
         """What it computes with, beside its file's own weights. A run keeps this."""
-        return tuple(f"the adapter {adapter}" for adapter in self.adapters if adapter.scale)
+        adapters = (f"the adapter {adapter}" for adapter in self.adapters if adapter.scale)
+        vectors = (f"the control vector {vector}" for vector in self.file.control_vectors)
+        return (*self._weight_changes, *adapters, *vectors, *self.parts)
 
     @property
     def stop_ids(self) -> frozenset[int]:

@@ -1,18 +1,37 @@
 """Comparing formats: the size and the error that each one gives on the same weights."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from llmlab.arrays import Floats, as_numbers
-from llmlab.checks import one_or_many
+from llmlab.arrays import Floats, as_numbers, result_of
+from llmlab.checks import check_number, check_text, check_type, one_or_many
 from llmlab.errors import InputError
-from llmlab.quant.table import BLOCK_FORMATS, dequantize, find_format, quantize
+from llmlab.quant.table import BLOCK_FORMATS, FORMATS, dequantize, find_format, quantize
 
 BLOCK = 256  # every format's block divides this
 SAMPLE_BLOCKS = 128
+
+
+@dataclass(frozen=True)
+class CustomFormat:
+    """A format of your own. `round` takes float32 [rows, columns], and gives what would be read back."""
+
+    name: str
+    bits: float  # for each weight, with its share of any scales
+    round: Callable[[Floats], ArrayLike]
+
+    def __post_init__(self) -> None:
+        check_text("A format's name", self.name)
+        check_number("bits", self.bits, low=0.01, high=64)
+        check_type("round", self.round, Callable, "a function of an array")
+        if self.name.upper() in FORMATS:
+            raise InputError(f"{self.name} is one of GGUF's formats. Give yours another name.")
+
+    def __call__(self, weights: Floats) -> Floats:
+        return result_of(f"The format {self.name}", self.round(weights.copy()), weights.shape)
 
 
 @dataclass(frozen=True)
@@ -38,21 +57,21 @@ class FormatCosts(Mapping[str, Cost]):
         return len(self.costs)
 
 
-def compare_formats(array: ArrayLike, types: str | Iterable[str] | None = None) -> FormatCosts:
+def compare_formats(
+    array: ArrayLike, types: str | CustomFormat | Iterable[str | CustomFormat] | None = None
+) -> FormatCosts:
     """Quantize an even sample of `array` in each format, and measure how far the weights move."""
     weights = as_numbers("array", array).reshape(-1)
     blocks = weights[: len(weights) // BLOCK * BLOCK].reshape(-1, BLOCK)
     sample = blocks[:: max(1, len(blocks) // SAMPLE_BLOCKS)][:SAMPLE_BLOCKS].astype(np.float32)
     if not sample.any():
         raise InputError(f"array must have at least {BLOCK} weights, and not only zeros.")
-    formats = BLOCK_FORMATS if types is None else map(find_format, one_or_many(types))
-    costs = {
-        format.name: Cost(format.bits_per_weight, relative_error(sample, format.name))
-        for format in sorted(formats, key=lambda format: -format.bits_per_weight)
-    }
-    return FormatCosts(costs, sample.size)
-
-
-def relative_error(weights: Floats, type: str) -> float:
-    moved = dequantize(quantize(weights, type), type) - weights
-    return float(np.linalg.norm(moved) / np.linalg.norm(weights))
+    costs = {}
+    for each in [format.name for format in BLOCK_FORMATS] if types is None else one_or_many(types):
+        if isinstance(each, CustomFormat):
+            name, bits, rounded = each.name, each.bits, each(sample)
+        else:
+            name, bits = find_format(each).name, find_format(each).bits_per_weight
+            rounded = dequantize(quantize(sample, name), name)
+        costs[name] = Cost(bits, float(np.linalg.norm(rounded - sample) / np.linalg.norm(sample)))
+    return FormatCosts(dict(sorted(costs.items(), key=lambda item: -item[1].bits)), sample.size)

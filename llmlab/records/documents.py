@@ -246,6 +246,7 @@ def fingerprint(file: GGUFFile) -> str:
         tensors = [file.tensors[name] for name in sorted(file.tensors)]
         facts: list[object] = [settings, [(t.name, t.type_id) for t in tensors]]
         facts += [(fingerprint(each.file), each.scale) for each in file.adapters if each.scale]
+        facts += [(fingerprint(each.file), each.scale) for each in file.control_vectors]
         described = json.dumps(facts, sort_keys=True)
         _fingerprints[file] = checksum(described, (tensor.read() for tensor in tensors))
     return _fingerprints[file]

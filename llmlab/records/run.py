@@ -1,6 +1,6 @@
 """The record of one request, from its prompt to the reason that it stopped."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,10 +12,11 @@ import numpy as np
 from llmlab.arrays import Floats
 from llmlab.cache.memory import Holding
 from llmlab.cache.shift import Shift, ShiftRule
-from llmlab.checks import check_count
+from llmlab.checks import check_count, some_of
 from llmlab.constraints.constraint import Constraint
 from llmlab.errors import FileError, InputError, UnsupportedError, warn
 from llmlab.files import PathLike, as_path, check_not_input, check_output
+from llmlab.layers.batch import Hooks
 from llmlab.parsing.parser import Parser
 from llmlab.parsing.reply import Reply
 from llmlab.parsing.reported import reported_reply
@@ -26,6 +27,7 @@ from llmlab.prompts.prompt import Prompt
 from llmlab.records.documents import REMOTE_RUN, RUN, is_run, read_run, run_fingerprint, write_run
 from llmlab.records.step import Step
 from llmlab.sampling.chain import Sampling
+from llmlab.sampling.parsing import name_of
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.stopping import Stop, StopKind, StopRules
 from llmlab.templates.environment import REASONING
@@ -33,6 +35,7 @@ from llmlab.tokenizer.token import TokenType
 
 # The fields of `Run.reported` in which a server gives a part of the reply.
 BESIDE_THE_TEXT = ("reasoning_content", "reasoning", "refusal")
+EVICTION = "eviction by"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,14 @@ class Request:
     constraint: Constraint = field(default_factory=Constraint)
     is_for_chat_route: bool = False  # whether it went to a server as messages, and was parsed there
     lora: tuple[float, ...] = ()  # the scale of each of the model's adapters
+    # The user's own functions, in words. A file holds these words, and never the functions.
+    parts: tuple[str, ...] = ()
+    hooks: Hooks = field(default_factory=dict, compare=False, metadata={"saved": False})
+
+    @property
+    def context_parts(self) -> tuple[str, ...]:
+        """The functions that its context brought, in words."""
+        return parts_in_words(self.hooks, self.shift.evict if self.shift else None)
 
     def parser(self, thoughts: bool = True) -> Parser:
         """A parser for this request's reply. Without `thoughts`, a thought stays in the content."""
@@ -89,6 +100,7 @@ class Run:
     reported: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     holdings: tuple[Holding, ...] = field(default=(), repr=False)  # of its slot, when it ended
     changes: tuple[str, ...] = field(default=(), repr=False)  # as `Model.changes`
+    evictions: tuple[Shift, ...] = field(default=(), repr=False)  # by a user's own rule
 
     def __post_init__(self) -> None:
         if self.stop.step != (len(self.steps) - 1 if self.steps else None):
@@ -151,6 +163,8 @@ class Run:
     @property
     def shifts(self) -> tuple[Shift, ...]:
         """The context shifts: each time that the context was full, and its middle was discarded."""
+        if self.evictions or any(part.startswith(EVICTION) for part in self.request.parts):
+            return self.evictions
         rule = self.request.shift
         return rule.shifts(len(self.prompt.tokens), len(self.steps)) if rule else ()
 
@@ -187,6 +201,14 @@ class Run:
                 "Use llmlab.Run.load(path, model). What it recorded is in run.steps."
             )
         self._check_same(model := self.prompt.model)
+        if self.request.parts != (at_hand := (*model.parts, *self.request.context_parts)):
+            made, now = (
+                " and ".join(parts) or "no parts of your own"
+                for parts in (self.request.parts, at_hand)
+            )
+            raise InputError(
+                f"This run was made with {made}, and is opened with {now}. Make it again."
+            )
         if (self.kernels == "rounded") != (model.kernels_name == "rounded"):
             raise InputError(f"This run was made with kernels={self.kernels!r}. Load the model so.")
         return model
@@ -251,6 +273,11 @@ class Stopping:
         """The step at which a stop token was likeliest, if that is known."""
         probabilities = self.probabilities
         return None if np.isnan(probabilities).all() else int(np.nanargmax(probabilities))
+
+
+def parts_in_words(hooks: Hooks, evict: Callable[..., Any] | None) -> tuple[str, ...]:
+    hooked = [f"hooks on {some_of(sorted(hooks), 6)}"] if hooks else []
+    return (*hooked, *([f"{EVICTION} {name_of(evict)}"] if evict else []))
 
 
 def _ending(run: Run) -> str:

@@ -111,6 +111,8 @@ def _check_suits(keys: dict[str, Any], model: Header, cache: KVCache, setup: Slo
         raise BadDocumentError(
             f"was saved from another model: {keys.get('model_name')!r:.80}, whose weights, "
             "adapters or settings differ from this one's. Open that file, or evaluate the prompt again."
+            + " The adapters' scales must be the same too: see with_lora_scales."
+            * bool(model.adapters)
         )
     is_rounded = setup.is_rounded
     if keys.get("rounded", is_rounded) != is_rounded:  # version 1 does not say

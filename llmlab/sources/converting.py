@@ -10,13 +10,14 @@ from llmlab.arrays import Floats
 from llmlab.checks import check_names
 from llmlab.conversion.checkpoint import Checkpoint
 from llmlab.conversion.converter import OUTTYPES, converted_file
-from llmlab.conversion.peft import MERGE, base_name, open_peft
+from llmlab.conversion.peft import base_name, open_peft
 from llmlab.errors import InputError, UnsupportedError, warn
 from llmlab.files import PathLike, as_path, check_not_input, check_output
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.gguf.file import Adapter
 from llmlab.models.adapters import (
     EMBEDDINGS,
+    MERGE,
     OUTPUT,
     pairs,
     read_loras,

@@ -6,8 +6,9 @@ The libraries for the network and for conversion are slow to import, so they are
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 from numbers import Real
@@ -15,14 +16,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmlab import gguf
-from llmlab.checks import check_number, check_type, one_or_many, some_of
+from llmlab.checks import check_count, check_number, check_type, one_or_many, some_of
 from llmlab.downloads.cache_folder import cache_folder
-from llmlab.errors import FileError, MissingFileError
+from llmlab.errors import FileError, InputError, MissingFileError
 from llmlab.files import PathLike, as_path, reporting
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.file import Adapter, Part
 from llmlab.gguf.reader import first_shards, may_be_model_by_name, read_part, what_else, whole_model
 from llmlab.models.adapters import with_adapters
+from llmlab.models.hyperparameters import MAX_LAYERS
+from llmlab.models.steering import within_layers
 from llmlab.sources import ollama
 
 if TYPE_CHECKING:
@@ -60,12 +63,28 @@ def open_adapters(base: GGUFFile, given: Any) -> GGUFFile:
     return with_adapters(base, [Adapter(open_source(name, base), scale) for name, scale in named])
 
 
+def open_control_vectors(base: GGUFFile, given: Any, layers: Any) -> GGUFFile:
+    named = with_scales("control_vector", given)
+    if layers is not None and not (named and len(one_or_many(layers)) == 2):
+        raise InputError(
+            "control_vector_layers is the first and the last layer of a control_vector."
+        )
+    first, last = layers or (0, MAX_LAYERS)
+    for layer in (first, last):
+        check_count("A layer in control_vector_layers", layer)
+    vectors = (
+        Adapter(within_layers(open_source(name), first, last), scale) for name, scale in named
+    )
+    return replace(base, control_vectors=tuple(vectors))
+
+
 def with_scales(what: str, given: Any) -> list[tuple[Any, float]]:
-    """From a path, a (path, scale), or a list of either."""
+    """From a path, a (path, scale), a list of either, or a dict of scales by path."""
 
     def is_pair(item: object) -> bool:
         return isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[1], Real)
 
+    given = list(given.items()) if isinstance(given, Mapping) else given
     listed = [] if given is None else [given] if is_pair(given) else one_or_many(given)
     pairs = [item if is_pair(item) else (item, 1.0) for item in listed]
     for name, scale in pairs:

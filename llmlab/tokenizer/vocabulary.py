@@ -79,7 +79,9 @@ class Vocabulary:
 
 def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     if PREFIX + "tokens" not in metadata:
-        raise FileError("This file has no vocabulary. Open the model that it belongs to.")
+        is_adapter = metadata.get("general.type") == "adapter"
+        how = ", and give this adapter as lora= or --lora" * is_adapter
+        raise FileError(f"This file has no vocabulary. Open the model that it belongs to{how}.")
     model, pre = required(metadata, PREFIX + "model", str), optional(metadata, PREFIX + "pre", "")
     spelled = required_list(metadata, PREFIX + "tokens", str)
     texts = [text or f"[EMPTY_{id}]" for id, text in enumerate(spelled)]

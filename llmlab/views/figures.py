@@ -15,9 +15,11 @@ from matplotlib.ticker import NullFormatter, PercentFormatter
 from llmlab.arrays import Floats
 from llmlab.phrases import printable
 from llmlab.quant.comparison import Cost, FormatCosts
+from llmlab.quant.table import FORMATS
 
 # A kind of format, the test for its name, its colour (as in the style sheet) and its marker.
 _KINDS = (
+    ("Your own", lambda name: name not in FORMATS, "#d55e00", "*"),
     ("Codebooks and uneven levels", lambda name: name.startswith("IQ"), "#009e73", "^"),
     ("K-quants", lambda name: name.endswith("_K"), "#0072b2", "o"),
     ("Four-bit floats", lambda name: name.endswith("FP4"), "#cc79a7", "D"),
@@ -53,7 +55,7 @@ def error_against_bits(costs: FormatCosts) -> Figure:
             axes.scatter(bits, errors, label=label, color=colour, marker=marker, zorder=3)
     axes.set(xlabel="Bits a weight", ylabel="Error (root mean square)", yscale="log")
     # I-quants and K-quants lie along the lower edge of the points, so their names go on that side.
-    lower = {name: cost for name, cost in labels.items() if name[0] == "I" or name[-1] == "K"}
+    lower = {name: cost for name, cost in labels.items() if name[:1] == "I" or name[-1:] == "K"}
     gap = float(np.ptp(np.log(axes.get_ylim()))) / 30
     _name_points(axes, lower, side=-1, gap=gap)
     _name_points(axes, {n: c for n, c in labels.items() if n not in lower}, side=1, gap=gap)
@@ -75,7 +77,7 @@ def _name_points(axes: Axes, costs: Mapping[str, Cost], side: int, gap: float) -
     for name, cost in sorted(costs.items(), key=lambda item: side * item[1].error):
         height = side * max(side * np.log(cost.error) + gap / 2, side * height + gap)
         axes.annotate(
-            name,
+            literal(name),
             (cost.bits, cost.error),
             (cost.bits + 0.5 * side, np.exp(height)),
             fontsize=8,

@@ -9,7 +9,7 @@ from llmlab.arrays import Floats
 from llmlab.cache.memory import KVMemory, StateMemory, kind_of
 from llmlab.interpret.activations import Activations, LogitLens
 from llmlab.interpret.geometry import Geometry
-from llmlab.kernels.numpy.attention import causal_mask
+from llmlab.kernels.numpy.attention import Scoring, causal_mask
 from llmlab.views.page import fill
 
 GRID = 28  # tokens along each side of the labelled attention table
@@ -47,6 +47,7 @@ def state_view(activations: Activations, layer: int, head: int, query: int) -> M
     from llmlab.views import figures
 
     state, tokens = np.abs(activations[f"blk.{layer}.state"]), activations.prompt.tokens
+    assert activations.decoder is not None
     decay, memory = activations.get(f"blk.{layer}.decay"), activations.decoder.memory[layer]
     assert isinstance(memory, StateMemory)
     left, half_lives, reach = np.zeros(len(tokens)), [], 0
@@ -104,7 +105,9 @@ def attention_view(
     row, end = shades(weights[head, query]), min(len(tokens), max(query + 1, GRID))
     near = sorted({0, *range(max(0, end - GRID), end)})  # the first token takes most of the weight
     around = range(max(0, query - STRIP), min(len(tokens), query + STRIP // 4))
-    scoring = activations.decoder.attention_layers[layer].scoring
+    scoring = (
+        activations.decoder.attention_layers[layer].scoring if activations.decoder else Scoring(1)
+    )
     return fill(
         "attention",
         tokens=tokens,
@@ -120,6 +123,7 @@ def attention_view(
         grid=shades(weights[head, near])[:, near].tolist(),
         experts=_experts(activations, layer, query),
         window=scoring.window,
+        is_causal=not np.triu(weights[head], 1).any(),
         sink=max(0.0, 1 - float(weights[head, query].sum())) if scoring.sinks else None,
     )
 

@@ -10,6 +10,8 @@ from markupsafe import Markup
 from llmlab.context import Context
 from llmlab.doctor.report import Repair, Report
 from llmlab.errors import InputError
+from llmlab.experiments.evaluation.result import Evaluation
+from llmlab.experiments.interventions import Effects
 from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
@@ -77,7 +79,7 @@ def background(thing: object) -> Markup:
             return Markup().join(map(background, report.runs))
         case Prompt():
             return _section(_of_prompt(thing))
-        case Activations() | LogitLens():
+        case Activations() | LogitLens() | Effects():
             return background(thing.prompt)
         case Reply() | RoundTrip():
             return background((thing if isinstance(thing, Reply) else thing.reply).source)
@@ -93,6 +95,11 @@ def background(thing: object) -> Markup:
             return _section(_of_trace(thing))
         case Geometry() | Tokenizer():
             return _section([("Model", thing.model_name)])
+        case Evaluation():
+            models = {(row["model"], row["model_hash"]): None for row in thing.rows}
+            return _section(
+                [*models, *((name, str(value or "")) for name, value in thing.made_with.items())]
+            )
         case Tensor():
             return _section([("Tensor", thing.name)])
     return Markup()

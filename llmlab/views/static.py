@@ -11,6 +11,8 @@ from llmlab.doctor.report import Repair, Report
 from llmlab.doctor.training.dataset import DataSet, TrainingRow
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
+from llmlab.experiments.evaluation.result import Evaluation
+from llmlab.experiments.interventions import Effects
 from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep
 from llmlab.experiments.templates import TemplateScores
@@ -31,6 +33,8 @@ from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.bpe import History
 from llmlab.traffic.request import Request
 from llmlab.traffic.session import Session
+from llmlab.views.effects import effects_view
+from llmlab.views.evaluation import evaluation_view
 from llmlab.views.file import file_view, overview_view
 from llmlab.views.interpret import activations_view, geometry_view, lens_view
 from llmlab.views.listing import tensor_facts
@@ -59,6 +63,8 @@ VIEWS: dict[type, Callable[[Any], Markup]] = {
     Addition: addition_view,
     DataSet: dataset_view,
     TrainingRow: row_view,
+    Effects: effects_view,
+    Evaluation: evaluation_view,
     Diff: diff_view,
     Differences: differences_view,
     TemplateScores: scores_view,

@@ -7,14 +7,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import cycle, takewhile
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from markupsafe import Markup
 
 from llmlab.checks import check_names, one_or_many
 from llmlab.errors import InputError
+from llmlab.experiments.evaluation.result import Evaluation
 from llmlab.experiments.sweep import RESULTS, Row, Sweep, as_rows
+from llmlab.views.evaluation import evaluation_plot
 from llmlab.views.page import fill
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function that draws imports it
@@ -109,21 +111,29 @@ def _is_fixed_by(rows: Sequence[Row], name: str, others: Sequence[str]) -> bool:
 
 
 def plot(
-    rows: Sequence[Row],
+    rows: Sequence[Row] | Evaluation,
     y: str = "tokens",
     *,
     x: str | None = None,
     by: str | Sequence[str] | None = None,
+    ax: Any = None,
 ) -> "Figure":
     """Plot the mean of the column `y` against `x`, for each group of `by`, with a dot for each row.
 
     By default, `x` is the first setting that varies, and `by` is everything else that varies, except
-    conversations and seeds. The caption names whatever the means are taken over.
+    conversations and seeds. The caption names whatever the means are taken over. `ax` is the axes to
+    draw on. An evaluation is drawn as its accuracies, with their intervals.
     """
+    if isinstance(rows, Evaluation):
+        return evaluation_plot(rows, ax)
+    if not (listed := as_rows(rows)):
+        raise InputError("rows must be what llmlab.sweep() gives, or some of those rows.")
+    return _sweep_plot(listed, y, x, by, ax)
+
+
+def _sweep_plot(rows: Sequence[Row], y: str, x: str | None, by: Any, ax: Any) -> "Figure":
     from llmlab.views.figures import Picture, literal
 
-    if not (rows := as_rows(rows) or []):
-        raise InputError("rows must be what llmlab.sweep() gives, or some of those rows.")
     x = x or usual_x(rows, () if by is None else one_or_many(by))
     check_names("column", [y, x], list(rows[0]))
     groups = conditions(rows, x) if by is None else one_or_many(by)
@@ -137,8 +147,8 @@ def plot(
         if isinstance(row[y], Real | np.bool_) and np.isfinite(float(row[y])):
             group = tuple(_label(row[name]) for name in groups)
             series[group][place[_label(row[x])]].append(float(row[y]))
-    figure = Picture(figsize=(8, 3.6))
-    axes = figure.add_axes((0.09, 0.2, 0.66, 0.72))  # an automatic layout would draw it all twice
+    # An automatic layout would draw it all twice.
+    axes = Picture(figsize=(8, 3.6)).add_axes((0.09, 0.2, 0.66, 0.72)) if ax is None else ax
     _draw(axes, series, is_scale)
     if not is_scale:
         axes.set_xticks(
@@ -146,15 +156,16 @@ def plot(
         )
         axes.set_xlim(-0.5, len(values) - 0.5)
     axes.set(xlabel=literal(x), ylabel=literal(y))
-    figure.text(0.09, 0.95, _caption(rows, [x, *groups]), fontsize=9)
+    axes.set_title(_caption(rows, [x, *groups]), fontsize=9, loc="left", y=1)
     axes.locator_params("both" if is_scale else "y", nbins=4)  # ticks are the slowest part to draw
     axes.spines[["top", "right"]].set_visible(False)
     if groups and series:
         title = "\n".join(map(literal, groups))
-        figure.legend(
-            title=title, fontsize=9, frameon=False, loc="upper left", bbox_to_anchor=(0.75, 0.95)
+        beside: dict[str, Any] = (
+            {"loc": "upper left", "bbox_to_anchor": (1, 1.04)} if ax is None else {}
         )
-    return figure
+        axes.legend(title=title, fontsize=9, frameon=False, **beside)
+    return cast("Figure", axes.figure)
 
 
 def _draw(axes: Any, series: Series, is_scale: bool) -> None:

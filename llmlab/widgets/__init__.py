@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from llmlab.context import Context
 from llmlab.doctor.report import Report
 from llmlab.doctor.training.dataset import DataSet, TrainingRow
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison
+from llmlab.experiments.evaluation.result import Evaluation
+from llmlab.experiments.interventions import Effects
 from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
 from llmlab.gguf import GGUFFile, Tensor
-from llmlab.interpret.activations import Activations, LogitLens
+from llmlab.interpret.activations import Activations, LogitLens, from_weights
 from llmlab.interpret.geometry import Geometry
 from llmlab.model import Model
 from llmlab.parsing.reply import Reply
@@ -26,9 +30,19 @@ from llmlab.traffic.session import Session
 from llmlab.views.prompt import differences_view
 from llmlab.views.training import row_view
 from llmlab.widgets.base import Explorer, Still
-from llmlab.widgets.experiments import ComparisonExplorer, ScoresExplorer, SweepExplorer
+from llmlab.widgets.experiments import (
+    ComparisonExplorer,
+    EvaluationExplorer,
+    ScoresExplorer,
+    SweepExplorer,
+)
 from llmlab.widgets.file import BlockExplorer, FileExplorer, TokenizerExplorer
-from llmlab.widgets.interpret import AttentionExplorer, GeometryExplorer, LensExplorer
+from llmlab.widgets.interpret import (
+    AttentionExplorer,
+    EffectsExplorer,
+    GeometryExplorer,
+    LensExplorer,
+)
 from llmlab.widgets.reply import ReplyExplorer, StoppingExplorer, explore_reply
 from llmlab.widgets.report import ReportExplorer
 from llmlab.widgets.requests import CacheExplorer, SessionExplorer, TrafficExplorer
@@ -43,6 +57,8 @@ _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
     Activations: AttentionExplorer,
     DataSet: DataSetExplorer,
     TrainingRow: lambda row: Still(row, row_view),
+    Effects: EffectsExplorer,
+    Evaluation: EvaluationExplorer,
     Diff: explore_diff,
     Differences: lambda found: Still(found, differences_view),
     TemplateScores: ScoresExplorer,
@@ -67,8 +83,13 @@ _EXPLORERS: dict[type, Callable[[Any], Explorer]] = {
 }
 
 
-def explore(thing: object) -> Explorer:
-    """The live widget for `thing`. The widget's `value` is what it shows at the moment."""
+def explore(thing: object, tokens: object = None) -> Explorer:
+    """The live widget for `thing`. The widget's `value` is what it shows at the moment.
+
+    A plain array of attention weights is drawn against `tokens`: a prompt, its tokens or their texts.
+    """
+    if tokens is not None or isinstance(thing, np.ndarray):
+        thing = from_weights(thing, tokens)
     thing = as_sweep(thing)
     for kind, explorer in _EXPLORERS.items():
         if isinstance(thing, kind):

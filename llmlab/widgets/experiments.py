@@ -5,8 +5,10 @@ from markupsafe import Markup
 
 from llmlab.errors import InputError
 from llmlab.experiments.comparison import Comparison, Place
+from llmlab.experiments.evaluation.result import Difference, Evaluation
 from llmlab.experiments.sweep import Row, Sweep
 from llmlab.experiments.templates import TemplateScore, TemplateScores
+from llmlab.views.evaluation import evaluation_view, item_view, listed_items, usual_pair
 from llmlab.views.prompt import prompt_view, scores_view
 from llmlab.views.quantization import PAGE, comparison_view, worst_place
 from llmlab.views.sweep import (
@@ -113,3 +115,47 @@ class SweepExplorer(Explorer):
     def compute(self) -> None:
         by = None if self.by.value == USUAL else [] if self.by.value == NOTHING else [self.by.value]
         self._chart = chart_of(self._rows, self.y.value, self.x.value, by)
+
+
+class EvaluationExplorer(Explorer):
+    """Formats by accuracy. Choose two, and click an item on which they differ for its two prompts."""
+
+    def __init__(self, result: Evaluation) -> None:
+        super().__init__(result)
+        self._result = result
+        self._item: int | None = None
+        options = [(result.names[row], row) for row in result.ranking]
+        self.first, self.second = (
+            labelled(ipywidgets.Dropdown, label, 360, options=options, value=row)
+            for label, row in zip(("Compare", "with"), usual_pair(result), strict=True)
+        )
+        self.follow(self.first, self.second)
+        self.children = [
+            *[row(self.first, self.second)] * (len(options) > 1),
+            self.problem,
+            self.pane,
+        ]
+        self.refresh()
+
+    @property
+    def shown(self) -> Difference | Row:
+        """The chosen two, compared. If they are one, that row."""
+        a, b = self._pair
+        return self._result.rows[a] if a == b else self._result.compare(a, b)
+
+    @property
+    def _pair(self) -> tuple[int, int]:
+        return self.first.value, self.second.value
+
+    def compute(self) -> None:
+        self._item = next(iter(listed_items(self._result, self._pair)), None)
+
+    def view(self) -> Markup:
+        opened = "" if self._item is None else item_view(self._result, self._pair, self._item)
+        return evaluation_view(self._result, self._pair, self._item) + opened
+
+    def pick(self, kind: str, number: int) -> None:
+        if kind == "row":
+            self.second.value = number
+        else:
+            self._item = number

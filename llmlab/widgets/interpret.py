@@ -5,8 +5,10 @@ from markupsafe import Markup
 
 from llmlab.arrays import Floats
 from llmlab.errors import InputError
+from llmlab.experiments.interventions import Effects
 from llmlab.interpret.activations import Activations, Guess, LogitLens
 from llmlab.interpret.geometry import Geometry
+from llmlab.views.effects import effects_view, strongest
 from llmlab.views.interpret import MASK_TOKENS, geometry_view, layer_view, lens_view, mixing_layers
 from llmlab.widgets.base import Explorer
 from llmlab.widgets.controls import checkbox, labelled, row
@@ -105,3 +107,20 @@ class GeometryExplorer(Explorer):
 
     def view(self) -> Markup:
         return geometry_view(self._geometry, **self.shown)
+
+
+class EffectsExplorer(Explorer):
+    """Ablation, patching or attribution. Click a cell for its value."""
+
+    def __init__(self, effects: Effects) -> None:
+        super().__init__(effects)
+        self._effects = effects
+        self.shown = strongest(effects)  # the chosen (layer, column)
+        self.children = [self.problem, self.pane]
+        self.redraw()
+
+    def view(self) -> Markup:
+        return effects_view(self._effects, self.shown)
+
+    def pick(self, kind: str, number: int) -> None:
+        self.shown = divmod(number, len(self._effects.columns))

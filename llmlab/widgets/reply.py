@@ -2,6 +2,7 @@
 
 import time
 from functools import cached_property
+from typing import Any
 
 import ipywidgets
 from markupsafe import Markup
@@ -132,7 +133,10 @@ class ReplyExplorer(GeneratingExplorer):
     def _context(self) -> Context:
         """A separate context for branches, so that they leave the user's KV cache alone."""
         run = self.shown
-        return Context(run.require_model(), run.request.n_ctx or 0, cache_type=run.cache_type)
+        parts = _parts_of(run)
+        return Context(
+            run.require_model(), run.request.n_ctx or 0, cache_type=run.cache_type, **parts
+        )
 
 
 class StoppingExplorer(Explorer):
@@ -210,12 +214,21 @@ class RoundTripExplorer(GeneratingExplorer):
             model = self._run.require_model() if self._run else self._prompt.model
             settings = settings_of(self._run.request, model) if self._run else {}
             n_ctx = self._run and self._run.request.n_ctx
-            context = Context(model, n_ctx or len(self._prompt.tokens) + ROOM)
+            context = Context(
+                model, n_ctx or len(self._prompt.tokens) + ROOM, **_parts_of(self._run)
+            )
             self.generate(context.stream(self._prompt, **settings, seed=None))
 
     def finished(self, run: Run) -> None:
         self.shown = self._made = run.reply
         self.text.value = run.reply.text
+
+
+def _parts_of(run: Run | None) -> dict[str, Any]:
+    """What a new context needs, to compute as this run's did."""
+    if run is None:
+        return {}
+    return {"hooks": run.request.hooks, "evict": run.request.shift and run.request.shift.evict}
 
 
 def explore_reply(reply: Reply) -> Explorer:

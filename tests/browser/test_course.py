@@ -398,3 +398,27 @@ def test_a_data_set_by_mouse_and_by_keyboard(lesson):
     widget.locator("tr", has_text="spider").click()
     expect(widget.locator("tr.picked")).to_contain_text("spider")
     notebook.photograph(widget, "tuned")
+
+
+def test_formats(lesson):
+    notebook = lesson("19-formats.ipynb")
+    widget, expect = notebook.output("llmlab.explore(result)"), notebook.expect
+    expect(widget).to_contain_text("more than noise")
+    widget.locator("[data-pick^='item:']").first.click()
+    for key in ("ArrowDown", "Enter"):
+        notebook.page.keyboard.press(key)
+    expect(widget.locator("[data-pick^='item:']").nth(1)).to_have_class("picked")
+    notebook.photograph(widget, "evaluation")
+    widget.locator("[data-pick='row:5']").click()
+    expect(widget).to_contain_text("could well be noise")
+
+
+def test_heads(lesson):
+    notebook = lesson("20-heads.ipynb")
+    widget, expect = notebook.output("llmlab.explore(effects)"), notebook.expect
+    widget.locator("[data-pick='cell:203']").click()
+    expect(widget.locator(".top")).to_contain_text("Layer 22, head")
+    notebook.photograph(widget, "ablation")
+    for key in ("ArrowRight", "Enter"):
+        notebook.page.keyboard.press(key)
+    expect(widget.locator("[data-pick='cell:204']")).to_have_class(re.compile("picked"))

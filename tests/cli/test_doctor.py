@@ -77,6 +77,7 @@ def test_training_examples_from_a_file(command, tiny_path, tmp_path, name, text)
 def test_it_can_generate_or_read_a_saved_run(command, tmp_path):
     model = tiny.scripted(tmp_path / "m.gguf", [b"a"], end=False)
     assert codes(command("doctor", model.file.path, "--run", "--json")[1]) == [
+        "untrained-token",  # most of its rows are zero
         "repetition-loop",
         "stop-unlikely",
     ]

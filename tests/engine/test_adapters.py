@@ -200,3 +200,23 @@ def test_comparing_a_base_and_its_tune_on_chats(model, tuned):
     assert "Other stops" in llmlab.explore(both).view()
     with pytest.raises(LLMLabError, match="a reply from the assistant"):
         llmlab.compare(model, tuned, chat[:1])
+
+
+@pytest.mark.parametrize(("weight", "words"), [(0.0, "all zeros"), (np.nan, "diverged")])
+def test_an_adapter_that_was_never_trained_or_diverged(model, tiny_path, tmp_path, weight, words):
+    path = adapters.write_gguf(tmp_path / "a.gguf", model, ["blk.0.attn_q"])
+    data = path.read_bytes()
+    size = llmlab.gguf.read(path).tensors["blk.0.attn_q.weight.lora_b"].size  # which comes last
+    path.write_bytes(data[: -4 * size] + np.full(size, weight, np.float32).tobytes())
+    assert words in finding("adapter-mismatch", llmlab.load(tiny_path, lora=path)).message
+
+
+def test_no_repair_replaces_an_adapter_or_forgets_it(command, tiny_path, pair, tmp_path):
+    (rows := tmp_path / "rows.json").write_text(
+        '[[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]]'
+    )
+    before, doctor = pair[0].read_bytes(), ("doctor", tiny_path, "--lora", pair[0])
+    assert command(*doctor, "--examples", rows, "--fix-template", pair[0], "--force")[0] == 2
+    assert "ADAPTER" in command(*doctor, "--engine", "ollama", "--fix", tmp_path / "Modelfile")[2]
+    assert pair[0].read_bytes() == before
+    assert llmlab.load(tiny_path, lora={pair[0]: 0.5}).lora_scales == (0.5,)

@@ -46,12 +46,15 @@ SLIPS = {
         ("spoilt", "block; block[:] = 1", "32 weights changed"),
         ("spoilt", "fresh; fresh[3] *= 1.5", "still not zero"),
         ("spoilt", "fresh; fresh[0] = 1e6", "16 bits"),
+        ("ternary", "lambda w: w", "different values"),
+        ("ternary", "lambda w: w[0]", "shape"),
         ("spoilt", "fresh", "0 weights changed"),
     ],
     5: [
         ("kv_head", "5", "from 0 to 2"),
         ("kv_head", "5 % 3", "heads 6 to 8"),
         ("found", "(3, 20)", "layer comes first"),
+        ("even", "lambda q, k, v, scoring: q", "plain mean"),
         ("found", "(29, 0)", "That head gives"),
     ],
     6: [
@@ -67,6 +70,7 @@ SLIPS = {
     ],
     8: [
         ("kept", "[int(logits.argmax())]; logits[:] = 0", "lacks"),
+        ("runner_up", "lambda candidates, history: candidates", "had the ranks"),
         ("bias", "{'penguin': 1}", "with its space"),
         ("bias", "{' penguin': -5}", "positive"),
         ("bias", "{' penguin': 0.01}", "Push harder"),
@@ -103,6 +107,12 @@ SLIPS = {
             "request['messages'] + [{'role': 'tool', 'content': 'Snow'}]",
             "whole message",
         ),
+    ],
+    19: [("n", "100", "either way"), ("n", "5000", "fewer"), ("p", "pair.p / 2", "one tail")],
+    20: [
+        ("heads", "enders", "It goes from"),
+        ("hook", "head_5_off", "earlier tokens"),
+        ("hook", "lambda x: x", "nothing"),
     ],
     18: [
         ("labels_of", "lambda ids, n: ids + [0] * (n - len(ids))", "still counts"),
@@ -144,7 +154,8 @@ def check_text(lesson):
     """Its claims are true, each widget has a name, and the text says how to take its result out."""
     CLAIMS[lesson.number](lesson)
     assert "Same as llmlab's: False" not in lesson.printed
-    assert not re.search(r"\bassert\b", "\n".join(lesson.code))
+    # An assert would stop a student who changes the input. Only an experiment states its result so.
+    assert bool(re.search(r"\bassert\b", "\n".join(lesson.code))) == (lesson.number in (19, 20))
     for widget in (result for result in lesson.results if isinstance(result, Explorer)):
         [name] = [
             name for name, value in lesson.names.items() if value is widget and name[0] != "_"
@@ -158,7 +169,7 @@ def check_exercises(lesson):
     for name, answer, hint in SLIPS[lesson.number]:
         verdict = lesson.answer(name, f"{name} = {answer}")
         assert (verdict.is_right, hint in verdict.hint) == (False, True), (answer, verdict)
-    assert len(lesson.solutions) == 2
+    assert len(lesson.solutions) == 2 + (lesson.number in (4, 5, 8))
     for name, solution in lesson.solutions.items():
         assert lesson.answer(name, f"{name} = ...").is_right is None
         for answer in NONSENSE:

@@ -239,8 +239,23 @@ def fine_tuning(it):
     assert "<|im_end|>     has 0" not in it.printed
 
 
+def formats(it):
+    worst = [it.result.rows[n]["separator"] for n in it.result.ranking[-2:]]
+    assert (worst, it.result.spread.is_noise) == ([":\n"] * 2, False)
+    assert (
+        it.result.rows[it.result.ranking[-1]]["high"] > it.result.rows[it.result.ranking[0]]["low"]
+    )
+
+
+def heads(it):
+    assert (it.effects.values.size, it.runs_on.text.startswith(it.run.text)) == (270, True)
+    written = llmlab.attribute_logit(it.model, it.ids, "<|im_end|>")
+    assert written.largest(2) == [(29, 9), (28, 9)]  # the column of the feed-forward networks
+    assert all(abs(written.values[head]) < 1 for head in it.enders)
+
+
 CLAIMS = [
     *(tour, gguf, tokenizers, templates, quantization, attention, forward_pass, kv_cache),
     *(samplers, stopping, will_not_stop, gallery, serving, sweeps, tool_calls, grammars),
-    *(beyond_attention, agents, fine_tuning),
+    *(beyond_attention, agents, fine_tuning, formats, heads),
 ]

@@ -137,7 +137,7 @@ def test_whatever_is_changed_in_a_run_it_opens_safely_or_is_refused(run, tmp_pat
     ("contents", "words"),
     [
         (b'{"messages": []}', "not a saved llmlab run"),
-        (b'{"format": "llmlab run", "version": 4}', "version 4.*Upgrade"),
+        (b'{"format": "llmlab run", "version": 5}', "version 5.*Upgrade"),
         (b'{"format": "llmlab run", "version": 1}', "damaged"),
         (b'{"format": "llmlab', "not valid JSON"),
         (b"[" * 100_000, "not valid JSON"),
@@ -258,6 +258,13 @@ def test_the_sample_run_of_version_3_opens_with_its_grammar():
     run = Run.load(SAMPLES / "run-v3.json", llmlab.load(SAMPLES / "model.gguf"))
     assert (run.reply.content, run.request.constraint.grammar) == ("a", 'root ::= "a"')
     assert run.trace(1).stages[0].name == "grammar"
+
+
+def test_the_sample_runs_of_version_4_name_their_parts():
+    run = Run.load(SAMPLES / "run-v4.json")
+    assert ("blk.0.heads" in run.request.parts[0], len(run.shifts) > 0) == (True, True)
+    assert all(views(run))
+    assert Run.load(SAMPLES / "remote-run-v4.json").reply.content == "a"
 
 
 def test_the_sample_remote_run_of_version_3_keeps_the_servers_message():

@@ -177,3 +177,12 @@ def test_the_default_model_under_an_adapter(smol, tmp_path, record_property):
     record_property("mean KL", kl := peers.mean_kl(theirs, ours))
     assert kl < 1e-6 < 1e-3 < peers.mean_kl(theirs, smol.logits(ids))
     assert np.isfinite(ours).all()
+
+
+def test_a_lora_on_the_output_is_not_taken_for_saved_embeddings(base, tmp_path):
+    adapters.write_peft(base, folder := tmp_path / "a", IDS, target_modules=["lm_head", "q_proj"])
+    rounded = llmlab.convert(base, tmp_path / "q.gguf", "q8_0")
+    plain = llmlab.load(rounded, lora=folder).with_lora_scales([0])
+    assert (plain.logits(IDS) == llmlab.load(rounded).logits(IDS)).all()
+    tensors = llmlab.gguf.read(adapters.converted(folder, base=rounded)).tensors
+    assert len(tensors["output.weight.lora_a"].dequantize()) == 4

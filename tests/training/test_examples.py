@@ -32,6 +32,10 @@ def data(examples, model=MODEL, **options):
     return llmlab.diagnose(model, examples=examples, **options).examples
 
 
+def labelled(ids, places):
+    return {"input_ids": ids, "labels": [id if n in places else -100 for n, id in enumerate(ids)]}
+
+
 def learnt(row):
     return "".join(token.text for token, counts in zip(row.tokens, row.mask, strict=True) if counts)
 
@@ -44,6 +48,10 @@ def test_every_shape_gives_the_same_ids():
         {"prompt": ASK, "completion": CHAT[1:]}, {"prompt": ASKED.text, "completion": "hello<|im_end|>\n"},
         {"prompt": ASK, "chosen": CHAT[1:], "rejected": [says("no")]}, {"messages": repr(CHAT)},
         {"prompt": "Hi", "chosen": CHAT, "rejected": [*ASK, says("no")]},
+        {"prompt": "Hi", "chosen": CHAT[1:], "rejected": [says("no")]},
+        {"input": "Hi", "chosen": "hello", "rejected": "no"},
+        {"instruction": "Hi", "context": "", "response": "hello", "chosen": "", "rejected": "", "prompt": ""},
+        {"messages": CHAT, "chat_template_kwargs": '{"a": 1}', "source": "web"},
         {"question": "Hi", "chosen": "hello", "rejected": "no"},
         {"conversations": ASK, "chosen": {"from": "gpt", "value": "hello"}, "rejected": says("no")},
         {"input_ids": [*WHOLE.ids, 0], "attention_mask": [1] * len(WHOLE.ids) + [0]},
@@ -51,6 +59,8 @@ def test_every_shape_gives_the_same_ids():
     rows = data(shapes)
     assert [[token.id for token in row.tokens] for row in rows] == [WHOLE.ids] * len(shapes)
     assert [f.code for f in rows.findings if f.severity != "info"] == []
+    assert rows.summary.endswith("not read: source.")
+    assert learnt(rows[-3]) == "hello<|im_end|>\n"
     assert (learnt(rows[9]), learnt(rows[9].rejected)) == ("hello<|im_end|>\n", "no<|im_end|>\n")
 
 
@@ -73,6 +83,39 @@ def test_every_shape_gives_the_same_ids():
         ([*ASK, says("a", thinking="Hm"), *CHAT], "reasoning-dropped", "an earlier reply"),
         ({"input_ids": WHOLE.ids, "labels": [*WHOLE.ids[1:], 2]}, "mask-mismatch", "not its ids"),
         ({"prompt": ASKED.text + "Oh ", "completion": "well<|im_end|>"}, "mask-mismatch", "joins"),
+        (
+            ASKED.text + "a\n" + ASKED.text.partition("<|im_start|>assistant")[0],
+            "training-mismatch",
+            "no stop",
+        ),
+        (
+            {"prompt": ASKED.text, "completion": "a<|im_end|>b"},
+            "control-token-in-content",
+            "goes on",
+        ),
+        (ASKED.text + "<|im_end|>\n", "example-invalid", "empty reply"),
+        ({"prompt": CHAT, "completion": []}, "example-invalid", "no messages"),
+        ([*ASK, says("a", "assistent"), *CHAT], "example-invalid", "'assistent'"),
+        ([*ASK, says("<think>Hm, so")], "example-invalid", "never closes"),
+        (
+            {"chosen": CHAT, "rejected": [says("Yo", "user"), says("a")]},
+            "example-invalid",
+            "different prompts",
+        ),
+        ([*ASK, says("", tool_calls=[{"function": {"name": "sum"}}])], "content-dropped", "calls"),
+        ([*ASK, {"from": "function_call", "value": '{"name": "sum"}'}], "content-dropped", "calls"),
+        ({"messages": CHAT, "tools": [{"name": "sum"}]}, "content-dropped", "the tool"),
+        (labelled(WHOLE.ids, [len(WHOLE.ids) - 2]), "mask-mismatch", "last reply masked"),
+        (
+            labelled(WHOLE.ids * 2, set(range(2 * len(WHOLE.ids))) - {len(WHOLE.ids) - 2}),
+            "training-mismatch",
+            "stop token masked",
+        ),
+        (
+            labelled([*WHOLE.ids, 0], range(99)) | {"attention_mask": [1] * len(WHOLE.ids) + [0]},
+            "mask-mismatch",
+            "padding",
+        ),
         ({"input_ids": WHOLE.ids[:7]}, "example-truncated", "before its reply"),
         ({"messages": CHAT, "input_ids": ASKED.ids}, "example-truncated", "before its reply"),
     ],
@@ -91,8 +134,8 @@ def test_what_the_template_refuses_drops_or_throws_away():
     )
     found = finding("example-invalid", refuses, examples=[CHAT, [says("a", "tool"), *CHAT]])
     assert (list(found.rows), "No tools" in str(found)) == ([1], True)
-    drops = header(chatml("in messages", "in messages if m.role != 'note'"))
-    assert faults(drops, examples=[[says("remember", "note"), *CHAT]]) == {
+    drops = header(chatml("in messages", "in messages if m.role != 'system'"))
+    assert faults(drops, examples=[[says("remember", "system"), *CHAT]]) == {
         "content-dropped": "warning"
     }
     thinks = [[*ASK, says("<think>Hm</think>a")]]
@@ -216,3 +259,51 @@ def test_untrained_rows_in_an_untied_model(tmp_path, model, row):
         is finding("untrained-token", model, generate=True)
         is None
     )
+
+
+def test_a_loss_that_misses_the_replies_or_a_switch_that_does_nothing():
+    wrong = {"examples": [CHAT * 2], "reply_marker": "<|im_start|>user\n"}
+    assert "last reply masked" in finding("mask-mismatch", MODEL, **wrong).message
+    for row in (WHOLE.text, {"prompt": ASK, "completion": CHAT[1:]}):
+        found = faults(MODEL, examples=[row], assistant_only_loss=True)
+        assert found == {"mask-mismatch": "warning"}
+
+
+def test_arguments_as_text_get_their_own_cure():
+    calls = (
+        "{% for c in m.tool_calls or [] %}{{ c.function.name }}{{ c.function.arguments | tojson "
+        "}}{% endfor %}"
+    )
+    model = header(chatml("{{ m.content }}", "{{ m.content }}" + calls))
+    call = {"type": "function", "function": {"name": "sum", "arguments": '{"a": 1}'}}
+    chat = [*ASK, says("", tool_calls=[call]), says("1", "tool"), says("It is 1")]
+    assert "json.loads" in finding("training-mismatch", model, examples=[chat]).fix
+
+
+def test_a_thought_is_compared_with_serving_that_has_thinking_on():
+    opens = (
+        "{{ '<|im_start|>assistant\\n<think>' ~ ('' if enable_thinking else '</think>') if "
+        "add_generation_prompt }}"
+    )
+    model = header(chatml("add_generation_prompt", "false") + opens)
+    chat = [*ASK, says("<think>\nHm</think>a")]
+    assert "training-mismatch" not in faults(model, examples=[chat])
+
+
+def test_a_series_and_a_collators_batch_are_rows():
+    rows = data(pd.Series([CHAT, [*ASK, says("")]], index=[9, 0]))
+    assert [len(row.findings) for row in (rows[0], rows[1])] == [0, 1]
+    assert list(data({"input_ids": np.array([WHOLE.ids] * 3)}).lengths) == [len(WHOLE.ids)] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [
+        ("a.jsonl", (json.dumps([{"name": "x", **m} for m in CHAT]) + "\n[]\n") * 2, 4),
+        ("a.json", json.dumps([{"role": "pirate", "instruction": "a", "output": "b"}] * 3), 3),
+        ("a.csv", 'text\none\n"It has:\nname, input, output\nand so on"\ntwo\n', 3),
+    ],
+)
+def test_no_row_is_merged_or_lost(tmp_path, name, text, rows):
+    (tmp_path / name).write_text(text)
+    assert len(data(tmp_path / name)) == rows

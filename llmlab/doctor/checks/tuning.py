@@ -6,14 +6,13 @@ import numpy as np
 
 from llmlab.arrays import Floats
 from llmlab.checks import some_of
-from llmlab.conversion.peft import MERGE
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, WARNING, Evidence, Finding, Severity, named
 from llmlab.errors import FileError
 from llmlab.gguf import GGUFFile
 from llmlab.kernels.numpy.activations import softmax
 from llmlab.kernels.numpy.matrix import Matrix
-from llmlab.models.adapters import EMBEDDINGS, OUTPUT, check_fit, pairs, saved_tensors
+from llmlab.models.adapters import EMBEDDINGS, MERGE, OUTPUT, pairs, read_loras, saved_tensors
 from llmlab.phrases import chance, count
 from llmlab.prompts.header import TEMPLATE_KEY
 from llmlab.prompts.markers import markers_in
@@ -102,10 +101,14 @@ def _belief(exam: Exam, closer: Token) -> float:
 
 def adapter_mismatch(exam: Exam) -> Iterator[Finding]:
     base = exam.model.file
+    exam.facts += [f"It has the adapter {adapter}." for adapter in exam.model.adapters]
     for adapter in (each.file for each in exam.model.adapters):
         try:
             if base.parts or not base.is_remote or exam.reads_weights:
-                check_fit(adapter, base)
+                loras = read_loras(adapter, base).values()
+                if not (saved_tensors(adapter) or any(x.a.any() and x.b.any() for x in loras)):
+                    message = f"{adapter.location} is all zeros, as before training, so it changes nothing."
+                    yield _mismatch(WARNING, message, "Save it again, after training.")
             else:
                 exam.gaps.append(
                     "whether the adapter's shapes fit, since that needs the base's weights"
@@ -164,6 +167,4 @@ def _lost(exam: Exam, adapter: GGUFFile) -> Iterator[Finding]:
 
 
 def _mismatch(severity: Severity, message: str, fix: str) -> Finding:
-    return Finding(
-        "adapter-mismatch", severity, message, Evidence("The adapter's header shows it"), fix
-    )
+    return Finding("adapter-mismatch", severity, message, Evidence("The adapter shows it"), fix)

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from llmlab.arrays import Floats, Ints
-from llmlab.checks import check_count
+from llmlab.checks import check_count, some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import INFO, WARNING, Evidence, Finding, is_python, setting
-from llmlab.doctor.training import faults
-from llmlab.doctor.training.faults import Fault, Judge, Kind
+from llmlab.doctor.training import kinds
+from llmlab.doctor.training.faults import Judge
 from llmlab.doctor.training.generation_tag import has_generation_tag, with_generation_tag
-from llmlab.doctor.training.shapes import Example, read_examples
+from llmlab.doctor.training.kinds import Fault, Kind
+from llmlab.doctor.training.shapes import Example, read_examples, unread_columns
 from llmlab.doctor.training.trainer import Loss, Trained, Trainer
 from llmlab.errors import FileError, InputError, LLMLabError, gathering_warnings
 from llmlab.kernels.numpy.activations import log_softmax
@@ -63,18 +64,19 @@ class DataSet:
 
     def __init__(self, exam: Exam, rows: Rows) -> None:
         self.name = rows.path.name if rows.path else "The data set"
+        self.model = exam.model
         self.limit = exam.given.n_ctx  # the trainer's maximum length
         with suppress(FileError):
             self.limit = self.limit or exam.model.trained_length
         self._exam, self._rows, self._trainer = exam, rows, Trainer(exam)
         self._judge = Judge(self._trainer, self.limit)
         self._lengths, self._lines = array("i"), array("i")
-        self._found: dict[
-            Kind, tuple[Evidence, array[int]]
-        ] = {}  # the first's evidence, and all the rows
+        # For each kind of fault, the first row's evidence and all the rows.
+        self._found: dict[Kind, tuple[Evidence, array[int]]] = {}
+        self._unread: set[str] = set()  # columns
         self._kept: dict[int, Row] = {}
         self._losses: Counter[Loss] = Counter()  # rows
-        self._learnt = self._tokens = self._unmasked_chats = 0
+        self._learnt = self._tokens = self._unmasked_chats = self._not_chats = 0
         with Progress("Examples", rows.total, rows.unit, True, brief=True) as bar:
             for batch in _batches(rows):
                 for row, examples, found in self._check(batch):
@@ -95,7 +97,21 @@ class DataSet:
                 "That row was not kept, since its data can be read only once. Give a list or a file."
             )
         with gathering_warnings():
-            [(row, examples, found)] = self._check([self._kept.get(index) or self._rows[index]])
+            [checked] = self._check([self._kept.get(index) or self._rows[index]])
+        return self._shown(index, *checked)
+
+    def __iter__(self) -> Iterator[TrainingRow]:
+        if not self._rows.can_repeat:
+            return map(self.__getitem__, range(len(self)))
+        checked = (each for batch in _batches(self._rows) for each in self._check(batch))
+        return (
+            self._shown(index, *each)
+            for index, each in zip(range(len(self)), checked, strict=False)
+        )
+
+    def _shown(
+        self, index: int, row: Row, examples: list[Trained], found: dict[Kind, Any]
+    ) -> TrainingRow:
         findings = tuple(
             self._finding(kind, evidence(), [index]) for kind, evidence in found.items()
         )
@@ -107,9 +123,6 @@ class DataSet:
 
         first, *others = examples or [Trained(Example())]
         return shown(first, shown(others[0]) if others else None)
-
-    def __iter__(self) -> Iterator[TrainingRow]:
-        return map(self.__getitem__, range(len(self)))
 
     @property
     def lengths(self) -> Ints:
@@ -133,7 +146,10 @@ class DataSet:
             f"{loss}" + f" in {count(n, 'row')}" * several for loss, n in self._losses.items()
         )
         share = percent(self._learnt / self._tokens)
-        return f"{text} The loss covers {', and '.join(covers)}: {share} of the tokens."
+        unread = f" These columns are not read: {some_of(sorted(self._unread), 8)}." * bool(
+            self._unread
+        )
+        return f"{text} The loss covers {', and '.join(covers)}: {share} of the tokens.{unread}"
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
@@ -159,23 +175,22 @@ class DataSet:
         for row, (examples, problems) in zip(batch, read, strict=True):
             own = [next(trained) for _ in examples]
             problems += [fault for each in own for fault in self._judge.faults(each)]
-            if len(own) == 2 and own[0].ids and own[0].ids == own[1].ids:
-                problems.append(
-                    (faults.NO_PREFERENCE, lambda: Evidence("The two have the same ids"))
-                )
-            yield (
-                row,
-                own,
-                dict(reversed(problems)),
-            )  # each kind's first
+            if len(own) == 2 and own[0].ids and own[1].ids:
+                if own[0].ids == own[1].ids:
+                    problems.append((kinds.NO_PREFERENCE, kinds.said("The two have the same ids")))
+                elif own[0].example.messages[:-1] != own[1].example.messages[:-1]:
+                    problems.append(
+                        (kinds.OTHER_PROMPTS, kinds.said("They differ before the reply"))
+                    )
+            yield row, own, dict(reversed(problems))  # each kind's first
 
     def _read(self, row: Row) -> tuple[list[Example], list[Fault]]:
-        kind, problem = faults.UNREADABLE, row.problem
+        kind, problem = kinds.UNREADABLE, row.problem
         if not problem:
             try:
                 return read_examples(row.value, self._exam.tokenizer), []
             except LLMLabError as error:
-                kind, problem = faults.MISSHAPEN, str(error)
+                kind, problem = kinds.MISSHAPEN, str(error)
         return [], [(kind, lambda: Evidence(problem.rstrip(".")))]
 
     def _count(self, row: Row, examples: list[Trained], found: dict[Kind, Any]) -> None:
@@ -185,11 +200,15 @@ class DataSet:
         for each in (each for each in examples if each.ids):
             self._learnt += sum(each.mask[: self.limit])
             self._tokens += len(each.mask[: self.limit])
-        if examples and examples[0].ids:
-            self._losses[examples[0].loss] += 1
-            self._unmasked_chats += examples[0].loss is Loss.ALL and bool(
-                examples[0].example.messages
-            )
+        if examples and (first := examples[0]).ids:
+            self._losses[first.loss] += 1
+            is_asked = self._exam.given.assistant_only_loss
+            if first.loss is Loss.ALL or (first.loss is Loss.COMPLETION and is_asked):
+                is_chat = bool(first.example.messages) and first.example.text is None
+                self._unmasked_chats += is_chat
+                self._not_chats += not is_chat
+            if len(self._unread) < KEPT:
+                self._unread |= unread_columns(row.value)
         for kind in reversed(found):
             if kind not in self._found:
                 self._found[kind] = found[kind](), array("i")
@@ -217,6 +236,11 @@ class DataSet:
                 "example-invalid", WARNING, message, Evidence("It is empty"), "Give it some."
             )
         is_asked = self._exam.given.assistant_only_loss
+        if is_asked and self._not_chats:
+            message = f"Assistant-only loss has no effect on {count(self._not_chats, 'row')}."
+            evidence = Evidence("Only a row of messages goes through the template")
+            fix = f"Give those rows as messages, or use {setting('reply_marker')}."
+            yield Finding("mask-mismatch", WARNING, message, evidence, fix)
         if not self._unmasked_chats or is_asked is False:
             return
         with suppress(LLMLabError):
@@ -231,7 +255,7 @@ class DataSet:
         fix = f"Train with the mended template: {how}. It renders the same text, and marks each reply."
         if self.mended_template is None:
             fix = f"Put {{% generation %}} round each reply and its closer, or use {setting('reply_marker')}."
-        evidence = Evidence(f"The loss covers every token in {count(self._unmasked_chats, 'chat')}")
+        evidence = Evidence(f"No reply is marked in {count(self._unmasked_chats, 'chat')}")
         yield Finding("mask-mismatch", WARNING if is_asked else INFO, message, evidence, fix)
 
 

@@ -1,113 +1,31 @@
-"""What can be wrong with one training example."""
+"""Faults in a training example's ids and mask: where it differs from serving, ends, or is cut."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from llmlab.cache.reuse import common_prefix
 from llmlab.doctor.finding import Evidence, named, setting
-from llmlab.doctor.training.shapes import MASKED
+from llmlab.doctor.training import kinds
+from llmlab.doctor.training.content import ContentJudge, functions_in, thought_and_answer
+from llmlab.doctor.training.kinds import Fault, Kind, said
+from llmlab.doctor.training.shapes import MASKED, Example
 from llmlab.doctor.training.trainer import Loss, Trained, Trainer
-from llmlab.errors import TemplateError
-from llmlab.templates.environment import REASONING
-from llmlab.templates.messages import Message
+from llmlab.errors import LLMLabError, TemplateError
+from llmlab.phrases import count
+from llmlab.templates.probe import PROBE
 
 
-class Kind(NamedTuple):
-    """A fault. Its text completes a sentence that starts with the row's name."""
+class Turn(NamedTuple):
+    """Where one reply is among a row's ids."""
 
-    code: str
-    what: str
-    fix: str
-
-
-# Evidence is made only for the first row of each kind.
-Fault = tuple[Kind, Callable[[], Evidence]]
-
-_MEND = "Mend the row, or leave it out."
-UNREADABLE = Kind("example-invalid", "cannot be read", _MEND)
-MISSHAPEN = Kind("example-invalid", "is not a training example", _MEND)
-REFUSED = Kind(
-    "example-invalid",
-    "is refused by the template",
-    "Give it the roles that the template expects, in its order.",
-)
-EMPTY = Kind("example-invalid", "has an empty reply, which teaches the model to say nothing", _MEND)
-NO_PREFERENCE = Kind(
-    "example-invalid",
-    "has the same reply as chosen and as rejected, so there is nothing to learn",
-    _MEND,
-)
-UNSPELLABLE = Kind("example-invalid", "has a character that the vocabulary cannot spell", _MEND)
-CONTROL_TOKEN = Kind(
-    "control-token-in-content",
-    "spells a control token in a message, and the trainer will read it as the real one",
-    "Take it out. The template writes the markers itself.",
-)
-DROPPED = Kind(
-    "content-dropped",
-    "has a message that the template leaves out",
-    "Give it a role that the template knows.",
-)
-THOUGHT_LOST = Kind(
-    "reasoning-dropped",
-    "has reasoning in its last reply that the template throws away, so the model never learns it",
-    "Train with a template that keeps reasoning, or make the text yourself.",
-)
-OLD_THOUGHT_LOST = Kind(
-    "reasoning-dropped",
-    "has reasoning in an earlier reply that the template throws away, so that reply is learnt without it",
-    "Make one row for each reply, and count only the last reply of a row in the loss.",
-)
-OTHER_IDS = Kind(
-    "training-mismatch",
-    "has other ids than the same chat gets when it is served, so the model is tuned for prompts that "
-    "it will never see",
-    "Make the training text with the serving template, and tokenize it whole, with "
-    "add_special_tokens=False. Or serve with the template that it was trained on.",
-)
-NO_STOP = Kind(
-    "training-mismatch",
-    "has no stop token after its reply, so the model will never learn to stop",
-    "End each reply with the template's closer or EOS. If your trainer adds that, check the "
-    "ids that it makes.",
-)
-ALL_MASKED = Kind(
-    "training-mismatch",
-    "has every label masked, so the model learns nothing from it",
-    "If the collator seeks a marker for the reply, give it the ids that the marker has in its place.",
-)
-STOP_MASKED = Kind(
-    "training-mismatch",
-    f"has its stop token masked out of the loss (the label is {MASKED}), so the model will never learn "
-    "to write it",
-    "Pad with a token other than the end token, or mask by position and not by id.",
-)
-_LONGER = "Raise the trainer's maximum length, or leave out the rows that pass it."
-REPLY_CUT = Kind("example-truncated", "is cut off before its reply", _LONGER)
-STOP_CUT = Kind(
-    "example-truncated",
-    "is cut off before its stop token, so it teaches the model to go on",
-    _LONGER,
-)
-SHIFTED = Kind(
-    "mask-mismatch",
-    "has labels that are not its ids",
-    "Copy the ids as the labels, and mask some. transformers shifts them by one itself.",
-)
-FUSED = Kind(
-    "mask-mismatch",
-    "has a prompt whose last token joins with its completion's first, so the loss starts in the wrong place",
-    "Move any space at the end of the prompt to the start of the completion.",
-)
-STOP_UNMARKED = Kind(
-    "mask-mismatch",
-    "has its stop token outside {% generation %}, so the model will never learn to write it",
-    "Put the closer inside {% generation %}, and that outside any macro or {% set %}.",
-)
-_INLINE_THOUGHT = re.compile(r"(?s)\s*(?:<think>)?(.*?)</think>(.*)")
+    start: int
+    end: int  # the place of its stop token. If it has none, that of the next turn, or the row's end
+    is_closed: bool
 
 
 class Judge:
@@ -116,10 +34,8 @@ class Judge:
     def __init__(self, trainer: Trainer, limit: int | None) -> None:
         self._trainer, self._limit, exam = trainer, limit, trainer.exam
         self._tokens, self._enders = exam.tokenizer.tokens, exam.enders
-        self._bos, self._usual_start = (
-            exam.vocabulary.roles.get("bos"),
-            [t.id for t in exam.usual_start],
-        )
+        self._bos = exam.vocabulary.roles.get("bos")
+        self._usual_start = [token.id for token in exam.usual_start]
         # A closer that is no stop token is the header's fault, and has a finding of its own.
         self._closers, stops = [token.id for token in exam.enders], exam.vocabulary.stop_ids
         self._stops = stops | {*self._closers[:1]} if stops.isdisjoint(self._closers) else stops
@@ -127,65 +43,54 @@ class Judge:
         self._header = (
             exam.turns.before_reply.partition("<think>")[0].strip() if exam.turns else ""
         ).encode()
-        controls = [token.text for token in self._tokens(exam.vocabulary.control_ids)]
-        self._markers = exam.template.reply_format(exam.variables).markers if exam.template else ""
-        self._initials = {text[0] for text in controls if text}
+        markers = exam.template.reply_format(exam.variables).markers if exam.template else ""
+        self._content = ContentJudge(exam.tokenizer, markers)
+        # The control tokens that open a turn, and so have no place inside a reply.
+        probe = (exam.plain(PROBE, True) or "") if exam.template else ""
+        self._openers = {
+            token.id
+            for token in exam.tokenizer.control_tokens_in(probe)
+            if token.text not in markers and "think" not in token.text
+        } - self._stops
 
     def faults(self, trained: Trained) -> Iterator[Fault]:
+        ids, example = trained.ids, trained.example
         if error := trained.error:
-            kind = REFUSED if isinstance(error, TemplateError) else MISSHAPEN
+            kind = kinds.REFUSED if isinstance(error, TemplateError) else kinds.MISSHAPEN
+            kind = kinds.TEXT_ARGUMENTS if self._has_text_arguments(example) else kind
             yield kind, lambda: Evidence(str(error).rstrip("."))
             return
-        if not trained.ids:
-            yield EMPTY, lambda: Evidence("It has no tokens")
+        if not ids:
+            yield kinds.EMPTY, said("It has no tokens")
             return
-        yield from self._of_the_content(trained)
+        if trained.dropped:
+            yield kinds.UNSPELLABLE, said("It has", trained.dropped[:20])
+        yield from self._content.faults(trained)
         if cut := self._cut_already(trained):
-            yield cut, lambda: self._ending(trained.ids)
+            yield cut, lambda: self._ending(ids)
             return
         difference, start = self._against_serving(trained)
         if difference:
-            yield OTHER_IDS, difference
-        ids = trained.ids
+            is_text = self._has_text_arguments(example)
+            yield kinds.TEXT_ARGUMENTS if is_text else kinds.OTHER_IDS, difference
         stops = [index for index in range(start, len(ids)) if ids[index] in self._stops]
         if (limit := self._limit) and limit <= (stops or [len(ids) - 1])[0]:
             caption = f"It has {len(ids):,} tokens, and the first {limit:,} end"
-            yield (
-                REPLY_CUT if limit <= start else STOP_CUT,
-                lambda: self._ending(ids[:limit], caption),
-            )
+            kind = kinds.REPLY_CUT if limit <= start else kinds.STOP_CUT
+            yield kind, lambda: self._ending(ids[:limit], caption)
         yield from self._of_the_end(trained, stops, is_as_served=not difference)
-        yield from self._of_the_mask(trained, stops)
+        yield from self._of_the_mask(trained, start, stops)
+        if example.ids or example.text or trained.loss is Loss.MARKER:
+            yield from self._of_each_reply(trained, start, stops)
 
-    def _of_the_content(self, trained: Trained) -> Iterator[Fault]:
-        example, text = trained.example, trained.text
-        if trained.dropped:
-            yield UNSPELLABLE, lambda: Evidence("It has", text=trained.dropped[:20])
-        if example.text and example.prompt is not None and not example.messages:
-            completion = self._tokens(self._trainer.encode(example.text[example.prompt :]))
-            if not any(token.printed.strip() for token in completion):
-                yield EMPTY, lambda: Evidence("Its completion is", tuple(completion))
-        last = example.last_reply
-        for index, message in enumerate(example.messages):
-            thought, answer = _thought_and_answer(message)
-            path = f"messages[{index}]"
-            if message.is_reply and not (answer or message.get("tool_calls")):
-                yield EMPTY, _said(f"{path} has no answer")
-            if not self._initials.isdisjoint(message.text):
-                spelled = self._trainer.tokenizer.control_tokens_in(message.text)
-                if found := [
-                    t for t in spelled if not (message.is_reply and t.text in self._markers)
-                ]:
-                    yield CONTROL_TOKEN, _said(f"{path} spells {named(found[0])}")
-            if text is None:
-                continue
-            if thought and thought not in text:
-                yield (
-                    THOUGHT_LOST if index == last else OLD_THOUGHT_LOST,
-                    _said(f"{path} has", thought),
-                )
-            if example.text is None and answer not in text and not _has_its_words(text, answer):
-                yield DROPPED, _said(f"{path}, from {message.role!r:.40}, has", answer)
+    def _has_text_arguments(self, example: Example) -> bool:
+        calls = (f for m in example.messages for f in functions_in(m.get("tool_calls")))
+        if not any(isinstance(call.get("arguments"), str) for call in calls):
+            return False
+        with suppress(LLMLabError):
+            template = self._trainer.model.template_for(example.variables.get("tools"))
+            return template.probe().takes_object_arguments
+        return False
 
     def _cut_already(self, trained: Trained) -> Kind | None:
         """Whether a row's own ids were cut to a length before we got them."""
@@ -193,24 +98,20 @@ class Judge:
         if trained.example.ids is None and not trained.example.messages:
             return None
         is_at_limit = len(ids) == self._limit
-        if served and common_prefix(ids, served) == len(ids) < len(served):
+        if served and common_prefix(ids, served) == len(ids) < len(served):  # its messages go on
             if len(ids) <= (reply := len(trained.asked or trained.prompt or ())):
-                return REPLY_CUT
-            lost = served[len(ids) :]  # if that is only the closer, it may never have been added
-            is_cut = self._stops.isdisjoint(ids[reply:]) and (
-                is_at_limit or lost[0] not in self._stops
-            )
-            return STOP_CUT if is_cut else None
+                return kinds.REPLY_CUT
+            lacks_only_the_closer = served[len(ids)] in self._stops and not is_at_limit
+            is_cut = self._stops.isdisjoint(ids[reply:]) and not lacks_only_the_closer
+            return kinds.STOP_CUT if is_cut else None
         if trained.example.ids is None or trained.asked is not None:
             return None
-        starts_as_a_chat = self._header and common_prefix(ids, self._usual_start) > 1
+        # With ids alone, the signs are a chat with no reply, or a reply that ends at the limit.
         if (start := self._after_header(ids)) is None and self._header:
-            return (
-                REPLY_CUT
-                if starts_as_a_chat and (is_at_limit or ids[-1] not in self._stops)
-                else None
-            )
-        return STOP_CUT if is_at_limit and self._stops.isdisjoint(ids[start or 1 :]) else None
+            starts_as_a_chat = common_prefix(ids, self._usual_start) > 1
+            is_cut = starts_as_a_chat and (is_at_limit or ids[-1] not in self._stops)
+            return kinds.REPLY_CUT if is_cut else None
+        return kinds.STOP_CUT if is_at_limit and self._stops.isdisjoint(ids[start or 1 :]) else None
 
     def _against_serving(self, trained: Trained) -> tuple[Callable[[], Evidence] | None, int]:
         """How it differs from what is served, if it does, and where its last reply starts."""
@@ -222,7 +123,7 @@ class Judge:
             return difference, self._after_header(ids) or common_prefix(ids, asked)
         # The reply must agree too, unless the template shows a past one without its reasoning.
         last = trained.example.messages[trained.example.last_reply or 0]
-        if served and served[: len(asked)] == asked and not _thought_and_answer(last)[0]:
+        if served and served[: len(asked)] == asked and not thought_and_answer(last)[0]:
             end = next(
                 (i + 1 for i in range(len(asked), len(served)) if served[i] in self._stops), None
             )
@@ -247,7 +148,7 @@ class Judge:
     ) -> Iterator[Fault]:
         ids = trained.ids
         if not stops:
-            yield NO_STOP, lambda: self._ending(ids)
+            yield kinds.NO_STOP, lambda: self._ending(ids)
         elif self._closers and is_as_served and not any(ids[i] in self._closers for i in stops):
             what = (
                 f"ends its reply with {named(self._tokens([ids[stops[0]]])[0])}, where the template writes "
@@ -256,22 +157,54 @@ class Judge:
             fix = "End each reply with the template's closer."
             yield Kind("training-mismatch", what, fix), lambda: self._ending(ids)
 
-    def _of_the_mask(self, trained: Trained, stops: list[int]) -> Iterator[Fault]:
+    def _of_the_mask(self, trained: Trained, start: int, stops: list[int]) -> Iterator[Fault]:
         ids, mask, loss, prompt = trained.ids, trained.mask, trained.loss, trained.prompt
-        labels = zip(ids, trained.example.labels or (), strict=False)
-        if wrong := [
-            index for index, (id, label) in enumerate(labels) if label not in (id, MASKED)
-        ]:
-            yield SHIFTED, lambda: self._around("This token has another label", ids, wrong[0])
+        labels = enumerate(zip(ids, trained.example.labels or (), strict=False))
+        if wrong := [index for index, (id, label) in labels if label not in (id, MASKED)]:
+            yield kinds.SHIFTED, lambda: self._around("This token has another label", ids, wrong[0])
+        if padding := trained.example.learnt_padding:
+            yield kinds.PADDING_LEARNT, said(f"It has {count(padding, 'such label')}")
         if prompt and trained.example.text and (at := common_prefix(ids, prompt)) < len(prompt):
-            yield FUSED, lambda: self._around("Whole, it has", ids, at)
+            yield kinds.FUSED, lambda: self._around("Whole, it has", ids, at)
         if loss is Loss.MARKER and not any(mask):
             yield self._marker_missing(trained)
         elif loss is Loss.LABELS and not any(mask):
-            yield ALL_MASKED, lambda: self._ending(ids)
-        elif loss in (Loss.LABELS, Loss.GENERATION) and stops and not any(mask[i] for i in stops):
-            kind = STOP_MASKED if loss is Loss.LABELS else STOP_UNMARKED
+            yield kinds.ALL_MASKED, lambda: self._ending(ids)
+        elif loss in (Loss.ALL, Loss.COMPLETION) or not stops:
+            return
+        elif start < stops[0] and not any(mask[start : stops[0]]):
+            yield kinds.REPLY_MASKED, lambda: self._around("It starts here", ids, start)
+        elif not any(mask[index] for index in stops):
+            kind = kinds.STOP_UNMARKED if loss is Loss.GENERATION else kinds.STOP_MASKED
             yield kind, lambda: self._around("This token is not in the loss", ids, stops[0])
+
+    def _of_each_reply(self, trained: Trained, last: int, stops: list[int]) -> Iterator[Fault]:
+        """Where the template did not make the ids or the mask, any of the replies can be wrong."""
+        ids, mask, example = trained.ids, trained.mask, trained.example
+        is_completion = example.prompt is not None and not example.messages
+        for start in [last] if is_completion else self._after_headers(ids):
+            turn = self._turn(ids, start)
+            is_blank = not any(t.printed.strip() for t in self._tokens(ids[turn.start : turn.end]))
+            here = partial(self._around, at=turn.end, ids=ids)
+            if not turn.is_closed and turn.end < len(ids):
+                yield kinds.NO_STOP, partial(here, "Another turn starts here")
+            elif is_blank and (turn.is_closed or is_completion) and not example.messages:
+                yield kinds.EMPTY, partial(here, "It ends here")
+            elif turn.is_closed and any(mask[start : turn.end]) and not mask[turn.end]:
+                yield kinds.STOP_MASKED, partial(here, "This token is not in the loss")
+        if (
+            is_completion
+            and stops
+            and any(t.printed.strip() for t in self._tokens(ids[stops[0] :]))
+        ):
+            yield kinds.CONTROL_TOKEN, lambda: self._around("It goes on after", ids, stops[0])
+
+    def _turn(self, ids: list[int], start: int) -> Turn:
+        ends = (
+            i for i in range(start, len(ids)) if ids[i] in self._stops or ids[i] in self._openers
+        )
+        end = next(ends, len(ids))
+        return Turn(start, end, end < len(ids) and ids[end] in self._stops)
 
     def _marker_missing(self, trained: Trained) -> Fault:
         given, tokens = self._trainer.exam.given.reply_marker, self._tokens(trained.ids)
@@ -285,7 +218,7 @@ class Judge:
                 "Use the text that the rows have before a reply. The template's is "
                 f"{self._header.decode()!r}."
             )
-            return Kind("mask-mismatch", what, fix), _said(
+            return Kind("mask-mismatch", what, fix), said(
                 "The marker is", text.decode(errors="replace")
             )
         ends = list(accumulate(len(token.piece) for token in tokens))
@@ -303,13 +236,15 @@ class Judge:
         shown = Evidence(caption, tuple(tokens[first : end + 1]))
         return Kind("mask-mismatch", what, fix), lambda: shown
 
+    def _after_headers(self, ids: list[int]) -> list[int]:
+        """The index of the first token after each of the assistant's headers."""
+        pieces = [token.piece for token in self._tokens(ids)] if self._header else []
+        found = re.finditer(re.escape(self._header) + b"\n*", b"".join(pieces)) if pieces else ()
+        ends = list(accumulate(map(len, pieces)))
+        return [bisect_right(ends, match.end()) for match in found]
+
     def _after_header(self, ids: list[int]) -> int | None:
-        """The index of the first token after the last of the assistant's headers, if there is one."""
-        pieces = [token.piece for token in self._tokens(ids)]
-        if not self._header or (at := (text := b"".join(pieces)).rfind(self._header)) < 0:
-            return None
-        rest = text[at + len(self._header) :].lstrip(b"\n")
-        return bisect_right(list(accumulate(map(len, pieces))), len(text) - len(rest))
+        return max(self._after_headers(ids), default=None)
 
     def _differs(self, trained: list[int], served: list[int]) -> Callable[[], Evidence] | None:
         if trained[: len(served)] == served:
@@ -324,23 +259,3 @@ class Judge:
 
     def _ending(self, ids: Sequence[int], caption: str = "It ends") -> Evidence:
         return Evidence(caption, tuple(self._tokens(ids[-8:])))
-
-
-def _said(caption: str, text: str = "") -> Callable[[], Evidence]:
-    return lambda: Evidence(caption, text=text[:200])
-
-
-def _thought_and_answer(message: Message) -> tuple[str, str]:
-    """A message's reasoning, from its own field or from within its content, and the rest."""
-    text = message.text
-    if not message.is_reply:
-        return "", text.strip()
-    if "</think>" in text and (inline := _INLINE_THOUGHT.match(text)):
-        return inline[1].strip(), inline[2].strip()
-    return next((str(message[n]).strip() for n in REASONING if n in message), ""), text.strip()
-
-
-def _has_its_words(text: str, content: str) -> bool:
-    """A template may escape or rearrange a message, and still have it."""
-    words = re.findall(r"[A-Za-z0-9]+", content)
-    return not words or 2 * len({*words} & {*re.findall(r"[A-Za-z0-9]+", text)}) > len({*words})

@@ -1,5 +1,6 @@
 """The shapes that a training row comes in, and the one type that they are all read into."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -23,11 +24,13 @@ COLUMNS = (
     *_EITHER,
     "instruction",
     "input",
+    "context",
     "output",
     "system",
     "input_ids",
     "labels",
 )
+_READ = {*COLUMNS, *_LISTS, "question", "response", "chat_template_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Example:
     prompt: int | None = None  # how many of its messages, or else of its characters, are not learnt
     ids: list[int] | None = None
     labels: list[int] | None = None
+    learnt_padding: int = 0  # how many labels its padding had
 
     @property
     def last_reply(self) -> int | None:
@@ -57,6 +61,11 @@ def read_examples(row: Any, tokenizer: Tokenizer) -> list[Example]:
     ]
 
 
+def unread_columns(row: Any) -> set[str]:
+    names = map(str, row) if isinstance(row, Mapping) else ()
+    return {name[:40] for name in names if name.strip() and name.strip().lower() not in _READ}
+
+
 def _fields(row: Any) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         is_chat = isinstance(next(iter(one_or_many(row)), None), Mapping)
@@ -67,8 +76,11 @@ def _fields(row: Any) -> dict[str, Any]:
         if isinstance(chat := as_list(given[name]), list) and chat and isinstance(chat[0], dict):
             given[name] = chat
     # A table has every column in every row, so an empty cell is a missing field.
-    optional = (*_LISTS, "text", "system")
-    return {n: v for n, v in given.items() if n not in optional or not isinstance(v, str) or v}
+    empty = {name for name, value in given.items() if isinstance(value, str) and not value}
+    pairs = (("prompt", "completion"), ("chosen", "rejected"), ("instruction", "output"))
+    unused = {name for pair in pairs if given.keys() & pair <= empty for name in pair}
+    missing = empty & {*_LISTS, "text", "system", *unused}
+    return {name: value for name, value in given.items() if name not in missing}
 
 
 def _one_side(given: dict[str, Any], reply: Any, eos: str) -> dict[str, Any]:
@@ -77,15 +89,18 @@ def _one_side(given: dict[str, Any], reply: Any, eos: str) -> dict[str, Any]:
         name: value for name, value in given.items() if name not in ("text", "input_ids", *_CHATS)
     }
     if isinstance(reply, list):  # the reply alone, or the whole chat
-        prompt = given["prompt"] if isinstance(given.get("prompt"), list) else []
+        prompt = given.get("prompt", [])
+        if not isinstance(prompt, list):
+            prompt = [{"role": "user", "content": prompt}] if len(reply) == 1 else []
         whole = reply if reply[: len(prompt)] == prompt else [*prompt, *reply]
         return rest | {"prompt": whole[:-1], "completion": whole[-1:]}
     asked = next((given[n] for n in (*_CHATS, "prompt") if isinstance(given.get(n), list)), None)
     if asked is not None:
         last = reply if isinstance(reply, Mapping) else {"role": "assistant", "content": reply}
         return rest | {"prompt": asked, "completion": [last]}
-    if "prompt" not in given and (question := given.get("instruction", given.get("question"))):
-        return rest | {"instruction": question, "output": reply}
+    if "prompt" not in given and given.keys() & {"instruction", "question", "input"}:
+        chat = _from_alpaca({"instruction": given.get("question", "")} | rest | {"output": reply})
+        return rest | {"prompt": chat[:-1], "completion": chat[-1:]}
     check_text("chosen and rejected", reply)  # to each of which a preference trainer adds EOS
     return rest | {"prompt": given.get("prompt", ""), "completion": reply.removesuffix(eos) + eos}
 
@@ -99,6 +114,8 @@ def _example(given: dict[str, Any], tokenizer: Tokenizer) -> Example:
             raise InputError(
                 "Its prompt and its completion must both be text, or both be messages."
             )
+        if second == []:
+            raise InputError("Its completion has no messages.")
         if isinstance(first, list):
             chat, prompt = first + second, len(first) + bool(given.get("system"))
         elif text is None:
@@ -113,15 +130,35 @@ def _example(given: dict[str, Any], tokenizer: Tokenizer) -> Example:
     if text is not None:
         check_text("text", text)
     wrapped = {"messages": [] if chat is None else chat, "system": chat and given.get("system")}
-    messages = [m if m["role"] == m.role else m.with_plain_role() for m in as_messages(wrapped)]
-    example = Example(messages, _variables(given), text, prompt)
+    example = Example(
+        list(map(_in_openai_form, as_messages(wrapped))), _variables(given), text, prompt
+    )
     return _with_ids(example, given, tokenizer) if "input_ids" in given else example
 
 
+def _in_openai_form(message: Message) -> Message:
+    """ShareGPT has a tool call as JSON text, from a role of its own."""
+    if message.role != "function_call":
+        return message if message["role"] == message.role else message.with_plain_role()
+    calls = _parsed("Its function_call", message.text)
+    calls = calls if isinstance(calls, list) else [calls]
+    wrapped = [{"type": "function", "function": call} for call in calls]
+    return Message(role="assistant", content="", tool_calls=plain_data(wrapped, "function_call"))
+
+
+def _parsed(what: str, value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise InputError(f"{what} is not valid JSON.") from None
+
+
 def _from_alpaca(given: Mapping[str, Any]) -> list[dict[str, Any]]:
-    for name in given.keys() & {"instruction", "input", "output", "response"}:
+    for name in given.keys() & {"instruction", "input", "context", "output", "response"}:
         check_text(name, given[name])
-    asked = "\n".join(filter(None, [given["instruction"], given.get("input")]))
+    asked = "\n".join(
+        filter(None, [given["instruction"], given.get("input"), given.get("context")])
+    )
     turns = [
         *one_or_many(given.get("history", [])),
         (asked, given.get("output", given.get("response"))),
@@ -135,7 +172,7 @@ def _from_alpaca(given: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _variables(given: Mapping[str, Any]) -> dict[str, Any]:
-    variables = given.get("chat_template_kwargs") or {}
+    variables = _parsed("Its chat_template_kwargs", given.get("chat_template_kwargs") or {})
     tools = given.get("tools") or []
     if not isinstance(tools, list) or not all(isinstance(tool, Mapping) for tool in tools):
         raise InputError("Its tools must be a list of JSON schemas, as in OpenAI's API.")
@@ -157,7 +194,9 @@ def _with_ids(example: Example, given: Mapping[str, Any], tokenizer: Tokenizer) 
             id if kept else MASKED for id, kept in zip(labels or ids, lists[name], strict=True)
         ]
     real = _unpadded(ids, lists.get("attention_mask"), tokenizer)
-    return replace(example, ids=ids[real], labels=labels and labels[real])
+    padding = [*labels[: real.start], *labels[real.stop :]] if labels else []
+    learnt = sum(label != MASKED for label in padding)
+    return replace(example, ids=ids[real], labels=labels and labels[real], learnt_padding=learnt)
 
 
 def _unpadded(ids: list[int], mask: list[Any] | None, tokenizer: Tokenizer) -> slice:
@@ -170,4 +209,4 @@ def _unpadded(ids: list[int], mask: list[Any] | None, tokenizer: Tokenizer) -> s
         left = len(list(takewhile(lambda id: id == pad != bos, ids)))
         mask[:left] = [False] * left
     places = [place for place, is_real in enumerate(mask) if is_real]
-    return slice(places[0], places[-1] + 1) if places else slice(None)
+    return slice(places[0], places[-1] + 1) if places else slice(0, len(ids))

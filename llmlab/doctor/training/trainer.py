@@ -16,7 +16,7 @@ from llmlab.doctor.training.generation_tag import has_generation_tag
 from llmlab.doctor.training.shapes import MASKED, Example
 from llmlab.errors import InputError, LLMLabError
 from llmlab.prompts.normalising import normalised
-from llmlab.templates.environment import LLAMA_CPP
+from llmlab.templates.environment import LLAMA_CPP, REASONING
 from llmlab.templates.messages import Message
 from llmlab.templates.template import Marked, Template, ToRender
 from llmlab.tokenizer.tokenizer import Place
@@ -55,9 +55,8 @@ class Trainer:
         # A trainer has the checkpoint's Jinja, even if the model is then served by Ollama.
         plain = exam.model.under(LLAMA_CPP)
         self.model = plain if plain.templates or not exam.model.modelfile else exam.model
-        self._memo: dict[
-            tuple[str, str], list[int]
-        ] = {}  # a chat's renders have most text in common
+        # A chat's renders have most of their text in common.
+        self._memo: dict[tuple[str, str], list[int]] = {}
         marker = exam.given.reply_marker
         self.marker = (
             self.encode(marker)
@@ -119,7 +118,9 @@ class Trainer:
             if self.exam.model.modelfile or self.exam.model.engine != LLAMA_CPP:
                 setattr(trained, name, self._by_ollama(chat, opens, example))
             else:
-                yield name, template, (normalised(chat, template), opens, variables)
+                # llama-server has thinking on, unless a request turns it off.
+                thinks = {"enable_thinking": True} if _opens_a_thought(chat, messages) else {}
+                yield name, template, (normalised(chat, template), opens, thinks | variables)
 
     def _by_ollama(self, chat: Sequence[Message], opens: bool, example: Example) -> list[int]:
         more: dict[str, Any] = dict(example.variables)
@@ -185,6 +186,11 @@ class Trainer:
             elif id in self.stop_ids:
                 is_in_reply = False
         return mask
+
+
+def _opens_a_thought(chat: Sequence[Message], whole: Sequence[Message]) -> bool:
+    """Whether the reply that follows `chat` has reasoning."""
+    return any("</think>" in m.text or m.keys() & REASONING for m in whole[len(chat) :][:1])
 
 
 def _overlapping(places: list[Place], ranges: list[tuple[int, int]]) -> list[bool]:
