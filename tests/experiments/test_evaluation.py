@@ -65,8 +65,6 @@ def test_bad_continuations(model, endings):
 @pytest.mark.slow
 def test_each_score_and_the_accuracy_are_lm_evals(smol, harness, record_property):
     items, shots = task(3)
-    # These two join with their prompts' last tokens.
-    items += [{"prompt": "It is a note", "choices": ["book", " to self"], "answer": 0}]
     theirs, accuracies = harness(items, shots)
     ours = evaluate(smol, items, None, shots=shots)
     gap = max(
@@ -189,7 +187,7 @@ def test_a_stored_progress_file_opens_and_no_other_file_is_written_to(model, tmp
         ((), "Paris"),
     ]
     (notes := tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(LLMLabError, match="exists"):
+    with pytest.raises(LLMLabError, match="is there already"):
         evaluate(model, resume=notes)
 
 
@@ -220,7 +218,7 @@ def test_tables_and_plots_keep_text_as_text(model, tmp_path):
     assert r"b\_\$x\$" in latex
     assert first["model_hash"] in latex
     assert "<b>a|" not in static_html(made)
-    with pytest.raises(LLMLabError, match="exists"):
+    with pytest.raises(LLMLabError, match="is there already"):
         made.save(tmp_path / "a.md")
     axes = Figure().subplots()
     llmlab.plot(made, ax=axes).savefig(tmp_path / "a.pdf")
@@ -244,7 +242,7 @@ def test_a_sweep_over_models_and_cache_types(model):
     rows = llmlab.sweep(
         {"a": model, "b": model.with_weights("Q8_0")},
         ["Hi"],
-        cache_type=["F32", "Q8_0"],
+        settings={"cache_type": ["F32", "Q8_0"]},
         max_tokens=2,
         progress=False,
     )

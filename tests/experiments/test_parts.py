@@ -73,7 +73,7 @@ def test_a_context_runs_its_hooks_and_the_run_says_so(tiny_path, tmp_path, kerne
     run = context.complete(IDS, **GREEDY)
     assert run.ids == greedy(model, HOOKS) != greedy(model)
     assert "blk.0.ffn_out" in static_html(Run.load(run.save(tmp_path / "a.json")))
-    assert run.trace(3).token.id == run.ids[3]
+    assert run.trace(3).removed_by(run.ids[3]) is None
     with pytest.raises(LLMLabError, match="no file can hold"):
         context.save_slot(tmp_path / "a.slot")
     with pytest.raises(LLMLabError, match="was made with"):

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from llmlab.errors import FileError
-from llmlab.files import check_output, first_bytes, reporting
+from llmlab.files import first_bytes, reporting
 
 HEADER = {"format": "llmlab progress", "version": 1}
 
@@ -29,9 +29,8 @@ class Done(dict[str, Outcome]):
         self._path = path
         if path is None:
             return
-        check_output(
-            path, False, lambda path: first_bytes(path, 28) == json.dumps(HEADER).encode()[:28]
-        )
+        if path.is_file() and first_bytes(path, 28) not in (b"", json.dumps(HEADER).encode()[:28]):
+            raise FileError(f"{path} is there already, and holds no progress. Name another file.")
         with reporting("read", path):
             lines = path.read_bytes().splitlines() if path.exists() else []
         if not lines:
