@@ -1,6 +1,7 @@
 """Checks on values that come from outside, with errors that name the field."""
 
 import difflib
+import inspect
 import math
 import re
 import reprlib
@@ -168,3 +169,17 @@ def _span(low: float, high: float) -> str:
     if low == -math.inf:
         return "that is finite" if high == math.inf else f"of at most {high}"
     return f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+
+
+def check_takes(
+    who: str, function: Any, names: list[str], more: Mapping[str, Any] | None = None
+) -> None:
+    """Refuse a user's function that cannot be called with these arguments."""
+    try:
+        signature = inspect.signature(function)
+    except (ValueError, TypeError):  # some of numpy's functions have none
+        return
+    try:
+        signature.bind(*names, **more or {})
+    except TypeError:
+        raise InputError(f"{who} must take ({', '.join(names)}), and not {signature}.") from None

@@ -239,7 +239,7 @@ class Context:
         check_type("run", run, Run, "a Run")
         check_count("step", step, high=len(run.steps) - 1)
         check_count("token_id", token_id, high=len(self.model.tokenizer) - 1)
-        if run.request.parts != self._parts:
+        if run.request.parts != self._parts or (run.request.hooks or self._hooks) != self._hooks:
             made = " and ".join(run.request.parts) or "no parts of your own"
             raise InputError(
                 f"That run was made with {made}. Branch it in a context that has the same."

@@ -129,3 +129,7 @@ class Notes(list[str]):
         with gathering_warnings() as messages:
             yield
         self.add(*messages)
+
+
+class MisplacedImageError(InputError):
+    """An image has no projector, or no place in the prompt."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from copy import copy
 from dataclasses import replace
@@ -21,6 +22,7 @@ from llmlab.files import PathLike, as_path
 from llmlab.gguf import GGUFFile
 from llmlab.interpret.activations import Activations, record_activations
 from llmlab.interpret.geometry import Geometry, geometry
+from llmlab.interpret.looking import image_attention
 from llmlab.interpret.parts import (
     UserHooks,
     WeightChange,
@@ -32,11 +34,14 @@ from llmlab.interpret.scoring import Scorer, as_question
 from llmlab.kernels import NUMPY, Kernels, check_kernels, find_kernels
 from llmlab.layers.blocks import AnyBlock
 from llmlab.layers.decoder import Decoder
+from llmlab.layers.vision import ImageEncoder
 from llmlab.models import load_decoder
 from llmlab.models.adapters import adapted, read_loras, saved_tensors
 from llmlab.models.gemma import is_ollama_gemma, without_images
+from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.sizes import KVSize, kv_size
 from llmlab.models.steering import steered
+from llmlab.models.vision import load_encoder, tiling_of
 from llmlab.phrases import count
 from llmlab.prompts.cache_use import (
     Cached,
@@ -67,6 +72,7 @@ class Model(Header):
         self.loaded_with: Mapping[str, Any] = {"source": file.location}  # the arguments of `load`
         self.derived_by: tuple[tuple[str, Any], ...] = ()  # the methods called since `load`
         self._decoder = _decoders(file, budget)  # cached, so that copies share the weights
+        self.parts_key = ""  # it tells one replaced attention from another, as no hash can
         self._own_kernels: Kernels | None = None
 
     @property
@@ -117,6 +123,7 @@ class Model(Header):
             raise InputError("This model has no attention to replace.")
         other = self._copy("with_attention", attend)
         other.kernels_name, other._own_kernels = "numpy", kernels_with(attend)
+        other.parts_key = uuid.uuid4().hex
         other.parts = (f"the attention {name_of(attend)}",)
         return other
 
@@ -129,6 +136,19 @@ class Model(Header):
     def layers(self) -> list[AnyBlock]:
         """The decoder's layers. Print one to see its parts and their tensors."""
         return self.decoder.layers
+
+    @property
+    def image_encoder(self) -> ImageEncoder:
+        """Print it to see its parts. It takes a tile [size, size, 3] from 0 to 1, and gives embeddings."""
+        if not self.decoder.vision:
+            raise InputError(
+                "This model has no image encoder. Give its own as mmproj= or --mmproj."
+            )
+        return self.decoder.vision()
+
+    def image_attention(self, run: Run) -> Floats:
+        """[steps, image positions]: where each step looked, as the mean of all the layers and heads."""
+        return image_attention(run)
 
     @property
     def kernels(self) -> Kernels:
@@ -178,7 +198,7 @@ class Model(Header):
         earlier = as_prompt(self, first.prompt)
         ids = earlier.ids + first.ids[:-1]
         cached = Cached(
-            ids, first.shifts[0].kept if first.shifts else len(ids), earlier, first.text
+            ids, min((shift.kept for shift in first.shifts), default=len(ids)), earlier, first.text
         )
         return self._forecast(cached, prompt_of(self, second), server, first.holdings)
 
@@ -189,9 +209,9 @@ class Model(Header):
             raise InputError("second is empty, so there is nothing to forecast.")
         return forecast(self, cached, prompt, server, holdings)
 
-    def logits(self, ids: Iterable[int], hooks: UserHooks | None = None) -> Floats:
+    def logits(self, ids: Iterable[int] | Prompt, hooks: UserHooks | None = None) -> Floats:
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
-        ids = self.tokenizer.check_ids(ids)
+        ids = self.tokenizer.check_ids(ids.ids if isinstance(ids, Prompt) else ids)
         self._check_length("ids", len(ids))
         shape = (len(ids), self.decoder.output.weight.shape[0])
         check_memory("These logits", 4 * shape[0] * shape[1], "Use fewer ids.")
@@ -275,7 +295,12 @@ class Model(Header):
 def _decoders(file: GGUFFile, budget: float) -> Callable[[tuple[float, ...]], Decoder]:
     """Gives the file's network, at given scales of its adapters. All of those share the weights."""
     loras = cache(lambda: [read_loras(adapter.file, file) for adapter in file.adapters])
-    plain = cache(lambda: steered(load_decoder(file, budget), file))
+    plain = cache(lambda: replace(steered(load_decoder(file, budget), file), vision=vision))
+    vision = None
+    if projector := file.projector:
+        vision = cache(
+            lambda: load_encoder(projector, Hyperparameters(file.metadata).n_embd, budget)
+        )
 
     @lru_cache(maxsize=16)
     def decoder(scales: tuple[float, ...]) -> Decoder:
@@ -290,6 +315,7 @@ def load(
     *,
     template: TemplateLike | None = None,
     overrides: Mapping[str, Any] | None = None,
+    mmproj: PathLike | None = None,
     lora: Any = None,
     control_vector: Any = None,
     control_vector_layers: tuple[int, int] | None = None,
@@ -302,6 +328,7 @@ def load(
     `ollama:name[:tag]`. With none, it is the default model.
 
     `template` replaces the file's chat template, and `overrides` its metadata, for this load only.
+    `mmproj` is llama.cpp's file of the model's image encoder. Overrides of `clip.` keys go to that.
     `lora` is an adapter, as a PEFT folder or a GGUF; or a (path, scale); or a list of either.
     `control_vector` takes llama.cpp's control vectors likewise, for the layers from first to last.
     `memory_budget` bounds the decoded copies of weights that are kept, in bytes or as "4 GiB". The
@@ -325,7 +352,7 @@ def load(
             warn("The Modelfile's num_predict is not applied. Give it as max_tokens, or -n.")
         if file.unread:
             warn(f"Not applied: {'; '.join(file.unread)}.")
-        model = Model(file.with_metadata(overrides or {}), kernels, budget)
+        model = Model(_overridden(file, mmproj, overrides or {}), kernels, budget)
     model.notes.add(*warned)
     where = model.file.path.resolve() if model.file.path else source
     added = {
@@ -338,10 +365,20 @@ def load(
     model.loaded_with = {
         "source": where,
         "overrides": dict(overrides or {}),
+        "mmproj": mmproj and _absolute(mmproj),
         **added,
         "control_vector_layers": control_vector_layers,
     }
     return model if template is None else model.with_template(template)
+
+
+def _overridden(file: GGUFFile, mmproj: PathLike | None, overrides: Mapping[str, Any]) -> GGUFFile:
+    if not (projector := file.projector if mmproj is None else open_source(mmproj)):
+        return file.with_metadata(overrides)
+    own = {key: value for key, value in overrides.items() if str(key).startswith("clip.")}
+    tiling_of(projector := projector.with_metadata(own))  # which refuses one that cannot run
+    rest = {key: value for key, value in overrides.items() if key not in own}
+    return replace(file.with_metadata(rest), projector=projector)
 
 
 def _absolute(name: PathLike) -> PathLike:

@@ -12,6 +12,7 @@ from llmlab.files import PathLike, as_path, check_not_input, replacing
 from llmlab.phrases import printable
 
 SUFFIXES = (".csv", ".md", ".tex")
+ALWAYS = 5  # the first columns stay in the table: the name, and the figures
 Rows = Sequence[Mapping[str, Any]]
 _IN_LATEX = {"\\": "textbackslash", "~": "textasciitilde", "^": "textasciicircum"}
 _IN_LATEX |= {"<": "textless", ">": "textgreater", "|": "textbar"}
@@ -32,7 +33,7 @@ def write_table(
     if suffix == ".csv":
         text = _csv([{**row, **made_with, "remarks": " ".join(remarks)} for row in rows])
     else:  # on a page, a column that says the same in every row goes underneath
-        same = {n: v for n, v in list(rows[0].items())[5:] if all(row[n] == v for row in rows)}
+        same = {n: v for n, v in list(rows[0].items())[ALWAYS:] if all(row[n] == v for row in rows)}
         facts = [
             f"{name}: {value}" for name, value in {**same, **made_with}.items() if value is not None
         ]
@@ -56,7 +57,7 @@ def _csv(rows: Rows) -> str:
     def safe(value: Any) -> Any:  # a spreadsheet would run such a cell as a formula
         return (
             f"'{value}"
-            if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value)
+            if isinstance(value, str) and re.match(r"\s*[=+\-@]\s*\S|[\t\r]", value)
             else value
         )
 
@@ -81,9 +82,8 @@ def _latex(table: list[list[str]], below: list[str]) -> str:
             lambda c: f"\\{_IN_LATEX[c[0]]}{{}}" if c[0] in _IN_LATEX else f"\\{c[0]}",
             _on_one_line(text),
         )
-        return (
-            "{}" * text.startswith(("[", "*")) + text
-        )  # which the line break before it would take
+        # The line break before it would take either of these for its own argument.
+        return "{}" + text if text.startswith(("[", "*")) else text
 
     head, *body = (" & ".join(map(safe, row)) + r" \\" for row in table)
     start = r"\begin{tabular}{" + "l" * len(table[0]) + "}"

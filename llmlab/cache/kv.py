@@ -44,9 +44,7 @@ class KVCache:
     ) -> None:
         self.ids: list[int] = []  # every token that has gone in
         self.gap = range(0)  # those of them that context shifts have since thrown out
-        self._cuts: tuple[
-            tuple[int, int, int], ...
-        ] = ()  # for each of those shifts: ids, keep, discard
+        self._cuts: tuple[tuple[int, int, int], ...] = ()  # see `cuts`
         self._left: Ints = np.arange(0)  # the positions that the last one left
         self.memory, self.type, self.rule = memory, plain_type(type), rule
         self.limit = limit  # it grows as it fills, up to this many positions
@@ -213,7 +211,8 @@ class KVCache:
     def fork(self) -> "KVCache":
         """A copy, from which another continuation can go on."""
         other = KVCache(self.memory, self.limit, self.type, self.rule)
-        other.fill(self.exact_ids, self.stored())
+        if ids := self.exact_ids:
+            other.fill(ids, self.stored())
         return other
 
     def stored(self) -> Stored:

@@ -18,6 +18,8 @@ def plan_reuse(cached: Sequence[int], prompt: Sequence[int]) -> CachePlan:
     A token's keys and values depend on every token before it, so nothing after a change can be reused.
     """
     common = common_prefix(cached, prompt)
+    # An id that stands for part of a picture has a type of its own. The bare number is not the same.
+    common = common_prefix(*(list(map(type, ids[:common])) for ids in (cached, prompt)))
     # The cache holds no logits, so the prompt's last token always goes through the model.
     reused = min(common, len(prompt) - 1)
     return CachePlan(common, reused, evaluated=len(prompt) - reused)

@@ -1,5 +1,6 @@
 """Context shift: when the cache is full, forget the middle of the sequence and go on."""
 
+import reprlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,9 +45,10 @@ class ShiftRule:
         is_some = kept.ndim == 1 and kept.dtype != bool and np.isin(kept, positions).all()
         goes = ~kept if is_mask else ~np.isin(positions, kept) if is_some else None
         if goes is None or not goes.any():
+            said = f"returned {reprlib.repr(kept.tolist())}" if goes is None else "kept them all"
             raise InputError(
                 f"The rule evict is given {len(positions):,} positions. It must return some of them, but "
-                "not all, or a mask of those to keep."
+                f"not all, or a mask of those to keep. It {said}."
             )
         edges = np.flatnonzero(np.diff(goes, prepend=False, append=False)).reshape(-1, 2)
         return [(start, end - start) for start, end in edges.tolist()[::-1]]

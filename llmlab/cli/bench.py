@@ -6,7 +6,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import chain
 
-from llmlab.bench import load, redraws, scoring, speed, stages, traffic, training
+from llmlab.bench import images, load, redraws, scoring, speed, stages, traffic, training
 from llmlab.bench.measure import Result, machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
@@ -25,6 +25,7 @@ PARTS = (
     "traffic",
     "examples",
     "scoring",
+    "images",
     "load",
 )
 
@@ -106,6 +107,7 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
         "grammar": lambda: speed.under_a_schema(args.kernels) if is_default or args.only else (),
         "examples": lambda: training.time_examples() if is_default or args.only else (),
         "scoring": lambda: scoring.time_scoring() if is_default or args.only else (),
+        "images": lambda: images.time_encoder() if is_default or args.only else (),
         "widgets": lambda: redraws.run(model) if model.file.tensors else (),
         "traffic": lambda: chain(
             traffic.time_proxy(model) if find_spec("uvicorn") else (), traffic.time_replay(model)

@@ -25,6 +25,7 @@ HELP = "/clear forgets the conversation, and /exit or Ctrl-D leaves. End a line 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, runs=True)
     options.add_template(parser)
+    options.add_images(parser)
     parser.add_argument("-p", "--prompt", metavar="TEXT", help="the first message")
     parser.add_argument(
         "-v",
@@ -40,7 +41,7 @@ def main(args: argparse.Namespace) -> None:
     model = options.load_model(args)
     context = generation.context(model, args)
     generation.tell_unused(model, args)
-    history = options.system_message(args)
+    history, images = options.system_message(args), args.image
     if sys.stdin.isatty():
         tell(f"{model.name}. Ctrl-C interrupts a reply. {HELP}")
     for text in _typed_messages(args):
@@ -48,7 +49,8 @@ def main(args: argparse.Namespace) -> None:
             history = options.system_message(args)
             continue
         try:
-            history = _turn(context, [*history, {"role": "user", "content": text}], args)
+            history = _turn(context, [*history, options.user_message(text, images)], args)
+            images = []
         except InputError as error:
             if not sys.stdin.isatty():
                 raise

@@ -13,6 +13,7 @@ from llmlab.errors import InputError
 from llmlab.files import as_path, read_text
 from llmlab.kernels import KERNEL_NAMES
 from llmlab.model import Model, load
+from llmlab.prompts.images import image_part
 from llmlab.sources.ollama import is_modelfile
 from llmlab.templates.environment import ENGINES
 from llmlab.templates.messages import MessageLike, as_messages
@@ -32,6 +33,7 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
+    parser.add_argument("-mm", "--mmproj", metavar="FILE", help="the model's image encoder")
     add_overrides(parser)
     parser.set_defaults(memory_budget=None, template=None, kernels="auto")
     parser.set_defaults(lora=[], control_vector=[], control_vector_layer_range=None)
@@ -118,6 +120,7 @@ def load_model(args: argparse.Namespace) -> Model:
         args.source or args.model,
         template=args.template,
         overrides=overrides(args),
+        mmproj=args.mmproj,
         lora=args.lora,
         control_vector=args.control_vector,
         control_vector_layers=args.control_vector_layer_range,
@@ -152,6 +155,18 @@ def add_template(parser: argparse.ArgumentParser, system: str = "a system messag
         help="read control tokens in messages, as llama.cpp does",
     )
     _add_no_escape(parser)
+
+
+def add_images(parser: argparse.ArgumentParser) -> None:
+    help = "an image, which goes before the first message's text; commas part several"
+    parser.add_argument(
+        "--image", action="extend", type=_listed, default=[], metavar="FILE", help=help
+    )
+
+
+def user_message(text: str, images: list[str]) -> MessageLike:
+    parts = [*map(image_part, images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
 
 
 def system_message(args: argparse.Namespace) -> list[MessageLike]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
+from llmlab.errors import InputError
 from llmlab.files import as_path
 from llmlab.prompts.prompt import Prompt
 from llmlab.templates.messages import read_conversation
@@ -23,6 +24,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-generation-prompt", action="store_true", help="do not open the assistant's turn"
     )
+    options.add_images(parser)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--tokens", action="store_true", help="list the tokens, each with its origin")
     form.add_argument("--ids", action="store_true", help="print the ids alone, as a list")
@@ -44,8 +46,10 @@ def main(args: argparse.Namespace) -> None:
 
 
 def _prompt(args: argparse.Namespace) -> Prompt:
+    if args.image and args.messages:
+        raise InputError("--image goes with -p. In --messages, an image is a part of a message.")
     given: Any = (
-        [{"role": "user", "content": options.typed(args.prompt, args)}]
+        [options.user_message(options.typed(args.prompt, args), args.image)]
         if args.messages is None
         else read_conversation(as_path(args.messages))
     )

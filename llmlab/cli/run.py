@@ -15,6 +15,7 @@ from llmlab.views import words
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, runs=True)
     options.add_prompt(parser)
+    options.add_images(parser)
     parser.add_argument(
         "--chat", action="store_true", help="send the text as a user's message, not as raw text"
     )
@@ -28,11 +29,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> None:
     text, model = options.prompt_text(args), options.load_model(args)
+    args.chat |= bool(args.image)
     if args.force and not args.save_run:
         tell("--force has no effect without --save-run.")
     if args.save_run:
         prompt_files = [as_path(args.file)] if args.file else []
-        check_not_input(args.save_run, [*model.file.paths, *prompt_files])
+        check_not_input(
+            args.save_run, [*model.file.inputs, *prompt_files, *map(as_path, args.image)]
+        )
         check_output(args.save_run, args.force, is_run)
         if args.prompt_cache and args.prompt_cache.resolve() == args.save_run.resolve():
             raise InputError("--save-run and --prompt-cache need a file each.")
@@ -42,7 +46,7 @@ def main(args: argparse.Namespace) -> None:
     if args.prompt_cache and args.prompt_cache.exists():
         context.restore_slot(args.prompt_cache)
     stream = context.stream(
-        model.prompt([{"role": "user", "content": text}]) if args.chat else text,
+        model.prompt([options.user_message(text, args.image)]) if args.chat else text,
         **generation.settings(args),
     )
     for step in stream:

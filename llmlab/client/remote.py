@@ -13,6 +13,7 @@ from llmlab.errors import InputError, ServerError, taking_notes, warn
 from llmlab.phrases import count
 from llmlab.prompts.diff import Diff, line_up
 from llmlab.prompts.header import as_prompt
+from llmlab.prompts.images import with_files_read
 from llmlab.prompts.prompt import Prompt, PromptLike
 from llmlab.records.run import Run
 from llmlab.records.step import Step
@@ -137,7 +138,11 @@ class Remote:
 
         It may have `tools` and `variables`. Tool calls and reasoning come back in `run.reply`.
         """
-        body = messages if _is_request(messages) else {"messages": as_messages(messages)}
+        body = (
+            messages
+            if _is_request(messages)
+            else {"messages": with_files_read(as_messages(messages))}
+        )
         return self._stream(body, settings, streaming=False).result()
 
     def stream(self, prompt: Sendable, **settings: Any) -> RemoteStream:

@@ -18,6 +18,22 @@ from llmlab.errors import FileError, UnsupportedError
 from llmlab.files import PathLike, as_path, read_json_object, without_secrets
 
 FLOATS = ("F32", "F16", "BF16")
+# The models whose image encoder is converted too, with llama.cpp's name for the projector.
+PROJECTORS = {"idefics3": "idefics3", "smolvlm": "idefics3", "llava": "mlp", "gemma3": "gemma3"}
+IMAGE_PARTS = re.compile(
+    r"(?:model\.)?(?:vision_tower|vision_model|connector|multi_modal_projector)\."
+)
+# A text_config leaves out whatever has transformers' default for its type.
+_TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {
+        "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
+        "num_attention_heads": 32, "max_position_embeddings": 2048,
+    },
+    "gemma3_text": {
+        "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+        "max_position_embeddings": 131072, "sliding_window": 4096,
+    },
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -85,7 +101,8 @@ class Checkpoint:
         whole = self._whole_config
         # As in transformers, the whole model says whether the output matrix is the embeddings.
         tied = {"tie_word_embeddings": True} if whole.get("tie_word_embeddings") else {}
-        return whole | optional(whole, "text_config", {}) | tied
+        text = optional(whole, "text_config", dict[str, Any]())
+        return _TEXT_DEFAULTS.get(str(text.get("model_type")), {}) | whole | text | tied
 
     @cached_property
     def tokenizer(self) -> dict[str, Any]:

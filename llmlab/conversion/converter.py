@@ -11,9 +11,10 @@ import numpy as np
 from llmlab import gguf
 from llmlab.checks import required
 from llmlab.conversion import glm, gpt2, lfm2, llama, mamba, qwen35, windowed
-from llmlab.conversion.checkpoint import Checkpoint, Weight
+from llmlab.conversion.checkpoint import PROJECTORS, Checkpoint, Weight
 from llmlab.conversion.mixes import LEFT_ALONE
 from llmlab.conversion.recipe import Recipe, mismatch, sizes
+from llmlab.conversion.vision import projector_file
 from llmlab.conversion.vocabulary import (
     check_tokenizer,
     fit_to_write,
@@ -48,6 +49,8 @@ RECIPES = {  # by `model_type`
     "qwen3_next": qwen35.QWEN3_NEXT,
     **dict.fromkeys(["qwen3_5", "qwen3_5_text"], qwen35.QWEN35),
     **dict.fromkeys(["qwen3_5_moe", "qwen3_5_moe_text"], qwen35.QWEN35_MOE),
+    "stablelm": llama.STABLELM,
+    "gemma3_text": windowed.GEMMA3,
     **dict.fromkeys(["gemma4", "gemma4_text"], windowed.GEMMA4),
     "gpt_oss": windowed.GPT_OSS,
     "olmo2": windowed.OLMO2,
@@ -124,7 +127,14 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
             raise refusal
         return _converted(checkpoint, recipe).tensors
 
-    return _as_file(checkpoint, metadata, tensors, habits)
+    return with_projector(_as_file(checkpoint, metadata, tensors, habits), checkpoint, "f32")
+
+
+def with_projector(file: gguf.GGUFFile, checkpoint: Checkpoint, outtype: str) -> gguf.GGUFFile:
+    try:
+        return replace(file, projector=projector_file(checkpoint, outtype))
+    except LLMLabError as error:
+        return replace(file, unread=(*file.unread, f"The image encoder ({str(error).rstrip('.')})"))
 
 
 def _as_file(
@@ -162,6 +172,8 @@ def _converted(checkpoint: Checkpoint, recipe: Recipe) -> gguf.GGUFFile:
 
 
 def _recipe(checkpoint: Checkpoint) -> Recipe:
+    if checkpoint.model_type in PROJECTORS and checkpoint.config["model_type"] in RECIPES:
+        return RECIPES[checkpoint.config["model_type"]]  # which is its text model's
     if checkpoint.model_type not in RECIPES:
         raise UnsupportedError(
             f"llmlab cannot convert the weights of a model of type {checkpoint.model_type!r}; it "

@@ -206,6 +206,14 @@ def _qwen3_moe_metadata(config: Config) -> dict[str, Any]:
     )
 
 
+def _stablelm_metadata(config: Config) -> dict[str, Any]:
+    assume(config, qk_layernorm=False, use_parallel_residual=False)
+    keys = metadata({"partial_rotary_factor": 0.25, **config})
+    del keys["attention.layer_norm_rms_epsilon"]
+    epsilon = optional(config, "layer_norm_eps", 1e-5)
+    return keys | {"attention.layer_norm_epsilon": epsilon, "use_parallel_residual": False}
+
+
 HEAD_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
 LLAMA = Recipe(architecture="llama", names=NAMES, metadata=metadata, adapt=adapt)
 MIXTRAL = replace(
@@ -215,6 +223,7 @@ MIXTRAL = replace(
 )
 SMOLLM3 = replace(LLAMA, architecture="smollm3", metadata=_smollm3_metadata, is_tied=True)
 MISTRAL3 = replace(LLAMA, architecture="mistral3", metadata=_mistral3_metadata)
+STABLELM = Recipe(architecture="stablelm", names=NAMES, metadata=_stablelm_metadata)
 QWEN2 = Recipe(architecture="qwen2", names=NAMES, metadata=metadata)
 QWEN3 = Recipe(architecture="qwen3", names=NAMES | HEAD_NORMS, metadata=metadata)
 QWEN3_MOE = Recipe(

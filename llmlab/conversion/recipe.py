@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from llmlab.conversion.checkpoint import Checkpoint, Weight
+from llmlab.conversion.checkpoint import IMAGE_PARTS, PROJECTORS, Checkpoint, Weight
 from llmlab.errors import FileError, UnsupportedError, warn
 
 Config: TypeAlias = Mapping[str, Any]
@@ -22,7 +22,7 @@ _OTHER_PARTS = re.compile(
     r"(?:model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|multi_modal_projector|mtp)\."
 )
 _TENSOR_NAME = re.compile(
-    r"(?:(?:model|language_model|transformer|backbone)\.)*(?:(?:layers|h)\.(\d+)\.)?(.+?)(\.weight|\.bias)?"
+    r"(?:(?:model|language_model|text_model|transformer|backbone)\.)*(?:(?:layers|h)\.(\d+)\.)?(.+?)(\.weight|\.bias)?"
 )
 _ONE_EXPERT = re.compile(r"(?<=experts)\.(\d+)")
 # The hyperparameters that nearly every config.json has: GGUF's key, and the names that they go by.
@@ -53,15 +53,17 @@ class Recipe:
     metadata: Callable[[Config], dict[str, Any]]  # the keys that follow the architecture
     # It lays the weights out for GGUF.
     adapt: Callable[[Config, Weights], Named] = lambda config, weights: iter(weights.items())
-    is_tied: bool = (
-        False  # whether the embeddings are also the output matrix, if config.json is silent
-    )
+    # Whether the embeddings are also the output matrix, if config.json is silent.
+    is_tied: bool = False
 
     def weights(self, checkpoint: Checkpoint) -> dict[str, Weight]:
         """The checkpoint's weights, still unread, under GGUF's names and in the order of the layers."""
         config = checkpoint.config
         last = config.get("num_hidden_layers") if config.get("num_nextn_predict_layers") else None
-        weights = self.renamed(checkpoint.weights(), last)
+        weights = checkpoint.weights()
+        if checkpoint.model_type in PROJECTORS:  # those go to a file of their own
+            weights = {name: w for name, w in weights.items() if not IMAGE_PARTS.match(name)}
+        weights = self.renamed(weights, last)
         if config.get("tie_word_embeddings", self.is_tied):  # transformers would ignore a copy too
             weights.pop("output.weight", None)
         elif "output.weight" not in weights:

@@ -1,4 +1,4 @@
-"""The hyperparameters and tensors of Gemma 4, gpt-oss and OLMo, whose layers may have windows."""
+"""The hyperparameters and tensors of Gemma 3 and 4, gpt-oss and OLMo, whose layers may have windows."""
 
 from dataclasses import replace
 from typing import Any
@@ -65,6 +65,37 @@ def _metadata(config: Config, rope: Config, period: int = 0) -> dict[str, Any]:
         ]
         assume(config, layer_types=kinds)
     return keys | {"attention.sliding_window": required(config, "sliding_window", int)}
+
+
+def _gemma3_metadata(config: Config) -> dict[str, Any]:
+    ropes = optional(config, "rope_parameters", dict[str, Any]())  # or else the older layout
+    far = {"rope_theta": optional(config, "rope_theta", 1e6), **(config.get("rope_scaling") or {})}
+    near = {"rope_theta": optional(config, "rope_local_base_freq", 1e4)}
+    far, near = ropes.get("full_attention", far), ropes.get("sliding_attention", near)
+    keys = _metadata(config, far, period=6)
+    # llama.cpp works the queries' scale out from the sizes, and knows the 27B by its layers.
+    is_27b, width = (
+        keys["block_count"] == 62,
+        keys["embedding_length"] // keys["attention.head_count"],
+    )
+    assume(config, query_pre_attn_scalar=width if is_27b else llama.head_dim(config))
+    assume(
+        config,
+        hidden_activation="gelu_pytorch_tanh",
+        attn_logit_softcapping=0,
+        sliding_window_pattern=6,
+    )
+    return keys | {
+        "rope.freq_base_swa": required(near, "rope_theta", float),
+        "final_logit_softcapping": optional(config, "final_logit_softcapping", 0.0),
+    }
+
+
+def _adapt_gemma3(config: Config, weights: Weights) -> Named:
+    """Its norms multiply by 1 + weight."""
+    for name, weight in weights.items():
+        is_norm = name.endswith("norm.weight")
+        yield name, weight.then(lambda w: 1 + w.astype(np.float32)) if is_norm else weight
 
 
 def _gemma4_metadata(config: Config) -> dict[str, Any]:
@@ -176,3 +207,10 @@ GPT_OSS = Recipe(
 )
 OLMO2 = Recipe(architecture="olmo2", names=OLMO_NAMES, metadata=llama.metadata)
 OLMO3 = replace(OLMO2, metadata=_olmo3_metadata)
+GEMMA3 = Recipe(
+    architecture="gemma3",
+    names=GEMMA4_NAMES,
+    metadata=_gemma3_metadata,
+    adapt=_adapt_gemma3,
+    is_tied=True,
+)

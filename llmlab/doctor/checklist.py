@@ -14,12 +14,14 @@ from llmlab.doctor.checks import (
     template,
     tokens,
 )
+from llmlab.doctor.checks.images import image_misplaced
 from llmlab.doctor.checks.schemas import schema_unsupported
 from llmlab.doctor.checks.tuning import adapter_mismatch
 from llmlab.doctor.exam import Exam, Given
 from llmlab.doctor.finding import Finding, is_python
 from llmlab.doctor.training.dataset import training_findings
 from llmlab.errors import TemplateError, UnsupportedError
+from llmlab.prompts.images import image_parts
 from llmlab.prompts.llama_cpp import doubts
 from llmlab.prompts.ollama import VERSION as OLLAMA_VERSION
 from llmlab.records.run import Run
@@ -31,7 +33,7 @@ CODES = """clock-in-template closer-ignored closer-not-stop content-dropped cont
 context-overflow control-token-in-content double-bos engines-differ file-damaged
 generation-prompt history-rewritten marker-in-content marker-leaked marker-split missing-bos
 near-tie pad-is-eos pretokenizer-missing prompt-ends-mid-token repetition-loop role-overrun
-cache-missed prompt-truncated reasoning-dropped
+cache-missed image-misplaced prompt-truncated reasoning-dropped
 adapter-mismatch example-invalid example-truncated mask-mismatch untrained-token
 schema-unsupported setting-ignored stop-is-text stop-list-replaced stop-string-hidden
 stop-string-near-miss stop-suppressed stop-unlikely stopped-early template-error
@@ -50,6 +52,7 @@ OF_A_MODEL = (
     file.file_damaged,
     template.template_missing,
     template.template_error,
+    image_misplaced,
     template.template_mismatch,
     stopping.closer_not_stop,
     stopping.no_closer,
@@ -75,6 +78,7 @@ OF_A_MODEL = (
     content.clock_in_template,
 )
 _NEED_A_VOCABULARY = (
+    image_misplaced,
     file.file_damaged,
     template.template_missing,
     template.template_mismatch,
@@ -155,6 +159,8 @@ def gaps(exam: Exam | None, runs: Sequence[Run]) -> Iterator[str]:
     if exam:
         yield from exam.model.file.unread
         yield from exam.gaps
+    if exam and not exam.has_model and any(image_parts(exam.given.messages or ())):
+        yield "your messages, since their images need a model and its projector"
     if exam and exam.given.engine == OLLAMA and not exam.model.chosen_template:
         yield from (doubt.rstrip(".") for doubt in exam.model.as_created[1:] if doubt)
     for run in (run for run in runs if run.url):

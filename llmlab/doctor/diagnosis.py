@@ -51,6 +51,7 @@ from llmlab.prompts.apis import as_chat_request, route_of
 from llmlab.prompts.body import read_body
 from llmlab.prompts.diff import stand_in_file
 from llmlab.prompts.header import as_prompt
+from llmlab.prompts.images import with_files_read
 from llmlab.prompts.markers import markers_in
 from llmlab.prompts.prompt import Prompt, PromptLike
 from llmlab.records.run import Run
@@ -158,7 +159,7 @@ def diagnose(
             return _of_model(Exam(subject, _with_request(given, request)), generate)
         if prompt is not None:
             return _of_model(_exam_of(subject, as_prompt(subject, prompt), given), generate)
-        chat = None if messages is None else _with_plain_roles(messages)
+        chat = None if messages is None else _with_plain_roles(messages, may_read=True)
         return _of_model(Exam(subject, replace(given, messages=chat)), generate)
 
 
@@ -227,8 +228,8 @@ def _with_request(given: Given, request: Mapping[str, Any]) -> Given:
     )
 
 
-def _with_plain_roles(given: object) -> list[Message]:
-    return [m.with_plain_role() for m in as_messages(given)]
+def _with_plain_roles(given: object, may_read: bool = False) -> list[Message]:
+    return [m.with_plain_role() for m in with_files_read(as_messages(given), may_read)]
 
 
 def _checked(variables: Mapping[str, Any]) -> dict[str, Any]:

@@ -69,6 +69,8 @@ def unpaired(exam: Exam, tried: Tried, last: str) -> Iterator[Finding]:
     """A finding for each marker that does not pair up. `last` is the text of the last input."""
     assert exam.turns is not None
     start, question, rest = tried.text.partition(ASKS["content"])
+    if (bos := exam.vocabulary.role_text("bos")) and tried.text.count(bos) == 1:
+        start = start.removeprefix(bos)  # SmolVLM's is <|im_start|>, and opens nothing
     history, _, tail = (question + rest).rpartition(last)
     for fault in imbalances(start, history, tail, exam.turns, exam.source or ""):
         message = f"With {tried.name}, the markers do not pair up: {fault}."

@@ -25,7 +25,7 @@ from llmlab.progress import Line
 # The small files that describe a model.
 DESCRIPTIONS = re.compile(
     r"(config|adapter_config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
-    r"|chat_template|model\.safetensors\.index)\.json|tokenizer\.model"
+    r"|(pre)?processor_config|chat_template|model\.safetensors\.index)\.json|tokenizer\.model"
     r"|(additional_chat_templates/)?[\w.-]+\.jinja"
 )
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"

@@ -3,7 +3,7 @@
 Decoding is the same thing, with only one such token.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from llmlab.cache.kv import KVCache
 from llmlab.cache.shift import ShiftRule
 from llmlab.checks import check_memory
 from llmlab.kernels import Kernels
-from llmlab.layers.batch import Chunk, Hooks
+from llmlab.layers.batch import Chunk, Hooks, sees_ahead
 from llmlab.layers.decoder import Decoder
 from llmlab.progress import Progress
 
@@ -41,16 +41,34 @@ def next_chunks(
                 decoder.shift(cache, keep, discard)
     missing = [len(ids) - len(cache.ids) for cache, ids in zip(caches, inputs, strict=True)]
     space = [shift.size - len(cache) if shift else BATCH_TOKENS for cache in caches]
+    space = [min(each, _most_at_once(hooks or {})) for each in space]
     counts = list(map(min, missing, space, (cache.before_checkpoint for cache in caches)))
     if len(caches) > 1 and (counts != missing or sum(missing) > room):
         # Guidance needs the logits of both inputs at once, so both last tokens wait for a later pass.
         counts = [min(count, n - 1) for count, n in zip(counts, missing, strict=True)]
     chunks = []
     for cache, ids, count in zip(caches, inputs, counts, strict=True):
-        if count := min(count, room):
+        if count := _whole_tiles(ids, len(cache.ids), min(count, room)):
             chunks.append(Chunk(cache, ids[len(cache.ids) : len(cache.ids) + count], hooks or {}))
-            room -= count
+            room = max(room - count, 0)
     return chunks
+
+
+def _most_at_once(hooks: Hooks) -> int:
+    """A recurrent state is seen only after a pass. For a hook to change it at each token, each is a pass."""
+    changes_state = any(
+        name.endswith(".state") and not hook.only_reads for name, hook in hooks.items()
+    )
+    return 1 if changes_state else BATCH_TOKENS
+
+
+def _whole_tiles(ids: Sequence[int], start: int, count: int) -> int:
+    """A tile whose parts see each other must be in one pass. So cut before it, or else after it."""
+    if not (
+        count and start + count < len(ids) and sees_ahead(id := ids[start + count]) and id.cell
+    ):
+        return count
+    return count - id.cell if count > id.cell else count - id.cell + id.tiling.positions
 
 
 def is_up_to_date(caches: list[KVCache], inputs: list[list[int]]) -> bool:
@@ -83,8 +101,10 @@ def run_together(decoder: Decoder, kernels: Kernels, chunks: list[Chunk]) -> lis
     while left := {index: chunk for index, chunk in left.items() if chunk.ids}:
         batch, room = {}, BATCH_TOKENS
         for index, chunk in left.items():
-            if count := min(room, len(chunk.ids)):
-                batch[index], room = replace(chunk, ids=chunk.ids[:count]), room - count
+            if count := _whole_tiles(
+                chunk.ids, 0, min(room, len(chunk.ids), _most_at_once(chunk.hooks))
+            ):
+                batch[index], room = replace(chunk, ids=chunk.ids[:count]), max(room - count, 0)
                 left[index] = replace(chunk, ids=chunk.ids[count:])
         for index, x in zip(batch, decoder.forward(list(batch.values()), kernels), strict=True):
             outputs[index].append(x)

@@ -3,6 +3,6 @@
 Each module has the checks of one part of the course, and `marking` is what they share.
 """
 
-from llmlab.exercises import debugging, experiments, inputs, loop, network, replies, tuning
+from llmlab.exercises import debugging, experiments, images, inputs, loop, network, replies, tuning
 
-__all__ = ["debugging", "experiments", "inputs", "loop", "network", "replies", "tuning"]
+__all__ = ["debugging", "experiments", "images", "inputs", "loop", "network", "replies", "tuning"]

@@ -104,9 +104,11 @@ def patch_activations(
     """
     check_names("kind to patch", [kind], ("residual", "attn_out", "ffn_out"))
     good, bad, wanted = _read(model, clean), _read(model, corrupted), _one_token(model, token)
-    if len(good.tokens) != len(bad.tokens) or good.ids == bad.ids:
+    if good.ids == bad.ids:
+        raise InputError("The two prompts are the same. Change a token of one.")
+    if len(good.tokens) != len(bad.tokens):
         raise InputError(
-            f"The prompts must differ, and have as many tokens. They have {len(good.tokens):,} and "
+            f"The prompts must have as many tokens. They have {len(good.tokens):,} and "
             f"{len(bad.tokens):,}."
         )
     source, length = model.activations(good, kinds=kind), len(good.tokens)
@@ -118,7 +120,8 @@ def patch_activations(
     # Before the first token that differs, the two runs are the same.
     first, layers = common_prefix(good.ids, bad.ids), source.layers_with(kind)
     places = [(layer, at) for at in range(first, length) for layer in layers]
-    trials = [(at, {(name := f"blk.{n}.{kind}"): partial(patch, name, at)}) for n, at in places]
+    named = [(f"blk.{layer}.{kind}", at) for layer, at in places]
+    trials = [(at, {name: partial(patch, name, at)}) for name, at in named]
     low, high = (float(model.score(each, [[wanted.id]])[0]) for each in (bad, good))
     if abs(high - low) < 1e-3:
         raise InputError(
@@ -171,6 +174,7 @@ def attribute_logit(model: Model, prompt: PromptOrChat, token: int | str) -> Eff
     columns = np.array([*(f"head {head}" for head in range(heads)), "recurrent", "feed-forward"])
     used = np.isfinite(values).any(axis=0)
     meaning = f"what each part adds to the logit of {wanted.text!r}, which is {logit:.2f}"
+    meaning += " before its soft cap" if decoder.logit_cap else ""
     rest = float(logit - np.nansum(values))
     return Effects(
         "Direct attribution", meaning, values[:, used], tuple(columns[used].tolist()), rest, read
@@ -181,9 +185,9 @@ def _by_head(attention: Any, heads: Floats, added: Floats) -> Floats:  # -> [hea
     """Each head's share of what attention adds. A norm or a scale after it acts on them all alike."""
     apart = (np.eye(len(heads), dtype=np.float32)[..., None] * heads).reshape(len(heads), -1)
     bias, whole = (attention.output(x[None])[0] for x in (0 * heads.ravel(), heads.ravel()))
-    return (attention.output(apart) - bias) * np.divide(
-        added, whole, np.ones_like(added), where=whole != 0
-    )
+    # What followed the output matrix multiplied each feature by some factor. This finds those.
+    factors = np.divide(added, whole, np.ones_like(added), where=whole != 0)
+    return (attention.output(apart) - bias) * factors
 
 
 def control_vector(
@@ -198,7 +202,9 @@ def control_vector(
     """
     check_type("model", model, Model, "what llmlab.load() gives")
     depth = len(model.layers)
-    chosen = range(max(depth // 3, 1), max(2 * depth // 3, 2)) if layers is None else layers
+    chosen = (
+        range(max(depth // 3, 1), max(2 * depth // 3, 2)) if layers is None else one_or_many(layers)
+    )
 
     def mean(prompts: Iterable[PromptOrChat]) -> dict[int, Floats]:
         total, listed = dict[int, Floats](), one_or_many(prompts)
@@ -243,10 +249,8 @@ def _outcomes(model: Model, ids: list[int], trials: Sequence[Trial]) -> Iterator
     reader = Scorer(decoder, kernels)
     with Progress("Trials", len(trials), "trials", True, brief=True) as bar:
         for start, same in groupby(trials, key=lambda trial: trial[0]):
-            before, hooks = (
-                reader.after(ids[:start], len(ids)),
-                [as_hooks(each, decoder) for _, each in same],
-            )
+            before = reader.after(ids[:start], len(ids))
+            hooks = [as_hooks(each, decoder) for _, each in same]
             at_once = min(max(FORK_BYTES // before.nbytes(len(ids)), 1), 128)
             for at in range(0, len(hooks), at_once):
                 chunks = [

@@ -1,5 +1,6 @@
 """Spreading work over an executor. Each of its processes loads the model from its source, once."""
 
+import os
 import threading
 import uuid
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -14,6 +15,7 @@ from llmlab.client.remote import Remote
 from llmlab.errors import InputError, LLMLabError
 from llmlab.files import PathLike, without_secrets
 from llmlab.model import Model, load
+from llmlab.records.documents import fingerprint
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -33,6 +35,7 @@ class Recipe:
     connecting: dict[str, Any] | None = None
     opened: Model | Remote | None = None
     steps: tuple[tuple[str, Any], ...] = ()  # as `Model.derived_by`
+    weights: str = ""  # their hash, if a user's function made them
     # Unique to each sweep, since the file may have changed after an earlier sweep loaded it.
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -43,7 +46,10 @@ class Recipe:
                 _arguments(source.model) if source.model else None, dict(source.arguments), source
             )
         if isinstance(source, Model):
-            return cls(_arguments(source), None, source, source.derived_by)
+            is_own = any(m == "with_weights" and callable(arg) for m, arg in source.derived_by)
+            weights = fingerprint(source.file) if is_own else ""
+            return cls(_arguments(source), None, source, source.derived_by, weights)
+        check_type("model", source, str | os.PathLike | None, "a model, a remote or a source")
         return cls({"source": source})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,7 +67,13 @@ class Recipe:
     def follow(self) -> Model | Remote:
         if self.connecting is None:
             model = load(**self.loading or {})
-            return reduce(lambda made, step: getattr(made, step[0])(step[1]), self.steps, model)
+            model = reduce(lambda made, step: getattr(made, step[0])(step[1]), self.steps, model)
+            if self.weights and fingerprint(model.file) != self.weights:
+                raise InputError(
+                    "On a worker, the function in with_weights gave other weights. It must depend "
+                    "on its arguments alone, with no unseeded noise or variable that has changed."
+                )
+            return model
         return connect(**self.connecting, model=load(**self.loading) if self.loading else None)
 
 
@@ -95,9 +107,8 @@ def _name_of(model: Any) -> str:
 
 
 def as_executor(given: Any) -> Executor | None:
-    executor = (
-        given.get_executor() if hasattr(given, "get_executor") else given
-    )  # as Dask's client has
+    """Dask's client gives one."""
+    executor = given.get_executor() if hasattr(given, "get_executor") else given
     check_type("executor", executor, Executor | None, "a concurrent.futures.Executor")
     return executor
 

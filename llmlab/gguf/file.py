@@ -56,6 +56,7 @@ class GGUFFile:
     modelfile: Modelfile | None = field(default=None, repr=False)  # if it came from Ollama
     adapters: tuple["Adapter", ...] = field(default=(), repr=False)  # LoRAs that run on top of it
     control_vectors: tuple["Adapter", ...] = field(default=(), repr=False)
+    projector: "GGUFFile | None" = field(default=None, repr=False)  # its image encoder
     # What came with the model and is not applied, such as "Ollama's draft model for this model".
     unread: tuple[str, ...] = field(default=(), repr=False)
 
@@ -140,7 +141,8 @@ class GGUFFile:
             for adapter in (*self.adapters, *self.control_vectors)
             for path in adapter.file.inputs
         )
-        return [*self.paths, *self.made_from, *others]
+        projector = self.projector.inputs if self.projector else []
+        return [*self.paths, *self.made_from, *others, *projector]
 
     def save(self, path: PathLike, *, overwrite: bool = False, progress: bool = False) -> Path:
         """Write a copy, as one file. The tensors are streamed across byte for byte."""

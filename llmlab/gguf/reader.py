@@ -189,7 +189,10 @@ def what_else(file: GGUFFile) -> str | None:
     if kind == "adapter" or any(name.endswith(".lora_a") for name in names):
         return "a LoRA adapter, which holds only changes. Open its base, and give it as lora= or --lora."
     if kind in ("mmproj", "clip-vision") or architecture == "clip":
-        return "an mmproj, the image or audio encoder of a model. Open the language model itself."
+        return (
+            "an mmproj, the image or audio encoder of a model. Open the language model, and give "
+            "it as mmproj= or --mmproj."
+        )
     if kind == "imatrix":
         return "an imatrix, which holds statistics for quantizing. Open the model itself."
     if kind == "llmlab slot":

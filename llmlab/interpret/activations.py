@@ -151,7 +151,9 @@ def record_activations(
         arrays[name][np.s_[:, start:end, :end] if is_weights else np.s_[start:end]] = part
         return part
 
-    keepers = {name: Hook(partial(keep, name), takes_positions=True) for name in wanted}
+    keepers = {
+        name: Hook(partial(keep, name), True, only_reads=name not in hooks) for name in wanted
+    }
     for _ in all_logits(decoder, kernels, prompt.ids, length, n_ctx, hooks={**hooks, **keepers}):
         pass
     if len(arrays) == 1:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from llmlab.arrays import Floats, result_of
-from llmlab.checks import Named, check_memory, check_type, suggest
+from llmlab.checks import Named, check_memory, check_takes, check_type, suggest
 from llmlab.conversion.mixes import is_quantized
-from llmlab.errors import InputError
+from llmlab.errors import InputError, warn
 from llmlab.gguf import GGUFFile, Tensor
 from llmlab.kernels import NUMPY, Kernels
 from llmlab.kernels.numpy.attention import Scoring, weighted_values
@@ -35,14 +35,18 @@ def hook_names(decoder: Decoder) -> Iterator[str]:
     yield "embedding"
     for index, block in enumerate(decoder.layers):
         mixer, kinds = block.attention, ["residual"]
-        if isinstance(mixer, CachedAttention):
-            kinds += ["q", "attention", "heads"] + ["k", "v"] * (
-                not isinstance(mixer, SharedAttention)
-            )
+        if mixer:
+            kinds.append("attn_out")
+        if isinstance(mixer, SharedAttention):
+            kinds += ["q", "attention", "heads"]
+        elif isinstance(mixer, CachedAttention):  # DeepSeek's values may be a part of its keys
+            kinds += ["q", "attention", "heads", "k", *(["v"] if mixer.memory.value_dim else [])]
         elif mixer:
-            kinds += ["state"] + ["decay"] * (not isinstance(mixer, ShortConvolution))
-        kinds += ["attn_out"] * bool(mixer) + ["ffn_out"] * bool(block.feed_forward)
-        kinds += ["experts"] * isinstance(block.feed_forward, MixtureOfExperts | DenseAndExperts)
+            kinds += ["state"] if isinstance(mixer, ShortConvolution) else ["state", "decay"]
+        if block.feed_forward:
+            kinds.append("ffn_out")
+        if isinstance(block.feed_forward, MixtureOfExperts | DenseAndExperts):
+            kinds.append("experts")
         yield from (f"blk.{index}.{kind}" for kind in kinds)
 
 
@@ -56,11 +60,11 @@ def as_hooks(given: UserHooks | None, decoder: Decoder) -> Hooks:
                 f"This model has no activation {name!r:.60}. {layers} {suggest(name, names)}"
             )
         check_type(f"The hook on {name}", function, Callable, "a function")
-        hooks[name] = (
-            function
-            if isinstance(function, Hook)
-            else Hook(function, "positions" in _parameters(function))
-        )
+        if not isinstance(function, Hook):
+            more = {"positions": None} if "positions" in _parameters(function) else {}
+            check_takes(f"The hook on {name}", function, ["x"], more)
+            function = Hook(function, bool(more))
+        hooks[name] = function
     return hooks
 
 
@@ -73,7 +77,9 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 def kernels_with(function: Callable[..., Any]) -> Kernels:
     """numpy's kernels, with this in place of `attend`. It may leave out the last parameter."""
     check_type("The attention", function, Callable, "a function of q, k, v and scoring")
-    who, count = f"The attention {name_of(function)}", 3 if len(_parameters(function)) == 3 else 4
+    who, parameters = f"The attention {name_of(function)}", list(_parameters(function).values())
+    count = 4 if any(p.name == "scoring" or p.default is p.empty for p in parameters[3:4]) else 3
+    check_takes(who, function, ["q", "k", "v", "scoring"][:count])
 
     def attend(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
         arguments = (q.copy(), k.copy(), v.copy(), scoring)  # or an edit would reach the cache
@@ -105,6 +111,7 @@ def with_changed_weights(file: GGUFFile, change: WeightChange) -> tuple[GGUFFile
         check_type(
             "The change", change, Callable, 'a function, a CustomFormat or a name such as "Q4_0"'
         )
+        check_takes("The change", change, ["name", "weights"])
         said, new = f"weights changed by {name_of(change)}", partial(_changed, change)
     if not isinstance(change, str):
         check_memory("These weights, as float32,", 4 * file.parameters, "Use a smaller model.")
@@ -112,6 +119,8 @@ def with_changed_weights(file: GGUFFile, change: WeightChange) -> tuple[GGUFFile
     tensors = Named(
         "tensor", {tensor.name: new(tensor) for tensor in bar.over(file.tensors.values())}
     )
+    if all(tensors[name] is tensor for name, tensor in file.tensors.items()):
+        warn(f"No weight has changed. The tensors have GGUF's names, such as {list(tensors)[-1]}.")
     return replace(file, find_tensors=lambda: tensors), said
 
 

@@ -1,7 +1,7 @@
 """The log-probability of a continuation, after a prompt that is read only once."""
 
 from collections.abc import Iterator, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
 from llmlab.cache.reuse import common_prefix
-from llmlab.checks import check_memory, check_text
+from llmlab.checks import check_memory, check_text, some_of
 from llmlab.engine.prefill import LOGIT_ROWS, run_together
 from llmlab.errors import InputError, LongPromptError
 from llmlab.kernels import Kernels
@@ -18,6 +18,7 @@ from llmlab.layers.batch import Chunk, Hooks
 from llmlab.layers.decoder import Decoder
 from llmlab.prompts.header import Header
 from llmlab.prompts.prompt import Prompt, check_whole
+from llmlab.tokenizer.tokenizer import Tokenizer
 
 FORK_BYTES = 2**28  # of cache, that are copied at one time
 
@@ -29,63 +30,58 @@ class Question(NamedTuple):
 
 
 def as_question(model: Header, prompt: Prompt, continuations: Sequence[Any]) -> Question:
-    """Cut the two into tokens as lm-evaluation-harness does.
-
-    Any white space that ends the prompt moves to the continuation. Then the two are tokenized
-    together, and the continuation gets the tokens that lie past the prompt's own number.
-    """
+    """The ids to read, and those to score. Each continuation is text, or else each is ids."""
     check_whole("prompt", prompt.dropped)
-    tokenizer, texts = model.tokenizer, [each for each in continuations if isinstance(each, str)]
-    if (
-        not continuations
-        or not all(len(each) for each in continuations)
-        or 0 < len(texts) < len(continuations)
-    ):
+    texts = [each for each in continuations if isinstance(each, str)]
+    if not continuations or not all(map(len, continuations)) or 0 < len(texts) < len(continuations):
         raise InputError("Give some continuations that are not empty: all as text, or all as ids.")
+    if not texts:
+        ids = [model.tokenizer.check_ids(each) for each in continuations]
+        return _fitting(model, Question(prompt.ids, ids))
     for text in texts:
         check_text("A continuation", text)
-    stay_text = {each.token.start for each in prompt.spellings if not each.is_read}
-    added = [token.id for token in prompt.tokens[:1] if token.start is None]
+    return _fitting(model, _cut(model.tokenizer, prompt, texts))
 
-    def encode(text: str) -> list[int]:
-        dropped: list[str] = []
-        places = tokenizer.places(
-            text, True, lambda found: found.start in stay_text, dropped.append
-        )
-        check_whole("A continuation", dropped)
-        return added + [id for id, _, _ in places]
 
-    def alone(text: str) -> list[int]:
-        return tokenizer.encode(
-            text, add_special=False, on_drop=lambda c: check_whole("A continuation", c)
-        )
+def _cut(tokenizer: Tokenizer, prompt: Prompt, texts: list[str]) -> Question:
+    """Tokenize the prompt and each text together, and cut them apart as lm-evaluation-harness does.
 
-    if not texts:
-        return _fitting(
-            model, Question(prompt.ids, [tokenizer.check_ids(each) for each in continuations])
-        )
-    if (
-        encode(prompt.text) != prompt.ids
-    ):  # it was given as ids, which its text would not bring back
-        return _fitting(model, Question(prompt.ids, list(map(alone, texts))))
+    It moves any white space that ends the prompt to the continuation, which then gets the tokens
+    that lie past the prompt's own number.
+    """
+    refuse = partial(check_whole, "A continuation")
+    alone = [tokenizer.encode(text, add_special=False, on_drop=refuse) for text in texts]
+    own, together = prompt.ids, partial(_encode_like, tokenizer, prompt)
+    if together(prompt.text) != own:  # it came as ids, or has an image
+        return Question(own, alone)
     context, wholes = (
-        encode(prompt.text.rstrip()) or prompt.ids,
-        [encode(prompt.text + text) for text in texts],
+        together(prompt.text.rstrip()) or own,
+        [together(prompt.text + t) for t in texts],
     )
-    ids = [whole[len(context) :] or alone(text) for whole, text in zip(wholes, texts, strict=True)]
-    fused = [
-        text
-        for whole, text in zip(wholes, texts, strict=True)
-        if whole[: len(prompt.ids)] != prompt.ids
-    ]
+    fused = [text for text, whole in zip(texts, wholes, strict=True) if whole[: len(own)] != own]
+    # A template's last line break is no part of a reply. And one that is within a token, as in
+    # ":\n", would be lost altogether by the harness's rule.
+    if not fused and (prompt.chat or own[: len(context)] != context):
+        context = own
+    ids = [whole[len(context) :] or each for whole, each in zip(wholes, alone, strict=True)]
     if not fused:
-        return _fitting(model, Question(context, ids))
-    scored = tokenizer.decode(ids[texts.index(fused[0])], special=True)
-    note = (
-        f"{fused[0]!r:.40} joins with the prompt's last token, {prompt.tokens[-1].text!r}. As in "
-        f"lm-evaluation-harness, it is scored as {scored!r:.40}."
+        return Question(context, ids)
+    scored = (
+        f"{t!r:.30} as {tokenizer.decode(ids[texts.index(t)], special=True)!r:.30}" for t in fused
     )
-    return _fitting(model, Question(context, ids, note))
+    note = (
+        f"A continuation joins with the prompt's last token, {prompt.tokens[-1].text!r}. So after "
+        f"{tokenizer.decode(context[-3:], special=True)!r}, this scores {some_of(list(scored), 4)}."
+    )
+    return Question(context, ids, note)
+
+
+def _encode_like(tokenizer: Tokenizer, prompt: Prompt, text: str) -> list[int]:
+    """The ids of a text that starts as the prompt does: with its BOS, and with its messages as text."""
+    stay_text = {each.token.start for each in prompt.spellings if not each.is_read}
+    bos = [token.id for token in prompt.tokens[:1] if token.start is None]
+    places = tokenizer.places(text, True, lambda found: found.start in stay_text, lambda _: None)
+    return bos + [id for id, _, _ in places]
 
 
 def _fitting(model: Header, question: Question) -> Question:
@@ -109,7 +105,8 @@ class Scorer:
     def __call__(self, questions: Sequence[Question]) -> list[Floats]:  # each is [continuations]
         short = self._decoder.rope.short_context if self._decoder.rope else 0
         lengths = [len(q.context) + max(map(len, q.continuations)) - 1 for q in questions]
-        if min(lengths) <= short < max(lengths):  # Phi-3 chooses its RoPE by the length
+        # Phi-3 chooses its RoPE by a cache's limit, so questions on either side cannot share one.
+        if min(lengths) <= short < max(lengths):
             return [self([question])[0] for question in questions]
         contexts = [question.context[:-1] for question in questions]
         start = reduce(lambda a, b: a[: common_prefix(a, b)], contexts)
@@ -134,9 +131,7 @@ class Scorer:
     ) -> Iterator[Floats]:
         asked = [Chunk(shared.fork(), q.context[len(shared.ids) :], self._hooks) for q in questions]
         last_rows = np.stack([x[-1] for x in self._run(asked)])
-        firsts = log_softmax(
-            self._decoder.logits(last_rows, self._kernels)
-        )  # [questions, vocabulary]
+        firsts = log_softmax(self._decoder.logits(last_rows, self._kernels))  # [questions, ids]
         totals = [
             row[[ids[0] for ids in q.continuations]].astype(float)
             for row, q in zip(firsts, questions, strict=True)

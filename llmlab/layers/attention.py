@@ -7,7 +7,7 @@ import numpy as np
 from llmlab.arrays import Floats, Ints
 from llmlab.cache.memory import KVMemory
 from llmlab.kernels.numpy.activations import sigmoid
-from llmlab.kernels.numpy.attention import Scoring, weighted_values
+from llmlab.kernels.numpy.attention import Scoring, attention_weights, weighted_values
 from llmlab.kernels.numpy.matrix import Matrix
 from llmlab.kernels.numpy.rope import CosSin, Rotate, cos_sin_at
 from llmlab.layers.basic import Linear, Norm, can_fuse, layer
@@ -78,10 +78,14 @@ class CachedAttention:
 
     def mix(self, q: Floats, keys: Floats, values: Floats, chunk: Chunk, batch: Batch) -> Floats:
         # `kernels.attend` never holds all the weights at once, so a hook on them takes the plain way.
-        if not chunk.hooks or (name := f"blk.{self.index}.attention") not in chunk.hooks:
+        name, ahead = f"blk.{self.index}.attention", chunk.within_tiles(keys.shape[1])
+        if ahead is None and name not in chunk.hooks:
             return batch.kernels.attend(q, keys, values, self.scoring)
         dropped = len(chunk.cache) + len(q) - keys.shape[1]  # tokens that have left the window
-        weights = batch.kernels.attention_weights(q, keys, values, self.scoring)
+        if ahead is None:
+            weights = batch.kernels.attention_weights(q, keys, values, self.scoring)
+        else:
+            weights = attention_weights(q, keys, self.scoring, ahead)
         weights = chunk.hook(name, np.pad(weights, [(0, 0), (0, 0), (dropped, 0)]))
         return weighted_values(weights[..., dropped:], values)
 

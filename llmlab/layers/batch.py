@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import TypeAlias
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 
-from llmlab.arrays import Floats, Ints, result_of
+from llmlab.arrays import Bools, Floats, Ints, result_of
 from llmlab.cache.kv import KVCache
+from llmlab.images.tiling import ImageId
 from llmlab.kernels import NUMPY, Kernels
 from llmlab.kernels.numpy.rope import CosSin
 
@@ -19,6 +21,7 @@ class Hook:
 
     function: Callable[..., Floats]
     takes_positions: bool = False
+    only_reads: bool = False
 
     def __call__(self, name: str, x: Floats, positions: Ints) -> Floats:
         more = {"positions": positions} if self.takes_positions else {}
@@ -26,6 +29,10 @@ class Hook:
 
 
 Hooks: TypeAlias = Mapping[str, Hook]  # by name, such as "blk.3.residual"
+
+
+def sees_ahead(id: int) -> TypeGuard[ImageId]:
+    return isinstance(id, ImageId) and id.tiling.kind == "gemma3"
 
 
 @dataclass(frozen=True)
@@ -40,8 +47,26 @@ class Chunk:
     def positions(self) -> Ints:
         return len(self.cache) + np.arange(len(self.ids))
 
+    @cached_property
+    def images(self) -> dict[int, ImageId]:
+        """Its rows that stand for part of a picture."""
+        return {row: id for row, id in enumerate(self.ids) if isinstance(id, ImageId)}
+
+    def within_tiles(self, keys: int) -> Bools | None:
+        """[tokens, keys]: in Gemma 3, each part of a picture sees all the others, later ones too."""
+        if not (self.images and any(map(sees_ahead, self.images.values()))):
+            return None
+        mask, first = np.zeros((len(self.ids), keys), bool), keys - len(self.ids)
+        for row, id in self.images.items():
+            start = first + row - id.cell
+            mask[row, max(start, 0) : start + id.tiling.positions] = True
+        return mask
+
     def hook(self, name: str, x: Floats) -> Floats:
-        return self.hooks[name](name, x, self.positions) if name in self.hooks else x
+        if name not in self.hooks:
+            return x
+        # These count every token so far, with any that a context shift has thrown out.
+        return self.hooks[name](name, x, self.positions + len(self.cache.gap))
 
 
 class Batch:

@@ -1,6 +1,6 @@
 """The whole network. `forward` embeds the tokens and runs the layers, and `logits` scores the vocabulary."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 
 import numpy as np
@@ -9,6 +9,7 @@ from llmlab.arrays import Floats
 from llmlab.cache.checkpoints import OWN_RULE, CheckpointRule
 from llmlab.cache.kv import KVCache
 from llmlab.cache.memory import Memory
+from llmlab.errors import InputError
 from llmlab.gguf import GGUFFile
 from llmlab.kernels import NUMPY, Kernels
 from llmlab.kernels.numpy.activations import soft_cap
@@ -17,6 +18,7 @@ from llmlab.layers.attention import Rope
 from llmlab.layers.basic import Embedding, Linear, Norm, Repeated, layer
 from llmlab.layers.batch import Batch, Chunk
 from llmlab.layers.blocks import AnyAttention, AnyBlock
+from llmlab.layers.vision import ImageEncoder
 
 
 @layer
@@ -31,15 +33,16 @@ class Decoder:
     file: GGUFFile = field(repr=False)  # the weights are mapped from it
     budget: Budget = field(repr=False)
     logit_divisor: float | None = None
-    steering: Mapping[int, Floats] = field(
-        default_factory=dict, repr=False
-    )  # control vectors, by layer
+    # Control vectors, by layer.
+    steering: Mapping[int, Floats] = field(default_factory=dict, repr=False)
+    # It gives the image encoder, which is loaded when it is first needed.
+    vision: Callable[[], ImageEncoder] | None = field(default=None, repr=False)
 
     def forward(self, chunks: Sequence[Chunk], kernels: Kernels = NUMPY) -> list[Floats]:
         """Add each chunk's tokens to its cache, and give its last residual stream, [tokens, n_embd]."""
         self.file.check_unchanged()
         batch = Batch(chunks, kernels)
-        x = batch.hook("embedding", self.embedding(batch))
+        x = batch.hook("embedding", self._with_images(self.embedding(batch), batch))
         for batch.layer, block in enumerate(self.layers):
             x = block(x, batch)
             if batch.layer in self.steering:
@@ -48,6 +51,17 @@ class Decoder:
         for chunk in chunks:
             chunk.cache.commit(chunk.ids)
         return [x[rows] for rows in batch.rows]
+
+    def _with_images(self, x: Floats, batch: Batch) -> Floats:
+        """A picture's embeddings take the place of its placeholders'. After this, they are like any other."""
+        for chunk, rows in zip(batch.chunks, batch.rows, strict=True):
+            for row, id in chunk.images.items():
+                if not self.vision or self.vision().tiling != id.tiling:
+                    raise InputError(
+                        "This prompt has an image, and was made with another projector."
+                    )
+                x[rows.start + row] = self.vision().row(id)
+        return x
 
     def logits(self, x: Floats, kernels: Kernels = NUMPY) -> Floats:
         """[tokens, n_embd] -> [tokens, vocabulary]. This is costly, so give it only the rows needed."""

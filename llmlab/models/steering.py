@@ -34,7 +34,7 @@ class ControlVector:
     def hooks(self, scale: float = 1.0) -> dict[str, Any]:
         """Hooks that add it, for a `Context` or for `Model.logits`."""
         check_number("scale", scale, low=-np.inf)
-        return {f"blk.{n}.residual": partial(np.add, scale * v) for n, v in self.directions.items()}
+        return {f"blk.{n}.residual": partial(_added, scale * v) for n, v in self.directions.items()}
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write it as a GGUF, which `--control-vector` takes both here and in llama.cpp."""
@@ -51,6 +51,14 @@ class ControlVector:
         count = {"controlvector.layer_count": np.int32(len(tensors))}
         gguf.write(path, metadata | count, tensors, overwrite=overwrite)
         return as_path(path)
+
+
+def _added(direction: Floats, x: Floats) -> Floats:
+    if len(direction) != x.shape[-1]:
+        raise InputError(
+            f"The control vector has {len(direction):,} numbers, and this model takes {x.shape[-1]:,}."
+        )
+    return x + direction
 
 
 def directions_in(file: GGUFFile) -> dict[int, Floats]:

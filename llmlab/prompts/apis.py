@@ -188,7 +188,7 @@ def _of_ollama(body: Json) -> Json:
         system = [{"role": "system", "content": text}] if (text := body.pop("system", "")) else []
         body["messages"] = [*system, {"role": "user", "content": body.pop("prompt")}]
     if any(message.get("images") for message in body["messages"]):
-        raise InputError("This request has images, and llmlab takes text alone.")
+        raise InputError("llmlab does not model how Ollama puts an image in a prompt.")
     # The two names for a thought trade places, so that the one that Ollama ignores is still ignored.
     names = {
         "thinking": "reasoning",

@@ -14,6 +14,7 @@ from llmlab.cache.memory import Memory, own_caches, states
 from llmlab.cache.reuse import common_prefix, plan_reuse
 from llmlab.checks import some_of
 from llmlab.errors import TemplateError
+from llmlab.images.tiling import ImageId
 from llmlab.prompts.chat import render_chat
 from llmlab.prompts.header import Header, as_prompt
 from llmlab.prompts.prompt import Chat, Prompt, PromptLike
@@ -211,6 +212,8 @@ def _cause(tokenizer: Tokenizer, cached: Cached, prompt: Prompt) -> Cause:
     if at in (len(cached.intended), len(prompt.tokens)):
         return Cause.EXTENDED
     tokens = tokenizer.tokens(cached.intended)
+    if isinstance(tokens[at].id, ImageId) or isinstance(prompt.tokens[at].id, ImageId):
+        return Cause.EDITED  # another picture, whose placeholders are spelled alike
     if _is_retokenized(tokens[at:], prompt.tokens[at:], len(old.tokens) - at):
         return Cause.RETOKENIZED
     if at >= len(old.tokens):

@@ -7,9 +7,18 @@ from functools import partial
 from typing import Any
 
 from llmlab.checks import check_names, some_of
-from llmlab.errors import InputError, NotJinjaError, gathering_warnings, taking_notes, warn
+from llmlab.errors import (
+    InputError,
+    NotJinjaError,
+    UnsupportedError,
+    gathering_warnings,
+    taking_notes,
+    warn,
+)
+from llmlab.images.tiling import ImageId
 from llmlab.prompts import llama_cpp, ollama
 from llmlab.prompts.body import ignored_settings
+from llmlab.prompts.images import Images, Tile, image_parts, tokens_round_tiles
 from llmlab.prompts.markers import forging_markers, template_stops
 from llmlab.prompts.normalising import normalised
 from llmlab.prompts.ollama import Setup
@@ -69,30 +78,39 @@ def _as_ollama_reads(prompt: Prompt, chat: Chat, setup: Setup, tokenizer: Tokeni
 
 def _prompt(tokenizer: Tokenizer, chat: Chat) -> Prompt:
     template = _template(chat)
-    rendered = _render(tokenizer, chat)
+    rendered, tiles = _render(tokenizer, chat)
     for oversight in _oversights(chat, rendered):
         warn(oversight)
     variables = {n: v for n, v in chat.variables.items() if n != "continue_final_message"}
     markers, dropped = forging_markers(template, tokenizer, variables), list[str]()
     guarded = frozenset() if chat.parse_special else markers
-    tokens = tokens_with_origins(
-        rendered, tokenizer, guarded, dropped.append, chat.engine != TRANSFORMERS
+    tokenize = partial(
+        tokens_with_origins, tokenizer=tokenizer, guarded=guarded, on_drop=dropped.append
     )
+    if tiles and chat.tiling:
+        bos = tokenizer.tokens(tokenizer.added_bos if chat.engine != TRANSFORMERS else [])
+        between = partial(tokenize, add_special=False)
+        tokens = (*bos, *tokens_round_tiles(rendered, tiles, chat.tiling, tokenizer, between))
+    else:
+        tokens = tokenize(rendered, add_special=chat.engine != TRANSFORMERS)
     for character in dropped:
         warn(f"The vocabulary cannot spell {described(character)}, so these tokens lack it.")
 
     def render_with(change: Callable[[Any], Any]) -> Rendered:
         inputs = {n: v if n.endswith("_token") else change(v) for n, v in chat.variables.items()}
         with gathering_warnings():
-            return _render(tokenizer, replace(chat, variables=inputs), change)
+            return _render(tokenizer, replace(chat, variables=inputs), change)[0]
 
-    check_not_forged(tokens, rendered, guarded, tokenizer, render_with)
+    of_text = tuple(t for t in tokens if not isinstance(t.id, ImageId)) if tiles else tokens
+    check_not_forged(of_text, rendered, guarded, tokenizer, render_with)
+    spelled = spellings(rendered, tokenizer, markers, chat.parse_special)
+    in_tiles = {tile.start for tile in tiles}
     return Prompt(
         text=rendered.text,
         tokens=tokens,
         chat=chat,
         spans=rendered.spans,
-        spellings=tuple(spellings(rendered, tokenizer, markers, chat.parse_special)),
+        spellings=tuple(each for each in spelled if each.token.start not in in_tiles),
         dropped="".join(dropped),
         stops=template_stops(template, tokenizer, variables),
     )
@@ -101,7 +119,7 @@ def _prompt(tokenizer: Tokenizer, chat: Chat) -> Prompt:
 def render_chat(tokenizer: Tokenizer, chat: Chat) -> Rendered:
     """The prompt's text alone, with no warnings."""
     with gathering_warnings():
-        return _render(tokenizer, chat)
+        return _render(tokenizer, chat)[0]
 
 
 def _template(chat: Chat) -> Template:
@@ -112,7 +130,19 @@ def _template(chat: Chat) -> Template:
 
 def _render(
     tokenizer: Tokenizer, chat: Chat, change: Callable[[Any], Any] = lambda same: same
-) -> Rendered:
+) -> tuple[Rendered, list[Tile]]:
+    """The text, and where the tiles of any images are in it."""
+    if not any(image_parts(chat.messages)):
+        return _render_text(tokenizer, chat, change), []
+    if chat.ollama or chat.template.dialect == OLLAMA:
+        raise UnsupportedError("llmlab does not model how Ollama puts an image in a prompt.")
+    images = Images(chat.messages, chat.tiling, chat.template, chat.engine == LLAMA_CPP)
+    return images.expanded(
+        _render_text(tokenizer, replace(chat, messages=images.marked(chat.messages)), change)
+    )
+
+
+def _render_text(tokenizer: Tokenizer, chat: Chat, change: Callable[[Any], Any]) -> Rendered:
     """Render the chat as its engine would. `change` is applied to the messages just before that."""
     vocabulary, template = tokenizer.vocabulary, _template(chat)
     bos, eos = vocabulary.role_text("bos"), vocabulary.role_text("eos")

@@ -11,14 +11,17 @@ from llmlab.checks import check_text, check_type, some_of
 from llmlab.errors import InputError, Notes, TemplateError, taking_notes, warn
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.file import Adapter
+from llmlab.images.tiling import Tiling
 from llmlab.modelfile import Modelfile
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.overview import model_name
+from llmlab.models.vision import tiling_of
 from llmlab.parsing.declared import RESPONSE_TEMPLATE_KEY
 from llmlab.prompts import ollama
 from llmlab.prompts.apis import OLLAMAS, as_chat_request, route_of
 from llmlab.prompts.body import read_body
 from llmlab.prompts.chat import make_prompt
+from llmlab.prompts.images import with_files_read
 from llmlab.prompts.normalising import stands_alone
 from llmlab.prompts.ollama import Setup
 from llmlab.prompts.prompt import Addition, Chat, Prompt, PromptLike, addition, check_whole
@@ -67,6 +70,11 @@ class Header:
     def adapters(self) -> tuple[Adapter, ...]:
         """Its LoRA adapters. Each has a `file` and a `scale`."""
         return self.file.adapters
+
+    @property
+    def tiling(self) -> Tiling | None:
+        """How its projector lays an image out. None if it has none."""
+        return tiling_of(self.file.projector) if self.file.projector else None
 
     @property
     def lora_scales(self) -> tuple[float, ...]:
@@ -205,6 +213,7 @@ class Header:
             warn(f"Only the messages are read, and not {some_of(sorted(rest))}. Use model.request.")
         now = variables.pop("now", None)
         variables |= {"tools": tools} if tools else {}
+        messages = with_files_read(as_messages(messages))
         chat = self._chat(messages, add_generation_prompt, variables, parse_special, now)
         return self.prompt_of_chat(chat)
 
@@ -306,6 +315,7 @@ class Header:
             response_template=declared if isinstance(declared, str) else None,
             roles={f"{role}_token": vocabulary.role_text(role) for role in ("bos", "eos")},
             ollama=self._setup(setup, cuts=False) if setup else None,
+            tiling=self.tiling,
         )
 
     def addition(

@@ -13,7 +13,7 @@ from typing import Any
 
 from llmlab.checks import check_text
 from llmlab.errors import InputError
-from llmlab.prompts.normalising import Messages, normalised
+from llmlab.prompts.normalising import Marker, Messages, normalised
 from llmlab.templates.environment import LLAMA_CPP
 from llmlab.templates.messages import Message, MessageLike, plain_data
 from llmlab.templates.probe import TOKENS
@@ -105,7 +105,9 @@ def _known_fields(message: MessageLike, template: Template) -> Message:
     kept |= {name: message[name] for name in MESSAGE_FIELDS if message.get(name)}
     parts = kept["content"]
     is_text = isinstance(parts, list) and all(isinstance(p, dict) and "text" in p for p in parts)
-    if is_text and template.probe().takes_text:  # even if the template could take the parts
+    if (
+        is_text and not any(isinstance(p, Marker) for p in parts) and template.probe().takes_text
+    ):  # even if the template could take the parts
         kept["content"] = "\n".join(str(part["text"]) for part in parts).lstrip("\n")
     if isinstance(calls := kept.get("tool_calls"), list):
         kept["tool_calls"] = list(map(_call, calls))

@@ -13,6 +13,10 @@ Messages = list[dict[str, Any]]
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
+class Marker(dict[str, Any]):
+    """The part that stands for an image, as a template gets it."""
+
+
 def normalised(messages: Sequence[Message], template: Template) -> Messages:
     """The messages, changed to suit the template as llama.cpp changes them."""
     result = [
@@ -55,6 +59,8 @@ def _suited_content(content: Any, path: str, template: Template) -> Any:
         raise InputError(
             f"{path}.content must be text or a list of text parts, not {type(content).__name__}."
         )
+    if any(isinstance(part, Marker) for part in content):
+        return _with_markers(content, path, template)
     texts = [_text_of(part, f"{path}.content[{index}]") for index, part in enumerate(content)]
     return (
         [{"type": "text", "text": text} for text in texts]
@@ -63,9 +69,26 @@ def _suited_content(content: Any, path: str, template: Template) -> Any:
     )
 
 
+def _with_markers(content: Sequence[Any], path: str, template: Template) -> Any:
+    parts, texts = [], list[str]()
+    for index, part in enumerate(content):
+        is_marker = isinstance(part, Marker)
+        text = part.get("text", "") if is_marker else _text_of(part, f"{path}.content[{index}]")
+        parts.append({"type": "text", "text": text} if text or not is_marker else dict(part))
+        # llama.cpp puts a line break between two texts, but none beside an image.
+        texts.append(
+            "\n" * (index > 0 and not is_marker and not isinstance(content[index - 1], Marker))
+            + text
+        )
+    is_text = all("text" in part for part in parts) and not template.probe().needs_parts
+    return "".join(texts) if is_text else parts
+
+
 def _text_of(part: Any, path: str) -> str:
     if isinstance(part, dict) and (kind := part.get("type", "text")) not in _TEXT_PARTS:
-        raise UnsupportedError(f"{path} is a part of type {kind!r}, and llmlab takes text alone.")
+        raise UnsupportedError(
+            f"{path} is a part of type {kind!r}, and llmlab takes only text here."
+        )
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
         raise InputError(f'{path} must be like {{"type": "text", "text": "Hello"}}.')

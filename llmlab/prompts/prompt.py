@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 from llmlab.cache.reuse import common_prefix
 from llmlab.errors import InputError
+from llmlab.images.picture import Picture
+from llmlab.images.tiling import ImageId, Tiling
 from llmlab.parsing.declared import with_declared
 from llmlab.parsing.format import ReplyFormat
 from llmlab.parsing.parser import Parser
@@ -60,6 +62,7 @@ class Chat:
     roles: Mapping[str, str] = field(default_factory=dict, compare=False)  # BOS and EOS, as text
     route: str = CHAT  # the API that the request came in
     ollama: Setup | None = None  # what Ollama adds, if the model or the request is Ollama's
+    tiling: Tiling | None = None  # how the model's projector lays an image out
 
     @property
     def written_format(self) -> ReplyFormat:
@@ -94,6 +97,11 @@ class Prompt:
     def ids(self) -> list[int]:
         """The token ids that the model reads."""
         return [token.id for token in self.tokens]
+
+    @property
+    def images(self) -> list[Picture]:
+        """Its pictures, in order. Each has a `size`, and `pixels()` decodes it."""
+        return [id.picture for id in self.ids if isinstance(id, ImageId) and not id.index]
 
     @property
     def template(self) -> Template | None:

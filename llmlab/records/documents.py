@@ -10,9 +10,10 @@ import math
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from datetime import datetime
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, get_args, get_origin
 from weakref import WeakKeyDictionary
@@ -22,6 +23,8 @@ from llmlab.errors import FileError, InputError, LLMLabError
 from llmlab.files import first_bytes, read_json_object, replacing, reporting, starts_with
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.values import MAGIC
+from llmlab.images.picture import Picture
+from llmlab.images.tiling import PLACEHOLDER, ImageId, Tiling
 from llmlab.sampling.chain import Sampling
 from llmlab.sampling.parsing import name_of, read_biases
 from llmlab.sampling.settings import SETTINGS
@@ -91,8 +94,9 @@ def _check_size(path: Path, size: int) -> None:
 def to_document(kind: str, version: int, record: Any) -> dict[str, Any]:
     """A record as plain JSON values. Tokens repeat, so each one's text is written once, in a table."""
     table: dict[str, Any] = {}
-    plain = _writer(table).unstructure(record)
-    return {"format": kind, "version": version, "record": plain, "tokens": table}
+    images: dict[str, Any] = {}
+    plain = _writer(table, images).unstructure(record)
+    return {"format": kind, "version": version, "record": plain, "tokens": table, "images": images}
 
 
 def from_document(kind: str, version: int, hint: Any, document: Any) -> Any:
@@ -104,21 +108,27 @@ def from_document(kind: str, version: int, hint: Any, document: Any) -> Any:
             f"up to version {version}. Upgrade llmlab."
         )
     try:
-        return _reader(document["tokens"]).structure(document["record"], hint)
+        return _reader(document["tokens"], document.get("images", {})).structure(
+            document["record"], hint
+        )
     except _DAMAGED as error:
         raise BadDocumentError(f"is damaged ({error!s:.200}). Save it again.") from None
 
 
-def _writer(table: dict[str, Any]) -> "Converter":
+def _writer(table: dict[str, Any], images: dict[str, Any]) -> "Converter":
     """A cattrs converter from records to JSON values. It adds each token that it meets to `table`."""
     import cattrs.gen  # only when needed, since every command imports this file
 
     def write_token(token: Token) -> Any:
+        place = [token.start, token.end, token.line, token.path]
+        if isinstance(id := token.id, ImageId):
+            if (name := id.picture.digest[:16]) not in images:
+                images[name] = {"url": id.picture.url, "tiling": asdict(id.tiling)}
+            return {"id": int(id), "image": name, "index": id.index, "place": place}
         entry = [token.piece.decode(errors="surrogateescape"), token.type]
         # A server may give no id, or other text for the same one.
         if token.id == NO_ID or table.setdefault(str(token.id), entry) != entry:
             return {"id": token.id, "entry": entry}
-        place = [token.start, token.end, token.line, token.path]
         return token.id if place == [None] * 4 else [token.id, *place]
 
     def write_sampling(sampling: Sampling) -> dict[str, Any]:
@@ -143,20 +153,28 @@ def _writer(table: dict[str, Any]) -> "Converter":
     return writer
 
 
-def _reader(table: Mapping[str, Any]) -> "Converter":
+def _reader(table: Mapping[str, Any], images: Mapping[str, Any]) -> "Converter":
     """A cattrs converter from JSON values to records. A value of the wrong type is refused, not coerced."""
     import cattrs.gen
 
     tokens = {int(id): _table_token(id, *entry) for id, entry in table.items()}
 
     def read_token(plain: Any, _: object) -> Token:
-        if isinstance(plain, dict):
-            return _table_token(plain["id"], *plain["entry"])
-        if not isinstance(plain, list):
+        if isinstance(plain, list):
+            return _placed(tokens[plain[0]], *plain[1:])
+        if not isinstance(plain, dict):
             return tokens[plain]
-        id, *numbers, path = plain
-        start, end, line = (_exactly(number, int | None) for number in numbers)
-        return replace(tokens[id], start=start, end=end, line=line, path=_exactly(path, str | None))
+        if "image" not in plain:
+            return _table_token(plain["id"], *plain["entry"])
+        picture, tiling = read_image(plain["image"])
+        id = ImageId(_exactly(plain["id"], int), picture, tiling, _exactly(plain["index"], int))
+        return _placed(Token(id, PLACEHOLDER.encode(), TokenType.CONTROL), *plain["place"])
+
+    @cache
+    def read_image(name: str) -> tuple[Picture, Tiling]:
+        return Picture.of(images[name]["url"], "An image"), reader.structure(
+            images[name]["tiling"], Tiling
+        )
 
     def read_sampling(plain: Any, _: object) -> Sampling:
         settings = {name: value for name, value in plain.items() if name in SETTINGS}
@@ -222,6 +240,12 @@ def _read_float(plain: Any, _: object) -> float:
     return float(plain if plain in ("inf", "-inf", "nan") else _exactly(plain, int | float))
 
 
+def _placed(token: Token, *place: Any) -> Token:
+    *numbers, path = place
+    start, end, line = (_exactly(number, int | None) for number in numbers)
+    return replace(token, start=start, end=end, line=line, path=_exactly(path, str | None))
+
+
 def _table_token(id: int | str, text: str, type: int) -> Token:
     return Token(int(id), text.encode(errors="surrogateescape"), TokenType(type))
 
@@ -247,6 +271,7 @@ def fingerprint(file: GGUFFile) -> str:
         facts: list[object] = [settings, [(t.name, t.type_id) for t in tensors]]
         facts += [(fingerprint(each.file), each.scale) for each in file.adapters if each.scale]
         facts += [(fingerprint(each.file), each.scale) for each in file.control_vectors]
+        facts += [fingerprint(file.projector)] if file.projector else []
         described = json.dumps(facts, sort_keys=True)
         _fingerprints[file] = checksum(described, (tensor.read() for tensor in tensors))
     return _fingerprints[file]

@@ -324,7 +324,7 @@ def _missed_stop(run: Run) -> str:
 def shift_story(run: Run) -> str:
     if not (shifts := run.shifts):
         return ""
-    first = shifts[0]
+    first = min(shifts, key=lambda shift: (shift.step, shift.kept))
     times = "once," if len(shifts) == 1 else f"{len(shifts):,} times, first"
     return (
         f"The context shifted {times} before token {first.step + 1:,}: the first {first.kept:,} "

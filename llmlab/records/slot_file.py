@@ -1,7 +1,7 @@
 """A slot as a file. It is GGUF: tensors for what each layer remembers, and the rest as metadata."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from llmlab.records.documents import (
     to_document,
 )
 
-SLOT, SLOT_VERSION = "llmlab slot", 3
+SLOT, SLOT_VERSION = "llmlab slot", 4
 KEY = "llmlab.slot."
 
 
@@ -86,6 +86,9 @@ def read_slot(path: Path, model: Header, cache: KVCache, setup: SlotSetup) -> tu
         ):
             raise BadDocumentError("is damaged: it does not match its checksum. Save it again.")
         cached: Cached = from_document(SLOT, SLOT_VERSION, Cached, json.loads(contents))
+        if cached.prompt.images:  # a bare id would not say which picture it stands for
+            own = cached.prompt.ids[: len(cached.ids)]
+            cached = replace(cached, ids=[*own, *cached.ids[len(own) :]])
         layout = cache.layout(cached.checkpoints)
         if list(rows) != [name for name, (_, width) in layout.items() if width]:
             raise BadDocumentError("is damaged: its tensors are not this model's. Save it again.")

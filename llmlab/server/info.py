@@ -33,7 +33,7 @@ class Info:
             "total_slots": len(context.slots),
             "model_alias": self.name,
             "model_path": model.file.location,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": model.tiling is not None, "audio": False},
             "endpoint_slots": True,
             "endpoint_props": False,
             "endpoint_metrics": True,

@@ -9,7 +9,7 @@ import numpy as np
 from llmlab.arrays import Floats
 from llmlab.checks import check_names
 from llmlab.conversion.checkpoint import Checkpoint
-from llmlab.conversion.converter import OUTTYPES, converted_file
+from llmlab.conversion.converter import OUTTYPES, converted_file, with_projector
 from llmlab.conversion.peft import base_name, open_peft
 from llmlab.errors import InputError, UnsupportedError, warn
 from llmlab.files import PathLike, as_path, check_not_input, check_output
@@ -40,7 +40,7 @@ def convert(
     """Write a Hugging Face folder, or `hf:org/repo`, as a GGUF file, and give its path.
 
     `outtype` is "f32", "f16", "bf16" or "q8_0". A PEFT adapter becomes a GGUF adapter for `base`,
-    which is by default the model that its config names.
+    which is by default the model that its config names. An image encoder goes beside it, as mmproj-NAME.
     """
     outtype, output = str(outtype).lower(), as_path(output)
     check_names("outtype", [outtype], OUTTYPES)
@@ -53,10 +53,15 @@ def convert(
     elif base is not None:
         raise InputError(f"base is for an adapter, and {checkpoint.location} is a whole model.")
     else:
-        file = converted_file(checkpoint, outtype)
+        file = with_projector(converted_file(checkpoint, outtype), checkpoint, outtype)
     if file.unread:
         warn(f"Not in the new file: {'; '.join(file.unread)}.")
-    return file.save(output, overwrite=overwrite, progress=progress)
+    if file.projector:
+        check_output(beside := output.with_name(f"mmproj-{output.name}"), overwrite)
+    file.save(output, overwrite=overwrite, progress=progress)
+    if file.projector:
+        file.projector.save(beside, overwrite=overwrite, progress=progress)
+    return output
 
 
 def _for_llama_cpp(adapter: GGUFFile, base: GGUFFile, outtype: str) -> GGUFFile:

@@ -12,6 +12,7 @@ import numpy as np
 from llmlab.checks import check_text
 from llmlab.errors import FileError, InputError
 from llmlab.files import read_text
+from llmlab.images.picture import data_url, is_image
 from llmlab.templates.traced import Traced
 
 MessageLike: TypeAlias = Mapping[str, Any]  # as a caller gives it
@@ -97,6 +98,10 @@ def plain_data(value: Any, path: str, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         items = [plain_data(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
+    if is_image(value) or (
+        isinstance(value, Path) and re.search(r"\.(image|image_url|url|path)$", path)
+    ):
+        return data_url(value)
     if isinstance(value, np.generic):
         return plain_data(value.item(), path, depth + 1)
     if value is None or isinstance(value, int | float):

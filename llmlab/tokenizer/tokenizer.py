@@ -15,6 +15,7 @@ import regex
 from llmlab.checks import check_text, required_list
 from llmlab.errors import InputError, Notes, UnsupportedError, warn
 from llmlab.habits import Habits
+from llmlab.images.tiling import PLACEHOLDER, ImageId
 from llmlab.tokenizer.bpe import (
     NO_PRETOKENIZER,
     Algorithm,
@@ -196,7 +197,12 @@ class Tokenizer:
     def tokens(self, ids: Iterable[int]) -> list[Token]:
         """The tokens that have these ids."""
         made = self._plain_tokens
-        return [made.get(id) or made.setdefault(id, self._token(id)) for id in self.check_ids(ids)]
+        return [
+            Token(id, PLACEHOLDER.encode(), TokenType.CONTROL)
+            if isinstance(id, ImageId)
+            else made.get(id) or made.setdefault(id, self._token(id))
+            for id in self.check_ids(ids)
+        ]
 
     def check_ids(self, ids: Iterable[int], name: str = "ids") -> list[int]:
         """Check that each id is in the vocabulary, and give them as a list of `int`."""
@@ -211,7 +217,7 @@ class Tokenizer:
                 raise InputError(
                     f"{name}[{index}] is {reprlib.repr(id)}, and not an id from 0 to {len(self) - 1}."
                 )
-        return [int(id) for id in ids]
+        return [id if isinstance(id, ImageId) else int(id) for id in ids]
 
     def _token(self, id: int, start: int | None = None, end: int | None = None) -> Token:
         text, type = self.vocabulary.texts[id], self.vocabulary.types[id]

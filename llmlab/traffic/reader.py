@@ -14,6 +14,7 @@ from llmlab.errors import LLMLabError
 from llmlab.model import Model
 from llmlab.prompts import llama_cpp, ollama
 from llmlab.prompts.chat import fitted, render_chat
+from llmlab.prompts.images import image_parts
 from llmlab.prompts.markers import template_stops
 from llmlab.prompts.prompt import Chat, Prompt
 from llmlab.templates.environment import LLAMA_CPP, OLLAMA, REASONING, TRANSFORMERS
@@ -46,6 +47,8 @@ class Reader:
 
     def sketch(self, chat: Chat) -> Prompt:
         """The prompt, with tokens that do not know where they came from."""
+        if any(image_parts(chat.messages)):  # its text alone would not give its ids
+            return self.model.prompt_of_chat(chat)
         chat = fitted(chat, self.model.tokenizer, self.encode)
         text = self.text(chat)
         ids = self.encode(text, add_special=chat.engine != TRANSFORMERS)

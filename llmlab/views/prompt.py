@@ -12,6 +12,7 @@ from llmlab.templates.rendered import Span, overlapping
 from llmlab.tokenizer.bpe import History
 from llmlab.tokenizer.token import Token
 from llmlab.views import words
+from llmlab.views.images import images_view
 from llmlab.views.page import fill, page
 from llmlab.views.words import visible_text
 
@@ -35,6 +36,7 @@ def prompt_view(prompt: Prompt, ids: bool = True, picked: int | None = None) -> 
         origin=words.origin,
         story=words.spelling_story,
         stops=_stops(prompt),
+        images=images_view(prompt),
     )
 
 

@@ -7,12 +7,16 @@ from typing import Any
 import ipywidgets
 from markupsafe import Markup
 
+from llmlab.arrays import Floats
 from llmlab.context import Context, Stream
 from llmlab.engine.request import settings_of
+from llmlab.interpret.looking import image_attention
 from llmlab.parsing.reply import Reply
 from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Run, Stopping
 from llmlab.records.step import Step
+from llmlab.views.images import images_view
+from llmlab.views.page import fill
 from llmlab.views.reply import growing_view, least_likely_step, run_view, stopping_view
 from llmlab.views.round_trip import parsed_view
 from llmlab.views.saving import background
@@ -87,6 +91,7 @@ class ReplyExplorer(GeneratingExplorer):
         super().__init__(run)
         self._runs = [run]  # the first run, then each branch from the one before
         self._picked_step = least_likely_step(run)
+        self._looked: tuple[Run, Floats] | None = None
         self._back_button = button("Back", self.back, "Return to the reply before this one")
         self.children = [row(self._back_button, self.stop_button), self.problem, self.pane]
         self.redraw()
@@ -97,7 +102,19 @@ class ReplyExplorer(GeneratingExplorer):
         return self._runs[-1]
 
     def view_at_rest(self) -> Markup:
-        return run_view(self.shown, self._picked_step)
+        return run_view(self.shown, self._picked_step) + self._where_it_looked()
+
+    def _where_it_looked(self) -> Markup:
+        run, step = self.shown, self._picked_step
+        if step is None or not run.prompt.images or run.url or not run.prompt.model:
+            return Markup()
+        if run.shifts:
+            return fill(
+                "error", message="After a context shift, its attention to the picture is not shown."
+            )
+        if self._looked is None or self._looked[0] is not run:  # one pass gives it for every step
+            self._looked = run, image_attention(run)
+        return images_view(run.prompt, self._looked[1][step], run.steps[step].token)
 
     def whole_page(self) -> Markup:
         return self.on_show() + background(self.shown)

@@ -422,3 +422,18 @@ def test_heads(lesson):
     for key in ("ArrowRight", "Enter"):
         notebook.page.keyboard.press(key)
     expect(widget.locator("[data-pick='cell:204']")).to_have_class(re.compile("picked"))
+
+
+def test_images(lesson):
+    notebook = lesson("21-images.ipynb")
+    shown, expect = notebook.output("prompt = model.prompt("), notebook.expect
+    expect(shown.locator(".tiles img")).to_have_count(3)
+    notebook.photograph(shown, "tiles")
+    widget = notebook.output("llmlab.explore(run)")
+    widget.locator("[data-pick='step:0']").click()
+    expect(widget.locator("[data-pick='step:0']")).to_have_class(re.compile("picked"))
+    before = widget.locator(".tiles img").first.get_attribute("src")
+    for key in ("ArrowRight", "Enter"):
+        notebook.page.keyboard.press(key)
+    expect(widget.locator(".tiles img").first).not_to_have_attribute("src", before)
+    notebook.photograph(widget, "looking")

@@ -14,7 +14,9 @@ from llmlab import Format, LLMLabError, LLMLabWarning
 from llmlab.bench.scoring import Harness, task
 from llmlab.errors import gathering_warnings
 from llmlab.experiments.evaluation import asking, statistics
+from llmlab.experiments.evaluation.items import read_items
 from llmlab.experiments.evaluation.progress import Done
+from llmlab.experiments.workers import Recipe
 from llmlab.kernels.numpy.activations import log_softmax
 from llmlab.views.static import static_html
 from tests import peers
@@ -108,13 +110,62 @@ def test_the_statistics_are_scipys():
     assert statistics.corrected([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
 
 
-def test_a_spread_is_called_noise_only_when_it_is():
-    random = np.random.default_rng(0)
-    assert statistics.spread_by_chance(random.random((6, 200)) < 0.5)[1] > 0.05
-    assert (
-        statistics.spread_by_chance(random.random((6, 200)) < np.linspace(0.3, 0.7, 6)[:, None])[1]
-        < 0.01
+def test_chance_gives_the_gap_that_equal_formats_really_have():
+    marks = np.random.default_rng(0).random((300, 6, 200)) < 0.5
+    real = np.ptp(marks.mean(axis=2), axis=1).mean()
+    assert statistics.spread_by_chance(marks[0]) == pytest.approx(real, rel=0.1)
+
+
+def test_a_line_break_that_ends_a_chat_is_not_scored(model):
+    chat = [{"role": "user", "content": "Hi"}]
+    assert model.score(chat, ["a"]) == pytest.approx(
+        model.score(chat, [model.tokenizer.encode("a")])
     )
+
+
+@pytest.mark.parametrize(
+    ("row", "answers"),
+    [
+        ({"choices": ["[0, 1]", "[1, 0]"], "answer": "[0, 1]"}, ("[0, 1]",)),
+        ({"answer": "[1, 2]"}, ("[1, 2]",)),
+        ({"answer": '["a", "b"]'}, ("a", "b")),
+        ({"answer": 4.0}, ("4",)),
+        ({"choices": ["x", "y"], "answer": "B"}, ("y",)),
+    ],
+)
+def test_what_an_answer_means(row, answers):
+    assert read_items("items", [{"prompt": "a", **row}])[0][0].answers == answers
+
+
+def test_what_had_no_effect_or_was_in_doubt_is_named(model):
+    items = [
+        {"prompt": "a"},
+        {"prompt": "b", "context": "c", "choices": ["1", "2", "3"], "answer": 2},
+    ]
+    with pytest.warns(LLMLabWarning):
+        made = evaluate(model, items, Format().vary(order=[0, 1]))
+    for words in ("items[0] is left out", "not read: context", "number from 0", "the same prompts"):
+        assert words in " ".join(made.notes)
+    assert made.answers[0]["item"] == 1
+
+
+def test_a_match_that_fails_loses_only_its_own_item(model):
+    items = [{"prompt": "a", "answer": n} for n in (0, 1, 2)]
+    with pytest.warns(LLMLabWarning):
+        made = evaluate(
+            model, items, None, max_tokens=1, match=lambda _, row: [True, 0.5][row["answer"]]
+        )
+    assert [answer["correct"] for answer in made.answers] == [True, None, None]
+
+
+def test_nothing_is_resumed_or_run_under_other_parts(model, result):
+    hooked = evaluate(model, hooks=llmlab.heads_off([(0, 0)]), resume=result)
+    assert (scores(hooked) != scores(result)).all()
+    assert "blk.0.heads" in hooked.rows[0]["changes"]
+    random = np.random.default_rng(0)
+    recipe = Recipe.of(model.with_weights(lambda _, w: w * random.random()))
+    with pytest.raises(LLMLabError, match="other weights"):
+        recipe.follow()
 
 
 def test_the_rows_are_each_items_own_scores(model, result):
@@ -142,7 +193,7 @@ def test_generated_answers_and_the_three_ways_to_match(model):
     items = [{"prompt": "a b", "answer": said}, {"prompt": "a c", "answer": "no"}]
     for match, marks in [
         (None, [1, 0]),
-        ("^$", [0, 0]),
+        ("()", [0, 0]),
         (lambda _, item: item["answer"] == "no", [0, 1]),
     ]:
         with pytest.warns(LLMLabWarning, match="cut off"):

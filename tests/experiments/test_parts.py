@@ -87,6 +87,7 @@ def test_a_context_runs_its_hooks_and_the_run_says_so(tiny_path, tmp_path, kerne
         ({"blk.0.resid": abs}, "blk.0.residual"),
         ({"blk.0.heads": lambda x: x[0]}, r"blk.0.heads.*shape"),
         ({"blk.0.q": lambda x: None}, "blk.0.q"),
+        ({"blk.0.q": lambda x, hook: x}, r"must take \(x\)"),
         ({"blk.0.q": 3}, "a function"),
     ],
 )
@@ -95,6 +96,16 @@ def test_a_slip_in_a_hook_is_named(model, hooks, words):
         model.logits(IDS, hooks)
     with pytest.raises(LLMLabError, match=words):
         Context(model, hooks=hooks).complete(IDS, max_tokens=1)
+
+
+def test_a_recurrent_state_is_changed_at_every_token(tmp_path):
+    model, hooks = llmlab.load(families.write("qwen35", tmp_path)), {"blk.0.state": np.zeros_like}
+    hooked = log_softmax(model.logits(IDS, hooks))
+    assert hooked[-2, IDS[-1]] == pytest.approx(
+        model.score(IDS[:-1], [IDS[-1:]], hooks)[0], abs=1e-4
+    )
+    assert peers.mean_kl(model.logits(IDS), hooked) > 1e-4
+    assert np.isfinite(llmlab.ablate_heads(model, IDS[:4], 40).values).any()
 
 
 def test_ablation_and_patching_are_one_run_for_each_cell(model):
@@ -126,7 +137,9 @@ def test_a_control_vector_gives_llama_cpps_probabilities(model, tiny_path, tmp_p
     )
     flags = ("--control-vector-scaled", f"{path}:0.5", "-ctk", "f32", "-ctv", "f32", "-fa", "off")
     with peers.llama_server(tiny_path, *flags) as url:
-        body = json.dumps({"prompt": IDS, "n_predict": 1, "n_probs": 50}).encode()
+        body = json.dumps(
+            {"prompt": IDS, "n_predict": 1, "n_probs": 50, "logit_bias": [[70, 100]]}
+        ).encode()
         reply = json.load(urllib.request.urlopen(f"{url}/completion", body))
     theirs = {
         each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]

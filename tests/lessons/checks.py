@@ -114,6 +114,10 @@ SLIPS = {
         ("hook", "head_5_off", "earlier tokens"),
         ("hook", "lambda x: x", "nothing"),
     ],
+    21: [
+        ("positions", "12 * 64", "whole picture"),
+        ("pool", "lambda grid: grid.reshape(4, 16, -1).mean(axis=1)", "square of neighbours"),
+    ],
     18: [
         ("labels_of", "lambda ids, n: ids + [0] * (n - len(ids))", "still counts"),
         ("labels_of", "lambda ids, n: ids[:-1] + [-100] * 4", "by position"),

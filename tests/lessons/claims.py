@@ -254,8 +254,15 @@ def heads(it):
     assert all(abs(written.values[head]) < 1 for head in it.enders)
 
 
+def images(it):
+    assert ("harbor" in it.run.text.lower(), "red" in it.again.text.lower()) == (True, True)
+    assert it.other.reused < 10 < 3 * 64 < it.again.cache.reused
+    assert ("### Human" in it.runs_on.text, it.cured.stop.kind) == (True, "word")
+    assert "role-overrun" in llmlab.diagnose(it.runs_on).codes
+
+
 CLAIMS = [
     *(tour, gguf, tokenizers, templates, quantization, attention, forward_pass, kv_cache),
     *(samplers, stopping, will_not_stop, gallery, serving, sweeps, tool_calls, grammars),
-    *(beyond_attention, agents, fine_tuning, formats, heads),
+    *(beyond_attention, agents, fine_tuning, formats, heads, images),
 ]

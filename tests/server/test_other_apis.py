@@ -136,7 +136,7 @@ def test_the_doctor_reads_their_requests_and_responses(reciter, route, stream):
         ("/v1/responses", {"input": [{"type": "item_reference"}]}, "item_reference"),
         ("/v1/responses", {"input": "a", "n": 2}, "one reply"),
         ("/v1/messages", {"messages": [5]}, "wrong type"),
-        ("/v1/messages", {"messages": [user([{"type": "image", "source": {}}])]}, "text alone"),
+        ("/v1/messages", {"messages": [user([{"type": "image", "source": {}}])]}, "no projector"),
     ],
 )
 def test_a_request_that_cannot_be_answered_says_why(client, route, body, words):

@@ -32,6 +32,11 @@ MISTRAL3_ROPE = YARN | {"original_max_position_embeddings": 24, "llama_4_scaling
 MISTRAL3_ROPE |= {"beta_fast": 2.0, "beta_slow": 0.1, "mscale": 1.0, "mscale_all_dim": 0.7}
 CONFIGS = {
     "mixtral": {},
+    "stablelm": {"use_qkv_bias": True},
+    "gemma3_text": {
+        "head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 7, "num_hidden_layers": 6,
+        "tie_word_embeddings": True,
+    },
     "qwen3_moe": EXPERTS | {"norm_topk_prob": True},
     "qwen3_5_text": DELTA,
     "qwen3_5_moe_text": SHARED,
@@ -99,7 +104,7 @@ def test_it_gives_transformers_logits_here_and_in_llama_cpp(tmp_path, name, reco
     assert error < 1e-9
     assert peers.normalised_error(theirs, llmlab.load(folder).logits(IDS)) < 1e-9
     if name != "gpt_oss unrounded":  # llama.cpp always rounds YaRN's range
-        limit = 1e-5 if "gemma4" in name else 1e-9  # llama.cpp's GELU is a float16 table
+        limit = 1e-5 if "gemma" in name else 1e-9  # llama.cpp's GELU is a float16 table
         assert peers.normalised_error(theirs, peers.llama_logits(model.file.path, IDS)) < limit
     small = converted(folder, "q8_0")
     assert np.isfinite(peers.llama_logits(small.file.path, IDS)).all()

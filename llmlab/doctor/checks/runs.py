@@ -263,7 +263,9 @@ def context_filled(run: Run) -> Iterator[Finding]:
         return
     prompt = f"The prompt's {len(tokens):,} tokens" if tokens else "The prompt"
     gone = (
-        tokens[run.shifts[0].kept :][: sum(s.discarded for s in run.shifts)] if run.shifts else ()
+        tokens[min(s.kept for s in run.shifts) :][: sum(s.discarded for s in run.shifts)]
+        if run.shifts
+        else ()
     )
     harm = f"the model forgot {count(len(gone), 'token')} of the prompt{parts_of(gone)}"
     yield Finding(

@@ -15,7 +15,7 @@ from llmlab.doctor.remedies import (
     own_turn_markers,
     same_template_mended,
 )
-from llmlab.errors import InputError, LLMLabError, TemplateError
+from llmlab.errors import InputError, LLMLabError, MisplacedImageError, TemplateError
 from llmlab.prompts.markers import markers_in
 from llmlab.prompts.prompt import Prompt
 from llmlab.templates.environment import DIALECTS, LLAMA_CPP
@@ -101,6 +101,7 @@ def _on_the_users_messages(exam: Exam, engines: list[str]) -> Iterator[Finding]:
     """Report an engine that cannot render the user's messages. llama.cpp adapts them, so it fails less."""
     messages, chosen = exam.given.messages or (), exam.given.engine
     errors = {e: sent for e in engines if isinstance(sent := exam.sent(e), LLMLabError)}
+    errors = {e: error for e, error in errors.items() if not isinstance(error, MisplacedImageError)}
     if not errors:
         return
     engine = chosen if chosen in errors else next(iter(errors))

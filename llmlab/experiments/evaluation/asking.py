@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from llmlab.checks import one_or_many
 from llmlab.client.remote import Remote
 from llmlab.context import Context
 from llmlab.errors import InputError, LLMLabError, UnsupportedError, gathering_warnings, warn
@@ -14,6 +15,7 @@ from llmlab.experiments.evaluation.items import Item
 from llmlab.experiments.evaluation.progress import Outcome
 from llmlab.experiments.sweep import confounds
 from llmlab.experiments.workers import Recipe
+from llmlab.interpret.parts import UserHooks, as_hooks
 from llmlab.interpret.scoring import Question, Scorer, as_question
 from llmlab.model import Model
 from llmlab.prompts.header import as_prompt
@@ -30,6 +32,7 @@ class Asker:
     shots: Sequence[Item]
     settings: Mapping[str, Any] = field(default_factory=dict)  # for generating
     n_ctx: int = 2048
+    hooks: UserHooks | None = None
 
     def __call__(self, items: Sequence[Item]) -> list[Outcome]:
         outcomes, questions, notes = dict[int, Outcome](), dict[int, Question](), []
@@ -56,6 +59,9 @@ class Asker:
 
     def prompt(self, item: Item) -> Prompt:
         asked = self.format.ask(item, self.shots)
+        as_typed = [*item.choices, item.question if isinstance(asked, str) else ""]
+        if spelled := self._model.tokenizer.control_tokens_in(" ".join(as_typed)):
+            warn(f"It spells {spelled[0].text}, which is read as that control token.")
         if isinstance(asked, str):
             return as_prompt(self._model, asked)
         prompt = self._model.prompt(asked, now=SOME_DAY)  # so that a date in it changes no result
@@ -78,8 +84,9 @@ class Asker:
 
     def _generate(self, item: Item) -> str:
         asked, engine = self.format.ask(item, self.shots), self._engine
-        stop = {"stop": self.format.between} if isinstance(asked, str) else {}
-        settings = stop | dict(self.settings)
+        settings = dict(self.settings)
+        if isinstance(asked, str):
+            settings["stop"] = [*one_or_many(settings.get("stop") or ()), self.format.between]
         if isinstance(engine, Remote) and (
             isinstance(asked, str) or self.format.template in (None, OWN)
         ):
@@ -94,7 +101,15 @@ class Asker:
             )
         if run.stop.kind in ("limit", "context"):
             warn("The reply was cut off, by max_tokens or n_ctx.")
-        return run.text if isinstance(asked, str) else run.reply.content
+        text = run.text if isinstance(asked, str) else run.reply.content
+        if not text.strip():
+            advice = (
+                ' To ask it as a chat, use Format(template="own").'
+                if isinstance(asked, str)
+                else ""
+            )
+            warn(f"The reply is empty. {run.why_stopped}{advice}")
+        return text
 
     @cached_property
     def _engine(self) -> Model | Remote:
@@ -117,11 +132,15 @@ class Asker:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        return Scorer(self._model.decoder, self._model.measuring_kernels)
+        return Scorer(
+            self._model.decoder,
+            self._model.measuring_kernels,
+            as_hooks(self.hooks, self._model.decoder),
+        )
 
     @cached_property
     def _context(self) -> Context:
-        return Context(self._model, self.n_ctx)
+        return Context(self._model, self.n_ctx, hooks=self.hooks)
 
     def free(self) -> None:
         """Drop its caches."""

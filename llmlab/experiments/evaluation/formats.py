@@ -83,7 +83,7 @@ class Format:
         shots = list(shots[: self.shots])
         if self.order is not None:
             random.Random(self.order).shuffle(shots)
-        if self.template is None and not item.messages:
+        if self.template is None and not any(each.messages for each in (item, *shots)):
             solved = (
                 self._written(shot) + self.answer(self._written(shot), shot.answers[0])
                 for shot in shots
@@ -115,12 +115,11 @@ class Format:
         turns = [
             m for n, m in enumerate(item.messages) if n or m.role not in ("system", "developer")
         ]
-        last = turns[-1] if turns else Message(role="user")
-        return (
-            turns
-            if turns and not self.labels
-            else [*turns[:-1], Message(last, content=self._written(item))]
-        )
+        if not turns:
+            return [Message(role="user", content=self._written(item))]
+        if self.labels and turns[-1].role == "user" and isinstance(turns[-1]["content"], str):
+            turns[-1] = Message(turns[-1], content=self._written(item))
+        return turns
 
 
 _FIELDS = [each.name for each in fields(Format) if each.name != "name"]
@@ -135,22 +134,18 @@ def gap_before_reply(model: Header) -> str:
 
 def as_formats(given: Any) -> list[Format]:
     """From formats, dicts of their fields or templates, in a list or in a dict by name. Each gets a name."""
-    pairs = (
-        given.items()
-        if isinstance(given, Mapping)
-        else ((None, each) for each in one_or_many(given))
-    )
+    if isinstance(given, Mapping) and given and given.keys() <= {"name", *_FIELDS}:
+        given = [given]  # one format's own fields
+    is_named = isinstance(given, Mapping)
     formats = []
-    for name, each in pairs:
-        if isinstance(each, Mapping):
-            check_names("field of a format", each, ["name", *_FIELDS])
-        format = (
-            each
-            if isinstance(each, Format)
-            else Format(**each)
-            if isinstance(each, Mapping)
-            else Format(template=each)
-        )
+    for name, format in (
+        given.items() if is_named else ((None, each) for each in one_or_many(given))
+    ):
+        if isinstance(format, Mapping):
+            check_names("field of a format", format, ["name", *_FIELDS])
+            format = Format(**format)
+        elif not isinstance(format, Format):
+            format = Format(template=format)
         changed = {
             n: getattr(format, n) for n in _FIELDS if getattr(format, n) != getattr(Format, n)
         }

@@ -21,6 +21,9 @@ class Item:
     answers: tuple[str, ...]  # any of which is right
     choices: tuple[str, ...]  # none if the answer is to be generated
     given: Mapping[str, Any] = field(repr=False)  # the row itself
+    number: int  # among the rows, with those that were left out
+    unread: frozenset[str]  # its other columns
+    is_ambiguous: bool  # its answer is one choice's number, and another's text
 
 
 def read_items(what: str, source: Any) -> tuple[list[Item], list[str]]:
@@ -30,36 +33,56 @@ def read_items(what: str, source: Any) -> tuple[list[Item], list[str]]:
         try:
             if row.problem:
                 raise InputError(f"{row.problem}.")
-            items.append(_item(row.value))
+            items.append(_item(row.value, index))
         except LLMLabError as error:
             place = f"Line {row.line:,} of the {what}" if row.line else f"{what}[{index}]"
             problems.append(f"{place} is left out. {error}")
     return items, problems
 
 
-def _item(row: Any) -> Item:
+def _item(row: Any, number: int) -> Item:
     fields = row.items() if isinstance(row, Mapping) else ()
-    given = {
-        str(k).strip().lower(): v
-        for k, v in fields
-        if v is not None and not (isinstance(v, str) and not v)
-    }
+    given = {str(name).strip().lower(): value for name, value in fields if not _is_blank(value)}
     if "answer" not in given or not given.keys() & COLUMNS[:3]:
         has = some_of(list(given), 6) or "nothing"
-        raise InputError(f"It needs an answer, and a prompt or messages. It has {has}.")
+        raise InputError(
+            f"It needs an answer, and a prompt or messages. What is not empty is: {has}."
+        )
     messages = tuple(as_messages(as_list(given["messages"]))) if "messages" in given else ()
     question = messages[-1].text if messages else given.get("prompt", given.get("question"))
     check_text("Its prompt", question)
-    choices, answers = as_list(given.get("choices", [])), one_or_many(as_list(given["answer"]))
+    choices = as_list(given.get("choices", []))
     if not isinstance(choices, list | tuple) or len(choices) == 1:
         raise InputError('Its choices must be a list of at least two, such as ["Paris", "Rome"].')
+    answers = _answers(given["answer"], choices)
     if not answers or not all(isinstance(each, str | Real) for each in (*choices, *answers)):
         raise InputError("Its answer and its choices must be text or numbers.")
     texts = tuple(map(str, choices))
     if len({text.strip() for text in texts} - {""}) < len(texts):
         raise InputError("One of its choices is empty, or is there twice.")
-    right = (texts[_index(each, choices)] if choices else str(each) for each in answers)
-    return Item(str(question), messages, tuple(right), texts, row)
+    right = tuple(texts[_index(each, choices)] if choices else str(each) for each in answers)
+    is_ambiguous = any(str(each) in set(texts) - set(right) for each in answers)
+    unread = frozenset(given) - {*COLUMNS, ""}
+    return Item(str(question), messages, right, texts, row, number, unread, is_ambiguous)
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str | float) and (value == "" or value != value))
+
+
+def _answers(given: Any, choices: Any) -> list[Any]:
+    """A cell may hold several as a list of quoted texts. pandas makes 4 into 4.0, beside a blank cell."""
+    listed = as_list(given)
+    is_texts = isinstance(listed, list) and listed and all(isinstance(each, str) for each in listed)
+    answers = (
+        [given]
+        if isinstance(given, str) and (given in choices or not is_texts)
+        else one_or_many(listed)
+    )
+    is_whole = [
+        isinstance(a, float) and a.is_integer() and str(a) not in map(str, choices) for a in answers
+    ]
+    return [int(each) if whole else each for each, whole in zip(answers, is_whole, strict=True)]
 
 
 def _index(answer: Any, choices: Any) -> int:
@@ -71,5 +94,5 @@ def _index(answer: Any, choices: Any) -> int:
         if text in names:
             return names.index(text)
     raise InputError(
-        f"Its answer, {answer!r:.40}, is none of its choices, nor the number or letter of one."
+        f"Its answer, {answer!r:.40}, is none of its choices, nor the letter of one, nor its number from 0."
     )

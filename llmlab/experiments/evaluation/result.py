@@ -45,19 +45,18 @@ class Difference:
         return self.p_corrected >= LEVEL
 
     def __str__(self) -> str:
-        ahead, wins, losses = self.names[0], len(self.wins), len(self.losses)
+        wins, losses = len(self.wins), len(self.losses)
         ahead, behind = self.names if wins >= losses else self.names[::-1]
-        lead = (
-            f"“{ahead}” leads “{behind}” by {100 * abs(wins - losses) / max(self.n, 1):.1f} points"
-        )
+        if not self.n:
+            return f"“{ahead}” and “{behind}” have no answered item in common."
+        lead = f"“{ahead}” leads “{behind}” by {100 * abs(wins - losses) / self.n:.1f} points"
         lead = f"“{ahead}” and “{behind}” are level" if wins == losses else lead
         counts = (
-            f"it alone is right on {max(wins, losses):,} of {count(self.n, 'item')}, and the "
-            f"other on {min(wins, losses):,}"
+            f"of {count(self.n, 'item')}, only the first is right on {max(wins, losses):,}, and only "
+            f"the second on {min(wins, losses):,}"
         )
-        many = f", or {self.p_corrected:.2g} allowing for the number of pairs" * (
-            self.p_corrected > self.p
-        )
+        is_raised = self.p_corrected > self.p
+        many = f", or {self.p_corrected:.2g} allowing for the number of pairs" if is_raised else ""
         verdict = "That could well be noise" if self.is_noise else "That is more than noise"
         return f"{lead}: {counts}. {verdict} (p = {self.p:.2g}{many})."
 
@@ -68,17 +67,17 @@ class Spread:
 
     gap: float
     by_chance: float  # the mean gap, if the format did not matter
-    p: float
+    p: float  # the least of any two rows, once corrected
 
     @property
     def is_noise(self) -> bool:
         return self.p >= LEVEL
 
     def __str__(self) -> str:
-        verdict = "so it could well be noise" if self.is_noise else "so the gap is more than noise"
+        verdict = "No two differ" if self.is_noise else "Some two differ"
         return (
             f"The best and the worst are {100 * self.gap:.1f} points apart. Chance alone would give about "
-            f"{100 * self.by_chance:.1f}, {verdict} (p = {self.p:.2g})."
+            f"{100 * self.by_chance:.1f}. {verdict} by more than noise (p = {self.p:.2g})."
         )
 
 
@@ -159,7 +158,11 @@ class Evaluation:
         marks = self.correct[:, np.isfinite(self.correct).all(axis=0)].astype(bool)
         if not marks.size:
             return Spread(math.nan, math.nan, 1.0)
-        return Spread(float(np.ptp(marks.mean(axis=1))), *spread_by_chance(marks))
+        return Spread(
+            float(np.ptp(marks.mean(axis=1))),
+            spread_by_chance(marks),
+            min(self._corrected.values(), default=1.0),
+        )
 
     @property
     def verdicts(self) -> list[str]:
@@ -195,7 +198,7 @@ class Evaluation:
         )
 
     def prompt(self, row: int | str, item: int) -> Prompt:
-        """The prompt that one item had in one row."""
+        """The prompt that one of `items` had in one row."""
         check_count("item", item, high=len(self.items) - 1)
         return self._prompt(self._index(row), item)
 

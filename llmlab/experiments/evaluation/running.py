@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.metadata import version
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from llmlab.checks import check_count, check_names, check_type
+from llmlab.checks import check_count, check_names, check_takes, check_type, some_of
 from llmlab.client.remote import Remote
 from llmlab.engine.request import REQUEST_SETTINGS
 from llmlab.errors import InputError, LLMLabError, warn
@@ -21,8 +22,9 @@ from llmlab.experiments.evaluation.formats import OWN, Format, as_formats
 from llmlab.experiments.evaluation.items import Item, read_items
 from llmlab.experiments.evaluation.progress import Done, Outcome
 from llmlab.experiments.evaluation.result import Evaluation, Row
-from llmlab.experiments.workers import as_executor, each_result, named_recipes
+from llmlab.experiments.workers import as_executor, each_result, in_words, named_recipes
 from llmlab.files import PathLike, as_path
+from llmlab.interpret.parts import UserHooks
 from llmlab.model import Model
 from llmlab.phrases import count
 from llmlab.progress import Progress
@@ -52,6 +54,7 @@ def evaluate(
     match: Match = None,
     resume: Evaluation | PathLike | None = None,
     executor: Any = None,
+    hooks: UserHooks | None = None,
     n_ctx: int = 2048,
     progress: bool = True,
     **settings: Any,
@@ -66,6 +69,8 @@ def evaluate(
     check_names("setting", settings, [*SETTINGS, *REQUEST_SETTINGS])
     check_type("by_length", by_length, bool, "True or False")
     check_count("n_ctx", n_ctx, low=2)
+    if isinstance(shots, int):
+        raise InputError("shots is the solved items themselves. For how many, use Format(shots=).")
     is_right, executor = _matcher(match), as_executor(executor)
     (asked, notes), (solved, more) = read_items("items", items), read_items("shots", shots)
     if not asked or more:
@@ -75,18 +80,33 @@ def evaluate(
             )
         )
     notes = [*_some(notes), *_oversights(asked, solved, by_length, match, settings)]
-    settings = {"temperature": 0, "seed": 0, "max_tokens": 32, **settings}
+    greedy = {} if "sampling" in settings else {"temperature": 0, "seed": 0}
+    settings, formats = {**greedy, "max_tokens": 32, **settings}, as_formats(formats)
+    notes += _of_the_formats(formats, asked, solved)
     askers, conditions, keys = [], [], []
-    for (name, recipe), format in product(named_recipes(model).items(), as_formats(formats)):
+    once = uuid.uuid4().hex if hooks else ""  # no hash can tell whether a function is as it was
+    for (name, recipe), format in product(named_recipes(model).items(), formats):
         engine = recipe.opened = recipe.opened or recipe.follow()
-        format.ask(asked[0], solved)  # so that too few shots are one error
+        if isinstance(engine, Remote) and hooks:
+            raise InputError("A server cannot run hooks.")
+        if isinstance(engine, Remote) and resume is not None:
+            notes.append(
+                "Answers from before are kept, though the server may now run another model."
+            )
         if isinstance(engine, Model) and engine.parts and not isinstance(resume, Evaluation | None):
             raise InputError(
                 f"A file cannot tell whether {engine.parts[0]} has changed. Leave out resume."
             )
-        askers.append(Asker(recipe, format, solved, settings, n_ctx))
-        conditions.append(_condition(name, engine, format, len(solved)))
-        stem = _hash(_identity(engine, format), replace(format, name=None), solved, settings, n_ctx)
+        askers.append(Asker(recipe, format, solved, settings, n_ctx, hooks))
+        conditions.append(_condition(name, engine, format, len(solved), hooks))
+        stem = _hash(
+            _identity(engine, format),
+            replace(format, name=None),
+            solved,
+            repr(settings),
+            n_ctx,
+            once,
+        )
         keys.append([_hash(stem, item.question, item.messages, item.choices) for item in asked])
     done = (
         resume.done if isinstance(resume, Evaluation) else Done(as_path(resume) if resume else None)
@@ -99,12 +119,16 @@ def evaluate(
     if failed and all(outcome.error for row in outcomes for outcome in row):
         raise LLMLabError(f"No item could be answered. {next(iter(failed.values())).error}")
     answers = [
-        {"format": condition["format"], "model": condition["model"], "item": index}
+        {"format": condition["format"], "model": condition["model"], "item": item.number}
         | _marked(item, outcome, by_length, is_right)
         for condition, row in zip(conditions, outcomes, strict=True)
-        for index, (item, outcome) in enumerate(zip(asked, row, strict=True))
+        for item, outcome in zip(asked, row, strict=True)
     ]
     notes += _summed_up(answers)
+    if isinstance(match, str | re.Pattern) and not any(
+        re.search(match, a["said"] or "") for a in answers
+    ):
+        notes.append("The pattern in match is found in no reply.")
     for note in notes:
         warn(note)
     made_with = _made_with(asked, solved, by_length, match, settings)
@@ -177,7 +201,8 @@ def _run(task: _Task) -> dict[str, Outcome]:
 
 def _matcher(match: Match) -> Callable[[str, Item], bool]:
     if callable(match):
-        return lambda text, item: bool(match(text, item.given))
+        check_takes("match", match, ["reply", "row"])
+        return lambda text, item: match(text, item.given)
     check_type(
         "match",
         match,
@@ -200,18 +225,27 @@ def _matcher(match: Match) -> Callable[[str, Item], bool]:
 def _marked(
     item: Item, outcome: Outcome, by_length: bool, is_right: Callable[[str, Item], bool]
 ) -> Row:
-    said, correct = outcome.text, None
+    said, correct, error = outcome.text, None, outcome.error
     if outcome.scores and not outcome.error:
         lengths = [len(choice) if by_length else 1 for choice in item.choices]
         said = item.choices[int(np.argmax(np.divide(outcome.scores, lengths)))]
         correct = said in item.answers
     elif said is not None:
-        correct = is_right(said, item)
+        try:  # a slip in the user's function must not lose the other answers
+            check_type(
+                "What match gives",
+                verdict := is_right(said, item),
+                bool | np.bool_,
+                "True or False",
+            )
+            correct = bool(verdict)
+        except Exception as problem:
+            error = in_words(problem)
     marks = {"question": item.question, "answer": item.answers[0], "said": said, "correct": correct}
     return marks | {
         "scores": list(outcome.scores),
         "note": outcome.note or None,
-        "error": outcome.error,
+        "error": error,
     }
 
 
@@ -222,12 +256,18 @@ def _oversights(
     match: Match,
     settings: Mapping[str, Any],
 ) -> Iterator[str]:
-    if unused := [*settings, *["match"] * (match is not None)] * all(
-        item.choices for item in items
-    ):
+    unused = [*settings] if match is None else [*settings, "match"]
+    if unused and all(item.choices for item in items):
         yield (
             "Every item has choices, so nothing is generated, and these have no effect: "
             f"{', '.join(unused)}."
+        )
+    if not callable(match) and (unread := sorted(set().union(*(item.unread for item in items)))):
+        yield f"These columns are not read: {some_of(unread, 8)}. Put all that the model needs in the prompt."
+    if ambiguous := sum(item.is_ambiguous for item in items):
+        yield (
+            f"In {count(ambiguous, 'item')}, the answer is read as a choice's number from 0, though it is "
+            "another choice's text too. To mean the text, give it as text."
         )
     if by_length and not any(item.choices for item in items):
         yield "No item has choices, so by_length has no effect."
@@ -238,39 +278,55 @@ def _oversights(
         yield f"{count(again, 'item')} repeat earlier ones, so the intervals are too narrow."
 
 
+def _of_the_formats(
+    formats: Sequence[Format], items: Sequence[Item], shots: Sequence[Item]
+) -> Iterator[str]:
+    seen: dict[str, Format] = {}
+    for format in formats:
+        key = _hash(format.template, [format.ask(item, shots) for item in items[:AT_ONCE]])
+        if (first := seen.setdefault(key, format)) is not format:
+            yield f"“{first.name}” and “{format.name}” give the same prompts."
+            break
+    has_system = any(message.role == "system" for item in items for message in item.messages[:1])
+    if has_system and any(format.system is not None for format in formats):
+        yield "A format's system message replaces the items' own."
+
+
 def _summed_up(answers: Sequence[Row]) -> Iterator[str]:
-    for field, what in (("error", "are missing, and do not count"), ("note", "have a note")):
+    for field, what in (("error", "Missing, and not counted"), ("note", "With a note")):
         if found := [answer for answer in answers if answer[field]]:
             first = (
                 f"The first is item {found[0]['item']}, in {found[0]['format']}: {found[0][field]}"
             )
-            yield f"{len(found):,} of {count(len(answers), 'answer')} {what}. {first}"
+            yield f"{what}: {len(found):,} of {count(len(answers), 'answer')}. {first}"
 
 
 def _some(notes: list[str]) -> list[str]:
-    return notes[:MOST_NOTES] + [f"{len(notes) - MOST_NOTES:,} more rows are left out."] * (
-        len(notes) > MOST_NOTES
-    )
+    more = len(notes) - MOST_NOTES
+    return [*notes[:MOST_NOTES], f"{more:,} more rows are left out."] if more > 0 else notes
 
 
-def _condition(name: str, engine: Model | Remote, format: Format, shots: int) -> Row:
-    own = {each.name: getattr(format, each.name) for each in fields(format) if each.name != "name"}
-    own["template"] = getattr(format.template, "source", format.template and str(format.template))
-    own["shots"] = shots if format.shots is None else format.shots
-    if isinstance(engine, Remote):
-        return {
-            "format": format.name,
-            "model": name,
-            "model_hash": "unknown",
-            "kernels": "a server's",
-        } | own
-    kernels = f"{engine.measuring_kernels.name} to score, {engine.kernels_name} to generate"
-    return {
+def _condition(
+    name: str, engine: Model | Remote, format: Format, shots: int, hooks: UserHooks | None
+) -> Row:
+    row: Row = {
         "format": format.name,
         "model": name,
-        "model_hash": run_fingerprint(engine.file),
-        "kernels": kernels,
-    } | own
+        "model_hash": "unknown",
+        "kernels": "a server's",
+        "changes": None,
+    }
+    if isinstance(engine, Model):
+        row["model_hash"] = run_fingerprint(engine.file)
+        row["kernels"] = (
+            f"{engine.measuring_kernels.name} to score, {engine.kernels_name} to generate"
+        )
+        row["changes"] = (
+            "; ".join([*engine.changes, *(f"a hook on {n}" for n in hooks or ())]) or None
+        )
+    row |= {each.name: getattr(format, each.name) for each in fields(format) if each.name != "name"}
+    row["template"] = getattr(format.template, "source", format.template and str(format.template))
+    return row | {"shots": shots if format.shots is None else format.shots}
 
 
 def _identity(engine: Model | Remote, format: Format) -> list[Any]:
@@ -280,8 +336,7 @@ def _identity(engine: Model | Remote, format: Format) -> list[Any]:
     template = [header.chosen_template, header.modelfile] if header else [format.template or OWN]
     if isinstance(engine, Remote):
         return [engine.url, engine.name, *template]
-    own = [id(part) for method, part in engine.derived_by if method == "with_attention"]
-    return [run_fingerprint(engine.file), engine.kernels_name, own, *template]
+    return [run_fingerprint(engine.file), engine.kernels_name, engine.parts_key, *template]
 
 
 def _hash(*parts: Any) -> str:
@@ -294,7 +349,7 @@ def _hash(*parts: Any) -> str:
             else getattr(value, "source", None) or repr(value)
         )
 
-    return checksum(json.dumps(parts, default=plain, skipkeys=True), ())[:32]
+    return checksum(json.dumps(parts, default=plain), ())[:32]
 
 
 def _made_with(

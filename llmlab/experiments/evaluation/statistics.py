@@ -10,7 +10,7 @@ from llmlab.arrays import Bools
 
 LEVEL = 0.05
 _Z = NormalDist().inv_cdf(1 - LEVEL / 2)
-SHUFFLES = 2000
+DRAWS = 1000
 
 
 def interval(right: int, n: int) -> tuple[float, float]:
@@ -39,13 +39,12 @@ def corrected(ps: Sequence[float]) -> list[float]:
     return np.minimum(raised, 1)[np.argsort(order)].tolist()
 
 
-def spread_by_chance(correct: Bools) -> tuple[float, float]:  # [formats, items]
-    """The gap between the best and worst format that chance alone gives, and the real gap's p-value.
+def spread_by_chance(correct: Bools) -> float:  # [formats, items]
+    """The mean gap from the best format to the worst that the luck of the items alone would give.
 
-    If the format did not matter, each item's outcomes could be dealt out among the formats at random.
+    Each format's own accuracy is taken away, and the items are drawn again and again (a bootstrap).
     """
-    flips = correct[:, correct.any(axis=0) & ~correct.all(axis=0)]
+    centred, items = correct - correct.mean(axis=1, keepdims=True), correct.shape[1]
     random = np.random.default_rng(0)
-    gaps = np.array([np.ptp(random.permuted(flips, axis=0).sum(axis=1)) for _ in range(SHUFFLES)])
-    as_wide = np.count_nonzero(gaps >= np.ptp(flips.sum(axis=1)))
-    return float(gaps.mean() / correct.shape[1]), (as_wide + 1) / (SHUFFLES + 1)
+    draws = (np.bincount(random.integers(items, size=items), minlength=items) for _ in range(DRAWS))
+    return float(np.mean([np.ptp(centred @ counts) for counts in draws]) / items)

@@ -31,13 +31,14 @@ def attention_weights(
     q: Floats,  # [tokens, heads, head_dim]
     k: Floats,  # [kv heads, positions, head_dim]
     scoring: Scoring,
+    ahead: Bools | bool = False,  # [tokens, positions]: where a query may look in spite of the mask
 ) -> Floats:  # [heads, tokens, positions], and each row sums to 1, less any sink
     tokens, heads, head_dim = q.shape
     kv_heads, positions, _ = k.shape
     # Neighbouring query heads share a KV head, so stack them and multiply once for the group.
     grouped = (q * scoring.scale).swapaxes(0, 1).reshape(kv_heads, -1, head_dim)
     scores = soft_cap(grouped @ k.swapaxes(1, 2), scoring.cap).reshape(heads, tokens, positions)
-    np.copyto(scores, -np.inf, where=~causal_mask(tokens, positions, scoring.window))
+    np.copyto(scores, -np.inf, where=~(causal_mask(tokens, positions, scoring.window) | ahead))
     if not scoring.sinks:
         return softmax(scores)
     sinks = np.broadcast_to(np.array(scoring.sinks, np.float32)[:, None, None], (heads, tokens, 1))
