@@ -257,8 +257,8 @@ def heads(it):
 def images(it):
     assert ("harbor" in it.run.text.lower(), "red" in it.again.text.lower()) == (True, True)
     assert it.other.reused < 10 < 3 * 64 < it.again.cache.reused
-    assert ("### Human" in it.runs_on.text, it.cured.stop.kind) == (True, "word")
-    assert "role-overrun" in llmlab.diagnose(it.runs_on).codes
+    assert ("### Question" in it.runs_on.text, it.runs_on.stop.kind) == (True, "limit")
+    assert (it.cured.text, it.cured.stop.kind) == (" Red.", "word")
 
 
 CLAIMS = [
