@@ -20,7 +20,8 @@ from llmlab.quant import dequantize, quantize
 from llmlab.quant.table import find_format
 from tests import families, peers
 
-FLOATS, QUANTIZED = ["F32", "F16", "BF16"], ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+FLOATS, K_FORMATS = ["F32", "F16", "BF16"], [f"Q{bits}_K" for bits in range(2, 7)]
+QUANTIZED = ["Q8_0", "Q4_0", "Q5_0", *K_FORMATS, "IQ4_NL", "IQ4_XS", "MXFP4"]
 ROUNDING = Kernels("twin", lambda x, m: NUMPY.matmul(round_activations(x, 15, x.shape[1]), m))
 
 
@@ -77,6 +78,8 @@ def test_any_bytes_are_read_as_numpy_reads_them(fast, type):
             ours = fast.matmul(tokens, weights).T
             gaps = np.abs(ours[sound] - expected[sound] @ tokens.T).max(axis=1, initial=0)
             assert (gaps <= 1e-6 * np.abs(expected[sound]).max(axis=1, initial=0)).all()
+            if type == "MXFP4":  # no scale of its own is NaN, and a weight overflows by itself
+                continue
             assert not np.isfinite(ours[~np.isfinite(expected).all(axis=1)]).all(axis=1).any()
 
 
@@ -121,7 +124,7 @@ def test_zeros_and_nan_in_the_activations(fast):
     assert (not product[0].any(), np.isnan(product[1]).all()) == (True, True)
 
 
-@pytest.mark.parametrize(("type", "inputs"), [("Q4_1", 64), ("Q2_K", 256), ("F16", 40)])
+@pytest.mark.parametrize(("type", "inputs"), [("Q4_1", 64), ("TQ2_0", 256), ("F16", 40)])
 def test_other_types_and_widths_fall_back_on_numpy(fast, type, inputs):
     x, weights = normal(2, inputs), matrix(type, inputs, inputs)
     assert np.array_equal(fast.matmul(x, weights), NUMPY.matmul(x, weights))

@@ -22,9 +22,16 @@ from llmlab.kernels.numba.compiling import (
     scratch,
     task,
 )
-from llmlab.kernels.numba.formats import FIRST_QUANTIZED, HALVES, each_format, read_block, reorder
+from llmlab.kernels.numba.formats import (
+    FIRST_QUANTIZED,
+    FIRST_WITH_DEPTHS,
+    HALVES,
+    each_format,
+    read_block,
+    reorder,
+)
 from llmlab.kernels.numba.thread_pool import POOL
-from llmlab.kernels.numba.vectors import F32, I16, I32, I64, LANES, Memory, Total, Vector, loop
+from llmlab.kernels.numba.vectors import F32, I16, I32, I64, LANES, Memory, Total, loop
 from llmlab.kernels.numpy.matrix import Matrix
 
 TOKENS = 32
@@ -51,10 +58,10 @@ def float_tile(code: Any, w: Any, row_step: Any, step: Any, count: Any, x: Any, 
 
 
 @instructions(numba.void)
-def add_group(code: Any, w: Any, row_step: Any, factors: Any, x: Any, sums: Any, out: Any) -> None:
-    """out [ROWS, 32] += scale * (w [ROWS, 32] @ x [32, 32]) - depth * sums [32], in whole numbers.
+def add_group(code: Any, w: Any, row_step: Any, scales: Any, x: Any, out: Any) -> None:
+    """out [ROWS, 32] += scales [ROWS] * (w [ROWS, 32] @ x [32, 32]), in whole numbers.
 
-    A lane holds two neighbouring int16. `factors` is a scale and a depth for each row.
+    A lane holds two neighbouring int16.
     """
     totals = [Total(code, I32, TOKENS) for _ in range(ROWS)]
     with loop(code, I64(16)) as pair:
@@ -63,10 +70,11 @@ def add_group(code: Any, w: Any, row_step: Any, factors: Any, x: Any, sums: Any,
             weights = Memory.at(code, w).skip(row, row_step).skip(pair, 4).read(I32, 1)
             total.add(weights.pick([0] * TOKENS).view(I16, 2 * TOKENS).pair_products(tokens))
     for row, total in enumerate(totals):
-        scale, depth = (Memory.at(code, factors).read(F32, 1, 8 * row + at) for at in (0, 4))
-        so_far = Memory.at(code, out).skip(row, 128)
-        lowered = so_far.read(F32, TOKENS) - Memory.at(code, sums).read(F32, TOKENS) * depth
-        so_far.write(lowered + total.vector.floats() * scale)
+        scale, so_far = (
+            Memory.at(code, scales).read(F32, 1, 4 * row),
+            Memory.at(code, out).skip(row, 128),
+        )
+        so_far.write(so_far.read(F32, TOKENS) + total.vector.floats() * scale)
 
 
 @instructions(numba.void)
@@ -110,7 +118,7 @@ def multiply_by_tiles(x: Floats, matrix: Matrix, format: int) -> Floats:
     tiles, bands = whole_tiles(tokens) // TOKENS, -(-rows // BAND)
     lanes = inputs // 2 if format >= FIRST_QUANTIZED else inputs
     # For each tile, [32] of each: the activations, the sums of their groups, and their scales.
-    packed = aligned(tiles, (lanes + inputs // 32 + 1) * TOKENS)
+    packed = aligned(tiles, (lanes + inputs // 16 + 1) * TOKENS)
     product = aligned(tiles * TOKENS, bands * BAND)
     shared = (format, inputs, lanes, packed, packed.strides[0])
     POOL.parallel_for(_pack, tiles, *shared, np.ascontiguousarray(x, F), tokens)
@@ -123,7 +131,7 @@ def _pack(given: Any, tile: int, tiles: int) -> bool:
     """Transpose 32 tokens into a tile, one to a lane. For quantized weights, quantize them first."""
     format, inputs, lanes, packed, tile_bytes, x_at, tokens = numba.carray(given, 7)
     x, at = array_at(x_at, (tokens, inputs), F), packed + tile * tile_bytes
-    extras = array_at(at + 128 * lanes, (inputs // 32 + 1, TOKENS), F)
+    extras = array_at(at + 128 * lanes, (inputs // 16 + 1, TOKENS), F)
     apart = scratch(TOKENS, lanes)
     for t in range(TOKENS):
         token = x[min(tile * TOKENS + t, tokens - 1)]  # the last one fills up the last tile
@@ -140,9 +148,9 @@ def _pack(given: Any, tile: int, tiles: int) -> bool:
 
 @instructions(numba.void)
 def _unpack(
-    code: Any, number: Any, row: Any, inputs: Any, halves: Any, to: Any, factors: Any
+    code: Any, number: Any, row: Any, inputs: Any, halves: Any, to: Any, scales: Any, lifts: Any
 ) -> None:
-    """Decode one row: its levels into `to`, and each group's scale and depth into `factors`."""
+    """Decode one row: its levels into `to`, each group's scale, and minus each depth into `lifts`."""
     for format in each_format(code, number):
         with loop(code, inputs, format.weights) as index:
             block = read_block(format, Memory.at(code, row), index, halves)
@@ -150,24 +158,25 @@ def _unpack(
             for group, levels in enumerate(block.levels):
                 Memory.at(code, to).skip(index, groups * size).write(levels, group * size)
                 if block.scales is not None:
-                    own = Memory.at(code, factors).skip(index, groups * 8 * BAND)
-                    own.write(_scale_and_depth(block.scales, block.depths, group), group * 8 * BAND)
-
-
-def _scale_and_depth(scales: Vector, depths: Vector | None, group: int) -> Vector:
-    return scales.padded(2) if depths is None else scales.pick([group, len(scales) + group], depths)
+                    scale = block.scales.pick([group % len(block.scales)])
+                    Memory.at(code, scales).skip(index, groups * 4 * BAND).write(
+                        scale, group * 4 * BAND
+                    )
+            if block.depths is not None:
+                Memory.at(code, lifts).skip(index, 64).write(block.depths * -1.0)
 
 
 @helper
-def _rounded_products(levels: Any, factors: Any, x: int, out: Any) -> None:
-    groups, step = len(factors), levels.strides[0]
+def _rounded_products(levels: Any, scales: Any, lifts: Any, x: int, out: Any) -> None:
+    groups, step = len(scales), levels.strides[0]
     sums = x + 128 * 16 * groups
-    out[:] = 0
+    for n in range(0, BAND, ROWS):  # a depth needs only the sum of its weights' activations
+        float_tile(address(lifts[n]), lifts.strides[0], 4, lifts.shape[1], sums, address(out[n]))
     for g in range(groups):
         for n in range(0, BAND, ROWS):
-            w, own = address(levels) + n * step + 64 * g, address(factors) + 8 * (g * BAND + n)
-            add_group(w, step, own, x + 128 * 16 * g, sums + 128 * g, address(out) + 128 * n)
-    scale_tokens(address(out), BAND, sums + 128 * groups)
+            w, own = address(levels) + n * step + 64 * g, address(scales) + 4 * (g * BAND + n)
+            add_group(w, step, own, x + 128 * 16 * g, address(out) + 128 * n)
+    scale_tokens(address(out), BAND, sums + 128 * 2 * groups)
 
 
 @task
@@ -175,15 +184,17 @@ def _band(given: Any, band: int, bands: int) -> bool:
     format, inputs, lanes, packed, tile_bytes, tiles, weights, rows, row_bytes, product = (
         numba.carray(given, 10)
     )
-    levels, factors = scratch(BAND, lanes + 16), np.empty((inputs // 32, BAND, 2), F)
+    levels, scales = scratch(BAND, lanes + 16), np.empty((inputs // 32, BAND), F)
+    lifts = np.empty((BAND, inputs // 16 if format >= FIRST_WITH_DEPTHS else 0), F)
     out, width = scratch(BAND, TOKENS), 4 * BAND * bands
     for n in range(BAND):
         row = weights + min(band * BAND + n, rows - 1) * row_bytes
-        _unpack(format, row, inputs, address(HALVES), address(levels[n]), address(factors[0, n]))
+        own = address(levels[n]), address(scales) + 4 * n, address(lifts[n])
+        _unpack(format, row, inputs, address(HALVES), own[0], own[1], own[2])
     for tile in range(tiles):
         x = packed + tile * tile_bytes
         if format >= FIRST_QUANTIZED:
-            _rounded_products(levels, factors, x, out)
+            _rounded_products(levels, scales, lifts, x, out)
         else:
             for n in range(0, BAND, ROWS):
                 float_tile(address(levels[n]), levels.strides[0], 4, inputs, x, address(out[n]))
@@ -195,5 +206,5 @@ def _band(given: Any, band: int, bands: int) -> bool:
             product + tile * TOKENS * width + 4 * BAND * band,
             width,
         )
-    keep_alive((levels, factors, out))
+    keep_alive((levels, scales, lifts, out))
     return True

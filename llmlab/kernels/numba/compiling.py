@@ -154,7 +154,7 @@ def exp(x: Any) -> Any:
 
 @helper
 def round_token(x: Any, levels: Any, sums: Any) -> Any:
-    """Quantize one token's activations to int16 `levels`, sum each 32 into `sums`, and give the scale."""
+    """Quantize one token's activations to int16 `levels`, sum each 16 into `sums`, and give the scale."""
     bits, top = x.view(np.int32), np.int32(0)
     for i in range(len(x)):  # without their sign, floats are in the same order as their bits
         top = max(top, np.int32(bits[i] & 0x7FFFFFFF))
@@ -164,7 +164,7 @@ def round_token(x: Any, levels: Any, sums: Any) -> Any:
         levels[i] = np.int32(np.rint(x[i] * inverse))
     for group in range(len(sums)):
         total = np.int32(0)
-        for i in range(32):
-            total = np.int32(total + levels[np.uint64(32 * group + i)])
+        for i in range(16):
+            total = np.int32(total + levels[np.uint64(16 * group + i)])
         sums[group] = total
     return scale

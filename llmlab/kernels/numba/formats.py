@@ -7,8 +7,10 @@ import numba
 import numpy as np
 from llvmlite import ir
 
+from llmlab.arrays import Floats
 from llmlab.kernels.numba.compiling import instructions
 from llmlab.kernels.numba.vectors import F32, FEATURES, I8, I16, I32, I64, Memory, Vector, loop
+from llmlab.quant.nonlinear import FP4_LEVELS, IQ4_LEVELS
 
 Half: TypeAlias = Callable[[int], Vector]  # reads the float16 at an offset, as one float32
 
@@ -24,7 +26,7 @@ class Block(NamedTuple):
 
     levels: list[Vector]  # in groups of 32: int16, or floats if there are no scales
     scales: Vector | None = None  # one for each group, or one for them all
-    depths: Vector | None = None  # one for each group
+    depths: Vector | None = None  # one for each half of a group
 
 
 def f32(block: Memory, half: Half) -> Block:
@@ -78,9 +80,62 @@ def q6_k(block: Memory, half: Half) -> Block:
         part, place = divmod(group, 4)
         low = _bits(block, 64 * part + 32 * (place % 2), 4 * (place // 2)) & 15
         high = _bits(block, 128 + 32 * part, 2 * place) & 3
-        own = multipliers.pick(2 * group + weight // 16 for weight in EVEN_THEN_ODD)
-        levels.append(((low | high << 4) - 32) * own)
+        levels.append(((low | high << 4) - 32) * _of_each_half(multipliers, group))
     return Block(levels, half(208))
+
+
+def q2_k(block: Memory, half: Half) -> Block:
+    both = block.read(I8, 16).widen(I16)
+    levels = [
+        (_bits(block, 16 + 32 * (g // 4), 2 * (g % 4)) & 3) * _of_each_half(both & 15, g)
+        for g in range(8)
+    ]
+    return Block(levels, half(80), (both >> 4).widen(I32).floats() * half(82))
+
+
+def q3_k(block: Memory, half: Half) -> Block:
+    packed, halves = block.read(I8, 16, 94).widen(I16), range(16)  # the last 12 but two are its own
+    low = packed.pick(2 + n % 8 for n in halves) >> [4 * (n // 8) for n in halves]
+    high = packed.pick(10 + n % 4 for n in halves) >> [2 * (n // 4) for n in halves]
+    multipliers, levels = ((low & 15) | (high & 3) << 4) - 32, []
+    for g in range(8):
+        bits = (_bits(block, 32 + 32 * (g // 4), 2 * (g % 4)) & 3) | (_bits(block, 0, g) & 1) << 2
+        levels.append((bits - 4) * _of_each_half(multipliers, g))
+    return Block(levels, half(108))
+
+
+def iq4_nl(block: Memory, half: Half) -> Block:
+    return Block([_from_table(block, 2, IQ4_LEVELS)], half(0))
+
+
+def iq4_xs(block: Memory, half: Half) -> Block:
+    low = block.read(I8, 4, 4).pick(g // 2 for g in range(8)).widen(I32) >> [0, 4] * 4
+    high = block.read(I16, 1, 2).widen(I32).pick([0] * 8) >> [2 * g for g in range(8)]
+    scales = (((low & 15) | (high & 3) << 4) - 32).floats() * half(0)
+    return Block([_from_table(block, 8 + 16 * g, IQ4_LEVELS) for g in range(8)], scales)
+
+
+def mxfp4(block: Memory, half: Half) -> Block:
+    """Its scale is 2 ** (byte - 128). That is made in two halves, each of which is an ordinary float."""
+    byte = block.read(I8, 1).widen(I32)
+    first, second = (((part + 127 - 64) << 23).view(F32) for part in (byte >> 1, (byte + 1) >> 1))
+    return Block([_from_table(block, 1, FP4_LEVELS)], first * second)
+
+
+def _from_table(block: Memory, offset: int, table: Floats) -> Vector:
+    """16 bytes, each of which picks two of a table's 16 levels."""
+    packed, levels = block.read(I8, 16, offset), list(map(int, table))
+    return (
+        (packed & 15)
+        .looked_up(levels)
+        .join((packed >> 4).looked_up(levels))
+        .widen(I16, signed=True)
+    )
+
+
+def _of_each_half(multipliers: Vector, group: int) -> Vector:
+    """From one multiplier for each 16 weights of a block, one for each lane of this group."""
+    return multipliers.pick(2 * group + weight // 16 for weight in EVEN_THEN_ODD)
 
 
 def _nibbles(block: Memory, offset: int) -> Vector:
@@ -105,7 +160,8 @@ def _with_depths(block: Memory, half: Half, levels: list[Vector]) -> Block:
         top = (packed.pick(bytes * 2).widen(I32) >> 2) & ([0] * 4 + [48] * 4)
         return ((low & ([63] * 4 + [15] * 4)) | top).floats()
 
-    return Block(levels, sixes([0, 1, 2, 3], 0) * half(0), sixes([4, 5, 6, 7], 4) * half(2))
+    depths = (sixes([4, 5, 6, 7], 4) * half(2)).pick(n // 2 for n in range(16))
+    return Block(levels, sixes([0, 1, 2, 3], 0) * half(0), depths)
 
 
 class Format(NamedTuple):
@@ -122,12 +178,17 @@ FORMATS = {
     "Q8_0": Format(q8_0, 32, 34),
     "Q4_0": Format(q4_0, 32, 18, BY_NIBBLE),
     "Q5_0": Format(q5_0, 32, 22, BY_NIBBLE),
+    "IQ4_NL": Format(iq4_nl, 32, 18),
+    "IQ4_XS": Format(iq4_xs, 256, 136),
+    "MXFP4": Format(mxfp4, 32, 17),
+    "Q3_K": Format(q3_k, 256, 110, EVEN_THEN_ODD),
+    "Q6_K": Format(q6_k, 256, 210, EVEN_THEN_ODD),
+    "Q2_K": Format(q2_k, 256, 84, EVEN_THEN_ODD),
     "Q4_K": Format(q4_k, 256, 144, EVEN_THEN_ODD),
     "Q5_K": Format(q5_k, 256, 176, EVEN_THEN_ODD),
-    "Q6_K": Format(q6_k, 256, 210, EVEN_THEN_ODD),
 }
 NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # compiled code takes no names
-FIRST_QUANTIZED = NUMBERS["Q8_0"]
+FIRST_QUANTIZED, FIRST_WITH_DEPTHS = NUMBERS["Q8_0"], NUMBERS["Q2_K"]
 HALVES = np.arange(2**16, dtype=np.uint16).view("f2").astype("f4")  # every float16, by its bits
 AHEAD = 1024  # how many bytes ahead the weights are prefetched
 

@@ -42,7 +42,7 @@ from llmlab.kernels.numba.formats import (
     reorder,
 )
 from llmlab.kernels.numba.thread_pool import POOL, parallel_for, pool_size
-from llmlab.kernels.numba.vectors import F32, I16, I64, LANES, Memory, Total, Vector, loop
+from llmlab.kernels.numba.vectors import F32, I16, I64, Memory, Total, Vector, loop
 from llmlab.kernels.numpy.matrix import Matrix
 from llmlab.kernels.numpy.matrix import matmul as numpy_matmul
 
@@ -56,12 +56,16 @@ def _block_times(block: Block, first: Any, x: Memory, sums: Memory) -> Vector:
         return (block.levels[0] * x.skip(first, 4).read(F32, 32)).folded()
     rounded = [x.skip(first, 2).read(I16, 32, 64 * g) for g in range(len(block.levels))]
     products = [both.folded() for both in map(Vector.pair_products, block.levels, rounded)]
+    if len(block.scales) == 1:
+        total = reduce(add, products).floats() * block.scales
+    else:
+        total = reduce(
+            add, (each.floats() * block.scales.pick([g]) for g, each in enumerate(products))
+        )
     if block.depths is None:
-        return reduce(add, products).floats() * block.scales
-    scaled = [product.floats() * block.scales.pick([g]) for g, product in enumerate(products)]
-    # A depth is the same for its whole group, so it needs only the sum of the group's activations.
-    lowered = block.depths * sums.skip(x.code.udiv(first, I64(32)), 4).read(F32, 8)
-    return reduce(add, scaled) - lowered.padded(LANES)
+        return total
+    # A depth is the same for 16 weights, so it needs only the sum of their activations.
+    return total - (block.depths * sums.skip(x.code.udiv(first, I64(16)), 4).read(F32, 16)).folded()
 
 
 def _products(rows: int, tokens: int) -> Any:
@@ -104,7 +108,7 @@ def some_rows(given: Any, part: int, parts: int) -> bool:
         at, apart, token = weights + row * row_bytes, gap * row_bytes, 0
         while token < tokens:
             first = token * inputs
-            own = (inputs, address(HALVES), x + size * first, sums + first // 8)
+            own = (inputs, address(HALVES), x + size * first, sums + first // 4)
             if token + 4 <= tokens:
                 for n in range(4):
                     totals = four_tokens(format, at + n * apart, 0, *own)
@@ -128,7 +132,7 @@ def multiply_by_rows(board: int, job: int, x: Any, blocks: Any, format: int) -> 
     (tokens, inputs), (rows, row_bytes) = x.shape, blocks.shape
     if inputs * BYTES[format] != row_bytes * 256:
         raise ValueError("The activations do not fit the matrix.")
-    levels, sums = scratch(tokens, inputs // 2), np.empty((tokens, inputs // 32), F)
+    levels, sums = scratch(tokens, inputs // 2), np.empty((tokens, inputs // 16), F)
     scales, product = np.ones(tokens, F), np.empty((tokens, rows), F)
     is_rounded = format >= FIRST_QUANTIZED
     for token in range(tokens if is_rounded else 0):

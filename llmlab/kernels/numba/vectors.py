@@ -79,6 +79,24 @@ class Vector:
         products = self.widen(I32, signed=True) * other.widen(I32, signed=True)
         return products.pick(range(0, len(self), 2)) + products.pick(range(1, len(self), 2))
 
+    def looked_up(self, table: list[int]) -> "Vector":
+        """16 bytes, each from 0 to 15, replaced by those entries of a table of signed bytes."""
+        entries = self._like(table)
+        if "+ssse3" in FEATURES or "+neon" in FEATURES:  # each has one instruction for it
+            name = (
+                "llvm.x86.ssse3.pshuf.b.128"
+                if "+ssse3" in FEATURES
+                else "llvm.aarch64.neon.tbl1.v16i8"
+            )
+            type = ir.FunctionType(entries.type, [entries.type] * 2)
+            function = cgutils.get_or_insert_function(self.code.module, type, name)
+            return self._new(self.code.call(function, [entries, self.value]))
+        found = entries
+        for lane in map(I32, range(16)):
+            entry = self.code.extract_element(entries, self.code.extract_element(self.value, lane))
+            found = self.code.insert_element(found, entry, lane)
+        return self._new(found)
+
     def folded(self, count: int = LANES) -> "Vector":
         """Add the vector's halves together, again and again, until `count` lanes are left."""
         if len(self) <= count:
