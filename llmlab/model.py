@@ -51,7 +51,7 @@ from llmlab.prompts.cache_use import (
     prompt_of,
 )
 from llmlab.prompts.forecast import cached_after, forecast
-from llmlab.prompts.header import Header, as_prompt
+from llmlab.prompts.header import Header, as_prompt, warn_of_bare_placeholders
 from llmlab.prompts.prompt import Prompt, PromptLike, check_whole
 from llmlab.records.run import Run
 from llmlab.sampling.parsing import name_of
@@ -213,6 +213,7 @@ class Model(Header):
         """float32 [len(ids), vocabulary]. Row i scores each token as the one after `ids[i]`."""
         ids = self.tokenizer.check_ids(ids.ids if isinstance(ids, Prompt) else ids)
         self._check_length("ids", len(ids))
+        warn_of_bare_placeholders(self, ids)
         shape = (len(ids), self.decoder.output.weight.shape[0])
         check_memory("These logits", 4 * shape[0] * shape[1], "Use fewer ids.")
         logits, filled = np.empty(shape, np.float32), 0

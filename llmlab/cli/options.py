@@ -3,6 +3,7 @@
 import argparse
 import csv
 import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -33,7 +34,7 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
-    parser.add_argument("-mm", "--mmproj", metavar="FILE", help="the model's image encoder")
+    add_mmproj(parser)
     add_overrides(parser)
     parser.set_defaults(memory_budget=None, template=None, kernels="auto")
     parser.set_defaults(lora=[], control_vector=[], control_vector_layer_range=None)
@@ -58,9 +59,17 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
         )
 
 
+def add_mmproj(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-mm", "--mmproj", metavar="FILE", help="the model's image encoder")
+
+
 def _listed(text: str) -> list[str]:
     """As in llama.cpp, commas part the items, and quotes keep one whole."""
     return next(csv.reader([text]), [])
+
+
+def _images(text: str) -> list[str]:
+    return [text] if os.path.isfile(text) else _listed(text)  # noqa: PTH113 (never raises)
 
 
 def _scaled(text: str) -> list[tuple[str, float]]:
@@ -160,7 +169,7 @@ def add_template(parser: argparse.ArgumentParser, system: str = "a system messag
 def add_images(parser: argparse.ArgumentParser) -> None:
     help = "an image, which goes before the first message's text; commas part several"
     parser.add_argument(
-        "--image", action="extend", type=_listed, default=[], metavar="FILE", help=help
+        "--image", action="extend", type=_images, default=[], metavar="FILE", help=help
     )
 
 

@@ -5,7 +5,9 @@ import textwrap
 
 from llmlab.cli import options
 from llmlab.cli.terminal import announce_and_wait, show
+from llmlab.errors import InputError
 from llmlab.files import as_path
+from llmlab.model import load
 from llmlab.server.launch import proxy
 from llmlab.traffic.session import Session
 from llmlab.views.traffic import request_line
@@ -27,12 +29,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="append each request and its reply, as JSON Lines",
     )
+    options.add_mmproj(parser)
     options.add_server_flags(parser)
 
 
 def main(args: argparse.Namespace) -> None:
+    if args.mmproj and not args.model:
+        raise InputError("--mmproj needs the model too, as -m.")
+    model = args.model and load(args.model, mmproj=args.mmproj)
     with proxy(
-        args.url, args.model, args.port, args.log, host=args.host, server=args.server, keep=1
+        args.url, model, args.port, args.log, host=args.host, server=args.server, keep=1
     ) as running:
         printer = _Printer(running)
         running.requests.follow(printer.note)

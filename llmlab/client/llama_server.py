@@ -37,6 +37,7 @@ from llmlab.client.openai import (
 from llmlab.errors import InputError, TemplateError, UnsupportedError, warn
 from llmlab.model import Model
 from llmlab.prompts.body import ignored_settings, read_body
+from llmlab.prompts.images import image_parts
 from llmlab.prompts.prompt import Chat, Prompt
 from llmlab.records.step import Step
 from llmlab.sampling.chain import Sampling
@@ -121,6 +122,10 @@ class LlamaServerApi(Api):
         body = {"model": self.name, **given.body(), "return_tokens": True}
         rendered = self.connection.ask("/apply-template", body)
         prompt = self.prompt(rendered["prompt"])
+        if any(image_parts(given.messages)):
+            return replace(
+                prompt, notes=("The server does not show an image's tokens, so these lack it.",)
+            )
         ids = rendered.get("tokens", prompt.ids)  # which llmlab's own server adds
         return prompt if ids == prompt.ids else replace(self.prompt(ids), text=prompt.text)
 

@@ -10,10 +10,11 @@ import numpy as np
 from llmlab.checks import check_count, check_text, check_type
 from llmlab.client.api import Api, Conversation, Input, Response, Settings, Steps
 from llmlab.errors import InputError, ServerError, taking_notes, warn
+from llmlab.images.tiling import ImageId
 from llmlab.phrases import count
 from llmlab.prompts.diff import Diff, line_up
 from llmlab.prompts.header import as_prompt
-from llmlab.prompts.images import with_files_read
+from llmlab.prompts.images import image_parts, with_files_read
 from llmlab.prompts.prompt import Prompt, PromptLike
 from llmlab.records.run import Run
 from llmlab.records.step import Step
@@ -138,11 +139,7 @@ class Remote:
 
         It may have `tools` and `variables`. Tool calls and reasoning come back in `run.reply`.
         """
-        body = (
-            messages
-            if _is_request(messages)
-            else {"messages": with_files_read(as_messages(messages))}
-        )
+        body = messages if _is_request(messages) else {"messages": as_messages(messages)}
         return self._stream(body, settings, streaming=False).result()
 
     def stream(self, prompt: Sendable, **settings: Any) -> RemoteStream:
@@ -158,8 +155,12 @@ class Remote:
         """Line up the header's prompt and ids with the server's. `first` is where they part."""
         if self.model is None:
             raise InputError("Comparing needs the model's header. Use llmlab.connect(url, model).")
-        theirs = self.prompt(prompt, tools=tools, variables=variables)
         given, _ = _read(prompt, tools=tools, variables=variables)
+        if isinstance(given, Conversation) and any(image_parts(given.messages)):
+            raise InputError(
+                "A server does not show the tokens of an image. Compare the chat without it."
+            )
+        theirs = self.prompt(prompt, tools=tools, variables=variables)
         ours = (
             self._api.expected(self.model, given)
             if isinstance(given, Conversation)
@@ -217,7 +218,7 @@ def _with_fields_of(request: Mapping[str, Any], settings: dict[str, Any]) -> dic
 
 
 def _conversation(given: Any, tools: Any, variables: Any, extra: Mapping[str, Any]) -> Conversation:
-    if not (messages := as_messages(given)):
+    if not (messages := with_files_read(as_messages(given))):
         raise InputError("messages is empty, so there is nothing to answer.")
     check_type("variables", variables, Mapping | None, "a dict of the template's variables")
     fields = {
@@ -237,6 +238,10 @@ def _text_or_ids(given: Any) -> Input:
     check_type("prompt", given, str | list | Prompt, "text, ids or a Prompt")
     if not (given.text or given.tokens if isinstance(given, Prompt) else given):
         raise InputError("prompt is empty. The model needs at least one token to go on from.")
+    if any(isinstance(id, ImageId) for id in (given.ids if isinstance(given, Prompt) else given)):
+        raise InputError(
+            "A server cannot be sent an image as ids. Give its chat route the messages."
+        )
     if isinstance(given, list):
         for id in given:
             check_count("An id in prompt", id)

@@ -118,7 +118,11 @@ class Report:
                 "A GGUF does not hold Ollama's template, so the copy is judged for llama.cpp alone."
             )
         written = model.file.save(path, overwrite=overwrite, progress=progress).absolute()
-        copy = Model(gguf.read(written), model.kernels_name, model.memory_budget)
+        copy = Model(
+            replace(gguf.read(written), projector=model.file.projector),
+            model.kernels_name,
+            model.memory_budget,
+        )
         return self._outcome(copy, changes, written)
 
     def mend(self) -> "Repair":

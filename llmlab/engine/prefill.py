@@ -64,11 +64,11 @@ def _most_at_once(hooks: Hooks) -> int:
 
 def _whole_tiles(ids: Sequence[int], start: int, count: int) -> int:
     """A tile whose parts see each other must be in one pass. So cut before it, or else after it."""
-    if not (
-        count and start + count < len(ids) and sees_ahead(id := ids[start + count]) and id.cell
-    ):
+    following = ids[start + count] if count and start + count < len(ids) else 0
+    if not sees_ahead(following) or not following.cell:
         return count
-    return count - id.cell if count > id.cell else count - id.cell + id.tiling.positions
+    tile_start = count - following.cell
+    return tile_start if tile_start > 0 else tile_start + following.tiling.positions
 
 
 def is_up_to_date(caches: list[KVCache], inputs: list[list[int]]) -> bool:

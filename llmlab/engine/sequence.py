@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cached_property
 
 from llmlab.arrays import Floats
 from llmlab.cache.kv import KVCache
@@ -10,6 +11,7 @@ from llmlab.cache.shift import Shift
 from llmlab.engine.request import guide_for
 from llmlab.engine.slots import SharedPrefix, Slot
 from llmlab.errors import InputError
+from llmlab.images.tiling import ImageId
 from llmlab.layers.decoder import Decoder
 from llmlab.prompts.cache_use import CacheUse, Cause
 from llmlab.prompts.prompt import Prompt
@@ -95,7 +97,7 @@ class Sequence:
 
     def run_samplers(self, logits: Floats, negative_logits: Floats | None = None) -> SamplerTrace:
         inputs = SamplerInputs(
-            history=tuple(self.ids),
+            history=self._history(),
             vocabulary=self._tokenizer,
             stop_ids=self.request.rules.ids,
             negative_logits=negative_logits,
@@ -105,6 +107,14 @@ class Sequence:
             mean_p=self.steps[-1].mean_p if self.steps else None,
         )
         return run_chain(self.sampling, logits, inputs)
+
+    def _history(self) -> tuple[int, ...]:
+        """A picture's placeholders are no tokens, so no penalty may count them."""
+        return (*self._prompt_history, *self.ids[len(self.request.prompt.tokens) :])
+
+    @cached_property
+    def _prompt_history(self) -> list[int]:
+        return [id for id in self.request.prompt.ids if not isinstance(id, ImageId)]
 
     def _masks(self) -> tuple[Mask, ...]:
         return self._guide.masks() if self._guide else ()

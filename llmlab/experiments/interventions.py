@@ -18,7 +18,7 @@ from llmlab.interpret.scoring import FORK_BYTES, Scorer
 from llmlab.kernels.numpy.activations import log_softmax
 from llmlab.layers.attention import CachedAttention
 from llmlab.layers.basic import LayerNorm
-from llmlab.layers.batch import Chunk
+from llmlab.layers.batch import Chunk, sees_ahead
 from llmlab.layers.blocks import Gemma4Block
 from llmlab.model import Model
 from llmlab.models.steering import ControlVector
@@ -121,7 +121,9 @@ def patch_activations(
     first, layers = common_prefix(good.ids, bad.ids), source.layers_with(kind)
     places = [(layer, at) for at in range(first, length) for layer in layers]
     named = [(f"blk.{layer}.{kind}", at) for layer, at in places]
-    trials = [(at, {name: partial(patch, name, at)}) for name, at in named]
+    # The parts of one of Gemma's tiles see each other, so a trial starts where its tile does.
+    starts = [at - id.cell if sees_ahead(id) else at for at, id in enumerate(bad.ids)]
+    trials = [(starts[at], {name: partial(patch, name, at)}) for name, at in named]
     low, high = (float(model.score(each, [[wanted.id]])[0]) for each in (bad, good))
     if abs(high - low) < 1e-3:
         raise InputError(

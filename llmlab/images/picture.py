@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from llmlab.errors import InputError
+from llmlab.errors import InputError, warn
 from llmlab.files import as_path, reporting
 
 if TYPE_CHECKING:  # Pillow is slow to import, and most prompts have no image
@@ -21,6 +21,14 @@ if TYPE_CHECKING:  # Pillow is slow to import, and most prompts have no image
 
 MAX_BYTES, MAX_PIXELS, MAX_IMAGES = 32 * 2**20, 128_000_000, 64
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_KINDS = {
+    b"\xff\xd8": "jpeg",
+    b"GI": "gif",
+    b"RI": "webp",
+    b"BM": "bmp",
+    b"\0\0": "avif",
+}  # by first bytes
+_KINDS |= dict.fromkeys([b"II", b"MM"], "tiff")
 _open: WeakValueDictionary[str, "Picture"] = WeakValueDictionary()  # each turn sends them again
 
 
@@ -57,20 +65,35 @@ def is_image(value: object) -> bool:
 def data_url(given: Any) -> str:
     """From a path, or an image of Pillow's."""
     if is_image(given):
-        _check_size(given.size, "The image")
-        _as_seen(given).save(png := io.BytesIO(), "PNG", compress_level=1)
-        return _url(png.getvalue())
+        return _url(_as_a_file(given))
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"An image is a path, a data URL or Pillow's, not {type(given).__name__}.")
+    if str(given).startswith(("http:", "https:")) or len(str(given)) > 1000:
+        raise InputError(
+            "An image is a path, or a data URL such as data:image/png;base64,... Download it first."
+        )
     with reporting("read", path := as_path(given)), path.open("rb") as file:
         url = _url(file.read(MAX_BYTES + 1))
     Picture.of(url, str(path))
     return url
 
 
+def _as_a_file(image: "Image") -> bytes:
+    _check_size(image.size, "The image")
+    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
+        warn("The image has several frames, and the model sees only one.")
+    try:
+        seen = _as_seen(image)
+    except (OSError, AssertionError, ValueError) as error:
+        raise InputError(f"The image is damaged, or its file was closed ({error!r:.80}).") from None
+    seen.save(file := io.BytesIO(), "PNG", compress_level=1)
+    if file.tell() > MAX_BYTES:
+        seen.save(file := io.BytesIO(), "JPEG", quality=95)
+    return file.getvalue()
+
+
 def _url(data: bytes) -> str:
-    kind = {b"\xff\xd8": "jpeg", b"GI": "gif", b"RI": "webp", b"BM": "bmp"}.get(data[:2], "png")
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    return f"data:image/{_KINDS.get(data[:2], 'png')};base64,{base64.b64encode(data).decode()}"
 
 
 def _bytes_of(url: str, what: str) -> bytes:
@@ -94,10 +117,11 @@ def _bytes_of(url: str, what: str) -> bytes:
 def _decoded(data: bytes, what: str) -> tuple["Image", int]:
     from PIL import Image, UnidentifiedImageError
 
-    # We have a limit of our own, which is above the size at which Pillow starts to warn.
-    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:  # this reads only its header
+        # Our own limit is above the size at which Pillow starts to warn.
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            opened = Image.open(io.BytesIO(data), formats=FORMATS)  # this reads only its header
+        with opened as image:
             _check_size(image.size, what)
             # A phone's JPEG may hold a depth map too, which is no second frame to a person.
             return _as_seen(image), 1 if image.format == "MPO" else getattr(image, "n_frames", 1)
@@ -112,7 +136,9 @@ def _decoded(data: bytes, what: str) -> tuple["Image", int]:
 
 
 def _check_size(size: tuple[int, int], what: str) -> None:
-    if not 0 < size[0] * size[1] <= MAX_PIXELS:
+    if not all(size):
+        raise InputError(f"{what} is empty.")
+    if size[0] * size[1] > MAX_PIXELS:
         raise InputError(
             f"{what} is {size[0]:,} by {size[1]:,}, and the limit is {MAX_PIXELS:,} pixels. Scale it down."
         )
@@ -123,8 +149,14 @@ def _as_seen(image: "Image") -> "Image":
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image)
+    if image.mode in ("I", "F"):
+        raise InputError(
+            "An image of 32-bit numbers does not say what white is. Save it in 8 or 16 bits."
+        )
     if image.mode.startswith("I;16"):  # Pillow would clip it at 255
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        levels = np.asarray(image)
+        is_clear = levels == image.info.get("transparency", -1)
+        image = Image.fromarray(np.where(is_clear, 255, levels >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -33,6 +33,11 @@ class Tiling:
         """What a template writes for an image."""
         return "<start_of_image>" if self.kind == "gemma3" else PLACEHOLDER
 
+    @property
+    def token(self) -> str:
+        """The vocabulary's placeholder, if it has one."""
+        return "<image_soft_token>" if self.kind == "gemma3" else PLACEHOLDER
+
     def grid(self, picture: Picture) -> tuple[int, int]:
         """The columns and rows of close-up tiles. One more tile always shows the whole picture."""
         columns, rows = (math.ceil(n / self.size) for n in self._stretched(self._scaled(picture)))
@@ -101,7 +106,7 @@ class ImageId(int):
     """An id that stands for one of a picture's embeddings.
 
     As a number it is the vocabulary's placeholder. But those of two pictures are not equal, so a
-    cache can tell them apart, and all else can treat a prompt as a plain list of ids.
+    cache can tell them apart. It must not go where only the number arrives, such as to a server.
     """
 
     picture: Picture

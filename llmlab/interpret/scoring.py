@@ -52,8 +52,10 @@ def _cut(tokenizer: Tokenizer, prompt: Prompt, texts: list[str]) -> Question:
     refuse = partial(check_whole, "A continuation")
     alone = [tokenizer.encode(text, add_special=False, on_drop=refuse) for text in texts]
     own, together = prompt.ids, partial(_encode_like, tokenizer, prompt)
-    if together(prompt.text) != own:  # it came as ids, or has an image
-        return Question(own, alone)
+    if (again := together(prompt.text)) != own:  # it came as ids, or has an image
+        wholes = [together(prompt.text + text) for text in texts]
+        rests = [whole[len(again) :] if whole[: len(again)] == again else [] for whole in wholes]
+        return Question(own, [rest or each for rest, each in zip(rests, alone, strict=True)])
     context, wholes = (
         together(prompt.text.rstrip()) or own,
         [together(prompt.text + t) for t in texts],

@@ -58,7 +58,7 @@ class Decoder:
             for row, id in chunk.images.items():
                 if not self.vision or self.vision().tiling != id.tiling:
                     raise InputError(
-                        "This prompt has an image, and was made with another projector."
+                        "This prompt has an image, and was made with another projector. Give that as mmproj=."
                     )
                 x[rows.start + row] = self.vision().row(id)
         return x

@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from llmlab.arrays import Floats
+from llmlab.errors import InputError
 from llmlab.images.picture import Picture
 from llmlab.images.tiling import ImageId, Tiling
 from llmlab.layers.basic import LayerNorm, Linear, Repeated, RMSNorm, layer
@@ -102,6 +103,11 @@ class ImageEncoder:
 
     def __call__(self, pixels: Floats, each: Map = map) -> Floats:
         """One tile [size, size, 3], from 0 to 1, to its embeddings [positions, n_embd]."""
+        if (
+            np.shape(pixels) != (shape := (self.tiling.size, self.tiling.size, 3))
+            or pixels.max() > 1
+        ):
+            raise InputError(f"A tile is an array of the shape {shape}, with numbers from 0 to 1.")
         patches = squares((pixels - self.mean) / self.deviation, self.patch_size)
         x = self.patch_embedding(patches.transpose(0, 3, 1, 2).reshape(len(patches), -1))
         x = x if self.class_embedding is None else np.vstack([self.class_embedding, x])

@@ -43,7 +43,8 @@ def tiling_of(file: GGUFFile) -> Tiling:
     side = size // hp.size("patch_size") // _merge(kind, hp)
     if not 0 < side <= 64 or size > 4096 or longest > MOST_TILES_ACROSS * size:
         raise FileError(
-            f"{file.location} has sizes that no image encoder has. Check any overrides."
+            f"{file.location} has sizes that no image encoder has. Check any overrides: "
+            f"preproc_image_size may be up to {MOST_TILES_ACROSS * size:,}."
         )
     return Tiling(kind, size, side, longest)
 
@@ -65,7 +66,8 @@ def load_encoder(file: GGUFFile, n_embd: int, budget: float) -> ImageEncoder:
     tiling, hp = tiling_of(file), _sizes(file)
     loader, width, patch = Loader(file, hp, Budget(budget), []), hp.n_embd, hp.size("patch_size")
     check_memory("A tile's attention", 4 * (tiling.size // patch) ** 4, "Use another projector.")
-    # LLaVA takes what goes into the last layer, since that one has lost the picture's details.
+    # LLaVA skips the last layer, which has lost the picture's details. So does llama.cpp, even in
+    # an old file whose converter has already left one out.
     depth = hp.n_layer - (tiling.kind == "mlp")
     if wanted := optional(file.metadata, "clip.vision.feature_layer", list[int]()):
         if wanted[1:] or not 0 < wanted[0] <= hp.n_layer:

@@ -214,6 +214,10 @@ def _oversights(chat: Chat, rendered: Rendered) -> Iterator[str]:
     yield from (f"{each.why} {each.fix}" for each in ignored_settings(chat))
     if not (chat.ollama and chat.ollama.skipped):  # which has a warning of its own
         yield from _left_out(chat.messages, rendered, template.source)
+    if any(message.get("images") for message in chat.messages):
+        yield "A message's field images is not read. Give each image as an image_url part."
+    if chat.tiling and any(chat.tiling.marker in message.text for message in chat.messages):
+        yield f"A message spells {chat.tiling.marker}, which stays text. An image goes where its part is."
     own = (rendered.text[s.start : s.end] for s in rendered.spans if not (s.path or s.computed))
     if "\n" not in template.source.strip() and any("\\n" in text for text in own):
         yield (

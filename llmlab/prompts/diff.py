@@ -12,6 +12,7 @@ from llmlab.checks import check_names, some_of
 from llmlab.errors import InputError, LLMLabError, gathering_warnings
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.values import to_stored
+from llmlab.images.tiling import ImageId
 from llmlab.phrases import count, printable
 from llmlab.prompts.header import TEMPLATE_KEY, Header
 from llmlab.prompts.prompt import Prompt
@@ -63,7 +64,11 @@ class Diff:
 
 def diff_prompts(left: Prompt, right: Prompt) -> Diff:
     """Align two prompts by their tokens' pieces, not ids, so that their vocabularies may differ."""
-    return line_up(left, right, lambda token: (token.piece, token.special), ("Left", "Right"))
+    return line_up(left, right, what_it_says, ("Left", "Right"))
+
+
+def what_it_says(token: Token) -> Hashable:
+    return token.piece, token.special, token.id.picture if isinstance(token.id, ImageId) else None
 
 
 def line_up(

@@ -11,7 +11,7 @@ from llmlab.checks import check_text, check_type, some_of
 from llmlab.errors import InputError, Notes, TemplateError, taking_notes, warn
 from llmlab.gguf import GGUFFile
 from llmlab.gguf.file import Adapter
-from llmlab.images.tiling import Tiling
+from llmlab.images.tiling import ImageId, Tiling
 from llmlab.modelfile import Modelfile
 from llmlab.models.hyperparameters import Hyperparameters
 from llmlab.models.overview import model_name
@@ -341,7 +341,19 @@ def as_prompt(model: Header, given: PromptLike) -> Prompt:
     if not prompt.tokens:
         check_whole("prompt", prompt.dropped)
         raise InputError("prompt is empty. The model needs at least one token to go on from.")
+    warn_of_bare_placeholders(model, prompt.ids if model.file.projector else ())
     return prompt
+
+
+def warn_of_bare_placeholders(model: Header, ids: Sequence[int]) -> None:
+    placeholder = model.tiling and model.tokenizer.vocabulary.ids.get(model.tiling.token)
+    if placeholder is not None and any(
+        id == placeholder and not isinstance(id, ImageId) for id in ids
+    ):
+        warn(
+            "The prompt has an image's placeholder with no picture behind it. Give the "
+            "messages, or their Prompt."
+        )
 
 
 def _tokenized(model: Header, prompt: PromptLike) -> Prompt:

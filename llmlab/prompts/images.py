@@ -66,9 +66,10 @@ def with_files_read(messages: Sequence[Message], may_read: bool = True) -> list[
     """In the user's own messages an image may be a path. In a request it may not."""
 
     def read(part: Any) -> Any:
+        # A web address is left alone, since another server may fetch it.
         is_url = re.match(r"data:|https?://", url := _url_in(part, "An image"))
         if not (is_url or may_read):
-            Picture.of(url, "An image in a request")  # which refuses it
+            raise InputError("An image in a request must be a data URL, and not a path.")
         return part if is_url else image_part(url.removeprefix("file://"))
 
     return _with_each_image(messages, read)
@@ -166,7 +167,7 @@ def tokens_round_tiles(
 ) -> Iterator[Token]:
     """The text between two tiles is tokenized by itself. A tile gives a token for each position."""
     ids, done = tokenizer.vocabulary.ids, 0
-    id = ids.get("<image_soft_token>" if tiling.kind == "gemma3" else PLACEHOLDER, 0)
+    id = ids.get(tiling.token, 0)
 
     def text_up_to(end: int) -> Iterator[Token]:
         for token in tokenize(rendered.part(done, end)) if end > done else ():

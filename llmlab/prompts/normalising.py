@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from llmlab.errors import InputError, UnsupportedError, warn
@@ -57,7 +58,7 @@ def _suited_content(content: Any, path: str, template: Template) -> Any:
         return [{"type": "text", "text": content}] if template.probe().needs_parts else content
     if not isinstance(content, list | tuple):
         raise InputError(
-            f"{path}.content must be text or a list of text parts, not {type(content).__name__}."
+            f"{path}.content must be text or a list of parts, not {type(content).__name__}."
         )
     if any(isinstance(part, Marker) for part in content):
         return _with_markers(content, path, template)
@@ -70,24 +71,26 @@ def _suited_content(content: Any, path: str, template: Template) -> Any:
 
 
 def _with_markers(content: Sequence[Any], path: str, template: Template) -> Any:
-    parts, texts = [], list[str]()
-    for index, part in enumerate(content):
-        is_marker = isinstance(part, Marker)
-        text = part.get("text", "") if is_marker else _text_of(part, f"{path}.content[{index}]")
-        parts.append({"type": "text", "text": text} if text or not is_marker else dict(part))
-        # llama.cpp puts a line break between two texts, but none beside an image.
-        texts.append(
-            "\n" * (index > 0 and not is_marker and not isinstance(content[index - 1], Marker))
-            + text
-        )
-    is_text = all("text" in part for part in parts) and not template.probe().needs_parts
-    return "".join(texts) if is_text else parts
+    """Parts, if the template writes the markers or needs parts. Otherwise one text."""
+    parts = [
+        part if isinstance(part, Marker) else {"text": _text_of(part, f"{path}.content[{index}]")}
+        for index, part in enumerate(content)
+    ]
+    if template.probe().needs_parts or not all("text" in part for part in parts):
+        return [{**part, "type": "text"} if "text" in part else dict(part) for part in parts]
+    text = parts[0]["text"]
+    for before, part in pairwise(
+        parts
+    ):  # llama.cpp parts two texts by a line break, but not an image
+        is_beside_image = isinstance(before, Marker) or isinstance(part, Marker)
+        text += part["text"] if is_beside_image else "\n" + part["text"]
+    return text
 
 
 def _text_of(part: Any, path: str) -> str:
     if isinstance(part, dict) and (kind := part.get("type", "text")) not in _TEXT_PARTS:
         raise UnsupportedError(
-            f"{path} is a part of type {kind!r}, and llmlab takes only text here."
+            f"{path} is a part of type {kind!r}, which llmlab does not take here."
         )
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):

@@ -94,7 +94,13 @@ def _check_size(path: Path, size: int) -> None:
 def to_document(kind: str, version: int, record: Any) -> dict[str, Any]:
     """A record as plain JSON values. Tokens repeat, so each one's text is written once, in a table."""
     table: dict[str, Any] = {}
-    images: dict[str, Any] = {}
+    # Only its own: what it pushed out of the cache may have been somebody else's picture.
+    ids = (token.id for token in record.prompt.tokens)
+    images = {
+        id.picture.digest[:16]: {"url": id.picture.url, "tiling": asdict(id.tiling)}
+        for id in ids
+        if isinstance(id, ImageId) and not id.index
+    }
     plain = _writer(table, images).unstructure(record)
     return {"format": kind, "version": version, "record": plain, "tokens": table, "images": images}
 
@@ -121,13 +127,15 @@ def _writer(table: dict[str, Any], images: dict[str, Any]) -> "Converter":
 
     def write_token(token: Token) -> Any:
         place = [token.start, token.end, token.line, token.path]
-        if isinstance(id := token.id, ImageId):
-            if (name := id.picture.digest[:16]) not in images:
-                images[name] = {"url": id.picture.url, "tiling": asdict(id.tiling)}
+        if isinstance(id := token.id, ImageId) and (name := id.picture.digest[:16]) in images:
             return {"id": int(id), "image": name, "index": id.index, "place": place}
         entry = [token.piece.decode(errors="surrogateescape"), token.type]
         # A server may give no id, or other text for the same one.
-        if token.id == NO_ID or table.setdefault(str(token.id), entry) != entry:
+        if (
+            token.id == NO_ID
+            or isinstance(token.id, ImageId)
+            or table.setdefault(str(token.id), entry) != entry
+        ):
             return {"id": token.id, "entry": entry}
         return token.id if place == [None] * 4 else [token.id, *place]
 

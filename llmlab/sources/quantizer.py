@@ -59,6 +59,7 @@ def quantize_model(
         read_vocabulary(file.metadata)  # fails here, and not when the copy is first used
     if lost := [
         *file.unread,
+        *(["The image encoder, which llmlab convert writes"] if file.projector else []),
         *["Ollama's template, system message and parameters"] * bool(file.modelfile),
     ]:
         warn(f"Not in the new file: {'; '.join(lost)}.")

@@ -98,10 +98,13 @@ def plain_data(value: Any, path: str, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         items = [plain_data(item, f"{path}[{i}]", depth + 1) for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
-    if is_image(value) or (
-        isinstance(value, Path) and re.search(r"\.(image|image_url|url|path)$", path)
-    ):
-        return data_url(value)
+    if is_image(value) or isinstance(value, Path):
+        if re.search(r"\.(image|image_url|url|path)$", path):
+            return data_url(value)
+        if path.startswith("messages"):
+            raise InputError(
+                f'{path} must be text. An image is a part: {{"type": "image", "image": ...}}.'
+            )
     if isinstance(value, np.generic):
         return plain_data(value.item(), path, depth + 1)
     if value is None or isinstance(value, int | float):

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llmlab.cache.reuse import common_prefix
+from llmlab.prompts.images import image_parts
 from llmlab.prompts.prompt import Chat
 from llmlab.templates.messages import Message
 
@@ -34,7 +35,10 @@ def mark(message: Message) -> int:
     calls = (
         call.get("function") for call in message.get("tool_calls") or () if isinstance(call, dict)
     )
-    return hash((message.role, message.text.strip(), *tool_names([{"function": f} for f in calls])))
+    images = (str(part) for _, part in image_parts([message]))
+    return hash(
+        (message.role, message.text.strip(), *images, *tool_names([{"function": f} for f in calls]))
+    )
 
 
 def tool_names(tools: Any) -> list[str]:

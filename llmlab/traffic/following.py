@@ -11,10 +11,12 @@ from llmlab.cache.server_flags import ServerFlags
 from llmlab.cache.server_slots import Held, ServerSlots
 from llmlab.doctor.finding import WARNING, Evidence, Finding
 from llmlab.errors import LLMLabError
+from llmlab.images.tiling import ImageId
 from llmlab.phrases import count
 from llmlab.prompts.cache_use import Cached, CacheUse, Cause, explain_reuse, with_rollback
 from llmlab.prompts.chat import render_chat
 from llmlab.prompts.forecast import llama_server_for, memory_of
+from llmlab.prompts.images import image_parts
 from llmlab.prompts.origins import with_origin
 from llmlab.prompts.prompt import Chat, Prompt
 from llmlab.templates.environment import LLAMA_CPP, OLLAMA
@@ -186,6 +188,12 @@ class Follower:
         for text in (message.text.strip()[:200] for message in reversed(fresh)):
             at = found if text and (found := prompt.text.rfind(text, 0, at)) >= 0 else at
         before = len(prompt.tokens) - len(self.reader.encode(prompt.text[at:]))
+        if any(image_parts(fresh)):  # its text does not show where an image starts
+            known_images = len(list(image_parts(new.messages))) - len(list(image_parts(fresh)))
+            starts = [
+                n for n, id in enumerate(prompt.ids) if isinstance(id, ImageId) and not id.index
+            ]
+            before = min(before, starts[known_images])
         return min(before, len(earlier.held.ids), len(prompt.tokens) - 1)
 
     def _with_origin(self, use: CacheUse, prompt: Prompt) -> CacheUse:

@@ -7,7 +7,7 @@ from markupsafe import Markup
 from llmlab.errors import LLMLabError, gathering_warnings
 from llmlab.experiments.evaluation.result import Evaluation
 from llmlab.phrases import printable
-from llmlab.prompts.diff import line_up
+from llmlab.prompts.diff import line_up, what_it_says
 from llmlab.views.page import fill, page
 from llmlab.views.prompt import diff_view, prompt_view
 
@@ -63,7 +63,7 @@ def item_view(result: Evaluation, pair: tuple[int, int], item: int) -> Markup:
     if pair[0] == pair[1]:
         return prompt_view(first, ids=False)
     names = result.names[pair[0]], result.names[pair[1]]
-    return diff_view(line_up(first, second, lambda token: (token.piece, token.special), names))
+    return diff_view(line_up(first, second, what_it_says, names))
 
 
 def evaluation_plot(result: Evaluation, ax: Any = None) -> "Figure":

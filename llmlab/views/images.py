@@ -4,8 +4,7 @@ import base64
 import io
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from markupsafe import Markup
@@ -38,9 +37,12 @@ def images_view(
 def _images(prompt: Prompt, attention: Floats | None) -> Iterator[dict[str, Any]]:
     tokens, done = prompt.tokens, 0
     starts = [n for n, t in enumerate(tokens) if isinstance(t.id, ImageId) and not t.id.cell]
-    each_image = groupby(starts, key=lambda place: tokens[place].path)
-    for _, (path, own) in zip(range(MOST_IMAGES), each_image, strict=False):
-        places = list(own)
+    each_image: list[list[int]] = []  # where each of its tiles starts
+    for place in starts:
+        if not (each_image and cast(ImageId, tokens[place].id).tile):
+            each_image.append([])
+        each_image[-1].append(place)
+    for places in each_image[:MOST_IMAGES]:
         id = tokens[places[0]].id
         assert isinstance(id, ImageId)
         tiling, tiles = id.tiling, []
@@ -54,9 +56,9 @@ def _images(prompt: Prompt, attention: Floats | None) -> Iterator[dict[str, Any]
             ]
             tiles.append({"url": _url(small), "markers": before})
             done += tiling.positions
-        after = tokens[places[-1] + tiling.positions :][: tiling.kind != "mlp"]
+        after = tokens[places[-1] + tiling.positions :][: 0 if tiling.kind == "mlp" else 1]
         yield {
-            "path": path,
+            "path": tokens[places[0]].path,
             "size": id.picture.size,
             "tiles": tiles,
             "columns": tiling.grid(id.picture)[0] or 1,

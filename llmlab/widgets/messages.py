@@ -8,6 +8,7 @@ from typing import Any
 import ipywidgets
 from markupsafe import Markup
 
+from llmlab.prompts.images import is_image_part
 from llmlab.templates.environment import REASONING
 from llmlab.templates.messages import Message
 from llmlab.views.prompt import source_view
@@ -66,7 +67,8 @@ class MessageRow(ipywidgets.HBox):  # type: ignore[misc]
         self.message["content"] = parts = list(parts)
         for index, part in enumerate(parts):
             holder, key = (part, "text") if isinstance(part, dict) else (parts, index)
-            yield self._box(holder, key, 2, f"Part {index + 1}")
+            if not is_image_part(part):
+                yield self._box(holder, key, 2, f"Part {index + 1}")
 
     def _call(self, call: Fields) -> ipywidgets.VBox:
         def remove() -> None:

@@ -107,7 +107,7 @@ class ReplyExplorer(GeneratingExplorer):
     def _where_it_looked(self) -> Markup:
         run, step = self.shown, self._picked_step
         if step is None or not run.prompt.images or run.url or not run.prompt.model:
-            return Markup()
+            return images_view(run.prompt)
         if run.shifts:
             return fill(
                 "error", message="After a context shift, its attention to the picture is not shown."

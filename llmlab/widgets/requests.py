@@ -8,6 +8,8 @@ from markupsafe import Markup
 from llmlab.context import Context
 from llmlab.doctor.diagnosis import diagnose
 from llmlab.engine.request import settings_of
+from llmlab.errors import InputError
+from llmlab.images.tiling import PLACEHOLDER
 from llmlab.records.log import Exchange, Traffic
 from llmlab.records.run import Run
 from llmlab.traffic.request import Request
@@ -97,6 +99,8 @@ class CacheExplorer(GeneratingExplorer):
             run.prompt if run and self._text_of(run) == self.prompt.value else self.prompt.value
         )
         with self.acting():
+            if run and run.prompt.images and isinstance(prompt, str) and PLACEHOLDER in prompt:
+                raise InputError("Edited text cannot hold the picture. Send a chat from Python.")
             self.generate(self._context.stream(prompt, **like | {"max_tokens": REPLY_TOKENS}))
             self._copied, self._is_kept = self.prompt.value, False
 

@@ -53,7 +53,10 @@ class TemplateExplorer(Explorer):
         self.shows_ids = checkbox("Show ids", True)
         self.follow(self.templates.source, self.opens_reply, self.parse_special)
         self.redraw_on(self.shows_ids)
-        self._key = (prompt.model.file.location, prompt.text)
+        self._key = (
+            prompt.model.file.location,
+            prompt.text + "".join(each.digest for each in prompt.images),
+        )
         self._earlier = _drafts.get(self._key)
         self._restore = button(
             "Bring back my last edits", self.restore, "From before this cell ran"

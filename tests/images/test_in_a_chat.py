@@ -190,3 +190,34 @@ def test_a_llava_that_ends_on_hashes_is_cured_by_a_stop_string(tmp_path):
     assert (
         Context(model).chat(asking(noise()), **as_llama_cpp, stop="\n### Human:").text == " Noise."
     )
+
+
+def test_a_picture_is_never_lost_counted_or_leaked_in_silence(seeing, tmp_path):
+    first, second = (seeing.prompt(asking(noise(seed))) for seed in (0, 1))
+    assert llmlab.diff(first, second).first
+    context = Context(seeing)
+    run = context.complete(first, max_tokens=1, frequency_penalty=1, repeat_last_n=-1)
+    assert (
+        run.trace(0).stages[0].after.logits[0] == run.trace(0).logits[0]
+    )  # the placeholder is id 0
+    assert (
+        "data:image"
+        not in context.complete("Hi", max_tokens=1).save(tmp_path / "a.json").read_text()
+    )
+    with served(seeing) as (server, _), pytest.raises(LLMLabError, match="image as ids"):
+        llmlab.connect(server.url, seeing).complete(first)
+    with pytest.raises(LLMLabError, match="An image is a part"):
+        seeing.prompt([{"role": "user", "content": [noise()]}])
+    with pytest.warns(llmlab.LLMLabWarning, match="image_url part"):
+        seeing.prompt([{"role": "user", "content": "Hi", "images": ["a.png"]}])
+    assert (
+        static_html(
+            context.complete(seeing.prompt(asking(noise(), noise(1))).ids, max_tokens=0).prompt
+        ).count("<img")
+        == 10
+    )
+
+
+def test_the_doctor_sees_a_projector_that_is_cut_short(tiny_path, mmproj, tmp_path):
+    (cut := tmp_path / "cut.gguf").write_bytes(mmproj.read_bytes()[:-500])
+    assert "cut.gguf" in finding("file-damaged", llmlab.load(tiny_path, mmproj=cut)).message

@@ -17,6 +17,14 @@ _AS_A_PART = "Take the marker out, and send each image as an image_url part, whe
 def image_misplaced(exam: Exam) -> Iterator[Finding]:
     file, given = exam.model.file, exam.given
     if file.projector and file.projector.parts:
+        if missing := sum(part.missing_bytes for part in file.projector.parts):
+            message, seen = (
+                f"{file.projector.location} is incomplete.",
+                f"It lacks {missing:,} bytes",
+            )
+            yield Finding("file-damaged", ERROR, message, Evidence(seen), "Download it again.")
+        if exam.reads_weights:
+            exam.gaps.append("the image encoder's weights")
         try:
             check_width(file.projector, Hyperparameters(file.metadata).n_embd)
         except FileError as error:

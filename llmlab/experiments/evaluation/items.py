@@ -8,6 +8,7 @@ from typing import Any
 
 from llmlab.checks import check_text, one_or_many, some_of
 from llmlab.errors import InputError, LLMLabError
+from llmlab.prompts.images import with_files_read
 from llmlab.rows import Rows, as_list
 from llmlab.templates.messages import Message, as_messages
 
@@ -48,7 +49,7 @@ def _item(row: Any, number: int) -> Item:
         raise InputError(
             f"It needs an answer, and a prompt or messages. What is not empty is: {has}."
         )
-    messages = tuple(as_messages(as_list(given["messages"]))) if "messages" in given else ()
+    messages = tuple(with_files_read(as_messages(as_list(given.get("messages", [])))))
     question = messages[-1].text if messages else given.get("prompt", given.get("question"))
     check_text("Its prompt", question)
     choices = as_list(given.get("choices", []))
