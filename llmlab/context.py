@@ -13,6 +13,7 @@ from llmlab.cache.buffer import plain_type
 from llmlab.cache.checkpoints import OWN_RULE
 from llmlab.cache.kv import KVCache
 from llmlab.checks import check_count, check_memory, check_type
+from llmlab.engine.drafting import drafter_for
 from llmlab.engine.prefill import prefill, prompt_bar
 from llmlab.engine.request import make_request, settings_of
 from llmlab.engine.scheduler import Scheduler
@@ -124,7 +125,7 @@ class Context:
     If the model has recurrent or windowed layers, a slot keeps up to `checkpoints` copies of those.
 
     `hooks` act on every request. `evict` is a rule for a full cache: from the positions that it holds,
-    it picks those to keep.
+    it picks those to keep. `draft` is "lookup" or a smaller model, to guess tokens ahead.
     """
 
     # Whether to choose slots as llama-server does, and to go on past a character that has no token.
@@ -141,6 +142,7 @@ class Context:
         checkpoints: int = OWN_RULE.most,
         hooks: UserHooks | None = None,
         evict: Callable[[Ints], Any] | None = None,
+        draft: Model | str | None = None,
     ) -> None:
         check_type("model", model, Model, "what llmlab.load() gives")
         check_count("n_ctx", n_ctx, low=2)
@@ -160,7 +162,7 @@ class Context:
         pool = SlotPool(
             model.tokenizer, [self._new_cache() for _ in range(slots)], self.as_llama_server
         )
-        self.scheduler = Scheduler(model, pool)
+        self.scheduler = Scheduler(model, pool, drafter_for(model, draft, self.n_ctx))
         self.runs = self.scheduler.runs
         self._prefix: SharedPrefix | None = None
         self.shared_prefix = shared_prefix

@@ -1,8 +1,10 @@
 """The speed of prefill and decode, beside llama.cpp and transformers."""
 
+import inspect
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
@@ -10,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -78,6 +80,34 @@ def of_file(
     theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
     yield from _beside(label, partial(LLMLab, path, kernels), "llama.cpp", theirs, fitting)
     yield _first_token(label, path, kernels, bool(theirs))
+
+
+def with_a_draft(kernels: str) -> Iterator[Result]:
+    """Prompt lookup at its best: the model goes on copying some code that it has read twice."""
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        quantize_model(default_model().location, path := Path(folder) / "Q8_0", "Q8_0")
+        model, code = load(path, kernels=kernels), inspect.getsource(textwrap.dedent)[:900]
+
+        def speed(context: Context) -> float:
+            run = context.complete(
+                f"{code}\n\n{code}\n\n{code[:30]}", temperature=0, max_tokens=GENERATE.tokens
+            )
+            return (len(run.steps) - 1) / (run.seconds - run.prompt_seconds)
+
+        contexts = Context(model, draft="lookup"), Context(model)
+        drafted, plain = map(max, zip(*(map(speed, contexts) for _ in range(TURNS)), strict=True))
+    yield Result("135M Q8_0: copy code, with prompt lookup", drafted, "no draft", plain, "tok/s")
+
+
+def in_other_formats(kernels: str) -> Iterator[Result]:
+    """Every matrix in one format. The file has 4 of the 1B's layers, and a quarter of its vocabulary."""
+    size = synthetic.LLAMA_3_1B | {"layers": 4, "vocabulary": 32_000}
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        for type in ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4"):
+            path = synthetic.write_llama(Path(folder) / type, type, size, is_pure=True)
+            theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
+            ours, work = partial(LLMLab, path, kernels), [Work("generate 32", 32, 0)]
+            yield from islice(_beside(f"0.3B {type}", ours, "llama.cpp", theirs, work), 1)
 
 
 def under_a_schema(kernels: str) -> Iterator[Result]:

@@ -17,10 +17,14 @@ LLAMA_3_1B = {
 }  # fmt: skip
 
 
-def write_llama(path: Path, mix: str, size: Mapping[str, int]) -> Path:
+def write_llama(path: Path, mix: str, size: Mapping[str, int], is_pure: bool = False) -> Path:
+    """With `is_pure`, `mix` is a format, which every matrix gets."""
     metadata = _metadata(size)
     floats = {name: _tiled(name, shape, "F32") for name, shape in _shapes(size).items()}
-    types = choose_types(floats, metadata, MIXES[mix])
+    if is_pure:
+        types = {name: mix for name, tensor in floats.items() if len(tensor.shape) == 2}
+    else:
+        types = choose_types(floats, metadata, MIXES[mix])
     tensors = [_tiled(name, t.shape, types.get(name, "F32")) for name, t in floats.items()]
     gguf.write(path, metadata, tensors, progress=True)
     return path

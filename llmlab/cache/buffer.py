@@ -44,17 +44,22 @@ class Buffer:
         floats = (
             data.view(np.float32).reshape(len(data), *self._shape) if self.type == "F32" else None
         )
-        self._held = first, data, floats  # one assignment, so that Ctrl-C cannot come between them
+        # One assignment, so that Ctrl-C cannot come between them.
+        self._held = first, data, floats, data.ctypes.data
 
-    def write(self, start: int, vectors: Floats, oldest: int = 0) -> None:  # [tokens, heads, dim]
-        """To make room, it may drop the positions before `oldest`."""
-        (first, data, floats), end = self._held, start + len(vectors)
+    def make_room(self, start: int, end: int, oldest: int = 0) -> int:
+        """For the rows from `start` to `end`. It may drop those before `oldest`. Gives its address."""
+        first, data, _, _ = self._held
         if not first <= start <= end <= first + len(data):
             needed = end - oldest  # doubling keeps the copying in proportion to the length
             grown = np.empty((max(needed, min(2 * needed, self._limit)), self.row_bytes), np.uint8)
             grown[: start - oldest] = self.rows(oldest, start)
             self.load(oldest, grown)
-            first, data, floats = self._held
+        return self._held[3]
+
+    def write(self, start: int, vectors: Floats, oldest: int = 0) -> None:  # [tokens, heads, dim]
+        self.make_room(start, end := start + len(vectors), oldest)
+        first, data, floats, _ = self._held
         if floats is not None:
             floats[start - first : end - first] = vectors
         elif vectors.size:
@@ -63,11 +68,11 @@ class Buffer:
             )
 
     def rows(self, start: int, end: int) -> Bytes:
-        first, data, _ = self._held
+        first, data, _, _ = self._held
         return data[start - first : end - first]
 
     def read(self, start: int, end: int) -> Floats:  # [tokens, heads, dim]
-        first, _, floats = self._held
+        first, _, floats, _ = self._held
         if floats is not None:
             return floats[start - first : end - first]
         return dequantize(self.rows(start, end), self.type).reshape(end - start, *self._shape)

@@ -99,6 +99,11 @@ class KVCache:
             start = max(self.oldest(layer), len(self) + 1 - self._window)
         return keys.read(start, end).swapaxes(0, 1), values.read(start, end).swapaxes(0, 1)
 
+    def addresses(self, new_tokens: int) -> list[int]:
+        """Where each layer's keys and values start, with room for more, for a kernel that writes them."""
+        start, end = len(self), len(self) + new_tokens
+        return [buffer.make_room(start, end) for pair in self._layers.values() for buffer in pair]
+
     def state(self, layer: int) -> State:
         if self.ids:
             return self._states[len(self.ids)][layer]

@@ -26,6 +26,8 @@ PARTS = (
     "examples",
     "scoring",
     "images",
+    "draft",
+    "formats",
     "load",
 )
 
@@ -108,6 +110,8 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
         "examples": lambda: training.time_examples() if is_default or args.only else (),
         "scoring": lambda: scoring.time_scoring() if is_default or args.only else (),
         "images": lambda: images.time_encoder() if is_default or args.only else (),
+        "draft": lambda: speed.with_a_draft(args.kernels) if is_default or args.only else (),
+        "formats": lambda: speed.in_other_formats(args.kernels) if is_default or args.only else (),
         "widgets": lambda: redraws.run(model) if model.file.tensors else (),
         "traffic": lambda: chain(
             traffic.time_proxy(model) if find_spec("uvicorn") else (), traffic.time_replay(model)

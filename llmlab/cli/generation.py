@@ -11,9 +11,10 @@ from llmlab.cache.checkpoints import OWN_RULE
 from llmlab.cli.options import add_cache_type, cache_type, count_or_none, typed
 from llmlab.cli.terminal import tell
 from llmlab.context import Context
+from llmlab.engine.drafting import LOOKUP
 from llmlab.errors import FileError
 from llmlab.files import as_path, read_text
-from llmlab.model import Model
+from llmlab.model import Model, load
 from llmlab.parsing.parser import REASONING_FORMATS
 from llmlab.sampling.chain import Sampling
 from llmlab.sampling.settings import SETTINGS
@@ -33,6 +34,21 @@ def add_flags(parser: argparse.ArgumentParser, n_ctx: int | None = 2048) -> None
         metavar="N",
         help=f"for each slot of a recurrent or windowed model (default: {OWN_RULE.most})",
     )
+    one = (
+        parser.add_argument_group("speculative decoding")
+        .add_mutually_exclusive_group()
+        .add_argument
+    )
+    one(
+        "-md",
+        "--model-draft",
+        "--spec-draft-model",
+        metavar="MODEL",
+        help="a smaller model that guesses ahead",
+    )
+    one(
+        "--spec-type", choices=("none", "ngram-simple"), help="ngram-simple guesses from the prompt"
+    )
     sampling = parser.add_argument_group("sampling", "A model's file may set other defaults.")
     _add_sampling(sampling.add_argument)
     _add_constraints(parser.add_argument_group("constraints"))
@@ -44,7 +60,14 @@ def context(model: Model, args: argparse.Namespace) -> Context:
         args.ctx_size or model.trained_length,
         cache_type=cache_type(args),
         checkpoints=args.ctx_checkpoints,
+        draft=draft(args),
     )
+
+
+def draft(args: argparse.Namespace) -> Model | str | None:
+    if args.model_draft:
+        return load(args.model_draft, kernels=args.kernels)
+    return LOOKUP if args.spec_type == "ngram-simple" else None
 
 
 def settings(args: argparse.Namespace) -> dict[str, Any]:

@@ -88,6 +88,7 @@ def main(args: argparse.Namespace) -> None:
         n_ctx=N_CTX if args.ctx_size is None else _n_ctx_per_slot(args) or model.trained_length,
         cache_type=options.cache_type(args),
         checkpoints=args.ctx_checkpoints,
+        draft=generation.draft(args),
         system_prompt=args.system_prompt and options.typed(args.system_prompt, args),
         api_key=_keys(args) or None,
         cors_origins=() if args.cors_origins is None else args.cors_origins.split(","),

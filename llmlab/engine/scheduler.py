@@ -8,11 +8,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
 from llmlab.arrays import Floats
+from llmlab.engine.drafting import LONG, SHORT, Drafter
 from llmlab.engine.prefill import BATCH_TOKENS, is_up_to_date, next_chunks
 from llmlab.engine.sequence import Sequence
 from llmlab.engine.slots import Slot, SlotPool
@@ -29,8 +32,8 @@ Scheduled: TypeAlias = list[tuple[Sequence, list[Chunk]]]  # who is in a batch, 
 
 
 class Scheduler:
-    def __init__(self, model: Header, pool: SlotPool) -> None:
-        self.pool = pool
+    def __init__(self, model: Header, pool: SlotPool, drafter: Drafter | None = None) -> None:
+        self.pool, self._drafter = pool, drafter
         self.runs: Log[Run] = Log()
         self._model = model
         # Held weakly, so that a stream that its caller has dropped frees its slot.
@@ -58,9 +61,8 @@ class Scheduler:
             self._assign_slots()
             # A stream may get one step ahead of its reader, so that streams read in turn share passes.
             active = [s for s in self._open() if s.slot and (s.is_wanted or not s.has_news)]
-            for lora in dict.fromkeys(
-                s.request.lora for s in active
-            ):  # a batch has one set of weights
+            # A batch has one set of weights.
+            for lora in dict.fromkeys(s.request.lora for s in active):
                 self._advance([s for s in active if s.request.lora == lora])
 
         logged = self.runs.total
@@ -106,9 +108,31 @@ class Scheduler:
                     s.decoder, s.caches, s.inputs, room, s.request.shift, s.request.hooks
                 )
             ):
+                # With others in the batch, the weights are already read for several tokens at once.
+                s.guesses = self._guesses(s) if len(active) == 1 else []
+                if s.guesses:
+                    chunks = [replace(chunks[0], ids=[*chunks[0].ids, *s.guesses])]
                 batch.append((s, chunks))
                 room -= sum(len(chunk.ids) for chunk in chunks)
         return batch
+
+    def _guesses(self, s: Sequence) -> list[int]:
+        """A draft of the tokens that follow, if it is only decoding, with no guidance and no hooks."""
+        if (
+            not (self._drafter and s.slot)
+            or s.is_prefilling
+            or len(s.caches) > 1
+            or s.request.hooks
+        ):
+            return []
+        if len(s.slot.cache.ids) != len(s.ids) - 1:  # it is catching up, in another slot
+            return []
+        space = s.slot.cache.limit - 2 - len(s.slot.cache)
+        was_right = len(s.steps) >= SHORT + 1 and all(
+            step.drafted for step in s.steps[-SHORT - 1 : -1]
+        )
+        most = min(LONG if was_right else SHORT, space)
+        return self._drafter(s.ids, most, s.slot.number) if most > 0 else []
 
     def _forward(self, batch: Scheduled) -> list[tuple[Sequence, list[Floats]]]:
         """Run the model. Gives the sequences whose last token was in the batch, with their logits."""
@@ -118,9 +142,9 @@ class Scheduler:
         started = time.perf_counter() - decoder.budget.seconds  # dequantizing is no request's work
         chunks = [chunk for _, own in batch for chunk in own]
         outputs = decoder.forward(chunks, kernels)
-        last_rows = {chunk.cache: x[-1] for chunk, x in zip(chunks, outputs, strict=True)}
-        ready = [s for s, _ in batch if is_up_to_date(s.caches, s.inputs)]
-        rows = [last_rows[cache] for s in ready for cache in s.caches]
+        streams = {chunk.cache: x for chunk, x in zip(chunks, outputs, strict=True)}
+        ready = [s for s, _ in batch if s.guesses or is_up_to_date(s.caches, s.inputs)]
+        rows = [row for s in ready for c in s.caches for row in streams[c][-1 - len(s.guesses) :]]
         logits = iter(decoder.logits(np.stack(rows), kernels) if rows else ())
 
         seconds = time.perf_counter() - decoder.budget.seconds - started
@@ -130,12 +154,15 @@ class Scheduler:
             if sequence.is_prefilling and own[0].cache is sequence.caches[0]:
                 sequence.prompt_seconds += per_token * len(own[0].ids)
             sequence.count_evaluated()
-        return [(sequence, [next(logits) for _ in sequence.caches]) for sequence in ready]
+        return [(s, list(islice(logits, len(s.caches) + len(s.guesses)))) for s in ready]
 
     def _sample(self, sequence: Sequence, logits: list[Floats]) -> None:
         started = time.perf_counter()
         try:
-            sequence.sample(*logits)
+            if sequence.guesses:
+                sequence.check_guesses(logits)
+            else:
+                sequence.sample(*logits)
         except Exception as error:  # one request's sampler must not end the others
             self._finish(sequence, error)
             return

@@ -55,6 +55,7 @@ class Sequence:
 
         # Its place in the engine.
         self.caches: list[KVCache] = []  # the slot's, and with guidance one for the negative prompt
+        self.guesses: list[int] = []  # a draft of the next tokens, which is in the present pass
         self.use = CacheUse(cause=Cause.COLD)  # as forecast when it got its slot
         self.prompt_length = len(self.ids)  # for a branch, with the steps that it repeats
         self.reused = self.evaluated = self.reread = 0  # tokens of the prompt, counted so far
@@ -74,7 +75,19 @@ class Sequence:
 
     # Generating
 
-    def sample(self, logits: Floats, negative_logits: Floats | None = None) -> None:
+    def check_guesses(self, logits: list[Floats]) -> None:
+        """Sample from each row in turn. A row is of use only if all the guesses before it were right."""
+        try:
+            for row, guess in zip(logits, [*self.guesses, None], strict=True):
+                self.sample(row, guess=guess)
+                if self.stop or not self.steps[-1].drafted:
+                    break
+        finally:
+            self.caches[0].keep(len(self.ids) - 1)
+
+    def sample(
+        self, logits: Floats, negative_logits: Floats | None = None, *, guess: int | None = None
+    ) -> None:
         """Choose the next token from its logits, [vocabulary], and apply the stop rules."""
         if self.request.rules.max_tokens == 0:  # the request only fills the cache
             self.finish(StopKind.LIMIT)
@@ -90,6 +103,7 @@ class Sequence:
         forced, held = self._force is not None, self._checker.held
         states = trace.states, next_mean_p(trace, choice.token.id)
         step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced, *states)
+        step = replace(step, drafted=True) if choice.token.id == guess else step
         self._force = None
         self.steps.append(step)
         self._append(step)

@@ -21,6 +21,7 @@ from llmlab.kernels.numpy.activations import rms_norm
 from llmlab.kernels.numpy.attention import Scoring, attend, attention_weights
 from llmlab.kernels.numpy.matrix import Matrix, matmul, matmul_as_llama_cpp
 from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_both
+from llmlab.kernels.plain_layer import Fuse
 
 
 def _weights(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
@@ -42,6 +43,7 @@ class Kernels:
         None
     )
     fused_swiglu: Callable[[Floats, Matrix, Matrix, Matrix], Floats] | None = None
+    fused_layers: Fuse | None = None  # and all the layers in one call
 
 
 NUMPY = Kernels("numpy")

@@ -26,10 +26,14 @@ class Rope:
 
     def __call__(self, q: Floats, k: Floats, batch: Batch) -> tuple[Floats, Floats]:
         """Rotate queries and keys [tokens, heads, head_dim] by their tokens' positions."""
+        return batch.kernels.rope(self.rotate, q, k, self.of(batch))
+
+    def of(self, batch: Batch) -> CosSin:
+        """The rotation of each of its tokens. It is worked out once, for all the layers."""
         if self not in batch.cos_sin:
             rows = [self.cos_sin(chunk.positions, chunk.cache.limit) for chunk in batch.chunks]
             batch.cos_sin[self] = self.magnitude * np.concatenate(rows)
-        return batch.kernels.rope(self.rotate, q, k, batch.cos_sin[self])
+        return batch.cos_sin[self]
 
     def cos_sin(self, positions: Ints, n_ctx: int) -> CosSin:
         long = self.long_frequencies if n_ctx > self.short_context else None

@@ -18,6 +18,7 @@ from llmlab.layers.attention import Rope
 from llmlab.layers.basic import Embedding, Linear, Norm, Repeated, layer
 from llmlab.layers.batch import Batch, Chunk
 from llmlab.layers.blocks import AnyAttention, AnyBlock
+from llmlab.layers.shortcut import through_all_layers
 from llmlab.layers.vision import ImageEncoder
 
 
@@ -43,14 +44,19 @@ class Decoder:
         self.file.check_unchanged()
         batch = Batch(chunks, kernels)
         x = batch.hook("embedding", self._with_images(self.embedding(batch), batch))
+        quick = None if self.steering else through_all_layers(self.layers, x, batch)
+        x = self.through_each_layer(x, batch) if quick is None else quick
+        for chunk in chunks:
+            chunk.cache.commit(chunk.ids)
+        return [x[rows] for rows in batch.rows]
+
+    def through_each_layer(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
         for batch.layer, block in enumerate(self.layers):
             x = block(x, batch)
             if batch.layer in self.steering:
                 x = x + self.steering[batch.layer]
             x = batch.hook("residual", x)
-        for chunk in chunks:
-            chunk.cache.commit(chunk.ids)
-        return [x[rows] for rows in batch.rows]
+        return x
 
     def _with_images(self, x: Floats, batch: Batch) -> Floats:
         """A picture's embeddings take the place of its placeholders'. After this, they are like any other."""

@@ -78,6 +78,7 @@ class Step:
         default_factory=dict, repr=False, compare=False, metadata={"saved": False}
     )
     mean_p: float | None = field(default=None, repr=False)  # adaptive_p's state after it
+    drafted: bool = field(default=False, repr=False, compare=False)  # a draft had guessed it
 
     @property
     def token(self) -> Token:

@@ -31,6 +31,7 @@ def serve(
     n_ctx: int = N_CTX,
     cache_type: str = "F32",
     checkpoints: int = OWN_RULE.most,
+    draft: Model | str | None = None,
     queue: int = 64,
     keep: int = 64,
     system_prompt: str | None = None,
@@ -73,7 +74,9 @@ def serve(
     hosts = [
         name.lower() for name in _words("allowed_hosts", allowed_hosts) + _words("host", [host])
     ]
-    context = ServerContext(model, n_ctx, slots, cache_type=cache_type, checkpoints=checkpoints)
+    context = ServerContext(
+        model, n_ctx, slots, cache_type=cache_type, checkpoints=checkpoints, draft=draft
+    )
     context.runs.keep(keep)
     # A model that does not stop in llama-server must not stop here.
     defaults = {"template_stops": False, **settings}

@@ -3,6 +3,7 @@
 import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from llmlab.kernels.numpy.activations import silu
 from llmlab.kernels.numpy.attention import Scoring
 from llmlab.kernels.numpy.matrix import Budget, Matrix, round_activations
 from llmlab.layers.basic import Linear
-from llmlab.layers.batch import Batch
+from llmlab.layers.batch import Batch, Chunk
 from llmlab.layers.feed_forward import GatedMLP
 from llmlab.quant import dequantize, quantize
 from llmlab.quant.table import find_format
@@ -214,3 +215,28 @@ def test_they_work_after_a_fork(fast):
     (child := forking.Process(target=multiply, args=[results])).start()
     assert results.get(timeout=60) == expected
     child.join()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mixtral", "gemma3", None])
+def test_all_the_layers_in_one_call(fast, tiny_path, tmp_path, family):
+    decoder = llmlab.load(families.write(family, tmp_path) if family else tiny_path).decoder
+    calls = []
+
+    def counted(layers):
+        run = fast.fused_layers(layers)
+        return lambda *arguments: (calls.append(1), run(*arguments))[1]
+
+    def streams(fuse):
+        a, b, kernels = (
+            decoder.new_cache(99),
+            decoder.new_cache(99),
+            replace(fast, fused_layers=fuse),
+        )
+        batches = [
+            [Chunk(a, range(30, 50))],
+            *([Chunk(a, [n]), Chunk(b, [n, 7])] for n in range(30)),
+        ]
+        return np.concatenate([x for chunks in batches for x in decoder.forward(chunks, kernels)])
+
+    assert_close(streams(counted), streams(None))
+    assert len(calls) == (0 if family in ("mixtral", "gemma3") else 30)

@@ -9,6 +9,7 @@ from llmlab.kernels.numba.attention import attend
 from llmlab.kernels.numba.compiling import interruptible
 from llmlab.kernels.numba.elementwise import rms_norm, rotate_both
 from llmlab.kernels.numba.matrix import fused_qkv, fused_swiglu, matmul
+from llmlab.kernels.numba.whole_pass import fused_layers
 
 NUMBA = Kernels(
     "numba",
@@ -18,4 +19,5 @@ NUMBA = Kernels(
     attend=interruptible(attend),
     fused_qkv=interruptible(fused_qkv),
     fused_swiglu=interruptible(fused_swiglu),
+    fused_layers=fused_layers,
 )

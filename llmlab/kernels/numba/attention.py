@@ -123,7 +123,7 @@ def attend(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
     if len(q) > FEW:
         return attend_prompt(q, k, v, scoring)
     window, cap = scoring.window or 0, scoring.cap or 0.0
-    return _attend(POOL.board(), SOME_POSITIONS, q, k, v, scoring.scale, window, cap)
+    return attend_few(POOL.board(), SOME_POSITIONS, q, k, v, scoring.scale, window, cap)
 
 
 @instructions(numba.float32)
@@ -205,7 +205,9 @@ def _merge(mixed: Any, tops: Any, out: Any) -> None:
 
 
 @kernel(INT, INT, STRIDED, STRIDED, STRIDED, FLOAT, INT, FLOAT)
-def _attend(board: int, job: int, q: Any, k: Any, v: Any, scale: Any, window: int, cap: Any) -> Any:
+def attend_few(
+    board: int, job: int, q: Any, k: Any, v: Any, scale: Any, window: int, cap: Any
+) -> Any:
     (tokens, heads, width), (kv_heads, positions, value_width) = q.shape, v.shape
     out, scaled = np.zeros((tokens, heads, value_width), F), np.empty((heads, width), F)
     for token in range(tokens):

@@ -12,12 +12,12 @@ from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_halves, rotate_neig
 
 def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
     if x.ndim == 2 and weight.shape == x.shape[1:]:
-        return _rms_norm(np.ascontiguousarray(x, F), weight, epsilon)
+        return norm_rows(np.ascontiguousarray(x, F), weight, epsilon)
     return numpy_rms_norm(x, weight, epsilon)
 
 
 @kernel(FLOATS[2], FLOATS[1], FLOAT)
-def _rms_norm(x: Any, weight: Any, epsilon: Any) -> Any:
+def norm_rows(x: Any, weight: Any, epsilon: Any) -> Any:
     out = np.empty(x.shape, F)
     for token in range(len(x)):
         squares = F(0)
@@ -41,7 +41,7 @@ def rotate_both(rotate: Rotate, q: Floats, k: Floats, cos_sin: CosSin) -> tuple[
 
 
 @helper
-def _rotate(x: Any, cos_sin: Any, step: int, apart: int) -> Any:
+def rotated(x: Any, cos_sin: Any, step: int, apart: int) -> Any:
     """Apply RoPE. Pair i is the feature at i * step and the one that is `apart` after it."""
     out = np.empty(x.shape, F)
     for token in range(x.shape[0]):
@@ -59,4 +59,4 @@ def _rotate(x: Any, cos_sin: Any, step: int, apart: int) -> Any:
 
 @kernel(STRIDED, STRIDED, COS_SIN, INT, INT)
 def _rotate_both(q: Any, k: Any, cos_sin: Any, step: int, apart: int) -> Any:
-    return _rotate(q, cos_sin, step, apart), _rotate(k, cos_sin, step, apart)
+    return rotated(q, cos_sin, step, apart), rotated(k, cos_sin, step, apart)

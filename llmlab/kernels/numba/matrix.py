@@ -152,7 +152,7 @@ def multiply_by_rows(board: int, job: int, x: Any, blocks: Any, format: int) -> 
 FEW = 12  # tokens. With more, tiles are quicker, even part empty
 
 
-def _format(matrix: Matrix) -> int | None:
+def format_of(matrix: Matrix) -> int | None:
     """The number of the matrix's format, or None if there is no kernel for it."""
     fits = matrix.inputs % 32 == 0 and matrix.blocks.flags.c_contiguous
     return NUMBERS.get(matrix.type) if fits else None
@@ -160,7 +160,7 @@ def _format(matrix: Matrix) -> int | None:
 
 def matmul(x: Floats, matrix: Matrix) -> Floats:
     """[tokens, inputs] -> [tokens, outputs]"""
-    if (format := _format(matrix)) is None:
+    if (format := format_of(matrix)) is None:
         return numpy_matmul(x, matrix)
     if len(x) > FEW:
         return multiply_by_tiles(x, matrix, format)
@@ -170,7 +170,7 @@ def matmul(x: Floats, matrix: Matrix) -> Floats:
 
 
 def fused_qkv(x: Floats, q: Matrix, k: Matrix, v: Matrix) -> tuple[Floats, Floats, Floats]:
-    formats = (_format(q), _format(k), _format(v))
+    formats = (format_of(q), format_of(k), format_of(v))
     if len(x) > FEW or None in formats:
         return matmul(x, q), matmul(x, k), matmul(x, v)
     x = np.ascontiguousarray(x, F)
@@ -178,9 +178,9 @@ def fused_qkv(x: Floats, q: Matrix, k: Matrix, v: Matrix) -> tuple[Floats, Float
 
 
 def fused_swiglu(x: Floats, gate: Matrix, up: Matrix, down: Matrix) -> Floats:
-    formats = (_format(gate), _format(up), _format(down))
+    formats = (format_of(gate), format_of(up), format_of(down))
     if len(x) > FEW or None in formats:
-        return matmul(_silu_times(matmul(x, gate), matmul(x, up)), down)
+        return matmul(silu_times(matmul(x, gate), matmul(x, up)), down)
     x = np.ascontiguousarray(x, F)
     return _swiglu(POOL.board(), SOME_ROWS, x, gate.blocks, up.blocks, down.blocks, formats)
 
@@ -195,7 +195,7 @@ def _multiply_three(board: int, job: int, x: Any, q: Any, k: Any, v: Any, format
 
 
 @kernel(WRITABLE, FLOATS[2])
-def _silu_times(gate: Any, up: Any) -> Any:
+def silu_times(gate: Any, up: Any) -> Any:
     """silu(gate) * up, written over `gate`."""
     for token in range(len(gate)):
         for i in range(gate.shape[1]):
@@ -209,4 +209,4 @@ def _swiglu(board: int, job: int, x: Any, gate: Any, up: Any, down: Any, formats
         multiply_by_rows(board, job, x, gate, formats[0]),
         multiply_by_rows(board, job, x, up, formats[1]),
     )
-    return multiply_by_rows(board, job, _silu_times(gates, ups), down, formats[2])
+    return multiply_by_rows(board, job, silu_times(gates, ups), down, formats[2])
