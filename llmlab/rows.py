@@ -290,7 +290,7 @@ def _table(file: TextIO, columns: Collection[str]) -> Iterator[Row]:
             yield Row(None, line, f"It is not valid CSV ({error}), as far as line {last:,}")
             continue
         if any(cells[len(header) :]) or (
-            0 < len(cells) < len(header) - header.count("") and any(cells)
+            0 < len(cells) < len(header) - header.count("") and "".join(cells).strip()
         ):
             problem = f"It has {len(cells)} cells, and the header has {len(header)}"
             yield Row(None, line, f"{problem}. Put quotes round any cell that holds {delimiter!r}")
