@@ -39,7 +39,9 @@ class Row(NamedTuple):
 class Rows:
     """The rows of a file or an iterable. `columns` are the names by which a CSV's header is known."""
 
-    def __init__(self, what: str, source: Any, columns: Collection[str]) -> None:
+    def __init__(
+        self, what: str, source: Any, columns: Collection[str], is_json: bool = False
+    ) -> None:
         self.path = as_path(source) if isinstance(source, str | os.PathLike) else None
         if hasattr(source, "to_dict") and hasattr(source, "columns"):  # pandas would give the names
             source = source.astype(object).where(source.notna(), None).to_dict("records")
@@ -58,6 +60,7 @@ class Rows:
             advice = ' Give one split, such as data["train"].' * splits
             raise InputError(f"{what} must be a list of rows, or a file's name.{advice}")
         self._source, self._columns = source, columns
+        self._is_json = is_json  # whatever the file's name
         self.can_repeat = self.path.is_file() if self.path else not isinstance(source, Iterator)
         self.total, self.unit = len(source) if isinstance(source, Sized) else 0, "rows"
         self._is_parquet = bool(self.path) and first_bytes(as_path(source), 4) == b"PAR1"
@@ -70,9 +73,9 @@ class Rows:
     def __iter__(self) -> Iterator[Row]:
         rows = self._each()
         if self.path and (first := next(rows, None)):
-            if _is_message(first):  # one conversation, with a message on each line
+            if is_message(first.value):  # one conversation, with a message on each line
                 whole = [first, *islice(rows, 10_000)]
-                is_chat = all(map(_is_message, whole))
+                is_chat = all(is_message(row.value) for row in whole)
                 yield from [Row([row.value for row in whole], first.line)] if is_chat else whole
             else:
                 yield first
@@ -85,7 +88,7 @@ class Rows:
         if self._is_parquet:
             yield from _parquet(self.path, self.total)
             return
-        suffix = self.path.suffix.lower()
+        suffix = "" if self._is_json else self.path.suffix.lower()
         with (
             reporting("read", self.path),
             self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file,
@@ -117,10 +120,8 @@ def as_list(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _is_message(row: Row) -> bool:
-    return isinstance(row.value, dict) and any(
-        {*pair} <= row.value.keys() for pair in _OF_A_MESSAGE
-    )
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and any({*pair} <= value.keys() for pair in _OF_A_MESSAGE)
 
 
 def _is_batch(columns: Mapping[Any, Any]) -> bool:
@@ -186,7 +187,7 @@ class _JSONReader:
                 return self._line > 1 or bool(self._text[start + 1 :].strip())
             try:
                 first = json.JSONDecoder().raw_decode(self._text, start)[0]
-                return isinstance(first, int) or _is_message(Row(first))
+                return isinstance(first, int) or is_message(first)
             except (ValueError, RecursionError) as error:
                 if not (_is_cut(error) and len(self._text) <= MAX_ROW and self._read_more()):
                     return bool(_MESSAGE_START.match(self._text, start))

@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import subprocess
 import sys
 from functools import cached_property
@@ -90,6 +91,8 @@ def test_the_wheel_works_away_from_the_clone(tmp_path, tiny_path):
     assert python("-m", "llmlab", "run", "-m", tiny_path, "-p", "hi", "-n", "9", **elsewhere)
     assert re.match(r"\d+\.\d+", python("-m", "llmlab", "lab", "--version", **elsewhere))
     assert (tmp_path / "site/llmlab/py.typed").is_file()
+    description = next(tmp_path.glob("site/llmlab-*/METADATA")).read_text()
+    assert ("## Limits" in description, "](docs/" in description) == (True, False)
     copied = {path.name for path in (tmp_path / "llmlab-notebooks").iterdir()}
     assert copied == {path.name for path in ROOT.glob("notebooks/*.ipynb")}
 
@@ -152,3 +155,14 @@ def test_the_docs_links_lead_somewhere_and_every_figure_is_used():
                 }
                 assert anchor in slugs, (page.name, name, anchor)
     assert {*ROOT.glob("figures/*"), *ROOT.glob("docs/*")} <= linked
+
+
+def test_on_a_package_index_no_link_is_relative():
+    rewrite = runpy.run_path(ROOT / ".ci/index_readme.py")["for_an_index"]
+    readme = (ROOT / "README.md").read_text()
+    targets = re.findall(r"\]\(([^)]+)\)", rewrite(readme, "https://example.org/lab/"))
+    assert len(targets) == readme.count("](")
+    assert all(
+        re.match(r"https://example.org/lab/(raw/main/figures|blob/main)/", each) for each in targets
+    )
+    assert "](" not in rewrite(readme, None)

@@ -18,12 +18,13 @@ from llmlab.errors import LLMLabError
 # Each is a module here, with `configure(parser)` and `main(args)`. Only the one used is imported.
 COMMANDS = {
     "lab": "open JupyterLab on the notebooks",
+    "lessons": "write the notebooks to a folder, with or without their solutions",
     "inspect": "show what is in a model file, from its header alone",
     "tokenize": "show the tokens of a text",
     "render": "print the prompt that a chat template makes, or its tokens",
     "chat": "talk to a model in the terminal",
     "run": "continue a prompt, streaming the text to the terminal",
-    "doctor": "say why a model will not stop, and mend it",
+    "doctor": "find what is wrong with a model, a template, a request, a log or a data set",
     "proxy": "stand between a client and its server, and explain each request",
     "replay": "say what a log of requests read again, and why",
     "diff": "compare two templates or two models, with an exit code",

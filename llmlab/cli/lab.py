@@ -7,12 +7,9 @@ import sysconfig
 from pathlib import Path
 from typing import NoReturn
 
-import nbformat
-from nbformat.sign import NotebookNotary
-
-import llmlab
+from llmlab.cli.lessons import copy_notebooks
 from llmlab.cli.terminal import tell
-from llmlab.files import as_path, replacing, reporting
+from llmlab.files import as_path
 
 TOUR = "00-tour.ipynb"
 
@@ -45,26 +42,3 @@ def jupyter_arguments(folder: Path, given: list[str]) -> list[str]:
     }
     kept = [flag for flag, names in ours.items() if not any(a.startswith(names) for a in given)]
     return kept + given
-
-
-def copy_notebooks(folder: Path) -> list[Path]:
-    """Copy each notebook that `folder` lacks. One that is there may hold the user's work."""
-    with reporting("create", folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    copied = []
-    for original in sorted(shipped_notebooks().glob("*.ipynb")):
-        if not os.path.lexists(copy := folder / original.name):
-            with replacing(copy) as file:
-                file.write(original.read_bytes())
-            # Jupyter strips the styles from the saved outputs of a notebook that it does not trust.
-            NotebookNotary().sign(nbformat.read(original, nbformat.NO_CONVERT))
-            copied.append(copy)
-    return copied
-
-
-def shipped_notebooks() -> Path:
-    """The folder of notebooks: inside the package in a wheel, and beside it in a clone."""
-    package = Path(llmlab.__file__).parent
-    return (
-        package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
-    )

@@ -34,6 +34,11 @@ def add_model(parser: argparse.ArgumentParser, runs: bool = False) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("source", nargs="?", metavar="MODEL", help="the same as -m")
     group.add_argument("-m", "--model", help=f"{SOURCES} (default: SmolLM2-135M-Instruct)")
+    add_loading(parser, runs)
+
+
+def add_loading(parser: argparse.ArgumentParser, runs: bool = False) -> None:
+    """The flags that say how a model is loaded. With `runs`, also those for its weights."""
     add_mmproj(parser)
     add_overrides(parser)
     parser.set_defaults(memory_budget=None, template=None, kernels="auto")

@@ -21,14 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="if it had another",
     )
     add("--requests", action="store_true", help="also print a line for each request")
-    options.add_mmproj(parser)
-    options.add_overrides(parser)
+    options.add_loading(parser)
     options.add_server_flags(parser)
     options.add_engine(parser)
     options.add_verdict(parser)
     options.add_json(parser)
-    parser.set_defaults(source=None, memory_budget=None, kernels="auto")
-    parser.set_defaults(lora=[], control_vector=[], control_vector_layer_range=None)
+    parser.set_defaults(source=None)
 
 
 def main(args: argparse.Namespace) -> int:

@@ -7,11 +7,8 @@ from functools import partial
 from typing import Any
 
 from llmlab.checks import check_count, check_names, check_type, one_or_many, some_of
-from llmlab.context import Context
-from llmlab.doctor.answer import answer_in, answer_of
 from llmlab.doctor.checklist import (
     CODES,
-    OF_A_RUN,
     OF_ANY_PROMPT,
     checks_for,
     gaps,
@@ -19,17 +16,15 @@ from llmlab.doctor.checklist import (
     run_checks,
 )
 from llmlab.doctor.checks import ollama
+from llmlab.doctor.checks.exchange import of_the_reply, of_the_request
 from llmlab.doctor.checks.file import damaged, weights_damaged
-from llmlab.doctor.checks.replies import reply_findings, stopped_early
-from llmlab.doctor.checks.request import control_token_in_content, prompt_ends_mid_token
+from llmlab.doctor.checks.request import control_token_in_content
 from llmlab.doctor.checks.stopping import stop_string_hidden, stop_string_near_miss
 from llmlab.doctor.checks.tools import stop_after_call
 from llmlab.doctor.checks.tuning import misfit, untrained_token
 from llmlab.doctor.exam import Exam, Given, StandIn
 from llmlab.doctor.finding import (
-    ERROR,
     INFO,
-    Evidence,
     Finding,
     asked_from,
     named,
@@ -40,6 +35,7 @@ from llmlab.doctor.finding import (
 from llmlab.doctor.remedies import fitting_formats, role_key
 from llmlab.doctor.report import Report
 from llmlab.doctor.training.shapes import COLUMNS
+from llmlab.doctor.trials import of_the_trials, symptoms, trial_runs
 from llmlab.errors import FileError, InputError, MisfitError, gathering_warnings
 from llmlab.files import PathLike
 from llmlab.gguf.reader import what_else
@@ -59,17 +55,9 @@ from llmlab.rows import Rows
 from llmlab.stopping import stop_strings
 from llmlab.templates.environment import ENGINES, LLAMA_CPP, OLLAMA
 from llmlab.templates.messages import Message, MessageLike, as_messages
-from llmlab.templates.probe import PROBE
 from llmlab.templates.template import Template, check_variables
 from llmlab.tokenizer.token import HIDDEN
 from llmlab.tokenizer.vocabulary import STOPPING_ROLES
-
-QUESTIONS = (
-    "What is the capital of France? Answer in one word.",
-    "Say hello.",
-    "Is ice cold? Say yes or no.",
-)
-TRIAL_TOKENS = 128
 
 
 def diagnose(
@@ -248,24 +236,15 @@ def _of_model(exam: Exam, generate: bool) -> Report:
 
 def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
     exam.reads_weights = generate
-    findings = run_checks(exam, [*checks_for(exam), _of_the_request])
-    findings[:0] = run_checks(exam, [_of_the_reply])
+    findings = run_checks(exam, [*checks_for(exam), of_the_request])
+    findings[:0] = run_checks(exam, [of_the_reply])
     if generate and "file-damaged" not in (finding.code for finding in findings):
         findings[:0] = weights_damaged(exam)
     is_sound = "file-damaged" not in (finding.code for finding in findings) and not exam.has_misfit
     if generate and is_sound:
         findings[:0] = run_checks(exam, [untrained_token])
-    trials = _trial_runs(exam) if generate and is_sound else []
-    for finding in (finding for run in trials for finding in _symptoms(run, exam.gaps)):
-        if finding.code == "thought-unclosed" and "limit" in finding.message:
-            exam.gaps.append(f"how replies end, since a thought outlasted {TRIAL_TOKENS} tokens")
-            continue
-        # A model that ends some replies by itself was only being long-winded in the others.
-        is_excused = finding.code == "stop-unlikely" and any(
-            run.stop.kind == "eos" for run in trials
-        )
-        if not is_excused and finding.code not in [earlier.code for earlier in findings]:
-            findings.append(finding)
+    trials = trial_runs(exam) if generate and is_sound else []
+    findings += list(of_the_trials(exam, trials, findings))
     return (findings if exam.has_model else list(map(without_ids, findings))), trials
 
 
@@ -276,37 +255,6 @@ def _of_run(run: Run, given: Given) -> Report:
     return _report(run.model_name, findings, [], [run], exam, given, False, missed)
 
 
-def _symptoms(run: Run, gaps: list[str]) -> list[Finding]:
-    """The faults that a run itself shows, in its steps and in its message."""
-    is_chat = run.prompt.chat or run.is_parsed_by_server
-    of_reply = list(reply_findings(answer_of(run), gaps)) if is_chat else []
-    # No stop token is due within a thought or a call, and those findings name the rule that cut it.
-    is_explained = {"thought-unclosed", "tool-call-malformed"} & {f.code for f in of_reply}
-    moot = ("stop-unlikely", "stopped-early") if is_explained else ()
-    return [*of_reply, *(f for check in OF_A_RUN for f in check(run) if f.code not in moot)]
-
-
-def _of_the_reply(exam: Exam) -> Iterator[Finding]:
-    if not (got := exam.given.reply):
-        return
-    exam.gaps += got.unread
-    prompt = exam.prompt or (exam.template and exam.served([{"role": "user", "content": "Hi"}]))
-    if not prompt or not prompt.chat:
-        exam.gaps.append(
-            "the reply's thought and calls in the template's format, since none rendered it"
-        )
-    answer = answer_in(got, prompt or Prompt("", ()), exam.fields, knows_tools=bool(exam.prompt))
-    exam.facts.append(answer.story)
-    if got.reason == "refused":
-        message = "llama-server could not parse the reply from here on, and answered with an error."
-        fix = f"To force the template's format, use {setting('tool_choice', 'required')}."
-        evidence = Evidence.near("It has", got.text, 0)
-        yield Finding("tool-call-malformed", ERROR, message, evidence, fix)
-        return
-    yield from reply_findings(answer, exam.gaps)
-    yield from stopped_early(answer, exam.given.stop)
-
-
 def _findings_of_run(run: Run, given: Given, gaps: list[str]) -> tuple[list[Finding], Exam | None]:
     words = tuple(dict.fromkeys([*run.request.rules.words, *given.stop]))
     words = tuple(word for word in words if word not in run.prompt.stops.words)
@@ -314,7 +262,7 @@ def _findings_of_run(run: Run, given: Given, gaps: list[str]) -> tuple[list[Find
         exam = _exam_of(model, run.prompt, replace(given, stop=words))
         checks = checks_for(exam) if run.prompt.chat else OF_ANY_PROMPT
         causes = [finding for finding in run_checks(exam, checks) if finding.severity != INFO]
-        causes += run_checks(exam, [partial(_of_the_request, run=run)])
+        causes += run_checks(exam, [partial(of_the_request, run=run)])
     else:
         exam = None
         tokens = (*run.prompt.tokens, *(step.token for step in run.steps))
@@ -325,10 +273,10 @@ def _findings_of_run(run: Run, given: Given, gaps: list[str]) -> tuple[list[Find
             *stop_string_near_miss(words, texts),
             *control_token_in_content(run.prompt),
         ]
-    symptoms = _symptoms(run, gaps)
+    shown = symptoms(run, gaps)
     # An observed reason why the reply ran on comes before the causes that are only suspected.
-    seen = [f for f in symptoms if f.code in ("closer-ignored", "stop-suppressed")]
-    return [*seen, *causes, *(f for f in symptoms if f not in seen)], exam
+    seen = [f for f in shown if f.code in ("closer-ignored", "stop-suppressed")]
+    return [*seen, *causes, *(f for f in shown if f not in seen)], exam
 
 
 def _report(
@@ -360,49 +308,6 @@ def _exam_of(model: Model, prompt: Prompt, given: Given) -> Exam:
         is_the_files = not model.chosen_template and own in (chat.template.source, "")
         model = model if is_the_files else model.with_template(chat.template)
     return Exam(model, replace(given, prompt=prompt))
-
-
-def _of_the_request(exam: Exam, run: Run | None = None) -> Iterator[Finding]:
-    words, prompt, tokenizer = exam.given.stop, exam.prompt, exam.tokenizer
-    controls = [token for word in words for token in tokenizer.control_tokens_in(word)]
-    printed = prompt.reply_format.markers if prompt else ""  # for the parser, in a chat
-    controls = [token for token in controls if token.text not in printed]
-    if exam.given.engine == OLLAMA:
-        controls = []  # it matches stop strings against control tokens too
-    if exam.has_model:
-        stop_ids = run.request.rules.ids if run else tokenizer.stop_ids
-        yield from stop_string_hidden(words, controls, stop_ids, exam.model)
-    elif words:
-        exam.gaps.append("whether your stop strings hold control tokens")
-    texts = {"the reply": run and run.text, "the prompt": prompt and prompt.text}
-    texts["the template"] = None if prompt and not prompt.chat else exam.plain(PROBE, True)
-    plain = [word for word in words if not tokenizer.special_tokens_in(word.strip())]
-    yield from stop_string_near_miss(plain, {where: text for where, text in texts.items() if text})
-    if prompt:
-        yield from control_token_in_content(prompt)
-    if prompt and exam.has_model:
-        yield from prompt_ends_mid_token(prompt, tokenizer)
-
-
-def _trial_runs(exam: Exam) -> list[Run]:
-    """Generate a few greedy replies. As in llama.cpp, the template adds no stop rules."""
-    prompts = [exam.prompt] if exam.prompt else []
-    if exam.template and (not exam.prompt or exam.prompt.chat):
-        prompts += [exam.served([{"role": "user", "content": text}]) for text in QUESTIONS]
-    if not prompts:
-        exam.gaps.append("replies, since there is no template that works, and no prompt")
-        return []
-    n_ctx = max(len(prompt.tokens) for prompt in prompts) + TRIAL_TOKENS + 1
-    if is_ollama := exam.given.engine == OLLAMA:  # then the prompts' stop rules are its stop list
-        chats = (replace(each.chat, engine=OLLAMA) for each in prompts if each.chat)
-        prompts = [
-            *(each for each in prompts if not each.chat),
-            *map(exam.model.prompt_of_chat, chats),
-        ]
-    context = Context(exam.model, min(n_ctx, exam.given.n_ctx or n_ctx), slots=len(prompts))
-    fitting = [prompt for prompt in prompts if len(prompt.tokens) < context.n_ctx]
-    settings = {"stop": exam.given.stop, "template_stops": is_ollama, "temperature": 0, "seed": 0}
-    return context.complete_many(fitting, max_tokens=TRIAL_TOKENS, **settings)
 
 
 def _facts(exam: Exam) -> Iterator[str]:

@@ -20,6 +20,7 @@ from llmlab.phrases import count, printable
 from llmlab.prompts.header import TEMPLATE_KEY
 from llmlab.records.run import Run
 from llmlab.templates.environment import LLAMA_CPP, OLLAMA
+from llmlab.templates.messages import Message
 from llmlab.templates.template import FORMATS, named
 from llmlab.tokenizer.token import TokenType
 from llmlab.tokenizer.vocabulary import PREFIX
@@ -66,9 +67,19 @@ class Report:
         return any(finding.changes for finding in self.findings)
 
     @property
+    def engine(self) -> str | None:
+        """The engine that it is about. None if there was no model to examine."""
+        return self._exam.given.engine if self._exam else None
+
+    @property
+    def messages(self) -> Sequence[Message]:
+        """The user's own messages that were checked."""
+        return (self._exam.given.messages if self._exam else None) or ()
+
+    @property
     def is_for_ollama(self) -> bool:
         """Whether it is about the model as Ollama runs it. A repair is then a Modelfile."""
-        return self._exam is not None and self._exam.given.engine == OLLAMA
+        return self.engine == OLLAMA
 
     @property
     def summary(self) -> str:

@@ -1,4 +1,4 @@
-"""The exercises on debugging: the doctor, an application's requests, and sweeps."""
+"""The exercises on debugging: the doctor, and an agent's requests."""
 
 from collections.abc import Callable, Sequence
 from itertools import permutations
@@ -12,16 +12,11 @@ from llmlab.exercises.marking import (
     Hint,
     exercise,
     is_dict,
-    is_number,
-    is_stop,
     is_text,
     is_whole,
     list_of,
-    stop_hint,
 )
-from llmlab.experiments.sweep import Row, sweep
 from llmlab.model import Model, load
-from llmlab.records.run import Run
 from llmlab.templates.messages import MessageLike
 
 
@@ -93,45 +88,6 @@ def request_that_only_grows(second: Sequence[MessageLike], model: Model) -> Hint
             f"Only {reused} of the first prompt's {len(first.ids)} tokens are reused. Keep its "
             "message as it was, and follow that with the assistant's turn."
         )
-    return None
-
-
-@exercise("a stop string", is_stop)
-def one_city(stop: str, model: Model, prompt: str) -> Hint:
-    from llmlab.client.connect import connect
-    from llmlab.server.launch import serve  # which needs the extra "server"
-
-    whole = Context(model).complete(prompt, temperature=0, max_tokens=12).text
-    with serve(model, port=0, stop=stop) as server:
-        reply = connect(server.url).complete(prompt, temperature=0, max_tokens=12)
-    return stop_hint(reply.text, whole.partition("\n")[0])
-
-
-@exercise("a number", is_number)
-def share_that_ended(share: float, rows: Sequence[Row]) -> Hint:
-    ended = sum(row["stop"] == "eos" for row in rows)
-    right = ended / len(rows)
-    if abs(share - right) < 0.005:
-        return None
-    if share == ended:
-        return "That is how many ended. Divide by the number of rows."
-    if not 0 <= share <= 1:
-        return "Give a fraction, from 0 to 1."
-    if abs(1 - share - right) < 0.005:
-        return "Those are the replies that were cut off."
-    return "Count the rows whose stop is 'eos'."
-
-
-@exercise("a number", is_number)
-def min_p_that_tames(
-    min_p: float, model: Model, question: Sequence[MessageLike], score: Callable[[Run], bool]
-) -> Hint:
-    if not 0 <= min_p < 1:
-        return "min_p is a share of the best token's probability: give one from 0 to just under 1."
-    hot: dict[str, Any] = {"temperature": 3, "min_p": min_p, "max_tokens": 12}
-    rows = sweep(model, [question], seeds=range(4), score=score, progress=False, **hot)
-    if wrong := [row for row in rows if not row["score"]]:
-        return f"Seed {wrong[0]['seed']} gives {wrong[0]['text']!r}. Let fewer tokens through."
     return None
 
 

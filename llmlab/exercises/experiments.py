@@ -10,9 +10,12 @@ from llmlab.exercises.marking import Hint, exercise, is_number, is_whole, list_o
 from llmlab.experiments.evaluation.result import Evaluation
 from llmlab.experiments.evaluation.statistics import interval
 from llmlab.experiments.interventions import heads_off
+from llmlab.experiments.sweep import sweep
 from llmlab.kernels.numpy.attention import attend
 from llmlab.model import Model
 from llmlab.quant import CustomFormat
+from llmlab.records.run import Run
+from llmlab.templates.messages import MessageLike
 
 
 @exercise("a whole number", lambda answer: is_whole(answer) and 0 < answer < 10**9)
@@ -33,6 +36,19 @@ def coin_tosses(p: float, result: Evaluation) -> Hint:
     return (
         None if is_right else f"Of {wins + losses} tosses, count the ways to get {losses} or fewer."
     )
+
+
+@exercise("a number", is_number)
+def min_p_that_tames(
+    min_p: float, model: Model, question: Sequence[MessageLike], score: Callable[[Run], bool]
+) -> Hint:
+    if not 0 <= min_p < 1:
+        return "min_p is a share of the best token's probability: give one from 0 to just under 1."
+    hot: dict[str, Any] = {"temperature": 3, "min_p": min_p, "max_tokens": 12}
+    rows = sweep(model, [question], seeds=range(4), score=score, progress=False, **hot)
+    if wrong := [row for row in rows if not row["score"]]:
+        return f"Seed {wrong[0]['seed']} gives {wrong[0]['text']!r}. Let fewer tokens through."
+    return None
 
 
 @exercise(

@@ -26,7 +26,7 @@ class Verdict:
 
     def __repr__(self) -> str:
         if self.is_right is None:
-            return "Put your answer in place of the dots, and run this cell."
+            return "○ No answer yet. Put yours in place of the dots, and run this cell."
         return "✔ Right." if self.is_right else f"✖ Not yet. {self.hint}"
 
 

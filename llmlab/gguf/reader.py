@@ -186,9 +186,9 @@ def what_else(file: GGUFFile) -> str | None:
     """Describe a GGUF that is not a model, such as an adapter or a projector. None for a model."""
     metadata, names = file.metadata, [name for part in file.parts for name in part.tensors]
     kind, architecture = metadata.get("general.type"), metadata.get("general.architecture")
-    if kind == "adapter" or any(name.endswith(".lora_a") for name in names):
+    if is_adapter(file):
         return "a LoRA adapter, which holds only changes. Open its base, and give it as lora= or --lora."
-    if kind in ("mmproj", "clip-vision") or architecture == "clip":
+    if is_projector(file):
         return (
             "an mmproj, the image or audio encoder of a model. Open the language model, and give "
             "it as mmproj= or --mmproj."
@@ -204,6 +204,18 @@ def what_else(file: GGUFFile) -> str | None:
     if file.parts and not names:
         return "a vocabulary with no weights. Open the whole model."
     return None
+
+
+def is_adapter(file: GGUFFile) -> bool:
+    names = (name for part in file.parts for name in part.tensors)
+    return file.metadata.get("general.type") == "adapter" or any(
+        n.endswith(".lora_a") for n in names
+    )
+
+
+def is_projector(file: GGUFFile) -> bool:
+    kind, architecture = (file.metadata.get(f"general.{key}") for key in ("type", "architecture"))
+    return kind in ("mmproj", "clip-vision") or architecture == "clip"
 
 
 def _is_draft(file: GGUFFile, names: list[str]) -> bool:

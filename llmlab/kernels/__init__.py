@@ -6,11 +6,12 @@
 import importlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from types import ModuleType
 
 import psutil
 
@@ -51,6 +52,7 @@ ROUNDED = Kernels("rounded", matmul=matmul_as_llama_cpp)
 
 
 KERNEL_NAMES = ("auto", "numpy", "numba", "rounded")
+_one_import_at_a_time = threading.Lock()
 _ADVICE = "If the trouble is its cache, set NUMBA_CACHE_DIR to an empty folder that can be written."
 
 
@@ -65,8 +67,8 @@ def find_kernels(name: str) -> Kernels:
     """The kernels of that name. numba is slow to import, so that waits until this is called."""
     if not _means_numba(name):
         return ROUNDED if name == "rounded" else NUMPY
-    if not (error := _importing().exception()):
-        return _importing().result()
+    if not (error := _importing("twins").exception()):
+        return _importing("twins").result().NUMBA
     problem = f"numba does not work here ({type(error).__name__}: {error!s:.200}). {_ADVICE}"
     if name == "numba":
         raise UnsupportedError(problem) from error
@@ -78,7 +80,7 @@ def name_in_use(name: str) -> str:
     """The name to record in a run. It does not wait for numba, which may still be compiling."""
     if not _means_numba(name):
         return find_kernels(name).name
-    return "numpy" if _importing().done() and _importing().exception() else "numba"
+    return "numpy" if _importing("twins").done() and _importing("twins").exception() else "numba"
 
 
 def _means_numba(name: str) -> bool:
@@ -90,14 +92,21 @@ def _is_installed() -> bool:
     return find_spec("numba") is not None
 
 
+def fast_merger(ranks: Mapping[str, float], separator: str) -> Callable[[str], list[str]] | None:
+    """Compiled BPE, if numba works here. It gives just what the Python does."""
+    works = _is_installed() and not _importing("merging").exception()
+    return _importing("merging").result().merger(ranks, separator) if works else None
+
+
 @cache
-def _importing() -> Future[Kernels]:
-    """Import the numba kernels on another thread, since Ctrl-C would leave numba half imported."""
-    future: Future[Kernels] = Future()
+def _importing(name: str) -> Future[ModuleType]:
+    """Import numba kernels on another thread, since Ctrl-C would leave numba half imported."""
+    future: Future[ModuleType] = Future()
 
     def work() -> None:
         try:
-            future.set_result(importlib.import_module("llmlab.kernels.numba").NUMBA)
+            with _one_import_at_a_time:
+                future.set_result(importlib.import_module(f"llmlab.kernels.numba.{name}"))
         except Exception as error:  # numba often lags behind a new numpy, and its cache can fail
             future.set_exception(error)
 

@@ -42,7 +42,7 @@ def received(given: Any) -> Received:
     else:
         events = list(given) if isinstance(given, list | tuple) else [given]
         events = [each.model_dump() if hasattr(each, "model_dump") else each for each in events]
-    if not events or not all(map(_is_from_a_server, events)):
+    if not events or not all(map(is_from_a_server, events)):
         raise InputError(_SHAPES)
     try:
         return replace(_joined(as_chat_events(events)), counts=counts_in(events))
@@ -69,7 +69,7 @@ def _events_in(text: str) -> list[Json]:
                     "reply holds a request. Give that as the request, and here what came back."
                 )
             is_stream = text.startswith(("data:", "event:"))
-            return values if is_stream or all(map(_is_from_a_server, values)) else []
+            return values if is_stream or all(map(is_from_a_server, values)) else []
     if re.match(
         r'(?:data: *)?\{.{0,400}"(?:choices" *: *\[\s*\{|object" *: *"chat\.)', text, re.DOTALL
     ):
@@ -85,7 +85,7 @@ def stream_lines(text: str) -> list[str]:
     return [line for line in lines if line not in ("", "[DONE]") and not re.match(":|event:", line)]
 
 
-def _is_from_a_server(event: Any) -> bool:
+def is_from_a_server(event: Any) -> bool:
     if not isinstance(event, Mapping):
         return False
     choices, error = event.get("choices"), event.get("error")

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from llmlab.checks import required_list, suggest
 from llmlab.errors import UnsupportedError
+from llmlab.kernels import fast_merger
 from llmlab.tokenizer.pretokenizers import PRETOKENIZERS, Pretokenizer
 from llmlab.tokenizer.vocabulary import PREFIX, Vocabulary, per_token
 
@@ -21,6 +22,7 @@ Rank: TypeAlias = Callable[[str, str], float | None]  # lower goes first; None n
 Join: TypeAlias = tuple[float, int, int, int]  # rank, then word[start:middle] + word[middle:end]
 Piece: TypeAlias = tuple[int | None, int]  # an id, or None if there is no token; its size in bytes
 
+LONG_WORD = 20_000  # characters. From here on, it is worth loading compiled code to merge one
 SPACE = "▁"  # how a character-level vocabulary writes a space
 # A byte-level vocabulary writes each byte as one visible character. Most stand for themselves, and
 # the rest move up past 255, which is why a space is written Ġ and a newline Ċ.
@@ -71,6 +73,8 @@ def merge(word: str, rank: Rank) -> tuple[list[str], list[Join]]:
 class Algorithm(ABC):
     """What all BPE tokenizers do: spell a word, merge its characters, and look the results up."""
 
+    separator = " "  # between the two halves of a pair, in `ranks`
+
     def __init__(self, vocabulary: Vocabulary, metadata: Mapping[str, Any]) -> None:
         self.vocabulary = vocabulary
         self.metadata = metadata
@@ -92,12 +96,16 @@ class Algorithm(ABC):
         """The tokens for the symbols that `word` was merged into."""
 
     @cached_property
-    def rank(self) -> Rank:
-        """Ranks a pair by its line in the list of merges. A repeated line keeps its first rank."""
+    def ranks(self) -> dict[str, float]:
+        """A pair's rank is its line in the list of merges. A repeated line keeps its first rank."""
         absent = self.vocabulary.pre == "kimi-k2" and PREFIX + "merges" not in self.metadata
         lines = [] if absent else required_list(self.metadata, PREFIX + "merges", str)
-        line_number = dict(zip(reversed(lines), reversed(range(len(lines))), strict=True)).get
-        return lambda left, right: line_number(f"{left} {right}")
+        return dict(zip(reversed(lines), reversed(range(len(lines))), strict=True))
+
+    @cached_property
+    def rank(self) -> Rank:
+        rank_of, separator = self.ranks.get, self.separator
+        return lambda left, right: rank_of(f"{left}{separator}{right}")
 
     def takes_whole(self, spelling: str) -> bool:
         """Whether a word that is already a token skips the merging."""
@@ -107,7 +115,13 @@ class Algorithm(ABC):
         spelling = self.spell(word)
         if spelling in self.vocabulary.ids and self.takes_whole(spelling):
             return self.pieces(word, [spelling])
+        if len(spelling) >= LONG_WORD and self._fast_merge:
+            return self.pieces(word, self._fast_merge(spelling))
         return self.pieces(word, merge(spelling, self.rank)[0])
+
+    @cached_property
+    def _fast_merge(self) -> Callable[[str], list[str]] | None:
+        return fast_merger(self.ranks, self.separator)
 
 
 def spell(data: bytes) -> str:
@@ -192,12 +206,13 @@ class CharacterLevel(Algorithm):
 class SentencePiece(CharacterLevel):
     """Llama 2, Mistral, Gemma 1 to 3. There is no list of merges: each token has a score."""
 
+    separator = ""
+
     @cached_property
-    def rank(self) -> Rank:
+    def ranks(self) -> dict[str, float]:
         texts = self.vocabulary.texts
         scores = per_token(self.metadata, "scores", len(texts), default=0.0)
-        rank_of = {text: -score for text, score in zip(texts, scores, strict=True)}.get
-        return lambda left, right: rank_of(left + right)
+        return {text: -score for text, score in zip(texts, scores, strict=True)}
 
 
 class CharacterBPE(CharacterLevel):

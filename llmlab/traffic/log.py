@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from llmlab.errors import FileError
 from llmlab.files import reporting
+from llmlab.prompts import apis
 
 MAX_ROW_BYTES = 32 * 2**20
 VERSION_KEY, VERSION = "llmlab_log", 1  # in each row that the proxy writes
@@ -49,10 +50,15 @@ def read_log(path: Path) -> Iterator[Row | BadRow]:
         start = file.peek(2**16)
         if start.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise FileError(f"{path} is not UTF-8. Save it as UTF-8.")
-        is_servers = re.search(
-            rb"(?m)^" + _STAMP + rb"(srv  |llama_|ggml_|load_|main: |build: )", start
-        )
-        yield from (_server_log if is_servers else _json_lines)(_lines(file), datetime.now())
+        read = _server_log if is_of_the_server(start) else _json_lines
+        yield from read(_lines(file), datetime.now())
+
+
+def is_of_the_server(start: bytes) -> bool:
+    """Whether a file that starts so was printed by llama-server."""
+    return bool(
+        re.search(rb"(?m)^" + _STAMP + rb"(srv  |llama_|ggml_|load_|main: |build: )", start)
+    )
 
 
 def _lines(file: BinaryIO) -> Iterator[tuple[int, bytes | None]]:
@@ -104,6 +110,30 @@ def error_events(response: Any) -> list[Any]:
     """The errors in a response, or among a stream's events."""
     events = response if isinstance(response, list) else [response]
     return [event for event in events if isinstance(event, dict) and event.get("error")]
+
+
+def first_event(row: Row) -> Mapping[str, Any]:
+    first = row.response[0] if isinstance(row.response, list) and row.response else row.response
+    return first if isinstance(first, dict) else {}
+
+
+def api_of(row: Row) -> str | None:
+    """The request's API: by its route, or else by its response, or else by its fields."""
+    if row.route:
+        return next(
+            (each for each in apis.ROUTES if row.route.endswith(each.removeprefix("/v1"))), None
+        )
+    answer, fields = first_event(row), row.body.keys()
+    if "choices" in answer:
+        return apis.CHAT
+    looks_like_openais = fields & {"max_tokens", "temperature", "stream_options", "input"}
+    if "done" in answer or (fields & {"options", "think", "keep_alive"} and not looks_like_openais):
+        return apis.OLLAMA_CHAT if "messages" in fields else apis.OLLAMA_GENERATE
+    is_anthropics = str(answer.get("type")).startswith("message") or fields >= {
+        "system",
+        "max_tokens",
+    }
+    return apis.MESSAGES if is_anthropics and "messages" in fields else None
 
 
 def is_for_a_reply(route: str) -> bool:

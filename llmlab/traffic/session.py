@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from llmlab.cache.server_flags import MODELLED_VERSION, ServerFlags
 from llmlab.checks import check_names, one_or_many, some_of
@@ -27,7 +26,7 @@ from llmlab.prompts.prompt import Prompt
 from llmlab.records.log import Log
 from llmlab.templates.environment import ENGINES, LLAMA_CPP, OLLAMA, REASONING
 from llmlab.traffic.following import Follower, Turn, missed
-from llmlab.traffic.log import BadRow, Row, error_events, read_log
+from llmlab.traffic.log import BadRow, Row, api_of, error_events, first_event, read_log
 from llmlab.traffic.reader import Reader
 from llmlab.traffic.request import Request, raw_prompt
 
@@ -192,8 +191,7 @@ class Session:
         """The cache that this request goes to."""
         assert self._model is not None
         is_ollamas = (
-            _route(row) in apis.OLLAMAS
-            or _first_event(row).get("system_fingerprint") == "fp_ollama"
+            api_of(row) in apis.OLLAMAS or first_event(row).get("system_fingerprint") == "fp_ollama"
         )
         engine = self._engine or (OLLAMA if is_ollamas else self._model.engine)
         if engine not in self._followers:
@@ -251,7 +249,7 @@ class Session:
         if not is_ollama and not row.body.keys() & {"messages", "input"}:
             self._note(request, "why a raw prompt missed the cache")
             return raw_prompt(reader, row.body["prompt"])
-        route = _route(row)
+        route = api_of(row)
         with gathering_warnings() as warned:
             prompt = reader.sketch(
                 reader.model.chat_of(row.body, reader.engine, route, True, row.time)
@@ -319,30 +317,6 @@ class Session:
             yield from (("", finding) for finding in reply_findings(answer, gaps))
             for gap in (*gaps, *got.unread):
                 self._note(request, gap)
-
-
-def _first_event(row: Row) -> Mapping[str, Any]:
-    first = row.response[0] if isinstance(row.response, list) and row.response else row.response
-    return first if isinstance(first, dict) else {}
-
-
-def _route(row: Row) -> str | None:
-    """The request's API: by its route, or else by its response, or else by its fields."""
-    if row.route:
-        return next(
-            (each for each in apis.ROUTES if row.route.endswith(each.removeprefix("/v1"))), None
-        )
-    answer, fields = _first_event(row), row.body.keys()
-    if "choices" in answer:
-        return apis.CHAT
-    looks_like_openais = fields & {"max_tokens", "temperature", "stream_options", "input"}
-    if "done" in answer or (fields & {"options", "think", "keep_alive"} and not looks_like_openais):
-        return apis.OLLAMA_CHAT if "messages" in fields else apis.OLLAMA_GENERATE
-    is_anthropics = str(answer.get("type")).startswith("message") or fields >= {
-        "system",
-        "max_tokens",
-    }
-    return apis.MESSAGES if is_anthropics and "messages" in fields else None
 
 
 def _of_an_error(said: str) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ Every value is escaped unless it is already `Markup`.
 """
 
 import operator
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +16,8 @@ import jinja2
 from markupsafe import Markup
 
 from llmlab import phrases
+from llmlab.errors import InputError
+from llmlab.files import check_output, first_bytes, replacing
 from llmlab.phrases import printable
 from llmlab.views import words
 from llmlab.views.words import visible
@@ -57,6 +60,22 @@ def standalone(body: Markup) -> str:
 def document(title: str, body: Markup) -> str:
     """A whole page, which needs no other file and runs no script."""
     return str(fill("document", title=title, body=Markup(standalone(body))))
+
+
+def check_page(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"Give a name that ends in .html, and not {path.name!r}.")
+    check_output(path, overwrite, _is_our_page)
+
+
+def write_page(path: Path, body: Markup, overwrite: bool) -> None:
+    with replacing(path, overwrite, _is_our_page, private=True) as file:
+        file.write(document(path.stem, body).encode())
+
+
+def _is_our_page(path: Path) -> bool:
+    start = rb'<!doctype html>.*?</title>\s*<body[^>]*><div class="llmlab[ "]'
+    return bool(re.match(start, first_bytes(path, 4096), re.DOTALL))
 
 
 @dataclass(frozen=True)

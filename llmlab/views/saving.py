@@ -1,6 +1,5 @@
 """`llmlab.save_html`: a view as one HTML file."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
@@ -9,13 +8,12 @@ from markupsafe import Markup
 
 from llmlab.context import Context
 from llmlab.doctor.report import Repair, Report
-from llmlab.errors import InputError
 from llmlab.experiments.evaluation.result import Evaluation
 from llmlab.experiments.interventions import Effects
 from llmlab.experiments.round_trip import RoundTrip
 from llmlab.experiments.sweep import Sweep, as_sweep
 from llmlab.experiments.templates import TemplateScores
-from llmlab.files import PathLike, as_path, first_bytes, replacing
+from llmlab.files import PathLike, as_path
 from llmlab.gguf import Tensor
 from llmlab.interpret.activations import Activations, LogitLens
 from llmlab.interpret.geometry import Geometry
@@ -31,7 +29,7 @@ from llmlab.sampling.trace import SamplerTrace
 from llmlab.templates.messages import transcript
 from llmlab.tokenizer.tokenizer import Tokenizer
 from llmlab.views.listing import Facts
-from llmlab.views.page import document, fill
+from llmlab.views.page import check_page, fill, write_page
 from llmlab.views.reply import stop_rules
 from llmlab.views.static import static_view
 from llmlab.views.sweep import sweep_page
@@ -45,22 +43,15 @@ def save_html(thing: object, path: PathLike, *, overwrite: bool = False) -> Path
     Without `overwrite`, it replaces nothing but another such page. A page may hold a conversation,
     so only its owner can read a new one.
     """
-    if (path := as_path(path)).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"Give a name that ends in .html, and not {path.name!r}.")
+    check_page(path := as_path(path), overwrite)
     if hasattr(thing, "whole_page"):
         view = thing.whole_page()
     elif isinstance(rows := as_sweep(thing), Sweep):
         view = sweep_page(rows)
     else:
         view = static_view(thing) + background(thing)
-    with replacing(path, overwrite, _is_our_page, private=True) as file:
-        file.write(document(path.stem, view).encode())
+    write_page(path, view, overwrite)
     return path
-
-
-def _is_our_page(path: Path) -> bool:
-    start = rb'<!doctype html>.*?</title>\s*<body[^>]*><div class="llmlab[ "]'
-    return bool(re.match(start, first_bytes(path, 4096), re.DOTALL))
 
 
 def background(thing: object) -> Markup:

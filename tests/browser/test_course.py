@@ -283,8 +283,7 @@ def test_the_gallery(lesson):
     assert len(lesson("11-gallery.ipynb").cells()) > 10
 
 
-def test_the_request_list_is_live_and_opens_a_request_in_the_doctor(lesson):
-    notebook = lesson("12-serving.ipynb")
+def the_request_list_is_live_and_opens_a_request_in_the_doctor(notebook):
     widget, expect = notebook.output("llmlab.explore(server)"), notebook.expect
     url = re.search(r"http://[\d.:]+\d", widget.locator(".head").first.text_content())[0]
     with Client(url) as client:
@@ -294,16 +293,15 @@ def test_the_request_list_is_live_and_opens_a_request_in_the_doctor(lesson):
     widget.locator(".traffic tr", has_text="✖ 400").click()
     expect(widget.locator(".body")).to_contain_text("<img src=x>")
     expect(widget.locator("img")).to_have_count(0)
-    widget.locator(".traffic tbody tr").last.click()
-    expect(widget.locator(".opened")).to_contain_text("Request 1 to /v1/chat/completions")
+    widget.locator(".traffic tbody tr").nth(2).click()
+    expect(widget.locator(".opened")).to_contain_text("Request 7 to /v1/chat/completions")
     widget.get_by_role("button", name="Doctor").click()
     expect(widget).to_contain_text("stop-suppressed")
     notebook.photograph(widget, "requests")
     notebook.photograph(notebook.output("diff(messages)"), "server-diff")
 
 
-def test_the_sweep_widget(lesson):
-    notebook = lesson("13-sweeps.ipynb")
+def the_sweep_widget(notebook):
     widget, expect = notebook.output("llmlab.explore(rows)"), notebook.expect
     widget.locator("select").first.select_option("mean_logprob")
     expect(widget.get_by_alt_text("A plot of mean_logprob")).to_be_visible()
@@ -360,7 +358,7 @@ def test_the_views_of_a_hybrid_model(lesson):
 
 
 def test_the_proxys_requests_open_by_mouse_and_by_keyboard(lesson):
-    notebook = lesson("17-agents.ipynb")
+    notebook = lesson("12-agents.ipynb")
     widget, expect = notebook.output("llmlab.explore(proxy)"), notebook.expect
     expect(widget).to_contain_text("6 requests in 2 conversations")  # it followed the later ones
     expect(widget.locator(".opened")).to_contain_text("Request 3")
@@ -377,10 +375,11 @@ def test_the_proxys_requests_open_by_mouse_and_by_keyboard(lesson):
     ):
         widget.get_by_role("button", name=tab).press("Enter")
         expect(widget).to_contain_text(words)
+    the_request_list_is_live_and_opens_a_request_in_the_doctor(notebook)
 
 
 def test_a_data_set_by_mouse_and_by_keyboard(lesson):
-    notebook = lesson("18-fine-tuning.ipynb")
+    notebook = lesson("17-fine-tuning.ipynb")
     widget, expect = notebook.output("llmlab.explore(report.examples)"), notebook.expect
     expect(widget.locator(".trained .tok").last).to_have_attribute("title", "id 0, masked")
     widget.locator("[data-pick='row:1']").click()
@@ -401,7 +400,7 @@ def test_a_data_set_by_mouse_and_by_keyboard(lesson):
 
 
 def test_formats(lesson):
-    notebook = lesson("19-formats.ipynb")
+    notebook = lesson("13-formats.ipynb")
     widget, expect = notebook.output("llmlab.explore(result)"), notebook.expect
     expect(widget).to_contain_text("more than noise")
     widget.locator("[data-pick^='item:']").first.click()
@@ -411,10 +410,11 @@ def test_formats(lesson):
     notebook.photograph(widget, "evaluation")
     widget.locator("[data-pick='row:5']").click()
     expect(widget).to_contain_text("could well be noise")
+    the_sweep_widget(notebook)
 
 
 def test_heads(lesson):
-    notebook = lesson("20-heads.ipynb")
+    notebook = lesson("18-heads.ipynb")
     widget, expect = notebook.output("llmlab.explore(effects)"), notebook.expect
     widget.locator("[data-pick='cell:203']").click()
     expect(widget.locator(".top")).to_contain_text("Layer 22, head")
@@ -425,7 +425,7 @@ def test_heads(lesson):
 
 
 def test_images(lesson):
-    notebook = lesson("21-images.ipynb")
+    notebook = lesson("19-images.ipynb")
     shown, expect = notebook.output("prompt = model.prompt("), notebook.expect
     expect(shown.locator(".tiles img")).to_have_count(3)
     notebook.photograph(shown, "tiles")

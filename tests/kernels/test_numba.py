@@ -29,7 +29,7 @@ ROUNDING = Kernels("twin", lambda x, m: NUMPY.matmul(round_activations(x, 15, x.
 @pytest.fixture(scope="module")
 def fast():
     peers.module("numba")
-    return peers.module("llmlab.kernels.numba").NUMBA
+    return peers.module("llmlab.kernels.numba.twins").NUMBA
 
 
 def normal(*shape, seed=0):
@@ -200,7 +200,7 @@ def test_several_threads_may_call_at_once_and_helpers_wake_again(fast):
 
 def multiply(results):
     results.put(
-        peers.module("llmlab.kernels.numba")
+        peers.module("llmlab.kernels.numba.twins")
         .NUMBA.matmul(normal(1, 256), matrix("Q8_0", 2000, 256))
         .sum()
     )

@@ -92,8 +92,20 @@ SLIPS = {
         ("overrides", "{'tokenizer.ggml.token_type': types}; types[2] = 1", "finds no fault"),
         ("text", "'Hi<|im_end|>'", "Open a system turn"),
     ],
-    12: [("second", "[{'role': 'user', 'content': 'It is 10:01. Hello!'}]", "Keep its message")],
-    13: [("min_p", "-1", "from 0 to just under 1"), ("min_p", "0", "Let fewer tokens through")],
+    12: [
+        ("steady", "lambda tools: tools[::-1]", "still depends"),
+        ("steady", "lambda tools: []", "same tools"),
+        ("num_ctx", "256", "still drops"),
+        ("num_ctx", "4096", "less would do"),
+        ("second", "[{'role': 'user', 'content': 'It is 10:01. Hello!'}]", "Keep its message"),
+    ],
+    13: [
+        ("n", "100", "either way"),
+        ("n", "5000", "fewer"),
+        ("p", "pair.p / 2", "one tail"),
+        ("min_p", "-1", "from 0 to just under 1"),
+        ("min_p", "0", "Let fewer tokens through"),
+    ],
     14: [
         ("text", "call", "then for Lima"),
         ("text", "call[:-20]", "does not parse"),
@@ -108,27 +120,20 @@ SLIPS = {
             "whole message",
         ),
     ],
-    19: [("n", "100", "either way"), ("n", "5000", "fewer"), ("p", "pair.p / 2", "one tail")],
-    20: [
+    18: [
         ("heads", "enders", "It goes from"),
         ("hook", "head_5_off", "earlier tokens"),
         ("hook", "lambda x: x", "nothing"),
     ],
-    21: [
+    19: [
         ("positions", "12 * 64", "whole picture"),
         ("pool", "lambda grid: grid.reshape(4, 16, -1).mean(axis=1)", "square of neighbours"),
     ],
-    18: [
+    17: [
         ("labels_of", "lambda ids, n: ids + [0] * (n - len(ids))", "still counts"),
         ("labels_of", "lambda ids, n: ids[:-1] + [-100] * 4", "by position"),
         ("marker", "'Assistant: '", "as other tokens"),
         ("marker", "'User:'", "not the reply alone"),
-    ],
-    17: [
-        ("steady", "lambda tools: tools[::-1]", "still depends"),
-        ("steady", "lambda tools: []", "same tools"),
-        ("num_ctx", "256", "still drops"),
-        ("num_ctx", "4096", "less would do"),
     ],
     16: [
         ("read", "lambda state, key: state", "2 numbers"),
@@ -159,7 +164,7 @@ def check_text(lesson):
     CLAIMS[lesson.number](lesson)
     assert "Same as llmlab's: False" not in lesson.printed
     # An assert would stop a student who changes the input. Only an experiment states its result so.
-    assert bool(re.search(r"\bassert\b", "\n".join(lesson.code))) == (lesson.number in (19, 20))
+    assert bool(re.search(r"\bassert\b", "\n".join(lesson.code))) == (lesson.number in (13, 18))
     for widget in (result for result in lesson.results if isinstance(result, Explorer)):
         [name] = [
             name for name, value in lesson.names.items() if value is widget and name[0] != "_"
@@ -173,7 +178,7 @@ def check_exercises(lesson):
     for name, answer, hint in SLIPS[lesson.number]:
         verdict = lesson.answer(name, f"{name} = {answer}")
         assert (verdict.is_right, hint in verdict.hint) == (False, True), (answer, verdict)
-    assert len(lesson.solutions) == 2 + (lesson.number in (4, 5, 8))
+    assert len(lesson.solutions) == 2 + (lesson.number in (4, 5, 8, 12, 13))
     for name, solution in lesson.solutions.items():
         assert lesson.answer(name, f"{name} = ...").is_right is None
         for answer in NONSENSE:

@@ -144,6 +144,7 @@ def stopping(it):
 
 
 def will_not_stop(it):
+    assert "Does one stop the engine? False" in it.printed
     reports = (it.file_report, it.mended.report, it.request_report, it.training_report)
     codes = [["closer-not-stop"], [], ["stop-string-hidden"], ["training-mismatch"]]
     assert [report.codes for report in reports] == codes
@@ -173,23 +174,6 @@ def gallery(it):
     assert headless.startswith("The capital of France is Paris")
 
 
-def serving(it):
-    assert it.use.reused < it.use.evaluated
-    assert it.use.difference.token.path == "messages[0].content"
-    assert "stop-suppressed" in it.report.codes
-    assert "Did you mean temperature" in it.warning
-    assert ({run.stop.kind for run in it.cured}, it.cured[-1].cache.cause) == ({"eos"}, "extended")
-    assert ("Paris" in it.run.text, llmlab.diagnose(it.run).codes) == (True, [])
-    assert [token.text for token in it.difference.first] == ["user", "system"]
-
-
-def sweeps(it):
-    assert (len(it.rows), [row["score"] for row in it.hottest]) == (2 * 3 * 4, it.by_hand)
-    right = [sum(r["score"] for r in it.rows if r["temperature"] == t) for t in (0.3, 1.5, 3)]
-    assert right[0] > right[1] >= right[2]
-    assert [row["error"] is None for row in it.mixed] == [False, True]
-
-
 def tool_calls(it):
     assert (it.run.text, it.reply.reasoning) == (it.script, "I should look it up.")
     assert (llmlab.round_trip(it.run).lost, it.missed.first[0].text) == (0, "<think>")
@@ -210,6 +194,10 @@ def beyond_attention(it):
 
 
 def agents(it):
+    assert it.kept < 10 < 200 < len(it.later)
+    assert "stop-suppressed" in it.rambling_report.codes
+    assert "Did you mean temperature" in it.rambling.warnings[0]
+    assert [token.text for token in it.difference.first] == ["user", "system"]
     assert min(r.cache.evaluated for r in it.before) > 5 * max(r.cache.evaluated for r in it.after)
     assert [bool(request.findings) for request in it.proxy.requests] == [0, 1, 1, 1, 0, 0]
     assert "`09:01` to `09:02`" in it.replayed.findings[0].message
@@ -240,6 +228,9 @@ def fine_tuning(it):
 
 
 def formats(it):
+    assert (len(it.rows), [row["score"] for row in it.hottest]) == (2 * 3 * 4, it.looped)
+    right = [sum(r["score"] for r in it.rows if r["temperature"] == t) for t in (0.3, 1.5, 3)]
+    assert right[0] > right[1] >= right[2]
     worst = [it.result.rows[n]["separator"] for n in it.result.ranking[-2:]]
     assert (worst, it.result.spread.is_noise) == ([":\n"] * 2, False)
     assert (
@@ -263,6 +254,6 @@ def images(it):
 
 CLAIMS = [
     *(tour, gguf, tokenizers, templates, quantization, attention, forward_pass, kv_cache),
-    *(samplers, stopping, will_not_stop, gallery, serving, sweeps, tool_calls, grammars),
-    *(beyond_attention, agents, fine_tuning, formats, heads, images),
+    *(samplers, stopping, will_not_stop, gallery, agents, formats, tool_calls, grammars),
+    *(beyond_attention, fine_tuning, heads, images),
 ]

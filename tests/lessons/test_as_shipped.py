@@ -1,5 +1,8 @@
 """Where there is a browser, `tests/browser/test_course.py` makes these checks instead."""
 
+import re
+
+import nbformat
 import pytest
 
 from tests.lessons.checks import check_exercises, check_text
@@ -19,3 +22,19 @@ def test_a_lesson(smol, number):
     with Lesson(number) as lesson:
         check_text(lesson)
         check_exercises(lesson)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_lesson_says_what_it_needs_and_is_on_the_tours_map(path):
+    first = nbformat.read(path, 4).cells[0].source
+    [paths] = re.findall(
+        r"\*\*Path:\*\* (.+)\. \*\*Takes\*\* about \d+ minutes\. \*\*Needs\*\* ", first
+    )
+    tour = nbformat.read(FOLDER / "00-tour.ipynb", 4).cells[-1].source
+    table = [line.strip("|").split("|") for line in tour.splitlines() if line.startswith("|")]
+    mapped = [
+        re.search(r"\*\*(.+)\*\*", column[0])[1].lower()
+        for column in zip(*table, strict=True)
+        if path.name in "".join(column) or "tour" in path.name
+    ]
+    assert paths.split("; ") == mapped
