@@ -4,6 +4,7 @@ A tile is a few rows times 32 tokens, with all its sums held in registers. The t
 side, one to a SIMD lane, so each weight serves 32 tokens in one step. A row of 32 floats is 128 bytes.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -18,20 +19,21 @@ from llmlab.kernels.numba.compiling import (
     helper,
     instructions,
     keep_alive,
-    round_token,
     scratch,
     task,
 )
+from llmlab.kernels.numba.elementwise import silu_times
 from llmlab.kernels.numba.formats import (
+    DEPTHS,
     FIRST_QUANTIZED,
-    FIRST_WITH_DEPTHS,
     HALVES,
+    NUMBERS,
     each_format,
     read_block,
-    reorder,
+    round_token,
 )
 from llmlab.kernels.numba.thread_pool import POOL
-from llmlab.kernels.numba.vectors import F32, I16, I32, I64, LANES, Memory, Total, loop
+from llmlab.kernels.numba.vectors import F32, I16, I32, LANES, Memory, Total, loop
 from llmlab.kernels.numpy.matrix import Matrix
 
 TOKENS = 32
@@ -64,7 +66,7 @@ def add_group(code: Any, w: Any, row_step: Any, scales: Any, x: Any, out: Any) -
     A lane holds two neighbouring int16.
     """
     totals = [Total(code, I32, TOKENS) for _ in range(ROWS)]
-    with loop(code, I64(16)) as pair:
+    for pair in range(16):
         tokens = Memory.at(code, x).skip(pair, 128).read(I16, 2 * TOKENS)
         for row, total in enumerate(totals):
             weights = Memory.at(code, w).skip(row, row_step).skip(pair, 4).read(I32, 1)
@@ -111,19 +113,26 @@ def transpose(
 BAND = 32  # rows
 
 
-def multiply_by_tiles(x: Floats, matrix: Matrix, format: int) -> Floats:
-    (tokens, inputs), (rows, row_bytes) = x.shape, matrix.blocks.shape
-    if inputs != matrix.inputs:
-        raise ValueError("The activations do not fit the matrix.")
-    tiles, bands = whole_tiles(tokens) // TOKENS, -(-rows // BAND)
-    lanes = inputs // 2 if format >= FIRST_QUANTIZED else inputs
-    # For each tile, [32] of each: the activations, the sums of their groups, and their scales.
-    packed = aligned(tiles, (lanes + inputs // 16 + 1) * TOKENS)
-    product = aligned(tiles * TOKENS, bands * BAND)
-    shared = (format, inputs, lanes, packed, packed.strides[0])
-    POOL.parallel_for(_pack, tiles, *shared, np.ascontiguousarray(x, F), tokens)
-    POOL.parallel_for(_band, bands, *shared, tiles, matrix.blocks, rows, row_bytes, product)
-    return np.ascontiguousarray(product[:tokens, :rows])
+def multiply_by_tiles(x: Floats, matrices: Sequence[Matrix], is_gated: bool) -> list[Floats]:
+    """x times each matrix. If gated, the second's product is multiplied into silu of the first's."""
+    (tokens, inputs), tiles = x.shape, whole_tiles(len(x)) // TOKENS
+    packings, products = dict[int, Floats](), list[Floats]()
+    for matrix in matrices:
+        if inputs != matrix.inputs:
+            raise ValueError("The activations do not fit the matrix.")
+        format, (rows, row_bytes) = NUMBERS[matrix.type], matrix.blocks.shape
+        lanes, bands = inputs // 2 if format >= FIRST_QUANTIZED else inputs, -(-rows // BAND)
+        width = (lanes + inputs // 16 + 1) * TOKENS  # of a tile: its activations, sums and scales
+        if format not in packings:
+            packings[format] = packed = aligned(tiles, width)
+            POOL.parallel_for(_pack, tiles, format, inputs, lanes, packed, 4 * width, x, tokens)
+        if not (gates := is_gated and bool(products)):
+            products.append(aligned(tiles * TOKENS, bands * BAND)[:tokens, :rows])
+        POOL.parallel_for(
+            _band, bands, format, inputs, lanes, packings[format], 4 * width,
+            tiles, matrix.blocks, rows, row_bytes, products[-1], gates,
+        )  # fmt: skip
+    return list(map(np.ascontiguousarray, products))
 
 
 @task
@@ -136,8 +145,8 @@ def _pack(given: Any, tile: int, tiles: int) -> bool:
     for t in range(TOKENS):
         token = x[min(tile * TOKENS + t, tokens - 1)]  # the last one fills up the last tile
         if format >= FIRST_QUANTIZED:
-            extras[-1, t] = round_token(token, apart[t].view(np.int16), extras[:-1, t])
-            reorder(format, address(apart[t]), inputs)
+            sums = extras[: inputs // 256 * DEPTHS[format], t]
+            extras[-1, t] = round_token(format, token, apart[t].view(np.int16), sums)
         else:
             for i in range(inputs):
                 apart[t, i] = token[i]
@@ -154,7 +163,7 @@ def _unpack(
     for format in each_format(code, number):
         with loop(code, inputs, format.weights) as index:
             block = read_block(format, Memory.at(code, row), index, halves)
-            size, groups = 128 if block.scales is None else 64, len(block.levels)
+            size, groups = 128 if block.scales is None else 64, format.weights // 32
             for group, levels in enumerate(block.levels):
                 Memory.at(code, to).skip(index, groups * size).write(levels, group * size)
                 if block.scales is not None:
@@ -163,7 +172,7 @@ def _unpack(
                         scale, group * 4 * BAND
                     )
             if block.depths is not None:
-                Memory.at(code, lifts).skip(index, 64).write(block.depths * -1.0)
+                Memory.at(code, lifts).skip(index, 4 * format.depths).write(block.depths * -1.0)
 
 
 @helper
@@ -181,12 +190,12 @@ def _rounded_products(levels: Any, scales: Any, lifts: Any, x: int, out: Any) ->
 
 @task
 def _band(given: Any, band: int, bands: int) -> bool:
-    format, inputs, lanes, packed, tile_bytes, tiles, weights, rows, row_bytes, product = (
-        numba.carray(given, 10)
+    format, inputs, lanes, packed, tile_bytes, tiles, weights, rows, row_bytes, product, gates = (
+        numba.carray(given, 11)
     )
     levels, scales = scratch(BAND, lanes + 16), np.empty((inputs // 32, BAND), F)
-    lifts = np.empty((BAND, inputs // 16 if format >= FIRST_WITH_DEPTHS else 0), F)
-    out, width = scratch(BAND, TOKENS), 4 * BAND * bands
+    lifts = np.empty((BAND, inputs // 256 * DEPTHS[format]), F)
+    out, ups, width = scratch(BAND, TOKENS), scratch(TOKENS, BAND), 4 * BAND * bands
     for n in range(BAND):
         row = weights + min(band * BAND + n, rows - 1) * row_bytes
         own = address(levels[n]), address(scales) + 4 * n, address(lifts[n])
@@ -198,13 +207,10 @@ def _band(given: Any, band: int, bands: int) -> bool:
         else:
             for n in range(0, BAND, ROWS):
                 float_tile(address(levels[n]), levels.strides[0], 4, inputs, x, address(out[n]))
-        transpose(
-            address(out),
-            128,
-            BAND,
-            TOKENS,
-            product + tile * TOKENS * width + 4 * BAND * band,
-            width,
-        )
-    keep_alive((levels, scales, lifts, out))
+        place = product + tile * TOKENS * width + 4 * BAND * band
+        to, step = (address(ups), 4 * BAND) if gates else (place, width)
+        transpose(address(out), 128, BAND, TOKENS, to, step)
+        for t in range(TOKENS if gates else 0):
+            silu_times(array_at(place + t * width, BAND, F), ups[t])
+    keep_alive((levels, scales, lifts, out, ups))
     return True

@@ -27,8 +27,7 @@ _OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 
 FLOATS = {n: numba.types.Array(numba.float32, n, "C", readonly=True) for n in (1, 2, 3)}
 STRIDED = numba.types.Array(numba.float32, 3, "A", readonly=True)
-BLOCKS = numba.types.Array(numba.uint8, 2, "C", readonly=True)
-WRITABLE, THREE = numba.float32[:, ::1], numba.types.UniTuple(numba.int64, 3)
+TABLE = numba.int64[:, ::1]
 COS_SIN, INTS = numba.complex64[:, ::1], numba.int64[::1]
 INT, FLOAT = numba.int64, numba.float32
 
@@ -138,9 +137,6 @@ def keep_alive(context: Any, arrays: Any) -> Any:
     return numba.void(arrays), lambda target, *_: target.get_dummy_value()
 
 
-LARGEST = 2**14 - 1  # the largest rounded activation with which a block's sum still fits an int32
-
-
 @helper
 def exp(x: Any) -> Any:
     """A float32 e ** x that vectorizes. It gives 0 below 1e-26, to stay clear of slow subnormals."""
@@ -150,21 +146,3 @@ def exp(x: Any) -> Any:
     series = F(1 / 24) + rest * (F(1 / 120) + rest * F(1 / 720))
     series = F(1) + rest * (F(1) + rest * (F(1 / 2) + rest * (F(1 / 6) + rest * series)))
     return F(0) if x < F(-60) else series * np.int32((np.int32(twos) + 127) << 23).view(F)
-
-
-@helper
-def round_token(x: Any, levels: Any, sums: Any) -> Any:
-    """Quantize one token's activations to int16 `levels`, sum each 16 into `sums`, and give the scale."""
-    bits, top = x.view(np.int32), np.int32(0)
-    for i in range(len(x)):  # without their sign, floats are in the same order as their bits
-        top = max(top, np.int32(bits[i] & 0x7FFFFFFF))
-    scale = np.int32(top).view(F) / F(LARGEST)
-    inverse = F(1) / scale if scale > F(1e-30) else F(0)
-    for i in range(len(x)):
-        levels[i] = np.int32(np.rint(x[i] * inverse))
-    for group in range(len(sums)):
-        total = np.int32(0)
-        for i in range(16):
-            total = np.int32(total + levels[np.uint64(16 * group + i)])
-        sums[group] = total
-    return scale

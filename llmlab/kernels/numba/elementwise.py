@@ -1,11 +1,21 @@
-"""RMS norm and RoPE, in one call each. For one token, numpy's calls cost more than its arithmetic."""
+"""RMS norm, RoPE and SiLU. For one token, numpy's calls cost more than its arithmetic."""
 
 from typing import Any
 
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.kernels.numba.compiling import COS_SIN, FLOAT, FLOATS, INT, STRIDED, F, helper, kernel
+from llmlab.kernels.numba.compiling import (
+    COS_SIN,
+    FLOAT,
+    FLOATS,
+    INT,
+    STRIDED,
+    F,
+    exp,
+    helper,
+    kernel,
+)
 from llmlab.kernels.numpy.activations import rms_norm as numpy_rms_norm
 from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_halves, rotate_neighbours
 
@@ -60,3 +70,10 @@ def rotated(x: Any, cos_sin: Any, step: int, apart: int) -> Any:
 @kernel(STRIDED, STRIDED, COS_SIN, INT, INT)
 def _rotate_both(q: Any, k: Any, cos_sin: Any, step: int, apart: int) -> Any:
     return rotated(q, cos_sin, step, apart), rotated(k, cos_sin, step, apart)
+
+
+@helper
+def silu_times(gate: Any, up: Any) -> None:
+    """silu(gate) * up, written over `gate`. Both are flat."""
+    for i in range(len(gate)):
+        gate[i] *= up[i] / (F(1) + exp(-gate[i]))

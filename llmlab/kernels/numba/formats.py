@@ -1,6 +1,6 @@
 """SIMD decoders for each format's blocks. `llmlab.quant` has the same layouts in numpy, with comments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numba
@@ -8,25 +8,24 @@ import numpy as np
 from llvmlite import ir
 
 from llmlab.arrays import Floats
-from llmlab.kernels.numba.compiling import instructions
+from llmlab.kernels.numba.compiling import F, address, helper, instructions
 from llmlab.kernels.numba.vectors import F32, FEATURES, I8, I16, I32, I64, Memory, Vector, loop
 from llmlab.quant.nonlinear import FP4_LEVELS, IQ4_LEVELS
 
 Half: TypeAlias = Callable[[int], Vector]  # reads the float16 at an offset, as one float32
 
 
-# Which weight of its group each lane holds. A reader leaves them as they come out most cheaply.
-IN_ORDER = range(32)
+# Which weight of its group each lane holds, in the K formats. That is how they come out most cheaply.
 EVEN_THEN_ODD = [*range(0, 32, 2), *range(1, 32, 2)]
-BY_NIBBLE = [first + 2 * lane for first in (0, 16, 1, 17) for lane in range(8)]
 
 
 class Block(NamedTuple):
     """A decoded block: weights = scales * levels - depths."""
 
-    levels: list[Vector]  # in groups of 32: int16, or floats if there are no scales
+    # In groups of 32: int16, or floats if there are no scales. Each is made only when it is needed.
+    levels: Iterable[Vector]
     scales: Vector | None = None  # one for each group, or one for them all
-    depths: Vector | None = None  # one for each half of a group
+    depths: Vector | None = None  # one for each group, or for each half of one
 
 
 def f32(block: Memory, half: Half) -> Block:
@@ -59,49 +58,63 @@ def q4_0(block: Memory, half: Half) -> Block:
 
 
 def q5_0(block: Memory, half: Half) -> Block:
-    high = block.read(I16, 2, 2).pick(weight // 16 for weight in BY_NIBBLE)
-    low, own_bit = _nibbles(block, 6), [1 << weight % 16 for weight in BY_NIBBLE]
+    high = block.read(I16, 2, 2).pick(weight // 16 for weight in range(32))
+    low, own_bit = _nibbles(block, 6), [1 << weight % 16 for weight in range(32)]
     return Block([(high & own_bit).where_zero(low - 16, low)], half(0))
 
 
 def q4_k(block: Memory, half: Half) -> Block:
-    levels = [_bits(block, 16 + 32 * (g // 2), 4 * (g % 2)) & 15 for g in range(8)]
-    return _with_depths(block, half, levels)
+    """A high nibble is left where it is, 16 times too large, and its scale makes up for that."""
+    levels = (
+        _bytes(block, 16 + 32 * (g // 2), is_last=g >= 6) & (15, 240)[g % 2] for g in range(8)
+    )
+    scales, depths = _scales_and_depths(block, half)
+    return Block(levels, scales * ([1.0, 1 / 16] * 4), depths)
 
 
 def q5_k(block: Memory, half: Half) -> Block:
-    low = [_bits(block, 48 + 32 * (g // 2), 4 * (g % 2)) & 15 for g in range(8)]
-    return _with_depths(block, half, [low[g] | (_bits(block, 16, g) & 1) << 4 for g in range(8)])
+    levels = (
+        _split(_bits(block, 48 + 32 * (g // 2), 4 * (g % 2), 4) | _bits(block, 16, g, 1, to=4))
+        for g in range(8)
+    )
+    return Block(levels, *_scales_and_depths(block, half))
 
 
 def q6_k(block: Memory, half: Half) -> Block:
-    multipliers, levels = block.read(I8, 16, 192).widen(I16, signed=True), []
-    for group in range(8):
+    pairs = block.read(I16, 8, 192)
+    multipliers = (pairs << 8).join(pairs).signed_shift(8)
+
+    def levels(group: int) -> Vector:
         part, place = divmod(group, 4)
-        low = _bits(block, 64 * part + 32 * (place % 2), 4 * (place // 2)) & 15
-        high = _bits(block, 128 + 32 * part, 2 * place) & 3
-        levels.append(((low | high << 4) - 32) * _of_each_half(multipliers, group))
-    return Block(levels, half(208))
+        low = _bits(block, 64 * part + 32 * (place % 2), 4 * (place // 2), 4)
+        high = _bits(block, 128 + 32 * part, 2 * place, 2, to=4)
+        return (_split(low | high) - 32) * _of_each_half(multipliers, group)
+
+    return Block(map(levels, range(8)), half(208))
 
 
 def q2_k(block: Memory, half: Half) -> Block:
-    both = block.read(I8, 16).widen(I16)
-    levels = [
-        (_bits(block, 16 + 32 * (g // 4), 2 * (g % 4)) & 3) * _of_each_half(both & 15, g)
+    pairs = block.read(I16, 8)
+    multipliers = pairs.join(pairs >> 8) & 15
+    levels = (
+        (_bytes(block, 16 + 32 * (g // 4)) >> 2 * (g % 4) & 3) * _of_each_half(multipliers, g)
         for g in range(8)
-    ]
-    return Block(levels, half(80), (both >> 4).widen(I32).floats() * half(82))
+    )
+    return Block(levels, half(80), (block.read(I8, 16).widen(I32) >> 4).floats() * half(82))
 
 
 def q3_k(block: Memory, half: Half) -> Block:
-    packed, halves = block.read(I8, 16, 94).widen(I16), range(16)  # the last 12 but two are its own
+    packed = block.read(I8, 16, 94).widen(I16)  # its multipliers are bytes 2 to 13 of these
+    halves = [*range(0, 16, 2), *range(1, 16, 2)]
     low = packed.pick(2 + n % 8 for n in halves) >> [4 * (n // 8) for n in halves]
     high = packed.pick(10 + n % 4 for n in halves) >> [2 * (n // 4) for n in halves]
-    multipliers, levels = ((low & 15) | (high & 3) << 4) - 32, []
-    for g in range(8):
-        bits = (_bits(block, 32 + 32 * (g // 4), 2 * (g % 4)) & 3) | (_bits(block, 0, g) & 1) << 2
-        levels.append((bits - 4) * _of_each_half(multipliers, g))
-    return Block(levels, half(108))
+    multipliers = ((low & 15) | (high & 3) << 4) - 32
+
+    def levels(g: int) -> Vector:
+        bits = _bits(block, 32 + 32 * (g // 4), 2 * (g % 4), 2) | _bits(block, 0, g, 1, to=2)
+        return (_split(bits) - 4) * _of_each_half(multipliers, g)
+
+    return Block(map(levels, range(8)), half(108))
 
 
 def iq4_nl(block: Memory, half: Half) -> Block:
@@ -112,7 +125,7 @@ def iq4_xs(block: Memory, half: Half) -> Block:
     low = block.read(I8, 4, 4).pick(g // 2 for g in range(8)).widen(I32) >> [0, 4] * 4
     high = block.read(I16, 1, 2).widen(I32).pick([0] * 8) >> [2 * g for g in range(8)]
     scales = (((low & 15) | (high & 3) << 4) - 32).floats() * half(0)
-    return Block([_from_table(block, 8 + 16 * g, IQ4_LEVELS) for g in range(8)], scales)
+    return Block((_from_table(block, 8 + 16 * g, IQ4_LEVELS) for g in range(8)), scales)
 
 
 def mxfp4(block: Memory, half: Half) -> Block:
@@ -134,41 +147,54 @@ def _from_table(block: Memory, offset: int, table: Floats) -> Vector:
 
 
 def _of_each_half(multipliers: Vector, group: int) -> Vector:
-    """From one multiplier for each 16 weights of a block, one for each lane of this group."""
-    return multipliers.pick(2 * group + weight // 16 for weight in EVEN_THEN_ODD)
+    """One for each lane, from those of the 8 groups' first halves and then of their second halves."""
+    return multipliers.pick(group + 8 * (weight // 16) for weight in EVEN_THEN_ODD)
 
 
 def _nibbles(block: Memory, offset: int) -> Vector:
-    """Unpack 16 bytes into 32 four-bit levels, by shifting four copies of them by 0, 4, 8 and 12."""
-    shifts = [shift for shift in (0, 4, 8, 12) for _ in range(8)]
-    return (block.read(I16, 8, offset).pick([*range(8)] * 4) >> shifts) & 15
+    """16 bytes as 32 levels: the low nibbles, then the high ones."""
+    packed = block.read(I8, 16, offset).widen(I16)
+    return (packed & 15).join(packed >> 4)
 
 
-def _bits(block: Memory, offset: int, first: int) -> Vector:
-    """32 bytes, one in each lane, shifted right by `first`. The caller must mask the higher bits."""
+def _bytes(block: Memory, offset: int, is_last: bool = False) -> Vector:
+    """32 bytes, the even ones first, each in the low half of a lane. The caller masks the high half.
+
+    A read that starts a byte later gives the odd ones for nothing, but must not pass the block's end.
+    """
+    even = block.read(I16, 16, offset)
+    return even.join(even >> 8 if is_last else block.read(I16, 16, offset + 1))
+
+
+def _bits(block: Memory, offset: int, first: int, count: int, to: int = 0) -> Vector:
+    """Of each of 32 bytes, `count` bits from bit `first`, moved to bit `to`. A lane holds two bytes."""
     pairs = block.read(I16, 16, offset)
-    return pairs.join(pairs) >> ([first] * 16 + [first + 8] * 16)
+    return (pairs >> first - to if first > to else pairs << to - first) & (
+        2**count - 1 << to
+    ) * 0x0101
 
 
-def _with_depths(block: Memory, half: Half, levels: list[Vector]) -> Block:
-    """Give a Q4_K or Q5_K block its scales and depths, from sixteen 6-bit multipliers in 12 bytes."""
-    packed = block.read(I8, 16, 4)
+def _split(pairs: Vector) -> Vector:
+    return (pairs & 255).join(pairs >> 8)
 
-    def sixes(bytes: list[int], shift: int) -> Vector:
-        """Eight multipliers: the low 6 bits of `bytes`, then four nibbles under their top 2 bits."""
-        low = packed.pick([*bytes, 8, 9, 10, 11]).widen(I32) >> ([0] * 4 + [shift] * 4)
-        top = (packed.pick(bytes * 2).widen(I32) >> 2) & ([0] * 4 + [48] * 4)
-        return ((low & ([63] * 4 + [15] * 4)) | top).floats()
 
-    depths = (sixes([4, 5, 6, 7], 4) * half(2)).pick(n // 2 for n in range(16))
-    return Block(levels, sixes([0, 1, 2, 3], 0) * half(0), depths)
+def _scales_and_depths(block: Memory, half: Half) -> tuple[Vector, Vector]:
+    """For Q4_K and Q5_K, from sixteen 6-bit multipliers in 12 bytes. A lane works on four at once.
+
+    Groups 0 to 3 have the low 6 bits of a byte. The others have a nibble, under those bytes' top 2 bits.
+    """
+    words, each = block.read(I32, 4, 4), 0x01010101
+    low = (words.pick([0, 2, 1, 2]) >> [0, 0, 0, 4]) & [63 * each, 15 * each] * 2
+    top = (words.pick([0, 0, 1, 1]) >> 2) & [0, 48 * each] * 2
+    sixes = (low | top).view(I8, 16).widen(I32).floats()
+    return sixes.pick(range(8)) * half(0), sixes.pick(range(8, 16)) * half(2)
 
 
 class Format(NamedTuple):
     read: Callable[[Memory, Half], Block]
     weights: int  # in a block
     nbytes: int
-    order: Sequence[int] = IN_ORDER
+    depths: int = 0  # in a block of 256
 
 
 FORMATS = {
@@ -176,19 +202,20 @@ FORMATS = {
     "F16": Format(f16, 32, 64),
     "BF16": Format(bf16, 32, 64),
     "Q8_0": Format(q8_0, 32, 34),
-    "Q4_0": Format(q4_0, 32, 18, BY_NIBBLE),
-    "Q5_0": Format(q5_0, 32, 22, BY_NIBBLE),
+    "Q4_0": Format(q4_0, 32, 18),
+    "Q5_0": Format(q5_0, 32, 22),
     "IQ4_NL": Format(iq4_nl, 32, 18),
     "IQ4_XS": Format(iq4_xs, 256, 136),
     "MXFP4": Format(mxfp4, 32, 17),
-    "Q3_K": Format(q3_k, 256, 110, EVEN_THEN_ODD),
-    "Q6_K": Format(q6_k, 256, 210, EVEN_THEN_ODD),
-    "Q2_K": Format(q2_k, 256, 84, EVEN_THEN_ODD),
-    "Q4_K": Format(q4_k, 256, 144, EVEN_THEN_ODD),
-    "Q5_K": Format(q5_k, 256, 176, EVEN_THEN_ODD),
+    "Q3_K": Format(q3_k, 256, 110),
+    "Q6_K": Format(q6_k, 256, 210),
+    "Q2_K": Format(q2_k, 256, 84, depths=16),
+    "Q4_K": Format(q4_k, 256, 144, depths=8),
+    "Q5_K": Format(q5_k, 256, 176, depths=8),
 }
 NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # compiled code takes no names
-FIRST_QUANTIZED, FIRST_WITH_DEPTHS = NUMBERS["Q8_0"], NUMBERS["Q2_K"]
+FIRST_QUANTIZED, FIRST_REORDERED = NUMBERS["Q8_0"], NUMBERS["Q3_K"]
+DEPTHS = tuple(format.depths for format in FORMATS.values())
 HALVES = np.arange(2**16, dtype=np.uint16).view("f2").astype("f4")  # every float16, by its bits
 AHEAD = 1024  # how many bytes ahead the weights are prefetched
 
@@ -214,9 +241,35 @@ def read_block(format: Format, row: Memory, index: Any, halves: Any) -> Block:
 
 
 @instructions(numba.void)
-def reorder(code: Any, number: Any, rounded: Any, count: Any) -> None:
-    """Put int16 activations in the order in which this format's reader gives the weights."""
-    for format in each_format(code, number):
-        with loop(code, count, 32) as index:
-            group = Memory.at(code, rounded).skip(index, 64)
-            group.write(group.read(I16, 32).pick(format.order))
+def _even_then_odd(code: Any, rounded: Any, count: Any) -> None:
+    with loop(code, count, 32) as index:
+        group = Memory.at(code, rounded).skip(index, 64)
+        group.write(group.read(I16, 32).pick(EVEN_THEN_ODD))
+
+
+LARGEST = 2**14 - 1  # the largest rounded activation with which a block's sum still fits an int32
+
+
+@helper
+def round_token(format: int, x: Any, levels: Any, sums: Any) -> Any:
+    """Quantize one token's activations to int16 `levels`, in the format's order, and give the scale.
+
+    `sums` gets the sum of those that share each depth.
+    """
+    bits, top = x.view(np.int32), np.int32(0)
+    for i in range(len(x)):  # without their sign, floats are in the same order as their bits
+        top = max(top, np.int32(bits[i] & 0x7FFFFFFF))
+    scale = np.int32(top).view(F) / F(LARGEST)
+    inverse = F(1) / scale if scale > F(1e-30) else F(0)
+    for i in range(len(x)):
+        levels[i] = np.int32(np.rint(x[i] * inverse))
+    span = len(x) // max(len(sums), 1)
+    for n in range(len(sums)):
+        total = np.int32(0)
+        for start in range(n * span, (n + 1) * span, 16):
+            for i in range(16):
+                total = np.int32(total + levels[np.uint64(start + i)])
+        sums[n] = total
+    if format >= FIRST_REORDERED:
+        _even_then_odd(address(levels), len(x))
+    return scale

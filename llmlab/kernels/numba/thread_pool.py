@@ -13,6 +13,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from llmlab.kernels import thread_count
 from llmlab.kernels.numba.compiling import (
@@ -25,12 +26,15 @@ from llmlab.kernels.numba.compiling import (
     keep_alive,
     kernel,
 )
-from llmlab.kernels.numba.vectors import I8, I64
+from llmlab.kernels.numba.vectors import FEATURES, I8, I64
 
 # Indices into the board. Those that different threads write are a cache line apart.
 LEFT, TASK, ARGUMENTS, PARTS, DONE, FAILED, TAKEN, CLOSED, POOL_SIZE = 0, 1, 2, 3, 8, 9, 16, 24, 25
 SIZE = 32
-PATIENCE = 10_000_000  # spins before a worker sleeps: a few milliseconds, which outlasts sampling
+HAS_PAUSE = "+sse2" in FEATURES
+PATIENCE = (
+    200_000 if HAS_PAUSE else 10_000_000
+)  # spins before a worker sleeps: a few milliseconds, which outlasts sampling
 THREADS = thread_count()
 
 
@@ -48,6 +52,14 @@ def _atomic(operation: str) -> Any:
 
 
 look, add, swap = map(_atomic, ("look", "add", "xchg"))
+
+
+@instructions(numba.void)
+def _pause(code: Any) -> None:
+    """Wait a moment, and leave the core to any other thread that shares it."""
+    if HAS_PAUSE:
+        type = ir.FunctionType(ir.VoidType(), [])
+        code.call(cgutils.get_or_insert_function(code.module, type, "llvm.x86.sse2.pause"), [])
 
 
 @helper
@@ -87,7 +99,7 @@ def parallel_for(board: int, task: int, arguments: Any, parts: int) -> None:
         swap(board, LEFT, parts)
         _take_parts(board)
         while look(board, DONE, 0) < parts:
-            pass
+            _pause()
         failed = places[FAILED]
         swap(board, TAKEN, 0)
     keep_alive(arguments)
@@ -100,6 +112,7 @@ def _watch(board: int) -> None:
     quiet = 0
     while quiet < PATIENCE and not look(board, CLOSED, 0):
         quiet += 1
+        _pause()
         if look(board, LEFT, 0) > 0:
             _take_parts(board)
             quiet = 0

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 
 I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
-_FLAGS = ("reassoc", "contract")
+_FLAGS = ("contract",)  # sums stay in the order written, which is one that needs few registers
 FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 LANES = 16 if "+avx512bw" in FEATURES else 8  # floats in a register. It changes only the speed
 
@@ -43,6 +43,10 @@ class Vector:
     __or__ = partialmethod(_apply, "or_", "")
     __lshift__ = partialmethod(_apply, "shl", "")
     __rshift__ = partialmethod(_apply, "lshr", "")
+
+    def signed_shift(self, bits: int) -> "Vector":
+        """Shift right, and keep the sign."""
+        return self._apply("ashr", "", bits)
 
     def pick(self, lanes: Iterable[int], more: "Vector | None" = None) -> "Vector":
         """Shuffle lanes, like numpy's `concatenate([self, more])[lanes]`."""

@@ -11,11 +11,13 @@ import numpy as np
 
 from llmlab.arrays import Floats, Ints
 from llmlab.kernels.numba.attention import SOME_POSITIONS, attend_few
+from llmlab.kernels.numba.by_rows import ROWS, SOME_ROWS, multiply_by_rows
 from llmlab.kernels.numba.compiling import (
     COS_SIN,
     FLOAT,
     FLOATS,
     INTS,
+    TABLE,
     F,
     array_at,
     helper,
@@ -23,32 +25,27 @@ from llmlab.kernels.numba.compiling import (
     kernel,
 )
 from llmlab.kernels.numba.elementwise import norm_rows, rotated
-from llmlab.kernels.numba.matrix import SOME_ROWS, format_of, multiply_by_rows, silu_times
+from llmlab.kernels.numba.matrix import described
 from llmlab.kernels.numba.thread_pool import POOL
 from llmlab.kernels.numpy.rope import CosSin, rotate_halves, rotate_neighbours
 from llmlab.kernels.plain_layer import Pass, PlainLayer
 
 Q, K, V, OUTPUT, GATE, UP, DOWN = range(7)
 ATTENTION_NORM, FEED_FORWARD_NORM, BIASES, Q_NORM, K_NORM = 0, 1, 2, 5, 6
-TABLE, TABLES = numba.int64[:, ::1], numba.int64[:, :, ::1]
+TABLES = numba.int64[:, :, ::1]
 
 
 def fused_layers(layers: Sequence[PlainLayer]) -> Pass | None:
     """None if some part has no fast kernel. The tables hold addresses, so `layers` must stay alive."""
     sizes, own = layers[0].sizes, [v for layer in layers for v in layer.vectors if v is not None]
     if (
-        any(layer.sizes != sizes or None in map(format_of, layer.matrices) for layer in layers)
+        any(layer.sizes != sizes or None in map(described, layer.matrices) for layer in layers)
         or not all(vector.dtype == F and vector.flags.c_contiguous for vector in own)
         or sizes.rotate not in (rotate_halves, rotate_neighbours)
         or sizes.head_dim % 16
     ):
         return None
-    matrices = np.array(
-        [
-            [(m.blocks.ctypes.data, *m.blocks.shape, format_of(m)) for m in each.matrices]
-            for each in layers
-        ]
-    )
+    matrices = np.array([list(map(described, each.matrices)) for each in layers])
     vectors = np.array(
         [[0 if v is None else v.ctypes.data for v in each.vectors] for each in layers]
     )
@@ -65,26 +62,21 @@ def fused_layers(layers: Sequence[PlainLayer]) -> Pass | None:
 
 
 @helper
-def _times(board: int, job: int, x: Any, matrix: Any) -> Any:
-    blocks = array_at(matrix[0], (matrix[1], matrix[2]), np.uint8)
-    return multiply_by_rows(board, job, x, blocks, matrix[3])
-
-
-@helper
 def _add(x: Any, more: Any) -> None:
-    for token in range(len(x)):
-        for i in range(x.shape[1]):
-            x[token, i] += more[token, i]
+    flat = x.reshape(-1)
+    for i in range(len(flat)):
+        flat[i] += more[i]
 
 
 @helper
-def _heads(x: Any, bias: int, norm: int, width: int, epsilon: Any) -> Any:
-    """[tokens, heads * width] -> [tokens, heads, width], with any bias and any norm of each head."""
-    for token in range(len(x) if bias else 0):
-        _add(x[token : token + 1], array_at(bias, (1, x.shape[1]), F))
-    rows = x.reshape(-1, width)
+def _heads(flat: Any, tokens: int, bias: int, norm: int, width: int, epsilon: Any) -> Any:
+    """A product as [tokens, heads, width], with any bias and any norm of each head."""
+    size = len(flat) // tokens
+    for token in range(tokens if bias else 0):
+        _add(flat[token * size :][:size], array_at(bias, size, F))
+    rows = flat.reshape(-1, width)
     rows = norm_rows(rows, array_at(norm, width, F), epsilon) if norm else rows
-    return rows.reshape(len(x), -1, width)
+    return rows.reshape(tokens, -1, width)
 
 
 @helper
@@ -119,19 +111,11 @@ def _layers(
     for layer in range(len(matrices)):
         matrix, vector = matrices[layer], vectors[layer]
         normed = norm_rows(x, array_at(vector[ATTENTION_NORM], x.shape[1], F), epsilon)
-        q = _heads(
-            _times(board, job, normed, matrix[Q]), vector[BIASES], vector[Q_NORM], width, epsilon
-        )
-        k = _heads(
-            _times(board, job, normed, matrix[K]),
-            vector[BIASES + 1],
-            vector[K_NORM],
-            width,
-            epsilon,
-        )
-        v = _heads(
-            _times(board, job, normed, matrix[V]), vector[BIASES + 2], np.int64(0), width, epsilon
-        )
+        qkv, tokens = multiply_by_rows(board, job, normed, matrix[Q:OUTPUT], 0), len(x)
+        k_at, v_at = tokens * matrix[Q, ROWS], len(qkv) - tokens * matrix[V, ROWS]
+        q = _heads(qkv[:k_at], tokens, vector[BIASES], vector[Q_NORM], width, epsilon)
+        k = _heads(qkv[k_at:v_at], tokens, vector[BIASES + 1], vector[K_NORM], width, epsilon)
+        v = _heads(qkv[v_at:], tokens, vector[BIASES + 2], np.int64(0), width, epsilon)
         q, k, start = rotated(q, cos_sin, step, apart), rotated(k, cos_sin, step, apart), 0
         for own in sequences:
             end = start + own[0]
@@ -142,8 +126,9 @@ def _layers(
                 attend_few(board, attention_job, q[start:end], keys, values, scale, 0, F(0)),
             )
             start = end
-        _add(x, _times(board, job, mixed.reshape(len(x), -1), matrix[OUTPUT]))
+        _add(x, multiply_by_rows(board, job, mixed.reshape(tokens, -1), matrix[OUTPUT:GATE], 0))
         normed = norm_rows(x, array_at(vector[FEED_FORWARD_NORM], x.shape[1], F), epsilon)
-        gate, up = _times(board, job, normed, matrix[GATE]), _times(board, job, normed, matrix[UP])
-        _add(x, _times(board, job, silu_times(gate, up), matrix[DOWN]))
+        both = multiply_by_rows(board, job, normed, matrix[GATE:DOWN], 1)
+        gated = both[: len(both) // 2].reshape(tokens, -1)
+        _add(x, multiply_by_rows(board, job, gated, matrix[DOWN:], 0))
     return x
