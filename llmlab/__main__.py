@@ -1,3 +1,3 @@
-from llmlab.cli import main
+from llmlab.cli import as_a_process
 
-raise SystemExit(main())
+raise SystemExit(as_a_process())

@@ -37,6 +37,7 @@ class Work(NamedTuple):
 
 PROMPT, GENERATE = Work("prompt of 512", 512), Work("generate 128", 128, 0)
 EIGHT = Work("generate in 8 slots", 32, 0, 8)
+SHORT = Work("generate 32", 32, 0)
 EVERYTHING = (PROMPT, GENERATE, Work("generate at depth 2,048", 128, 2048), EIGHT)
 BRIEF = (Work("prompt of 128", 128), Work("generate 8", 8, 0))
 TURNS = 3
@@ -77,9 +78,8 @@ def of_file(
             f"The model takes only {most:,} tokens, so these are left out: {'; '.join(others)}."
         )
         warn(message)
-    theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
-    yield from _beside(label, partial(LLMLab, path, kernels), "llama.cpp", theirs, fitting)
-    yield _first_token(label, path, kernels, bool(theirs))
+    yield from _of_works(label, path, kernels, fitting)
+    yield _first_token(label, path, kernels, bool(find_spec("llama_cpp")))
 
 
 def with_a_draft(kernels: str) -> Iterator[Result]:
@@ -105,9 +105,19 @@ def in_other_formats(kernels: str) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
         for type in ("Q2_K", "Q3_K", "IQ4_XS", "IQ4_NL", "MXFP4"):
             path = synthetic.write_llama(Path(folder) / type, type, size, is_pure=True)
-            theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
-            ours, work = partial(LLMLab, path, kernels), [Work("generate 32", 32, 0)]
-            yield from islice(_beside(f"0.3B {type}", ours, "llama.cpp", theirs, work), 1)
+            yield from islice(_of_works(f"0.3B {type}", path, kernels, [SHORT]), 1)
+
+
+def of_other_families(kernels: str) -> Iterator[Result]:
+    writers = {"0.8B hybrid": synthetic.write_hybrid, "MXFP4 experts": synthetic.write_experts}
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        for label, write in writers.items():
+            yield from _of_works(label, write(Path(folder) / label), kernels, [PROMPT, SHORT])
+
+
+def _of_works(label: str, path: Path, kernels: str, works: Sequence[Work]) -> Iterator[Result]:
+    theirs = partial(LlamaCpp, path, thread_count()) if find_spec("llama_cpp") else None
+    return _beside(label, partial(LLMLab, path, kernels), "llama.cpp", theirs, works)
 
 
 def under_a_schema(kernels: str) -> Iterator[Result]:

@@ -51,6 +51,14 @@ def time_reading(model: Model, path: Path) -> Iterator[Result]:
             peer = partial(llama_tokenize, sample.encode()) if llama_tokenize else None
             ours = partial(model.tokenizer.encode, sample)
             yield race(f"Tokenize {size} of {kind}", ours, "llama.cpp", peer)
+            if (kind, size) == ("text", "100 kB"):
+                afresh = partial(_afresh, model.tokenizer, sample)
+                yield race("The same, with no word in its cache", afresh, "llama.cpp", peer)
+
+
+def _afresh(tokenizer: Tokenizer, text: str) -> None:
+    tokenizer.forget_words()
+    tokenizer.encode(text)
 
 
 def _llama_tokenizer(path: Path) -> Callable[[bytes], int] | None:

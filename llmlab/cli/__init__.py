@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import importlib
 import os
 import signal
@@ -10,8 +11,8 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 
+import llmlab
 from llmlab.cli.terminal import tell
 from llmlab.errors import LLMLabError
 
@@ -35,6 +36,14 @@ COMMANDS = {
     "serve": "answer HTTP requests as llama-server does",
     "bench": "time llmlab beside the peers that are installed",
 }
+
+
+def as_a_process() -> int:
+    """Starting and leaving make or free a million objects, and the collector need not look at each."""
+    gc.set_threshold(100_000)
+    code = main()
+    gc.freeze()
+    return code
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -82,7 +91,10 @@ def _leaving_tidily() -> Iterator[None]:
 
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="llmlab", description="A glass-box llama.cpp.")
-    parser.add_argument("--version", action="version", version=f"llmlab {version('llmlab')}")
+    version = (
+        llmlab.__version__ if argv and argv[0] not in COMMANDS else ""
+    )  # it is slow to look up
+    parser.add_argument("--version", action="version", version=f"llmlab {version}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

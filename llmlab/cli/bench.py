@@ -28,6 +28,7 @@ PARTS = (
     "images",
     "draft",
     "formats",
+    "families",
     "load",
 )
 
@@ -112,6 +113,9 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
         "images": lambda: images.time_encoder() if is_default or args.only else (),
         "draft": lambda: speed.with_a_draft(args.kernels) if is_default or args.only else (),
         "formats": lambda: speed.in_other_formats(args.kernels) if is_default or args.only else (),
+        "families": lambda: (
+            speed.of_other_families(args.kernels) if is_default or args.only else ()
+        ),
         "widgets": lambda: redraws.run(model) if model.file.tensors else (),
         "traffic": lambda: chain(
             traffic.time_proxy(model) if find_spec("uvicorn") else (), traffic.time_replay(model)

@@ -16,7 +16,7 @@ from llmlab.layers.decoder import Decoder
 from llmlab.prompts.cache_use import CacheUse, Cause
 from llmlab.prompts.prompt import Prompt
 from llmlab.records.run import Request, Run
-from llmlab.records.step import TOP, Step, describe_choices, describe_stops, summarise_stages
+from llmlab.records.step import Step, describe
 from llmlab.sampling.candidates import draw
 from llmlab.sampling.chain import next_mean_p, run_chain
 from llmlab.sampling.samplers import next_mu
@@ -94,16 +94,14 @@ class Sequence:
             return
         trace, tokens = self.run_samplers(logits, negative_logits), self._tokenizer.tokens
         drawn = draw(trace.final, trace.inputs.uniforms(self.sampling.seed)[0])
-        ids = [drawn if self._force is None else self._force, *trace.start.best(TOP).ids]
-        choice, *alternatives = describe_choices(trace, ids, tokens)
-        samplers, stops = summarise_stages(trace, tokens), describe_stops(trace, tokens)
+        choice, details = describe(trace, drawn if self._force is None else self._force, tokens)
 
         self._is_consistent = False
         text = self._checker.push(choice.token.id, self.request.rules.printed(choice.token))
         forced, held = self._force is not None, self._checker.held
         states = trace.states, next_mean_p(trace, choice.token.id)
-        step = Step(choice, text, held, tuple(alternatives), samplers, stops, forced, *states)
-        step = replace(step, drafted=True) if choice.token.id == guess else step
+        step = Step(choice, text, held, (), (), (), forced, *states, choice.token.id == guess)
+        step.fill_later(details)
         self._force = None
         self.steps.append(step)
         self._append(step)

@@ -21,6 +21,7 @@ from llmlab.errors import UnsupportedError, warn
 from llmlab.kernels.numpy.activations import rms_norm
 from llmlab.kernels.numpy.attention import Scoring, attend, attention_weights
 from llmlab.kernels.numpy.matrix import Matrix, matmul, matmul_as_llama_cpp
+from llmlab.kernels.numpy.recurrent import scan
 from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_both
 from llmlab.kernels.plain_layer import Fuse
 
@@ -39,10 +40,9 @@ class Kernels:
     rope: Callable[[Rotate, Floats, Floats, CosSin], tuple[Floats, Floats]] = rotate_both
     attend: Callable[[Floats, Floats, Floats, Scoring], Floats] = attend
     attention_weights: Callable[[Floats, Floats, Floats, Scoring], Floats] = _weights  # for a hook
-    # Three matmuls in one call, which saves time. Where these are None, the plain layers run.
-    fused_qkv: Callable[[Floats, Matrix, Matrix, Matrix], tuple[Floats, Floats, Floats]] | None = (
-        None
-    )
+    scan: Callable[..., tuple[Floats, Floats]] = scan
+    # Several matmuls in one call, which saves time. Where these are None, the plain layers run.
+    matmuls: Callable[..., list[Floats]] | None = None  # x, and then each matrix
     fused_swiglu: Callable[[Floats, Matrix, Matrix, Matrix], Floats] | None = None
     fused_layers: Fuse | None = None  # and all the layers in one call
 

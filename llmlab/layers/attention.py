@@ -10,7 +10,7 @@ from llmlab.kernels.numpy.activations import sigmoid
 from llmlab.kernels.numpy.attention import Scoring, attention_weights, weighted_values
 from llmlab.kernels.numpy.matrix import Matrix
 from llmlab.kernels.numpy.rope import CosSin, Rotate, cos_sin_at
-from llmlab.layers.basic import Linear, Norm, can_fuse, layer
+from llmlab.layers.basic import Linear, Norm, each_of, layer
 from llmlab.layers.batch import Batch, Chunk
 
 
@@ -109,10 +109,7 @@ class Attention(CachedAttention):
     is_gated: bool | None = None  # then `q` also gives each head a gate, to turn down what it reads
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
-        if batch.kernels.fused_qkv and can_fuse(self.q, self.k, self.v):
-            q, k, v = batch.kernels.fused_qkv(x, self.q.weight, self.k.weight, self.v.weight)
-        else:
-            q, k, v = self.q(x, batch), self.k(x, batch), self.v(x, batch)
+        q, k, v = each_of(self.q, self.k, self.v, x=x, batch=batch)
         q = q.reshape(len(x), self.heads, -1)  # [tokens, heads, head_dim]
         k = k.reshape(len(x), self.memory.kv_heads, -1)  # [tokens, kv heads, head_dim]
         v = v.reshape(len(x), self.memory.kv_heads, -1)

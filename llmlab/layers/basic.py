@@ -75,7 +75,9 @@ class Linear:
     def __call__(
         self, x: Floats, batch: Batch = NO_CHUNKS
     ) -> Floats:  # [tokens, inputs] -> [tokens, outputs]
-        product = batch.kernels.matmul(x, self.weight)
+        return self.finished(batch.kernels.matmul(x, self.weight), x)
+
+    def finished(self, product: Floats, x: Floats) -> Floats:
         for adapter in self.adapters:
             product = product + adapter(x)
         return product if self.bias is None else product + self.bias
@@ -89,6 +91,14 @@ class Linear:
         weight, extras = self.weight, ["bias"] * (self.bias is not None) + list(self.adapters)
         more = "".join(f", with {extra}" for extra in extras)
         return f"Linear({self.name}: {weight.inputs} -> {weight.shape[0]}, {weight.type}{more})"
+
+
+def each_of(*linears: Linear, x: Floats, batch: Batch) -> list[Floats]:
+    """Call several linear layers on the same input."""
+    if not (batch.kernels.matmuls and all(type(each) is Linear for each in linears)):
+        return [linear(x, batch) for linear in linears]
+    products = batch.kernels.matmuls(x, *(linear.weight for linear in linears))
+    return [each.finished(product, x) for each, product in zip(linears, products, strict=True)]
 
 
 def can_fuse(*linears: Linear) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from llmlab.arrays import Bools, Floats
 from llmlab.kernels.numpy.activations import Activation, sigmoid, silu, softmax
-from llmlab.layers.basic import Linear, Repeated, RMSNorm, can_fuse, layer
+from llmlab.layers.basic import Linear, Repeated, RMSNorm, can_fuse, each_of, layer
 from llmlab.layers.batch import NO_CHUNKS, Batch
 
 
@@ -43,7 +43,8 @@ class ClampedMLP(GatedMLP):
     """gpt-oss's SwiGLU. Both projections are bounded, the gate is steeper, and `up` is centred on 1."""
 
     def __call__(self, x: Floats, batch: Batch = NO_CHUNKS) -> Floats:  # [tokens, n_embd]
-        gate, up = np.minimum(self.gate(x, batch), 7), np.clip(self.up(x, batch), -7, 7)
+        gate, up = each_of(self.gate, self.up, x=x, batch=batch)
+        gate, up = np.minimum(gate, 7), np.maximum(np.minimum(up, 7), -7)
         return self.down(self.activation(1.702 * gate) / 1.702 * (up + 1), batch)
 
 
@@ -85,7 +86,9 @@ class MixtureOfExperts:
         shares = shares if self.scales is None else shares * self.scales
         total = np.zeros_like(x)
         for expert in np.flatnonzero(shares.any(axis=0)):
-            rows = np.flatnonzero(shares[:, expert])  # the tokens that chose it
+            rows = (
+                np.flatnonzero(shares[:, expert]) if len(x) > 1 else slice(1)
+            )  # those that chose it
             total[rows] += shares[rows, expert, None] * self.experts[expert](x[rows], batch)
         return total
 

@@ -12,8 +12,8 @@ from llmlab.arrays import Floats, Ints
 from llmlab.cache.kv import State
 from llmlab.cache.memory import StateMemory
 from llmlab.kernels.numpy.activations import sigmoid, silu, softplus
-from llmlab.kernels.numpy.recurrent import causal_convolution, scan
-from llmlab.layers.basic import Linear, RMSNorm, layer
+from llmlab.kernels.numpy.recurrent import causal_convolution
+from llmlab.layers.basic import Linear, RMSNorm, each_of, layer
 from llmlab.layers.batch import Batch
 
 
@@ -63,7 +63,7 @@ class Recurrent:
                 chunk.cache.state(self.index).matrix,
                 None if beta is None else beta[rows],
             )
-            y, matrix = scan(q[rows], k[rows], v[rows], decay[rows], matrix, rate)
+            y, matrix = batch.kernels.scan(q[rows], k[rows], v[rows], decay[rows], matrix, rate)
             matrix = chunk.hook(f"blk.{self.index}.state", matrix)
             chunk.cache.set_state(self.index, State(recent, matrix))
             outputs.append(y)
@@ -132,16 +132,16 @@ class GatedDeltaRule(Recurrent):
 
     def __call__(self, x: Floats, batch: Batch) -> Floats:  # [tokens, n_embd]
         (heads, head_dim, _), tokens = self.memory.matrix, len(x)
-        mixed, recents = self.convolve(self.qkv(x, batch), batch)
-        qk, v = np.split(silu(mixed).reshape(tokens, -1, head_dim), [-heads], axis=1)
+        qkv, gate, alpha, beta = each_of(
+            self.qkv, self.gate, self.alpha, self.beta, x=x, batch=batch
+        )
+        mixed, recents = self.convolve(qkv, batch)
+        mixed = silu(mixed).reshape(tokens, -1, head_dim)
+        qk, v = mixed[:, :-heads], mixed[:, -heads:]
         # A key of length 1 gives back exactly the value that was written under it.
         qk = qk / np.sqrt(np.vecdot(qk, qk)[..., None] + self.norm.epsilon)
-        q, k = (each[:, self.key_heads] for each in np.split(qk, 2, axis=1))
+        q, k = qk[:, self.key_heads], qk[:, qk.shape[1] // 2 + self.key_heads]
 
-        decay = np.exp(
-            self.rate * softplus(self.alpha(x, batch) + self.step_bias)
-        )  # [tokens, heads]
-        y = self.scan(q * head_dim**-0.5, k, v, decay, sigmoid(self.beta(x, batch)), recents, batch)
-        return self.output(
-            self.norm(y, batch).reshape(tokens, -1) * silu(self.gate(x, batch)), batch
-        )
+        decay = np.exp(self.rate * softplus(alpha + self.step_bias))  # [tokens, heads]
+        y = self.scan(q * head_dim**-0.5, k, v, decay, sigmoid(beta), recents, batch)
+        return self.output(self.norm(y, batch).reshape(tokens, -1) * silu(gate), batch)

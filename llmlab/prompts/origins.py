@@ -26,8 +26,19 @@ def tokens_with_origins(
     def stays_text(found: Fragment) -> bool:
         return found.id in guarded and typed_by_user(rendered, found.start, found.end) is not None
 
-    tokens = tokenizer.tokenize(rendered.text, add_special, stays_text=stays_text, on_drop=on_drop)
-    return tuple(with_origin(token, rendered) for token in tokens)
+    last = None
+
+    def origin(start: int, end: int) -> tuple[int | None, str | None]:
+        nonlocal last
+        if not (last and last.start <= start < end <= last.end):  # most follow one in the same span
+            last = _origin(rendered, start, end)
+        return (last.line, last.path) if last else (None, None)
+
+    return tuple(
+        tokenizer.tokenize(
+            rendered.text, add_special, stays_text=stays_text, on_drop=on_drop, origin=origin
+        )
+    )
 
 
 def typed_by_user(rendered: Rendered, start: int, end: int) -> Span | None:
@@ -116,9 +127,14 @@ def _core(token: Token, rendered: Rendered) -> tuple[int, int]:
 
 
 def with_origin(token: Token, rendered: Rendered) -> Token:
-    """The token with its line and path. One that straddles template and input counts as input."""
+    """The token with its line and path."""
     if token.start is None or token.end is None:
         return token
-    first = next(overlapping(rendered.spans, token.start, max(token.end, token.start + 1)), None)
-    span = typed_by_user(rendered, token.start, token.end) or first
+    span = _origin(rendered, token.start, token.end)
     return token if span is None else replace(token, line=span.line, path=span.path)
+
+
+def _origin(rendered: Rendered, start: int, end: int) -> Span | None:
+    """A range that straddles template and input counts as input."""
+    first = next(overlapping(rendered.spans, start, max(end, start + 1)), None)
+    return typed_by_user(rendered, start, end) or first

@@ -4,7 +4,6 @@ IQ4 has a table of levels. FP4 has four-bit floats, which recent GPUs multiply d
 one-byte floats as scales.
 """
 
-import ml_dtypes
 import numpy as np
 
 from llmlab.arrays import Floats, Ints
@@ -28,7 +27,8 @@ NVFP4 = np.dtype([("scales", "u1", 4), ("levels", "u1", 32)])
 # A sign, two bits of exponent and one of mantissa. They are doubled here, and the scales halved.
 FP4_LEVELS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], np.float32)
 MX_SCALES = np.ldexp(np.float32(1), np.arange(256) - 128)  # MXFP4's scales are powers of two
-_E4M3 = np.arange(128, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+_EXPONENT, _MANTISSA = np.divmod(np.arange(128), 8)  # four bits and three
+_E4M3 = np.ldexp(_MANTISSA / 8 + (_EXPONENT > 0), np.maximum(_EXPONENT, 1) - 7)
 # NVFP4's scales are E4M3 floats. ggml ignores their sign bit, and reads the NaNs as 0 and 480.
 NV_SCALES = np.hstack([_E4M3[:127], 0, _E4M3[:127], 480]).astype(np.float32) / 2
 

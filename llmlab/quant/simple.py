@@ -6,7 +6,6 @@ and in llama.cpp's order, so that they write the same bytes.
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from llmlab.arrays import Bytes, Floats, Ints
@@ -98,6 +97,19 @@ def _five_bit_fields(levels: Bytes) -> dict[str, Bytes]:
     return {"levels": pack(levels, bits=4, run=16), "high_bits": pack(levels >> 4, bits=1, run=1)}
 
 
+BF16 = np.dtype([("value", "<u2")])  # the top half of a float32
+
+
+def decode_bf16(blocks: Blocks) -> Scaled:
+    return Scaled((blocks["value"][:, None].astype(np.uint32) << 16).view(np.float32))
+
+
+def encode_bf16(weights: Floats) -> Blocks:
+    import ml_dtypes  # which takes a second to import
+
+    return weights.astype(ml_dtypes.bfloat16).view(BF16)
+
+
 def plain(name: str, id: int, number: Any) -> Format:
     """An unquantized format: a block is one number. Only the float types can be written."""
     layout = np.dtype([("value", number)])
@@ -114,7 +126,7 @@ def plain(name: str, id: int, number: Any) -> Format:
 PLAIN_FORMATS = (
     plain("F32", 0, "<f4"),
     plain("F16", 1, "<f2"),
-    plain("BF16", 30, ml_dtypes.bfloat16),  # the top half of a float32
+    Format("BF16", 30, 1, BF16, decode_bf16, encode_bf16),
     plain("F64", 28, "<f8"),
     plain("I8", 24, "i1"),
     plain("I16", 25, "<i2"),

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from itertools import takewhile
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from llmlab.sampling.candidates import largest
+from llmlab.sampling.candidates import FEW, largest
 from llmlab.sampling.trace import SamplerTrace
 from llmlab.tokenizer.token import Token
 
 Tokens: TypeAlias = Callable[[Iterable[int]], list[Token]]
 
 TOP = 20  # how many of the likeliest tokens a step keeps
+_DETAILS = ("alternatives", "samplers", "stops")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -62,8 +64,31 @@ class StageSummary:
     top: tuple[tuple[Token, float], ...] = field(repr=False)  # the best 20, and probabilities
 
 
+Details: TypeAlias = dict[str, tuple[Any, ...]]  # a step's alternatives, samplers and stops
+
+
+class _FilledLater:
+    """Most steps are never looked at. So a step's details may be worked out when one is first read."""
+
+    __slots__ = ("_details",)
+    _details: Callable[[], Details]
+
+    def fill_later(self, details: Callable[[], Details]) -> None:
+        object.__setattr__(self, "_details", details)
+        for name in _DETAILS:
+            object.__delattr__(self, name)
+
+    if not TYPE_CHECKING:  # or every misspelt attribute would pass
+
+        def __getattr__(self, name: str) -> Any:
+            """Python calls this only for an attribute that has no value."""
+            for each, value in self._details().items() if name in _DETAILS else ():
+                object.__setattr__(self, each, value)
+            return object.__getattribute__(self, name)
+
+
 @dataclass(frozen=True, slots=True)
-class Step:
+class Step(_FilledLater):
     """One token of a reply."""
 
     choice: Choice
@@ -134,22 +159,40 @@ class Step:
         return culprit
 
 
+def describe(trace: SamplerTrace, id: int, tokens: Tokens) -> tuple[Choice, Callable[[], Details]]:
+    """The chosen token, and a function for the step's details. That does not hold on to the logits."""
+    logits, first = trace.logits, trace.stages[0] if trace.stages else None
+    is_ranked = first and first.name == "top_k" and len(first.after) >= TOP
+    best = (first.after.ids[:TOP] if first and is_ranked else largest(logits, TOP)).tolist()
+    stops = sorted(sorted(trace.inputs.stop_ids or ()), key=lambda stop: -logits[stop])[:TOP]
+    ranks = [1 + int(np.count_nonzero(logits > logits[stop])) for stop in stops]
+    is_small = first and first.mask is None and len(first.after) <= FEW
+    small = trace.narrowed([id, *best, *stops]) if is_small else trace
+
+    def details() -> Details:
+        return {
+            "alternatives": tuple(describe_choices(small, best, tokens)),
+            "samplers": summarise_stages(small, tokens),
+            "stops": tuple(
+                map(partial(_as_stop, small), describe_choices(small, stops, tokens), ranks)
+            ),
+        }
+
+    [choice] = describe_choices(trace, [id], tokens)
+    return choice, details if is_small else details().copy
+
+
 def describe_choices(trace: SamplerTrace, ids: Sequence[int], tokens: Tokens) -> list[Choice]:
+    if not ids:
+        return []
     logprobs, chances = trace.logprobs(ids).tolist(), trace.chances(ids).tolist()
     return list(map(Choice, tokens(ids), logprobs, chances, trace.removers(ids)))
 
 
-def describe_stops(trace: SamplerTrace, tokens: Tokens) -> tuple[StopToken, ...]:
-    if not trace.inputs.stop_ids:
-        return ()
-    ids = trace.start.where(np.array(sorted(trace.inputs.stop_ids))).best(TOP).ids.tolist()
-    stops = []
-    for choice in describe_choices(trace, ids, tokens):
-        rank = 1 + int(np.count_nonzero(trace.logits > trace.logits[choice.token.id]))
-        ahead = int(np.count_nonzero(trace.final.probabilities > choice.chance))
-        facts = (choice.token, choice.logprob, choice.chance, choice.removed_by)
-        stops.append(StopToken(*facts, rank, None if choice.removed_by else 1 + ahead))
-    return tuple(stops)
+def _as_stop(trace: SamplerTrace, choice: Choice, rank: int) -> StopToken:
+    ahead = int(np.count_nonzero(trace.final.probabilities > choice.chance))
+    facts = (choice.token, choice.logprob, choice.chance, choice.removed_by)
+    return StopToken(*facts, rank, None if choice.removed_by else 1 + ahead)
 
 
 def summarise_stages(trace: SamplerTrace, tokens: Tokens) -> tuple[StageSummary, ...]:

@@ -105,11 +105,25 @@ class SamplerTrace:
 
     def logprobs(self, ids: Ints | Sequence[int]) -> Floats:
         """The model's log-probabilities for `ids`, before any sampler."""
-        return np.minimum(self.logits[ids].astype(np.float64) - self.start.log_total, 0)
+        places = ids if len(self.start) == self.size else np.searchsorted(self.start.ids, ids)
+        return np.minimum(self.logits[places].astype(np.float64) - self.start.log_total, 0)
+
+    @property
+    def size(self) -> int:
+        """Of the vocabulary."""
+        return int(self.start.ids[-1]) + 1
+
+    def narrowed(self, ids: Sequence[int]) -> "SamplerTrace":
+        """A small trace that knows only these ids, and those that the first stage kept."""
+        first, *others = self.stages
+        start = self.start.where(np.array(sorted({*ids, *first.after.ids.tolist(), self.size - 1})))
+        vars(start)["log_total"] = self.start.log_total  # that of the whole vocabulary
+        stages = (Stage(first.name, first.setting, start, first.after), *others)
+        return SamplerTrace(self.sampling, stages, start, SamplerInputs(()), {})
 
     def mass(self, stage: Stage) -> float:
         """How much of the model's own probability is still in the running after `stage`."""
-        if len(stage.kept) == len(self.start):
+        if len(stage.kept) == self.size:
             return 1.0
         if stage.mask is not None:  # masks come first, so the logits are still the model's
             return min(math.exp(stage.after.log_total - self.start.log_total), 1.0)

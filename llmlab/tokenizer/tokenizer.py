@@ -46,7 +46,7 @@ class Word(NamedTuple):
     """A word's tokens."""
 
     ids: list[int]
-    spans: list[tuple[int, int]]  # the characters of the word that each covers
+    places: list[Place]  # each id again, with the characters of the word that it covers
     dropped: list[str]  # those that the vocabulary cannot spell
     length: int
 
@@ -136,15 +136,18 @@ class Tokenizer:
         *,
         stays_text: Callable[[Fragment], bool] | None = None,
         on_drop: Callable[[str], None] = warn_of_dropped,
+        origin: Callable[[int, int], tuple[int | None, str | None]] = lambda *_: (None, None),
     ) -> list[Token]:
         """The same as `encode`, as tokens that know which characters they came from.
 
         `stays_text` picks the places where a special token's spelling is read as ordinary text.
+        `origin` gives the line and the path of a range of characters.
         """
         places = self.places(text, parse_special, stays_text, on_drop)
         pairs = zip(self.tokens([id for id, _, _ in places]), places, strict=True)
         tokens = [
-            Token(id, plain.piece, plain.type, start, end) for plain, (id, start, end) in pairs
+            Token(id, plain.piece, plain.type, start, end, *origin(start, end))
+            for plain, (id, start, end) in pairs
         ]
         bos, eos = (self.tokens(self._added(role, add_special)) for role in ("bos", "eos"))
         return bos + tokens + eos
@@ -256,7 +259,7 @@ class Tokenizer:
         places = [
             (id, at + first, at + end)
             for word, at in zip(words, starts, strict=False)
-            for id, (first, end) in zip(word.ids, word.spans, strict=True)
+            for id, first, end in word.places
         ]
         if prefix:  # an added space has no place in the text
             places = [(id, max(first, start), end) for id, first, end in places]
@@ -277,10 +280,14 @@ class Tokenizer:
             on_drop(character)
         return words
 
+    def forget_words(self) -> None:
+        """Empty the cache of words."""
+        self._words.clear()
+
     def _new_word(self, text: str) -> Word:
         word = self._encode_word(text)
         if len(self._words) >= MOST_WORDS:
-            self._words.clear()
+            self.forget_words()
         if len(text) <= LONGEST_WORD:
             self._words[text] = word
         return word
@@ -295,7 +302,9 @@ class Tokenizer:
                 word.dropped.append(text[character_at[byte]])
             else:
                 word.ids.append(id)
-                word.spans.append((character_at[byte], character_at[byte + max(size, 1) - 1] + 1))
+                word.places.append(
+                    (id, character_at[byte], character_at[byte + max(size, 1) - 1] + 1)
+                )
             byte += size
         return word
 

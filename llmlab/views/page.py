@@ -20,6 +20,7 @@ from llmlab.errors import InputError
 from llmlab.files import check_output, first_bytes, replacing
 from llmlab.phrases import printable
 from llmlab.views import words
+from llmlab.views.chips import hue, token_chip, token_chips
 from llmlab.views.words import visible
 
 _opened: ContextVar["Pages | None"] = ContextVar("opened", default=None)
@@ -143,4 +144,9 @@ def page(name: str, length: int, size: int, picked: int | None = None) -> Page:
     return Page(name, length, size, min(number, max(length - 1, 0) // size), pages is not None)
 
 
-_ENVIRONMENT.globals["page"] = page
+_ENVIRONMENT.globals |= {
+    "page": page,
+    "origin_hue": hue,
+    "token_chip": token_chip,
+    "token_chips": token_chips,
+}

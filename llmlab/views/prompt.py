@@ -10,7 +10,7 @@ from llmlab.prompts.diff import Diff, Differences
 from llmlab.prompts.prompt import Addition, Prompt
 from llmlab.templates.rendered import Span, overlapping
 from llmlab.tokenizer.bpe import History
-from llmlab.tokenizer.token import Token
+from llmlab.tokenizer.token import SPECIAL, Token
 from llmlab.views import words
 from llmlab.views.images import images_view
 from llmlab.views.page import fill, page
@@ -85,7 +85,9 @@ def _parts(
     prompt: Prompt, shown: range, picked: Token | None
 ) -> Iterator[tuple[str, str, Span | None]]:
     """Split the characters `shown` into runs of one origin: the text, its CSS classes and its span."""
-    special = {t.start: t.end or 0 for t in prompt.tokens if t.special and t.start is not None}
+    special = {
+        t.start: t.end or 0 for t in prompt.tokens if t.type in SPECIAL and t.start is not None
+    }
     lit = range(picked.start or 0, picked.end or 0) if picked else range(0)
     edges = {*special, *special.values(), *(s.start for s in prompt.spans), lit.start, lit.stop}
     at = shown.start

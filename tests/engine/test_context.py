@@ -96,9 +96,7 @@ def test_ctrl_c_while_a_token_is_chosen_leaves_a_true_record(tmp_path, monkeypat
     context = Context(tiny.scripted(tmp_path / "m.gguf", [b"one"]))
     stream = context.stream("hello")
     next(stream)
-    monkeypatch.setattr(
-        "llmlab.engine.sequence.summarise_stages", Mock(side_effect=KeyboardInterrupt)
-    )
+    monkeypatch.setattr("llmlab.engine.sequence.describe", Mock(side_effect=KeyboardInterrupt))
     with pytest.raises(KeyboardInterrupt):
         next(stream)
     [run] = context.runs[-1:]

@@ -4,21 +4,24 @@ import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 import llmlab
-from llmlab.kernels import NUMPY, Kernels
+from llmlab.kernels import NUMPY, Kernels, fast_merger
 from llmlab.kernels.numpy import rope
-from llmlab.kernels.numpy.activations import silu
+from llmlab.kernels.numpy.activations import sigmoid, silu
 from llmlab.kernels.numpy.attention import Scoring
 from llmlab.kernels.numpy.matrix import Budget, Matrix, round_activations
+from llmlab.kernels.numpy.recurrent import scan_by_token
 from llmlab.layers.basic import Linear
 from llmlab.layers.batch import Batch, Chunk
 from llmlab.layers.feed_forward import GatedMLP
 from llmlab.quant import dequantize, quantize
 from llmlab.quant.table import find_format
+from llmlab.tokenizer.bpe import merge
 from tests import families, peers
 
 FLOATS, K_FORMATS = ["F32", "F16", "BF16"], [f"Q{bits}_K" for bits in range(2, 7)]
@@ -137,7 +140,7 @@ def test_kernels_that_take_three_matrices(fast, tokens):
     x = 20 * normal(tokens, 256)
     three = matrix("Q4_K", 96, 256), matrix("F16", 96, 256, seed=1), matrix("Q8_0", 32, 256)
     for ours, twin in zip(
-        fast.fused_qkv(x, *three), (NUMPY.matmul(x, m) for m in three), strict=True
+        fast.matmuls(x, *three), (NUMPY.matmul(x, m) for m in three), strict=True
     ):
         assert_close(ours, twin, 2e-4)  # the rounding to 15 bits
     three = (*three[:2], matrix("Q5_0", 256, 96))
@@ -240,3 +243,29 @@ def test_all_the_layers_in_one_call(fast, tiny_path, tmp_path, family):
 
     assert_close(streams(counted), streams(None))
     assert len(calls) == (0 if family in ("mixtral", "gemma3") else 30)
+
+
+@pytest.mark.parametrize("separator", [" ", ""])
+def test_compiled_bpe_merges_as_the_python_does(fast, separator):
+    random, letters = np.random.default_rng(0), list("ab é\1🙂")
+    for _ in range(20):
+        parts = ["".join(random.choice(letters, random.integers(1, 4))) for _ in range(400)]
+        ranks = {
+            a + separator + b: float(random.integers(-9, 9)) for a, b in pairwise(parts)
+        }  # with ties
+        symbols = fast_merger(ranks, separator)
+        for length in (0, 1, 2, 500):
+            word = "".join(random.choice(letters, length))
+            assert (
+                symbols(word) == merge(word, lambda a, b, get=ranks.get: get(a + separator + b))[0]
+            )
+
+
+@pytest.mark.parametrize("is_delta", [False, True])
+@pytest.mark.parametrize(("tokens", "value_dim"), [(1, 64), (70, 32), (3, 16)])
+def test_scan(fast, tokens, value_dim, is_delta):
+    q, k, v = normal(tokens, 3, 24), normal(tokens, 3, 24, seed=1) / 6, normal(tokens, 3, value_dim)
+    decay, beta = (sigmoid(normal(tokens, 3, seed=seed)) for seed in (2, 3))
+    given = (q, k, v, decay, normal(3, 24, value_dim), beta if is_delta else None)
+    for ours, twin in zip(fast.scan(*given), scan_by_token(*given), strict=True):
+        assert_close(ours, twin)

@@ -24,6 +24,7 @@ from llmlab.kernels.numba.compiling import (
 from llmlab.kernels.numba.elementwise import silu_times
 from llmlab.kernels.numba.formats import (
     DEPTHS,
+    FIRST_OF_256,
     FIRST_QUANTIZED,
     FORMATS,
     HALVES,
@@ -33,7 +34,7 @@ from llmlab.kernels.numba.formats import (
     round_token,
 )
 from llmlab.kernels.numba.thread_pool import parallel_for, pool_size
-from llmlab.kernels.numba.vectors import F32, I16, I64, LANES, Memory, Total, loop
+from llmlab.kernels.numba.vectors import F32, I16, I32, I64, LANES, Memory, Total, loop
 
 WEIGHTS, ROWS, ROW_BYTES, FORMAT = range(4)  # the numbers that describe a matrix
 SHARED_BYTES, PART_BYTES = 2**15, 2**21  # smaller matrices get one thread; long parts stream best
@@ -42,17 +43,23 @@ BYTES = tuple(256 * f.nbytes // f.weights for f in FORMATS.values())  # for 256 
 
 def _add_block(block: Block, xs: list[Memory], sums: list[Memory], totals: list[Total]) -> None:
     """For each token, add to its total a vector whose sum is its dot product with the block."""
+    # With one scale for all its groups, their sums can stay whole numbers until the end.
+    shares_scale = block.scales is not None and len(block.scales) == 1
+    wholes = [Total(x.code, I32) for x in xs]
     for g, levels in enumerate(block.levels):
-        for x, total in zip(xs, totals, strict=True):
+        for x, whole, total in zip(xs, wholes, totals, strict=True):
             if block.scales is None:
                 total.add((levels * x.read(F32, 32)).folded())
+                continue
+            products = levels.pair_products(x.read(I16, 32, 64 * g)).folded()
+            if shares_scale:
+                whole.add(products)
             else:
-                products = levels.pair_products(x.read(I16, 32, 64 * g)).folded()
-                total.add(products.floats() * block.scales.pick([g % len(block.scales)]))
-    if (
-        block.depths is not None
-    ):  # many weights share a depth, so it needs only their activations' sum
-        for own, total in zip(sums, totals, strict=True):
+                total.add(products.floats() * block.scales.pick([g]))
+    for whole, own, total in zip(wholes, sums, totals, strict=True):
+        if shares_scale:
+            total.add(whole.vector.floats() * block.scales)
+        if block.depths is not None:  # many weights share a depth: it needs only their inputs' sum
             sunk = block.depths * own.read(F32, len(block.depths))
             total.add(sunk.folded().padded(LANES) * -1.0)
 
@@ -102,9 +109,13 @@ one_token, four_tokens = _products(1), _products(4)
 @helper
 def _rows_of_one(matrix: Any, inputs: int, packed: Any, product: Any, start: int, end: int) -> None:
     tokens, totals = len(product), np.empty(16, F)
-    # Read the rows as four long streams, which memory serves best. They overlap if need be.
-    gap = (end - start) // 4
-    for row in range(start, end - 3 * gap):
+    # Four rows that go together are from four long streams, which memory serves best. Otherwise they
+    # are neighbours. The last four may overlap those before.
+    gap, stride = (end - start) // 4, 1
+    if gap and matrix[FORMAT] >= FIRST_OF_256:
+        gap, stride = 1, 4
+    for wanted in range(start, end - 3 * gap + stride - 1, stride):
+        row = min(wanted, end - 1 - 3 * gap)
         at, apart = matrix[WEIGHTS] + row * matrix[ROW_BYTES], gap * matrix[ROW_BYTES]
         for token in range(0, tokens, 4):
             x, step = address(packed) + token * packed.strides[0], packed.strides[0]

@@ -3,7 +3,8 @@
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.caching import Cache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from llmlab.kernels.numba.vectors import Memory
@@ -83,8 +86,30 @@ def task(function: Callable[[Any, int, int], bool]) -> Any:
 
 def _cached(compile: Any, function: Callable[..., Any]) -> Any:
     function.__qualname__ += f"_{VERSION}"  # which names its file in the cache
-    with event.install_listener("numba:compile", _Announcer()):
+    with event.install_listener("numba:compile", _Announcer()), _loading_quickly():
         return compile(function)
+
+
+@contextmanager
+def _loading_quickly() -> Iterator[None]:
+    """Before numba reads its cache, it imports all that compiling needs, which takes half a second.
+
+    Compiled code needs only numba's allocator. If anything here fails, numba's own way is taken.
+    """
+    usual = Cache.load_overload
+
+    def load(cache: Any, signature: Any, context: Any) -> Any:
+        with suppress(Exception):
+            rtsys.initialize(context)
+            if found := cache._load_overload(signature, context):
+                return found
+        return usual(cache, signature, context)
+
+    Cache.load_overload = load
+    try:
+        yield
+    finally:
+        Cache.load_overload = usual
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]

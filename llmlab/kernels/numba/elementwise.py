@@ -21,8 +21,9 @@ from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_halves, rotate_neig
 
 
 def rms_norm(x: Floats, weight: Floats, epsilon: float) -> Floats:
-    if x.ndim == 2 and weight.shape == x.shape[1:]:
-        return norm_rows(np.ascontiguousarray(x, F), weight, epsilon)
+    if x.size and weight.shape == x.shape[-1:]:
+        rows = np.ascontiguousarray(x, F).reshape(-1, len(weight))
+        return norm_rows(rows, weight, epsilon).reshape(x.shape)
     return numpy_rms_norm(x, weight, epsilon)
 
 

@@ -10,9 +10,9 @@ from llvmlite import ir
 from llmlab.arrays import Floats
 from llmlab.kernels.numba.compiling import F, address, helper, instructions
 from llmlab.kernels.numba.vectors import F32, FEATURES, I8, I16, I32, I64, Memory, Vector, loop
-from llmlab.quant.nonlinear import FP4_LEVELS, IQ4_LEVELS
+from llmlab.quant.nonlinear import FP4_LEVELS, IQ4_LEVELS, MX_SCALES
 
-Half: TypeAlias = Callable[[int], Vector]  # reads the float16 at an offset, as one float32
+Half: TypeAlias = Callable[..., Vector]  # reads the scale at an offset, as one float32
 
 
 # Which weight of its group each lane holds, in the K formats. That is how they come out most cheaply.
@@ -129,10 +129,7 @@ def iq4_xs(block: Memory, half: Half) -> Block:
 
 
 def mxfp4(block: Memory, half: Half) -> Block:
-    """Its scale is 2 ** (byte - 128). That is made in two halves, each of which is an ordinary float."""
-    byte = block.read(I8, 1).widen(I32)
-    first, second = (((part + 127 - 64) << 23).view(F32) for part in (byte >> 1, (byte + 1) >> 1))
-    return Block([_from_table(block, 1, FP4_LEVELS)], first * second)
+    return Block([_from_table(block, 1, FP4_LEVELS)], half(0, I8))
 
 
 def _from_table(block: Memory, offset: int, table: Floats) -> Vector:
@@ -153,7 +150,7 @@ def _of_each_half(multipliers: Vector, group: int) -> Vector:
 
 def _nibbles(block: Memory, offset: int) -> Vector:
     """16 bytes as 32 levels: the low nibbles, then the high ones."""
-    packed = block.read(I8, 16, offset).widen(I16)
+    packed = block.read(I8, 16, offset).widen(I16).pinned()
     return (packed & 15).join(packed >> 4)
 
 
@@ -205,8 +202,8 @@ FORMATS = {
     "Q4_0": Format(q4_0, 32, 18),
     "Q5_0": Format(q5_0, 32, 22),
     "IQ4_NL": Format(iq4_nl, 32, 18),
-    "IQ4_XS": Format(iq4_xs, 256, 136),
     "MXFP4": Format(mxfp4, 32, 17),
+    "IQ4_XS": Format(iq4_xs, 256, 136),
     "Q3_K": Format(q3_k, 256, 110),
     "Q6_K": Format(q6_k, 256, 210),
     "Q2_K": Format(q2_k, 256, 84, depths=16),
@@ -214,10 +211,11 @@ FORMATS = {
     "Q5_K": Format(q5_k, 256, 176, depths=8),
 }
 NUMBERS = {name: number for number, name in enumerate(FORMATS)}  # compiled code takes no names
-FIRST_QUANTIZED, FIRST_REORDERED = NUMBERS["Q8_0"], NUMBERS["Q3_K"]
+FIRST_QUANTIZED, FIRST_OF_256, FIRST_REORDERED = (NUMBERS[n] for n in ("Q8_0", "IQ4_XS", "Q3_K"))
 DEPTHS = tuple(format.depths for format in FORMATS.values())
-HALVES = np.arange(2**16, dtype=np.uint16).view("f2").astype("f4")  # every float16, by its bits
-AHEAD = 1024  # how many bytes ahead the weights are prefetched
+# Every float16, by its bits, and then MXFP4's scales, which are powers of two.
+HALVES = np.r_[np.arange(2**16, dtype="u2").view("f2"), MX_SCALES]
+AHEAD = {32: 768, 256: 3072}  # how many bytes ahead the weights are prefetched, by a block's size
 
 
 def each_format(code: Any, number: Any) -> Iterator[Format]:
@@ -231,11 +229,13 @@ def read_block(format: Format, row: Memory, index: Any, halves: Any) -> Block:
     """Decode block `index` of a row, and prefetch later ones. `halves` is the address of `HALVES`."""
     block = row.skip(index, format.nbytes)
     for line in range(0, format.nbytes, 64):
-        block.prefetch(AHEAD + line)
+        block.prefetch(AHEAD[format.weights] + line)
 
-    def half(offset: int) -> Vector:
-        bits = block.read(I16, 1, offset).widen(I64).sum()
-        return Memory.at(row.code, halves).skip(bits, 4).read(F32, 1)
+    def half(offset: int, type: Any = I16) -> Vector:
+        bits = block.read(type, 1, offset).widen(I64).sum()
+        return (
+            Memory.at(row.code, halves).skip(bits, 4).read(F32, 1, 0 if type is I16 else 4 * 2**16)
+        )
 
     return format.read(block, half)
 

@@ -1,7 +1,7 @@
 """BPE for a very long word. Its twin is `merge` in `tokenizer/bpe.py`, which explains the method."""
 
 from collections.abc import Callable, Mapping
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import Any
 
 import numba
@@ -53,44 +53,54 @@ def _hash_table(keys: Any, edges: Any) -> Any:
     return places
 
 
+@helper
+def _code(word: Any, middle: int, separator: int, at: int) -> Any:
+    """The word's character `at`, as it would be with the separator put in at `middle`."""
+    if at < middle or separator == NONE:
+        return word[at]
+    return separator if at == middle else word[at - 1]
+
+
+@helper
+def _find(word: Any, start: int, middle: int, end: int, table: Any) -> Any:
+    """The order of the pair word[start:middle], word[middle:end]."""
+    keys, edges, orders, places, separator = table
+    length, at = end - start + (separator != NONE), np.int64(0)
+    for i in range(length):
+        at = _hashed(at, _code(word, middle, separator, start + i))
+    while places[at & (len(places) - 1)] != NONE:
+        key = places[at & (len(places) - 1)]
+        same = 0
+        for i in range(length if edges[key + 1] - edges[key] == length else 0):
+            same += keys[edges[key] + i] == _code(word, middle, separator, start + i)
+        if same == length:
+            return orders[key]
+        at += 1
+    return NONE
+
+
 @kernel(TEXT, TEXT, INTS, INTS, INTS, INT)
 def _merge(word: Any, keys: Any, edges: Any, orders: Any, places: Any, separator: int) -> Any:
     """For each character, where the symbol that starts there ends, if one does."""
-    size, gap = len(word), int(separator != NONE)
+    size, table = len(word), (keys, edges, orders, places, separator)
     end_of, start_before = np.arange(1, size + 1), np.arange(-1, size)
     order_at = np.full(size, NONE, np.int64)  # of the pair that starts there
-    waiting = [np.int64(0) for _ in range(0)]  # a pair's order in the high bits, and its start
-
-    def code(start: int, middle: int, i: int) -> Any:
-        """Character i of a pair's key."""
-        at = start + i
-        return word[at] if at < middle else separator if at < middle + gap else word[at - gap]
-
-    def queue(start: int) -> None:
-        order_at[start], middle = NONE, end_of[start]
-        length, at = end_of[min(middle, size - 1)] - start + gap if middle < size else 0, 0
-        for i in range(length):
-            at = _hashed(at, code(start, middle, i))
-        while length and (key := places[at & (len(places) - 1)]) != NONE:
-            same = 0 if edges[key + 1] - edges[key] == length else length + 1
-            while same < length and keys[edges[key] + same] == code(start, middle, same):
-                same += 1
-            if same == length:
-                order_at[start] = orders[key]
-                heappush(waiting, orders[key] << 32 | start)
-                break
-            at += 1
-
-    for start in range(size):
-        queue(start)
+    for start in range(size - 1):
+        order_at[start] = _find(word, start, start + 1, start + 2, table)
+    waiting = [order_at[start] << 32 | start for start in range(size) if order_at[start] != NONE]
+    heapify(waiting)
     while waiting:
         order, start = divmod(heappop(waiting), 2**32)
         if order_at[start] != order:
             continue
         middle = end_of[start]
         end = end_of[middle]
-        end_of[start], end_of[middle], order_at[middle], start_before[end] = end, NONE, NONE, start
-        queue(start)
-        if start > 0:
-            queue(start_before[start])
+        end_of[start], end_of[middle], start_before[end] = end, NONE, start
+        order_at[start] = order_at[middle] = NONE
+        for left in (start_before[start], start):
+            if left >= 0 and end_of[left] < size:
+                middle = end_of[left]
+                order_at[left] = _find(word, left, middle, end_of[middle], table)
+                if order_at[left] != NONE:
+                    heappush(waiting, order_at[left] << 32 | left)
     return end_of

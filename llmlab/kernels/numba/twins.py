@@ -4,7 +4,8 @@ from llmlab.kernels import Kernels
 from llmlab.kernels.numba.attention import attend
 from llmlab.kernels.numba.compiling import interruptible
 from llmlab.kernels.numba.elementwise import rms_norm, rotate_both
-from llmlab.kernels.numba.matrix import fused_qkv, fused_swiglu, matmul
+from llmlab.kernels.numba.matrix import fused_swiglu, matmul, matmuls
+from llmlab.kernels.numba.recurrent import scan
 from llmlab.kernels.numba.whole_pass import fused_layers
 
 NUMBA = Kernels(
@@ -13,7 +14,8 @@ NUMBA = Kernels(
     rms_norm=interruptible(rms_norm),
     rope=interruptible(rotate_both),
     attend=interruptible(attend),
-    fused_qkv=interruptible(fused_qkv),
+    scan=interruptible(scan),
+    matmuls=interruptible(matmuls),
     fused_swiglu=interruptible(fused_swiglu),
     fused_layers=fused_layers,
 )

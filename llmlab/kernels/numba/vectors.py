@@ -101,6 +101,17 @@ class Vector:
             found = self.code.insert_element(found, entry, lane)
         return self._new(found)
 
+    def pinned(self) -> "Vector":
+        """The same vector, which LLVM may not rearrange with its neighbours. It costs no instruction."""
+        type = self.value.type
+        floats = self.view(F32, len(self) * type.element.width // 32).value
+        name, signature = (
+            f"llvm.arithmetic.fence.v{floats.type.count}f32",
+            ir.FunctionType(floats.type, [floats.type]),
+        )
+        fence = cgutils.get_or_insert_function(self.code.module, signature, name)
+        return self._new(self.code.bitcast(self.code.call(fence, [floats]), type))
+
     def folded(self, count: int = LANES) -> "Vector":
         """Add the vector's halves together, again and again, until `count` lanes are left."""
         if len(self) <= count:
@@ -167,7 +178,10 @@ class Total:
         return Vector(self._code, self._code.load(self._place))
 
     def add(self, vector: Vector) -> None:
-        self._code.store((self.vector + vector).value, self._place)
+        total = self.vector + vector
+        # LLVM would put whole numbers' additions off until the end, and run out of registers.
+        is_whole = total.value.type.element != F32
+        self._code.store((total.pinned() if is_whole else total).value, self._place)
 
 
 @contextmanager
