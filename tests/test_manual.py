@@ -113,3 +113,16 @@ def test_its_examples_run(page, desk, command, model):
                 port = ["--port", peers.free_port()] if words[0] in ("serve", "proxy") else []
                 _, _, err = command(*words, *port)
                 assert (Path(program).name, "error:" in err) == ("llmlab", False), (line, err)
+
+
+def test_the_readmes_diagnosis_is_real(smol, command, tmp_path, monkeypatch):
+    [shown] = re.findall(
+        r"```text\n\$ llmlab (.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+    )
+    typed, *lines = shown.splitlines()
+    tokens = [text.replace("im_end", "turn_end") for text in smol.tokenizer.vocabulary.texts]
+    mistake = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0}
+    mistake["tokenizer.chat_template"] = smol.template.source.replace("im_end", "turn_end")
+    monkeypatch.chdir(tmp_path)
+    llmlab.load(overrides=mistake).file.save("my-model.gguf")
+    assert set(lines) <= set(command(*typed.split())[1].splitlines())

@@ -52,7 +52,9 @@ class Buffer:
         first, data, _, _ = self._held
         if not first <= start <= end <= first + len(data):
             needed = end - oldest  # doubling keeps the copying in proportion to the length
-            grown = np.empty((max(needed, min(2 * needed, self._limit)), self.row_bytes), np.uint8)
+            grown = np.empty(
+                (max(needed, min(max(2 * needed, 64), self._limit)), self.row_bytes), np.uint8
+            )
             grown[: start - oldest] = self.rows(oldest, start)
             self.load(oldest, grown)
         return self._held[3]

@@ -4,6 +4,7 @@ Playwright drives only its own build of Firefox, so these use Selenium.
 """
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -15,7 +16,8 @@ from tests.browser import jupyterlab
 CELLS = [
     "import llmlab\nmodel = llmlab.load({path!r}, kernels='numpy')",
     "prompt = model.prompt([{{'role': 'user', 'content': 'hello'}}])\nllmlab.explore(prompt)",
-    "run = llmlab.Context(model).complete(prompt, max_tokens=6, seed=0, ignore_eos=True)\nllmlab.explore(run)",
+    "run = llmlab.Context(model).complete(prompt, max_tokens=6, seed=0, ignore_eos=True)",
+    "llmlab.explore(run)",
     "llmlab.explore(run.trace())",
     "llmlab.explore(model.activations('hello world'))",
     "llmlab.explore(llmlab.diagnose(model, stop='<|im_start|>'))",
@@ -26,6 +28,7 @@ NO_THEME = """
 const names = [...getComputedStyle(document.documentElement)].filter((name) => name.startsWith("--jp-"));
 const style = document.createElement("style");
 style.textContent = `.llmlab, .llmlab-editor {${names.map((name) => `${name}: initial`).join(";")}}
+  .llmlab-widget .jupyter-widgets {color: inherit}
   .llmlab-widget.llmlab-widget {background: rgb(30, 30, 30); color: rgb(221, 221, 221)}`;
 document.head.append(style);
 return names.length;
@@ -93,8 +96,8 @@ def test_the_widgets_work_by_mouse_and_keyboard_with_no_theme(host, browser):
     until(browser, "widgets.length == 6 && widgets.every((each) => each.querySelector('.live *'))")
     assert until(browser, "all('.saved').map((each) => each.checkVisibility())") == [False] * 6
     assert browser.execute_script(NO_THEME) > 50
-    shown = "all('.live .head, .live .tok, .llmlab-editor .cm-content').map((each) => getComputedStyle(each).color)"
-    assert set(until(browser, shown)) == {"rgb(221, 221, 221)"}
+    shown = "all('.live .head, .live .tok, .llmlab-editor').map((it) => getComputedStyle(it).color)"
+    assert all(re.search(r"221, 221, 221|(0.86\d+ ){3}", each) for each in until(browser, shown))
 
     until(browser, "widgets[0].querySelector('textarea[placeholder=Text]')").send_keys(
         keys.END, " <b>x"

@@ -38,7 +38,8 @@ def test_the_students_copy_has_every_exercise_and_no_solution(command, tmp_path,
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "jupyter"))
     assert command("lessons", tmp_path / "mine")[0] == 0
     assert command("lessons", tmp_path / "theirs", "--no-solutions")[0] == 0
-    assert len(paths := sorted((tmp_path / "mine").iterdir())) == 20
+    paths = sorted((tmp_path / "mine").iterdir())
+    assert len(paths) == 20
     for path in paths:
         mine, theirs = (nbformat.read(each, 4) for each in (path, tmp_path / "theirs" / path.name))
         nbformat.validate(theirs)

@@ -1,6 +1,7 @@
 """`llmlab doctor` takes whatever the user has, and can write a page for a bug report."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -37,6 +38,7 @@ FILES = {
     "bodies.jsonl": (lines(REQUEST, REQUEST), Kind.LOG),
     "proxy.jsonl": (lines({"request": REQUEST, "response": RESPONSE}), Kind.LOG),
     "train.jsonl": (lines({"messages": CHAT}, {"messages": CHAT}), Kind.EXAMPLES),
+    "named.jsonl": (lines({"messages": CHAT, SECRET: 1}), Kind.EXAMPLES),
     "one.jsonl": (lines({"messages": CHAT}), Kind.EXAMPLES),
     "bad-first.jsonl": ("{oops\n" + lines({"messages": CHAT}), Kind.EXAMPLES),
     "alpaca.json": (json.dumps([{"instruction": SECRET, "output": ""}] * 2), Kind.EXAMPLES),
@@ -126,8 +128,8 @@ def test_two_of_a_kind_are_refused(command):
         ["model.gguf", "request.json", "response.json"],
         ["chat.jinja", "request.json", "response.json"],
         ["model.gguf", "proxy.jsonl"],
-        ["model.gguf", "train.jsonl"],
-        ["model.gguf", "pairs.csv"],
+        ["model.gguf", "named.jsonl"],
+        ["model.gguf", "pairs.csv", "--reply-marker", SECRET],
         ["model.gguf", "-p", f"{SECRET} ", "--run"],
         ["model.gguf", "run.json"],
         ["run.json"],
@@ -138,7 +140,9 @@ def test_a_redacted_page_has_every_code_and_none_of_the_text(command, tmp_path, 
     found = json.loads(command("doctor", *given, "--json", "--report", "whole.html")[1])
     command("doctor", *given, "--report", "safe.html", "--redact")
     whole, safe = ((tmp_path / f"{name}.html").read_text() for name in ("whole", "safe"))
-    assert (SECRET in whole, SECRET in safe, 'class="tok marked' in safe) == (True, False, False)
+    # Without its tags and ids, since a page may show a text token by token.
+    read = [re.sub(r"<small>\d+</small>|<[^>]*>", "", page) for page in (whole, safe)]
+    assert (SECRET in read[0], SECRET in read[1], SECRET in safe) == (True, False, False)
     codes = [each["code"] for each in found["findings"] + found.get("log", {}).get("findings", [])]
     for page in (whole, safe):
         assert all(f"<code>{code}</code>" in page for code in codes)
