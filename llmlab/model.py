@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from copy import copy
 from dataclasses import replace
 from functools import cache, lru_cache, reduce
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -351,6 +352,10 @@ def load(
         )
         if file.modelfile and "num_predict" in file.modelfile.parameters:
             warn("The Modelfile's num_predict is not applied. Give it as max_tokens, or -n.")
+        if isinstance(template, str | os.PathLike) and os.path.isfile(template):  # noqa: PTH113
+            file = replace(
+                file, made_from=(*file.made_from, Path(template))
+            )  # so it is never replaced
         if file.unread:
             warn(f"Not applied: {'; '.join(file.unread)}.")
         model = Model(_overridden(file, mmproj, overrides or {}), kernels, budget)

@@ -1,9 +1,10 @@
 """LoRA adapters with random weights."""
 
 import numpy as np
+from safetensors.numpy import save_file
 
 import llmlab
-from tests import peers, tiny
+from tests import checkpoints, peers, tiny
 
 TARGETS = ("attn_q", "attn_v", "ffn_down")
 
@@ -35,6 +36,16 @@ def write_peft(base, folder, ids, new_tokens=0, **config):
             weights += 0.05 * torch.randn_like(weights)
         tuned.save_pretrained(folder)
         return tuned(torch.tensor([ids]), use_cache=False).logits[0].numpy()
+
+
+def write_by_hand(folder, base):
+    """A PEFT folder for `checkpoints.write_llama`, which needs no PEFT."""
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": str(base)}
+    checkpoints.write_json(folder / "adapter_config.json", config)
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight".format
+    arrays = {name("A"): np.ones((2, 64), np.float32), name("B"): np.ones((64, 2), np.float32) / 99}
+    save_file(arrays, folder / "adapter_model.safetensors")
 
 
 def converted(folder, **options):

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import llmlab
 from llmlab.errors import gathering_warnings
-from tests import checkpoints, peers, pictures, tiny
+from tests import adapters, checkpoints, peers, pictures, tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -33,21 +32,12 @@ def examples(page):
     return [*re.findall(r"```(python|sh)\n(.*?)```", text, re.DOTALL), ("sh", "\n".join(in_tables))]
 
 
-def write_adapter(folder, base):
-    folder.mkdir()
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": str(base)}
-    checkpoints.write_json(folder / "adapter_config.json", config)
-    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight".format
-    arrays = {name("A"): np.ones((2, 64), np.float32), name("B"): np.ones((64, 2), np.float32) / 99}
-    save_file(arrays, folder / "adapter_model.safetensors")
-
-
 @pytest.fixture
 def desk(tmp_path, monkeypatch, tiny_path, model):
     """The files that the examples name, and a server for them to reach."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(tiny_path, "model.gguf")
-    write_adapter(tmp_path / "my-adapter", checkpoints.write_llama(tmp_path / "base"))
+    adapters.write_by_hand(tmp_path / "my-adapter", checkpoints.write_llama(tmp_path / "base"))
     for name in ("style.gguf", "facts.gguf"):
         llmlab.convert("my-adapter", name)
     pictures.write_projector(tmp_path / "mmproj.gguf")

@@ -1,5 +1,7 @@
 """Where one layer's keys, or its values, are stored."""
 
+from typing import Any
+
 import numpy as np
 
 from llmlab.arrays import Bytes, Floats
@@ -37,6 +39,11 @@ class Buffer:
         self.type, self.width, self.row_bytes = type, heads * dim, format.row_bytes(heads * dim)
         self._shape, self._limit = (heads, dim), limit
         self.load(0, np.empty((0, self.row_bytes), np.uint8))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has its own memory, at another address."""
+        vars(self).update(state)
+        self.load(*self._held[:2])
 
     def load(self, first: int, data: Bytes) -> None:
         """Take `data` as the rows from position `first` on."""

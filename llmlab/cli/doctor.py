@@ -168,8 +168,13 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise InputError("--redact is for the page that --report FILE.html writes. Add that.")
     if args.server and not args.log:
         raise InputError("--server is for replaying a log. Name one, or leave it out.")
+    if args.log and (args.ctx_size or args.stop or args.system_prompt):
+        raise InputError(
+            "A log has its own settings, so leave out -c, --stop and -sys. Give the server's as "
+            '--server="-c 4096".'
+        )
     if args.force and not (args.fix or args.fix_template or args.report):
-        tell("--force has no effect without --fix.")
+        tell("--force has no effect without --fix, --fix-template or --report.")
     if sum(each is not None for each in (args.messages, args.prompt, args.saved_run)) > 1:
         raise InputError("Give one of a request, a raw prompt and a saved run.")
     own: tuple[object, ...] = (
@@ -179,11 +184,13 @@ def _check_flags(args: argparse.Namespace) -> None:
         args.system_prompt,
         args.chat_template_kwargs,
     )
-    own += (args.reply, args.log, args.template, args.reply_marker, args.assistant_only_loss)
-    if args.saved_run and (any(own) or (args.override_kv and not args.source)):
+    own += (args.reply, args.log, args.template, args.reply_marker)
+    own += (args.assistant_only_loss is not None,)
+    of_a_model = args.override_kv or args.lora or args.mmproj or args.control_vector
+    if args.saved_run and (any(own) or (of_a_model and not args.source)):
         raise InputError(
             "--saved-run has its own settings. Leave out --run, --reply, --log, --examples, -c, -sys and the "
-            "template flags, and give --override-kv only with its model."
+            "template flags, and give --override-kv, --lora and the like only with its model."
         )
 
 
@@ -233,7 +240,15 @@ def _diagnose(model: Model | None, args: argparse.Namespace) -> Report:
 def _load_subject(args: argparse.Namespace) -> Model:
     if not (name := args.source) or intake.kind_of(name) is not intake.Kind.TEMPLATE:
         return options.load_model(args)
-    others = (args.template, args.override_kv, args.lora, args.mmproj, args.log, args.saved_run)
+    others = (
+        args.template,
+        args.override_kv,
+        args.lora,
+        args.mmproj,
+        args.control_vector,
+        args.log,
+        args.saved_run,
+    )
     if args.fix or any(others):
         raise InputError(f"{name} is a template. The rest of what you gave will need a model too.")
     sources = read_sources(as_path(name))  # which need not even parse

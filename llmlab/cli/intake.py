@@ -1,9 +1,9 @@
 """The doctor's one door: working out what each file is, from what is in it."""
 
 import argparse
+import os
 import re
 import shlex
-from collections.abc import Callable
 from enum import Enum
 from itertools import islice
 from pathlib import Path
@@ -23,7 +23,9 @@ from llmlab.sources.ollama import is_modelfile
 from llmlab.traffic.log import is_of_the_server
 
 SAMPLE = 20  # rows
-# A training row has none of these, though it has messages as a request does.
+TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".tmpl", ".gotmpl")
+# A training row and a request may both have messages. These fields tell them apart.
+_OF_AN_EXAMPLE = {"chosen", "rejected", "instruction", "completion", "input_ids", "labels"}
 _OF_A_REQUEST = {"model", "stream", "temperature", "max_tokens", "options", "n_predict"}
 _OF_A_CHECKPOINT = r"(adapter_|generation_)?config\.json|tokenizer\.(json|model)|.*\.safetensors"
 
@@ -51,10 +53,18 @@ def sort_out(names: list[str], args: argparse.Namespace) -> None:
     subject = _subject(found)
     args.source = subject and subject[0]
     for name, kind in (each for each in found if each is not subject):
+        _check_is_there(name)
         if kind is Kind.MODEL:
+            _check_is_there(args.source)
             raise InputError(
-                f"{args.source} and {name} both look like models. To compare them, use llmlab diff; "
-                "an adapter goes after --lora."
+                f"{args.source} and {name} were both taken for models. To compare two, use llmlab diff; "
+                "or put the other file after its flag: --lora, --messages, --reply, --log or --examples."
+            )
+        is_guess = as_path(name).suffix.lower() not in (*TEMPLATE_SUFFIXES, ".json")
+        if kind is Kind.TEMPLATE and is_guess and args.redact:
+            raise InputError(
+                f"{name} may be a template, which the page would show whole. If it is one, give it "
+                "after --chat-template-file."
             )
         if not (subject or kind is Kind.RUN or args.saved_run):
             raise InputError(
@@ -62,6 +72,14 @@ def sort_out(names: list[str], args: argparse.Namespace) -> None:
             )
         _put(name, kind, args)
         tell(f"Reading {name} as {kind.words}.")
+
+
+def _check_is_there(name: str) -> None:
+    path = as_path(name)
+    if not re.match(r"\w\w+:", name) and not os.path.exists(path):  # noqa: PTH110 (never raises)
+        raise InputError(f"There is no file {name}. Check its name.")
+    if os.path.isfile(path) and not first_bytes(path, 1):  # noqa: PTH113
+        raise InputError(f"{name} is empty.")
 
 
 def _subject(found: list[tuple[str, Kind]]) -> tuple[str, Kind] | None:
@@ -100,25 +118,28 @@ def kind_of(name: str) -> Kind:
     if not start:
         return Kind.TEMPLATE if options.is_template_file(name) else Kind.MODEL
     suffix = path.suffix.lower()
-    tests: list[tuple[Callable[[], object], Kind]] = [
-        (lambda: suffix == ".gguf" or is_modelfile(path), Kind.MODEL),
-        (lambda: suffix in (".jinja", ".jinja2", ".j2", ".tmpl", ".gotmpl"), Kind.TEMPLATE),
-        (lambda: suffix in (".csv", ".tsv") or start.startswith(b"PAR1"), Kind.EXAMPLES),
-        (lambda: is_run(path), Kind.RUN),
-        (lambda: re.match(rb"\s*(data:|event:|HTTP/\d)", start), Kind.REPLY),
-    ]
-    if kind := next((kind for test, kind in tests if test()), None):
-        return kind
+    if suffix in TEMPLATE_SUFFIXES:
+        return Kind.TEMPLATE
+    if suffix in (".csv", ".tsv") or start.startswith(b"PAR1"):
+        return Kind.EXAMPLES
+    if suffix == ".gguf":
+        return Kind.MODEL
+    if is_run(path):
+        return Kind.RUN
+    if re.match(rb"\s*(data:|event:|HTTP/\d)", start):
+        return Kind.REPLY
     if suffix in (".json", ".jsonl") or re.match(rb'\s*(\[\s*)*\{\s*"', start):
         return _of_json(name, path)
+    if is_modelfile(path):
+        return Kind.MODEL
     if is_of_the_server(start):
         return Kind.LOG
     if b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff")):
         return Kind.MODEL
-    if b"{{" in start or b"{%" in start:
+    if re.search(rb"\{[{%][^}]{0,200}(messages|\.Messages|\.Prompt)", start):
         return Kind.TEMPLATE
     if suffix in ("", ".txt", ".md", ".log") and not start.startswith(b"version https://git-lfs"):
-        raise _unknown(name, "it is not a model, and not Jinja")
+        raise _unknown(name, "it is not a model, and not Jinja that reads messages")
     return Kind.MODEL
 
 
@@ -138,23 +159,30 @@ def _of_json(name: str, path: Path) -> Kind:
     if not values:
         raise _unknown(name, rows[0].problem if rows and rows[0].problem else "it holds no object")
     fields = {field for value in values if isinstance(value, dict) for field in value}
-    if fields & {"chat_template", "tokenizer_class", "added_tokens_decoder"}:
-        return Kind.TEMPLATE
+    chats = [chat for value in values if (chat := _chat_in(value))]
+    answered, is_one = list(map(_is_answered, chats)), len(rows) == 1
     if "request" in fields:
         return Kind.LOG
-    if "answer" in fields and not fields & {"completion", "output", "text"}:
+    if is_one and answered == [True] and len(chats[0]) == 1:
+        return Kind.REPLY  # the assistant's message alone
+    if fields & _OF_AN_EXAMPLE or (not is_one and chats and all(answered)):
+        return Kind.EXAMPLES
+    if not chats and fields & {"chat_template", "tokenizer_class", "added_tokens_decoder"}:
+        return Kind.TEMPLATE
+    if "answer" in fields and not any(answered) and not fields & {"output", "text"}:
         raise InputError(
             f"{name} has questions and answers. To score a model on them, use llmlab evaluate."
         )
-    if not fields & {"messages", "instruction"} and all(map(is_from_a_server, values)):
+    if "messages" not in fields and all(map(is_from_a_server, values)):
         return Kind.REPLY
-    chats = [chat for value in values if (chat := _chat_in(value))]
-    if len(rows) == 1 and chats and len(chats[0]) == 1 and _is_answered(chats[0]):
-        return Kind.REPLY  # the assistant's message alone
-    is_sent = fields & _OF_A_REQUEST or (chats and not any(map(_is_answered, chats)))
-    if len(rows) == 1 and (is_sent or (chats and path.suffix.lower() != ".jsonl")):
-        return Kind.REQUEST if chats else Kind.LOG
-    if is_sent:
+    if is_one and not chats and "prompt" in fields:
+        raise InputError(
+            f"{name} has a raw prompt. Give its text after -p, and each stop string after -r."
+        )
+    is_sent = fields & _OF_A_REQUEST or (chats and not any(answered))
+    if is_one and (is_sent or (chats and path.suffix.lower() != ".jsonl") or fields == {"input"}):
+        return Kind.REQUEST
+    if is_sent and (chats or "text" not in fields):
         return Kind.LOG
     if chats or {field.strip().lower() for field in fields} & set(COLUMNS):
         return Kind.EXAMPLES

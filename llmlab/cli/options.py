@@ -209,6 +209,10 @@ def request_body(args: argparse.Namespace, given: dict[str, Any]) -> dict[str, A
     variables = {n: v for n, v in prompt_settings(args).items() if n != "parse_special"}
     body = dict(given)
     if first := system_message(args):
+        if "input" in given and "messages" not in given:
+            raise InputError(
+                "This request is for Responses. Put the system text in its instructions."
+            )
         body |= {"system": None, "messages": [*first, *as_messages(given)]}
     body |= {"tools": variables.pop("tools")} if "tools" in variables else {}
     own = given.get("chat_template_kwargs") or {}

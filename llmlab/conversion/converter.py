@@ -127,7 +127,15 @@ def open_checkpoint(checkpoint: Checkpoint) -> gguf.GGUFFile:
             raise refusal
         return _converted(checkpoint, recipe).tensors
 
-    return with_projector(_as_file(checkpoint, metadata, tensors, habits), checkpoint, "f32")
+    @cache
+    def shapes() -> Mapping[str, tuple[int, ...]]:
+        if refusal:
+            raise refusal
+        with gathering_warnings():  # converting gives them
+            return {name: tensor.shape for name, tensor in _tensors(checkpoint, recipe).items()}
+
+    file = replace(_as_file(checkpoint, metadata, tensors, habits), find_shapes=shapes)
+    return with_projector(file, checkpoint, "f32")
 
 
 def with_projector(file: gguf.GGUFFile, checkpoint: Checkpoint, outtype: str) -> gguf.GGUFFile:

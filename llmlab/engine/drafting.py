@@ -1,7 +1,8 @@
 """Speculative decoding: guess a few tokens cheaply, and let the model check them all in one pass.
 
 A pass reads every weight once, however many tokens it has. Each token is still drawn from the model's
-own logits, and a guess counts only if it is the token that was drawn. So the reply does not change.
+own logits, and a guess counts only if it is the token that was drawn. So the reply does not change,
+beyond the rounding by which any two sizes of batch may differ.
 """
 
 from array import array
@@ -24,7 +25,7 @@ Drafter: TypeAlias = Callable[
 LOOKUP = "lookup"
 MATCHES = (12, 4)  # how many of the latest tokens are sought: the longer is the surer
 SURE = 0.75  # a draft model stops at a token that it gives less than this
-SHORT, LONG = 3, 7  # guesses in a pass. It takes the long after a draft that was all right
+SHORT, LONG = 3, 7  # guesses in a pass. The long one follows a draft whose every guess was taken
 
 
 def look_up(ids: list[int], most: int, slot: int = 0) -> list[int]:
@@ -66,11 +67,7 @@ def drafter_for(model: Any, draft: Any, n_ctx: int) -> Drafter | None:
     """`draft` is None, "lookup", or a model."""
     if draft is None:
         return None
-    if states(memory := model.decoder.memory) or window_of(memory):
-        raise InputError(
-            "This model has recurrent or windowed layers, which cannot take a wrong guess back. "
-            "Leave out the draft."
-        )
+    _check_rewinds("This model", model)
     if draft == LOOKUP:
         return look_up
     if not hasattr(draft, "decoder"):
@@ -79,4 +76,13 @@ def drafter_for(model: Any, draft: Any, n_ctx: int) -> Drafter | None:
         raise InputError(
             "The draft model has another vocabulary. Use a smaller model of the same family."
         )
+    _check_rewinds("The draft model", draft)
     return DraftModel(draft, n_ctx)
+
+
+def _check_rewinds(which: str, model: Any) -> None:
+    if states(memory := model.decoder.memory) or window_of(memory):
+        raise InputError(
+            f"{which} has recurrent or windowed layers, which cannot take a wrong guess back. "
+            "Leave out the draft."
+        )

@@ -109,7 +109,9 @@ class Scheduler:
                 )
             ):
                 # With others in the batch, the weights are already read for several tokens at once.
+                started = time.perf_counter()
                 s.guesses = self._guesses(s) if len(active) == 1 else []
+                s.seconds += time.perf_counter() - started
                 if s.guesses:
                     chunks = [replace(chunks[0], ids=[*chunks[0].ids, *s.guesses])]
                 batch.append((s, chunks))

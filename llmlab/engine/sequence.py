@@ -80,7 +80,7 @@ class Sequence:
         try:
             for row, guess in zip(logits, [*self.guesses, None], strict=True):
                 self.sample(row, guess=guess)
-                if self.stop or not self.steps[-1].drafted:
+                if self.stop or self.is_cancelled or not self.steps[-1].drafted:
                     break
         finally:
             self.caches[0].keep(len(self.ids) - 1)

@@ -57,6 +57,10 @@ class GGUFFile:
     adapters: tuple["Adapter", ...] = field(default=(), repr=False)  # LoRAs that run on top of it
     control_vectors: tuple["Adapter", ...] = field(default=(), repr=False)
     projector: "GGUFFile | None" = field(default=None, repr=False)  # its image encoder
+    # For a checkpoint: its tensors' shapes, which need no conversion.
+    find_shapes: Callable[[], Mapping[str, tuple[int, ...]]] | None = field(
+        default=None, repr=False
+    )
     # What came with the model and is not applied, such as "Ollama's draft model for this model".
     unread: tuple[str, ...] = field(default=(), repr=False)
 
@@ -69,6 +73,13 @@ class GGUFFile:
     def tensors(self) -> Mapping[str, Tensor]:
         """The tensors by name, in the file's order. A Hugging Face checkpoint is converted first."""
         return self.find_tensors()
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each tensor's shape, by name."""
+        if self.find_shapes:
+            return dict(self.find_shapes())
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
 
     @property
     def path(self) -> Path | None:

@@ -13,11 +13,21 @@ from llmlab.layers.batch import NO_CHUNKS, Batch
 T = TypeVar("T")
 
 
+edits = 0  # how often a part of any layer has been replaced. `shortcut.py` watches it
+
+
+def _set(self: Any, name: str, value: object) -> None:
+    global edits
+    edits += name in vars(self)
+    object.__setattr__(self, name, value)
+
+
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
 def layer(kind: type[T]) -> type[T]:
     """Make a class a dataclass that prints as a tree of its parts, as a PyTorch module does."""
     if "__repr__" not in vars(kind):
         kind.__repr__ = _tree  # type: ignore[method-assign]
+    kind.__setattr__ = _set  # type: ignore[method-assign]
     return dataclass(eq=False, repr=False)(kind)
 
 
@@ -101,9 +111,13 @@ def each_of(*linears: Linear, x: Floats, batch: Batch) -> list[Floats]:
     return [each.finished(product, x) for each, product in zip(linears, products, strict=True)]
 
 
+def is_bare(linear: Linear) -> bool:
+    return type(linear) is Linear and not linear.adapters
+
+
 def can_fuse(*linears: Linear) -> bool:
     """Whether a kernel may take their matrices as they are, and skip the layers themselves."""
-    return all(linear.bias is None and not linear.adapters for linear in linears)
+    return all(is_bare(linear) and linear.bias is None for linear in linears)
 
 
 @layer

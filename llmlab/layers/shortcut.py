@@ -9,13 +9,14 @@ from llmlab.arrays import Floats
 from llmlab.kernels.numpy.activations import silu
 from llmlab.kernels.numpy.attention import Scoring
 from llmlab.kernels.plain_layer import MOST_TOKENS, Pass, PlainLayer, Sizes
+from llmlab.layers import basic
 from llmlab.layers.attention import Attention, Rope
-from llmlab.layers.basic import RMSNorm, can_fuse
+from llmlab.layers.basic import RMSNorm, can_fuse, is_bare
 from llmlab.layers.batch import Batch
 from llmlab.layers.blocks import AnyBlock, Block
 from llmlab.layers.feed_forward import GatedMLP
 
-# By a model's first layer: the parts that its pass was made of, in case a user has swapped one since.
+# By a model's first layer: what its pass was made of, in case a user has changed something since.
 _passes: WeakKeyDictionary[AnyBlock, tuple[list[object], Pass | None]] = WeakKeyDictionary()
 
 
@@ -25,7 +26,7 @@ def through_all_layers(layers: Sequence[AnyBlock], x: Floats, batch: Batch) -> F
     is_plain = all(c.cache.type == "F32" and not (c.hooks or c.images) for c in chunks)
     if not (fuse and layers and is_plain and len(x) <= MOST_TOKENS):
         return None
-    parts: list[object] = [part for block in layers for part in vars(block).values()]
+    parts: list[object] = [basic.edits, *layers[1:]]
     if (known := _passes.get(layers[0])) is None or known[0] != parts:
         plain = [each for n, block in enumerate(layers) if (each := _as_plain(block, n, layers[0]))]
         known = _passes[layers[0]] = parts, fuse(plain) if len(plain) == len(layers) else None
@@ -55,7 +56,7 @@ def _as_plain(block: AnyBlock, index: int, first: AnyBlock) -> PlainLayer | None
         type(rope) is not Rope
         or (attention.scoring != Scoring(scale) or attention.index != index)
         or (attention.v_norm or attention.is_gated or memory.key_dim != memory.value_dim)
-        or (mlp.activation is not silu or not can_fuse(*rest) or any(each.adapters for each in qkv))
+        or (mlp.activation is not silu or not can_fuse(*rest) or not all(map(is_bare, qkv)))
         or len(norms) != sum(norm is not None for norm in given)
         or len({norm.epsilon for norm in norms}) != 1
         or any(norm.weight.shape != (memory.key_dim,) for norm in norms[2:])

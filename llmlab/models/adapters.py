@@ -83,7 +83,11 @@ def _with_what_it_brings(base: GGUFFile, adapter: Adapter) -> GGUFFile:
             "tensor", {**(untied if own.get(KEEPS_OUTPUT) else {}), **base.tensors, **saved}
         )
 
-    return replace(changed, find_tensors=tensors)
+    def shapes() -> Mapping[str, tuple[int, ...]]:
+        untied = {OUTPUT: base.shapes[EMBEDDINGS]} if own.get(KEEPS_OUTPUT) else {}
+        return untied | base.shapes | {name: tensor.shape for name, tensor in saved.items()}
+
+    return replace(changed, find_tensors=tensors, find_shapes=shapes)
 
 
 def check_fit(adapter: GGUFFile, base: GGUFFile) -> None:
@@ -93,7 +97,7 @@ def check_fit(adapter: GGUFFile, base: GGUFFile) -> None:
         raise MisfitError(
             f"{adapter.location} is for {theirs!r:.40}, not {ours!r:.40}. {_SAME_BASE}"
         )
-    shapes = {name: tensor.shape for name, tensor in base.tensors.items()}
+    shapes = base.shapes
     if EMBEDDINGS in shapes:
         shapes.setdefault(OUTPUT, shapes[EMBEDDINGS])
     rows = len(base.metadata.get("tokenizer.ggml.tokens", ()))

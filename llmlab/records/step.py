@@ -84,6 +84,8 @@ class _FilledLater:
             """Python calls this only for an attribute that has no value."""
             for each, value in self._details().items() if name in _DETAILS else ():
                 object.__setattr__(self, each, value)
+            if name in _DETAILS:
+                object.__setattr__(self, "_details", dict)  # which lets the trace go
             return object.__getattribute__(self, name)
 
 
@@ -162,7 +164,8 @@ class Step(_FilledLater):
 def describe(trace: SamplerTrace, id: int, tokens: Tokens) -> tuple[Choice, Callable[[], Details]]:
     """The chosen token, and a function for the step's details. That does not hold on to the logits."""
     logits, first = trace.logits, trace.stages[0] if trace.stages else None
-    is_ranked = first and first.name == "top_k" and len(first.after) >= TOP
+    # Our own top_k has ranked them already. A user's sampler of that name has no setting.
+    is_ranked = first and first.name == "top_k" and first.setting and len(first.after) >= TOP
     best = (first.after.ids[:TOP] if first and is_ranked else largest(logits, TOP)).tolist()
     stops = sorted(sorted(trace.inputs.stop_ids or ()), key=lambda stop: -logits[stop])[:TOP]
     ranks = [1 + int(np.count_nonzero(logits > logits[stop])) for stop in stops]
@@ -179,7 +182,10 @@ def describe(trace: SamplerTrace, id: int, tokens: Tokens) -> tuple[Choice, Call
         }
 
     [choice] = describe_choices(trace, [id], tokens)
-    return choice, details if is_small else details().copy
+    if is_small:
+        return choice, details
+    now = details()  # since the trace is too large to keep
+    return choice, lambda: now
 
 
 def describe_choices(trace: SamplerTrace, ids: Sequence[int], tokens: Tokens) -> list[Choice]:

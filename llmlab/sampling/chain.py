@@ -81,7 +81,7 @@ def run_chain(settings: SamplerSettings, logits: Floats, inputs: SamplerInputs) 
                     Stage(name, outcome.setting, candidates, outcome.candidates, outcome.mask)
                 )
                 candidates = outcome.candidates
-    return SamplerTrace(settings, tuple(stages), start, inputs, states)
+    return SamplerTrace(settings, tuple(stages), start, inputs, states, len(logits))
 
 
 def next_mean_p(trace: SamplerTrace, id: int) -> float | None:

@@ -85,6 +85,7 @@ class SamplerTrace:
     start: Candidates = field(repr=False)  # the whole vocabulary, as the model scored it
     inputs: SamplerInputs = field(repr=False)
     states: Mapping[tuple[str, int], dict[Any, Any]] = field(repr=False)  # for the next step
+    size: int = field(repr=False)  # of the vocabulary
 
     @property
     def logits(self) -> Floats:
@@ -108,18 +109,17 @@ class SamplerTrace:
         places = ids if len(self.start) == self.size else np.searchsorted(self.start.ids, ids)
         return np.minimum(self.logits[places].astype(np.float64) - self.start.log_total, 0)
 
-    @property
-    def size(self) -> int:
-        """Of the vocabulary."""
-        return int(self.start.ids[-1]) + 1
-
     def narrowed(self, ids: Sequence[int]) -> "SamplerTrace":
         """A small trace that knows only these ids, and those that the first stage kept."""
-        first, *others = self.stages
-        start = self.start.where(np.array(sorted({*ids, *first.after.ids.tolist(), self.size - 1})))
+        known = {*ids, *self.stages[0].after.ids.tolist()}
+        start = before = self.start.where(np.array(sorted(known)))
         vars(start)["log_total"] = self.start.log_total  # that of the whole vocabulary
-        stages = (Stage(first.name, first.setting, start, first.after), *others)
-        return SamplerTrace(self.sampling, stages, start, SamplerInputs(()), {})
+        stages = []
+        for stage in self.stages:  # copied, since a slice would keep the whole of its array alive
+            after = Candidates(stage.after.ids.copy(), stage.after.logits.copy())
+            stages.append(Stage(stage.name, stage.setting, before, after))
+            before = after
+        return SamplerTrace(self.sampling, tuple(stages), start, SamplerInputs(()), {}, self.size)
 
     def mass(self, stage: Stage) -> float:
         """How much of the model's own probability is still in the running after `stage`."""

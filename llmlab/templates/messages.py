@@ -79,6 +79,8 @@ def read_conversation(path: Path) -> list[Message] | dict[str, Any]:
         if len(value) > 1:
             raise FileError(f"{path} holds {len(value):,} conversations. Give a file with one.")
         [value] = value
+    if isinstance(value, dict) and "input" in value and "messages" not in value:
+        return value  # for OpenAI's Responses
     messages = as_messages(value)
     return value if isinstance(value, dict) else messages
 

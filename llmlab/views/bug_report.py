@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import PurePath
 
 from markupsafe import Markup
 
@@ -61,23 +62,29 @@ def bug_report(
 def _redacted(report: Report, model: Model | None) -> Report:
     """Any sentence might quote the input. So only those stay that the doctor also says without it."""
     known: list[object] = []
-    has_messages = (
-        model and model.modelfile and (model.modelfile.system or model.modelfile.messages)
-    )
     with suppress(LLMLabError):
-        if model and not has_messages:
-            alone = diagnose(model, engine=report.engine)
+        if model:
+            alone = diagnose(_without_messages(model), engine=report.engine)
             known = [*alone.findings, *alone.facts, *alone.unchecked]
     unchecked = [each for each in report.unchecked if each in known]
     if more := len(report.unchecked) - len(unchecked):
         unchecked.append(f"{count(more, 'thing')} that this page does not name")
     return replace(
         report,
+        model_name=PurePath(report.model_name).name,
         findings=_redacted_findings(report.findings, known),
         facts=tuple(fact for fact in report.facts if fact in known),
         unchecked=tuple(unchecked),
         runs=(),
     )
+
+
+def _without_messages(model: Model) -> Model:
+    if not model.modelfile:
+        return model
+    file = replace(model.file, modelfile=replace(model.modelfile, system="", messages=()))
+    bare = Model(file, model.kernels_name, model.memory_budget)
+    return bare.with_template(model.chosen_template) if model.chosen_template else bare
 
 
 def _redacted_findings(

@@ -39,6 +39,20 @@ FILES = {
     "proxy.jsonl": (lines({"request": REQUEST, "response": RESPONSE}), Kind.LOG),
     "train.jsonl": (lines({"messages": CHAT}, {"messages": CHAT}), Kind.EXAMPLES),
     "named.jsonl": (lines({"messages": CHAT, SECRET: 1}), Kind.EXAMPLES),
+    "distilled.jsonl": (
+        lines(*[{"messages": CHAT, "model": "m", "answer": 1, "chat_template": ""}] * 2),
+        Kind.EXAMPLES,
+    ),
+    "preferences.jsonl": (
+        lines(*[{"conversations": ASK, "chosen": "a", "rejected": "b", "model": "m"}] * 2),
+        Kind.EXAMPLES,
+    ),
+    "responses.json": (json.dumps({"model": "m", "input": ASK}), Kind.REQUEST),
+    "modelfile-request.json": (
+        json.dumps(REQUEST | {"chat_template": "{{ messages }}"}),
+        Kind.REQUEST,
+    ),
+    "system.jinja": (f"System {tiny.CHATML}", Kind.TEMPLATE),
     "one.jsonl": (lines({"messages": CHAT}), Kind.EXAMPLES),
     "bad-first.jsonl": ("{oops\n" + lines({"messages": CHAT}), Kind.EXAMPLES),
     "alpaca.json": (json.dumps([{"instruction": SECRET, "output": ""}] * 2), Kind.EXAMPLES),
@@ -115,6 +129,33 @@ def test_what_is_not_recognised_says_what_to_type(command, tmp_path, text, said)
     assert (code, said in err, err.count("\n")) == (1, True, 1)
 
 
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["trian.jsonl"], "There is no file trian.jsonl"),
+        (["letter.txt"], "cannot tell"),
+        (["template", "--report", "r.html", "--redact"], "would show whole"),
+        (["bodies.jsonl", "-c", "16"], "--server"),
+        (["--chat-template", "chat.jinja", "--fix", "chat.jinja", "--force"], "chat.jinja"),
+    ],
+)
+def test_what_would_be_misread_ignored_or_replaced_is_refused(command, tmp_path, words, said):
+    (tmp_path / "letter.txt").write_text("Dear {{ name }}")
+    code, _, err = command("doctor", "model.gguf", *words)
+    assert (code, said in err.partition("error:")[2]) == (1, True)
+    assert (tmp_path / "chat.jinja").read_text() == tiny.CHATML
+
+
+def test_checking_an_adapter_converts_no_weights(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("LLMLAB_CACHE", str(tmp_path / "cache"))
+    adapters.write_by_hand(tmp_path / "tune", checkpoints.write_llama(tmp_path / "base"))
+    assert "adapter's shapes" not in command("doctor", "base", "tune")[1]
+    assert list(tmp_path.glob("cache/**/*.gguf")) == []
+    (tmp_path / "base/model.safetensors").unlink()
+    out = command("doctor", "base", "tune")[1]
+    assert ("adapter's shapes" in out, "adapter-mismatch" in out) == (True, False)
+
+
 def test_two_of_a_kind_are_refused(command):
     assert (
         "Give one at a time" in command("doctor", "model.gguf", "request.json", "messages.json")[2]
@@ -133,10 +174,12 @@ def test_two_of_a_kind_are_refused(command):
         ["model.gguf", "-p", f"{SECRET} ", "--run"],
         ["model.gguf", "run.json"],
         ["run.json"],
+        ["Modelfile", "request.json"],
     ],
 )
 def test_a_redacted_page_has_every_code_and_none_of_the_text(command, tmp_path, model, given):
     llmlab.Context(model).chat(ASK, max_tokens=2, seed=0).save("run.json")
+    (tmp_path / "Modelfile").write_text(f"FROM model.gguf\nSYSTEM {SECRET}\nMESSAGE user {SECRET}")
     found = json.loads(command("doctor", *given, "--json", "--report", "whole.html")[1])
     command("doctor", *given, "--report", "safe.html", "--redact")
     whole, safe = ((tmp_path / f"{name}.html").read_text() for name in ("whole", "safe"))

@@ -3,6 +3,7 @@
 import multiprocessing
 import time
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import replace
 from itertools import pairwise
 
@@ -269,3 +270,40 @@ def test_scan(fast, tokens, value_dim, is_delta):
     given = (q, k, v, decay, normal(3, 24, value_dim), beta if is_delta else None)
     for ours, twin in zip(fast.scan(*given), scan_by_token(*given), strict=True):
         assert_close(ours, twin)
+
+
+class Doubling(Linear):
+    def __call__(self, x, batch):
+        return 2 * super().__call__(x, batch)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda block: setattr(block.feed_forward, "activation", np.tanh),
+        lambda block: setattr(block.attention_norm, "weight", np.full(64, 2, "f4")),
+        lambda block: setattr(block.attention_norm, "weight", np.full(1, 2, "f4")),
+        lambda block: setattr(block.attention, "rope", None),
+        lambda block: setattr(block.attention, "v", Doubling(**vars(block.attention.v))),
+        lambda block: setattr(block.feed_forward, "up", Doubling(**vars(block.feed_forward.up))),
+    ],
+)
+def test_an_edit_to_a_layer_takes_effect_at_once(fast, tiny_path, edit):
+    decoder = llmlab.load(tiny_path).decoder
+
+    def stream(kernels):
+        return decoder.forward([Chunk(decoder.new_cache(9), [40, 50])], kernels)[0]
+
+    before = stream(fast)
+    edit(decoder.layers[0])
+    assert not np.allclose(stream(fast), before)
+    assert_close(stream(fast), stream(NUMPY))
+
+
+def test_a_copied_cache_has_its_own_memory(fast, model):
+    decoder, cache = model.decoder, model.decoder.new_cache(9)
+    decoder.forward([Chunk(cache, [40, 50])], fast)
+    before, copy = {name: rows.copy() for name, rows in cache.stored().items()}, deepcopy(cache)
+    copy.keep(0)
+    decoder.forward([Chunk(copy, [60, 70])], fast)
+    assert all(np.array_equal(rows, before[name]) for name, rows in cache.stored().items())

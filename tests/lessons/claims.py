@@ -194,6 +194,7 @@ def beyond_attention(it):
 
 
 def agents(it):
+    assert "for llama.cpp: True" in it.printed
     assert it.kept < 10 < 200 < len(it.later)
     assert "stop-suppressed" in it.rambling_report.codes
     assert "Did you mean temperature" in it.rambling.warnings[0]

@@ -1,6 +1,7 @@
 """Faults in a fine-tune's weights: markers that were never trained, and adapters that do not fit."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from llmlab.arrays import Floats
 from llmlab.checks import some_of
 from llmlab.doctor.exam import Exam
 from llmlab.doctor.finding import ERROR, WARNING, Evidence, Finding, Severity, named
-from llmlab.errors import FileError
+from llmlab.errors import FileError, LLMLabError
 from llmlab.gguf import GGUFFile
 from llmlab.kernels.numpy.activations import softmax
 from llmlab.kernels.numpy.matrix import Matrix
@@ -104,7 +105,7 @@ def adapter_mismatch(exam: Exam) -> Iterator[Finding]:
     exam.facts += [f"It has the adapter {adapter}." for adapter in exam.model.adapters]
     for adapter in (each.file for each in exam.model.adapters):
         try:
-            if base.parts or not base.is_remote or exam.reads_weights:
+            if base.parts or exam.reads_weights or _has_weights_here(base):
                 loras = read_loras(adapter, base).values()
                 if not (saved_tensors(adapter) or any(x.a.any() and x.b.any() for x in loras)):
                     message = f"{adapter.location} is all zeros, as before training, so it changes nothing."
@@ -118,6 +119,12 @@ def adapter_mismatch(exam: Exam) -> Iterator[Finding]:
             yield misfit(error)
             continue
         yield from _lost(exam, adapter)
+
+
+def _has_weights_here(checkpoint: GGUFFile) -> bool:
+    with suppress(LLMLabError):
+        return not checkpoint.is_remote and bool(checkpoint.shapes)
+    return False
 
 
 def misfit(error: FileError) -> Finding:

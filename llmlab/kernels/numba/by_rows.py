@@ -137,7 +137,9 @@ def _some_rows(given: Any, part: int, parts: int) -> bool:
     matrices, xs = array_at(table, (count, 4), np.int64), array_at(packed, (count, room, width), F)
     at, own = out, 0
     for m in range(count):
-        rows, own = matrices[m, ROWS], own if matrices[m, FORMAT] == matrices[own, FORMAT] else m
+        if matrices[m, FORMAT] != matrices[own, FORMAT]:
+            own = m  # otherwise it shares the packed tokens of the matrix before
+        rows = matrices[m, ROWS]
         product = array_at(at, (tokens, rows), F)
         start, end = rows * part // parts, rows * (part + 1) // parts
         _rows_of_one(matrices[m], inputs, xs[own], product, start, end)
@@ -174,7 +176,8 @@ def multiply_by_rows(board: int, job: int, x: Any, matrices: Any, is_gated: int)
     `job` is `SOME_ROWS`, since cached code cannot hold an address.
     """
     (tokens, inputs), count = x.shape, len(matrices)
-    room, width = tokens if tokens % 4 == 1 else -(-tokens // 4) * 4, inputs + 16
+    room = tokens if tokens % 4 == 1 else -(-tokens // 4) * 4  # tokens go four at a time, or alone
+    width = inputs + 16
     packed, rows, nbytes = scratch(count * room, width), 0, 0
     for m in range(count):
         format = matrices[m, FORMAT]

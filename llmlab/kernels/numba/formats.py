@@ -166,9 +166,9 @@ def _bytes(block: Memory, offset: int, is_last: bool = False) -> Vector:
 def _bits(block: Memory, offset: int, first: int, count: int, to: int = 0) -> Vector:
     """Of each of 32 bytes, `count` bits from bit `first`, moved to bit `to`. A lane holds two bytes."""
     pairs = block.read(I16, 16, offset)
-    return (pairs >> first - to if first > to else pairs << to - first) & (
-        2**count - 1 << to
-    ) * 0x0101
+    moved = pairs >> (first - to) if first > to else pairs << (to - first)
+    mask = (2**count - 1) << to
+    return moved & (mask | mask << 8)
 
 
 def _split(pairs: Vector) -> Vector:

@@ -43,6 +43,7 @@ def fused_layers(layers: Sequence[PlainLayer]) -> Pass | None:
         or not all(vector.dtype == F and vector.flags.c_contiguous for vector in own)
         or sizes.rotate not in (rotate_halves, rotate_neighbours)
         or sizes.head_dim % 16
+        or not all(_fits(layer, layers[0].matrices[Q].inputs) for layer in layers)
     ):
         return None
     matrices = np.array([list(map(described, each.matrices)) for each in layers])
@@ -53,12 +54,31 @@ def fused_layers(layers: Sequence[PlainLayer]) -> Pass | None:
     def run(x: Floats, cos_sin: CosSin, sequences: Ints, _alive: object = layers) -> Floats:
         pairing = (2, 1) if sizes.rotate is rotate_neighbours else (1, cos_sin.shape[1])
         numbers = np.array([POOL.board(), SOME_ROWS, SOME_POSITIONS, *sizes[:3], *pairing])
-        x = np.ascontiguousarray(x, F)
+        x = np.ascontiguousarray(x, F).reshape(len(x), layers[0].matrices[Q].inputs)
         return _layers(
             numbers, x, matrices, vectors, cos_sin, sequences, sizes.scale, sizes.epsilon
         )
 
     return interruptible(run)
+
+
+def _fits(layer: PlainLayer, width: int) -> bool:
+    """Compiled code checks no bounds, and a user may have put in a part of any shape."""
+    heads, kv_heads, head_dim = layer.sizes[:3]
+    q, kv, hidden = heads * head_dim, kv_heads * head_dim, layer.matrices[DOWN].inputs
+    shapes = [
+        (q, width),
+        (kv, width),
+        (kv, width),
+        (width, q),
+        (hidden, width),
+        (hidden, width),
+        (width, hidden),
+    ]
+    lengths = zip(layer.vectors, (width, width, q, kv, kv, head_dim, head_dim), strict=True)
+    return [matrix.shape for matrix in layer.matrices] == shapes and all(
+        vector is None or vector.shape == (length,) for vector, length in lengths
+    )
 
 
 @helper
@@ -118,9 +138,9 @@ def _layers(
         v = _heads(qkv[v_at:], tokens, vector[BIASES + 2], np.int64(0), width, epsilon)
         q, k, start = rotated(q, cos_sin, step, apart), rotated(k, cos_sin, step, apart), 0
         for own in sequences:
-            end = start + own[0]
-            keys = _appended(own[2 + 2 * layer], own[1], k[start:end])
-            values = _appended(own[3 + 2 * layer], own[1], v[start:end])
+            end, length, caches = start + own[0], own[1], own[2:]
+            keys = _appended(caches[2 * layer], length, k[start:end])
+            values = _appended(caches[2 * layer + 1], length, v[start:end])
             _copy(
                 mixed[start:end],
                 attend_few(board, attention_job, q[start:end], keys, values, scale, 0, F(0)),
