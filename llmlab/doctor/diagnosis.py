@@ -241,9 +241,10 @@ def _findings(exam: Exam, generate: bool) -> tuple[list[Finding], list[Run]]:
     if generate and "file-damaged" not in (finding.code for finding in findings):
         findings[:0] = weights_damaged(exam)
     is_sound = "file-damaged" not in (finding.code for finding in findings) and not exam.has_misfit
-    if generate and is_sound:
-        findings[:0] = run_checks(exam, [untrained_token])
     trials = trial_runs(exam) if generate and is_sound else []
+    written = {id for run in trials for id in run.ids}
+    if generate and is_sound and not (exam.enders and exam.enders[0].id in written):
+        findings[:0] = run_checks(exam, [untrained_token])
     findings += list(of_the_trials(exam, trials, findings))
     return (findings if exam.has_model else list(map(without_ids, findings))), trials
 

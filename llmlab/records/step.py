@@ -74,6 +74,7 @@ class _FilledLater:
     _details: Callable[[], Details]
 
     def fill_later(self, details: Callable[[], Details]) -> None:
+        """Take the details from this function, once they are wanted."""
         object.__setattr__(self, "_details", details)
         for name in _DETAILS:
             object.__delattr__(self, name)

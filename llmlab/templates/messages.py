@@ -74,13 +74,17 @@ def transcript(messages: Sequence[Message]) -> str:
 def read_conversation(path: Path) -> list[Message] | dict[str, Any]:
     """The messages in a JSON or JSON Lines file, or the whole request if it holds one."""
     values = json_values(read_text(path), path)
+    if (
+        len(values) == 1
+        and isinstance(values[0], dict)
+        and values[0].keys() & {"input", "messages"} == {"input"}
+    ):
+        return values[0]  # for OpenAI's Responses
     value = values[0] if len(values) == 1 and not _is_message(values[0]) else values
     if isinstance(value, list) and value and all(map(_is_conversation, value)):
         if len(value) > 1:
             raise FileError(f"{path} holds {len(value):,} conversations. Give a file with one.")
         [value] = value
-    if isinstance(value, dict) and "input" in value and "messages" not in value:
-        return value  # for OpenAI's Responses
     messages = as_messages(value)
     return value if isinstance(value, dict) else messages
 

@@ -34,7 +34,7 @@ def test_every_part_runs_beside_its_peer(small, tmp_path, capsys):
     assert main(["bench", str(path), "--json", *(f"--only={part}" for part in PARTS[:4])]) == 0
     report = json.loads(capsys.readouterr().out)
     units = [result["unit"] for result in report["results"] if result["ratio"]]
-    assert units == [*["tok/s"] * 5, "MiB", *["s"] * 6, "ms", "ms", "s"]
+    assert units == [*["tok/s"] * 5, "MiB", *["s"] * 7, "ms", "ms", "s"]
     assert "GB/s" in report["machine"]
 
 

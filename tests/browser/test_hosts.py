@@ -77,11 +77,15 @@ def browser(request):
 
 
 def until(browser, script):
-    waiting = peers.module("selenium.webdriver.support.wait").WebDriverWait(browser, 60, 0.1)
+    waiting = peers.module("selenium.webdriver.support.wait").WebDriverWait(browser, 30, 0.1)
     helpers = (
         "const all = (css) => [...document.querySelectorAll(css)], widgets = all('.llmlab-widget');"
     )
     return waiting.until(lambda _: browser.execute_script(f"{helpers} return {script}"), script)
+
+
+def press(browser, *keys):
+    peers.module("selenium.webdriver").ActionChains(browser).send_keys(*keys).perform()
 
 
 def test_the_widgets_work_by_mouse_and_keyboard_with_no_theme(host, browser):
@@ -103,15 +107,13 @@ def test_the_widgets_work_by_mouse_and_keyboard_with_no_theme(host, browser):
         keys.END, " <b>x"
     )
     until(browser, "widgets[0].querySelector('.text').textContent.includes('hello·<b>x')")
-    until(browser, "widgets[0].querySelector('.cm-content')").send_keys(
-        keys.CONTROL, keys.HOME, keys.NULL, "dd"
-    )
+    until(browser, "widgets[0].querySelector('.cm-content')").click()
+    press(browser, keys.PAGE_UP, keys.HOME, "dd")
     until(browser, "widgets[0].querySelector('.text').textContent.includes('dd')")
 
     until(browser, "widgets[1].querySelector('[data-pick=\"step:1\"]')").click()
     until(browser, "widgets[1].querySelector('[data-pick=\"step:1\"].picked')")
-    for key in (keys.RIGHT, keys.ENTER):
-        browser.switch_to.active_element.send_keys(key)
+    press(browser, "xdd", keys.RIGHT, keys.ENTER)  # those letters would cut the cell, or delete it
     until(browser, "widgets[1].querySelector('[data-pick=\"step:2\"].picked')")
 
     until(browser, "widgets[2].querySelector('[aria-label=\"Move temperature\"]')").send_keys(

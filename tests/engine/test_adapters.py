@@ -216,7 +216,7 @@ def test_no_repair_replaces_an_adapter_or_forgets_it(command, tiny_path, pair, t
         '[[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]]'
     )
     before, doctor = pair[0].read_bytes(), ("doctor", tiny_path, "--lora", pair[0])
-    assert command(*doctor, "--examples", rows, "--fix-template", pair[0], "--force")[0] == 2
+    assert command(*doctor, "--examples", rows, "--fix-template", pair[0], "--force")[0] == 1
     assert "ADAPTER" in command(*doctor, "--engine", "ollama", "--fix", tmp_path / "Modelfile")[2]
     assert pair[0].read_bytes() == before
     assert llmlab.load(tiny_path, lora={pair[0]: 0.5}).lora_scales == (0.5,)

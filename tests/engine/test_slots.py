@@ -308,7 +308,7 @@ def interrupt_at(event_number):
 def test_wherever_ctrl_c_lands_the_context_and_its_other_requests_stay_right(model):
     quick, kept = {"max_tokens": 3, "seed": 1, "ignore_eos": True, "stop": "##"}, []
     expected = Context(model).complete(B[:4], **quick)
-    for event_number in count(step=3):
+    for event_number in count(step=2):
         context = Context(model, 8, slots=2)
         other = context.stream(B[:4], **quick).start()
         sys.setprofile(interrupt_at(event_number))

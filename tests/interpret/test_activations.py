@@ -12,7 +12,8 @@ def test_only_what_is_asked_for_is_kept(model):
     kept = model.activations(IDS[:5], layers=-1)
     assert {name: array.shape for name, array in kept.items()} == {
         "embedding": (5, 64), "blk.1.q": (5, 4, 16), "blk.1.k": (5, 2, 16), "blk.1.v": (5, 2, 16),
-        "blk.1.attention": (4, 5, 5), "blk.1.residual": (5, 64),
+        "blk.1.attention": (4, 5, 5), "blk.1.residual": (5, 64), "blk.1.heads": (5, 4, 16),
+        "blk.1.attn_out": (5, 64), "blk.1.ffn_out": (5, 64),
     }  # fmt: skip
     assert list(model.activations("hello", kinds="q")) == ["embedding", "blk.0.q", "blk.1.q"]
     with pytest.raises(KeyError, match=r"blk\.0\.q"):

@@ -6,7 +6,7 @@ import pytest
 
 import llmlab
 from llmlab.layers.basic import Linear
-from llmlab.layers.batch import Chunk
+from llmlab.layers.batch import Chunk, Hook
 from tests import families, peers, tiny
 
 IDS = np.random.default_rng(1).integers(0, 267, 48).tolist()
@@ -54,7 +54,7 @@ def test_a_hook_sees_its_own_sequence_and_what_it_gives_is_used(model, name, sha
     def run(hook):
         chunks = [
             Chunk(new_cache(model), IDS[9:12]),
-            Chunk(new_cache(model), IDS[:5], {name: hook}),
+            Chunk(new_cache(model), IDS[:5], {name: Hook(hook)}),
         ]
         return model.decoder.forward(chunks)
 

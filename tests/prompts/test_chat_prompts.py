@@ -80,7 +80,7 @@ def test_with_no_system_role_its_text_starts_the_next_message(model):
     [
         (
             [user([{"type": "image_url", "image_url": {}}])],
-            r"content\[0\] is a part of type 'image_url'",
+            "An image must be like",
         ),
         ([user([{"type": "input_audio"}])], "input_audio"),
         ([user(3)], "must be text"),

@@ -202,13 +202,15 @@ def test_a_slot_from_another_model_is_refused(slot, tiny_path, tmp_path):
 
 def test_a_slot_that_does_not_suit_is_refused_and_nothing_is_lost(model, slot, tiny_path, tmp_path):
     data = slot.read_bytes()
-    future = llmlab.gguf.read(slot).with_metadata({"llmlab.slot.version": 4}).save(tmp_path / "v4")
+    future = (
+        llmlab.gguf.read(slot).with_metadata({"llmlab.slot.version": 99}).save(tmp_path / "v99")
+    )
     for contents, options, words in [
         (data, {"cache_type": "F16"}, "cache_type='F32'"),
         (data, {"n_ctx": 20}, "20 tokens.* has 20"),
         (data[:-100], {}, "incomplete"),
         (data[:-9] + b"\x01" + data[-8:], {}, "checksum"),
-        (future.read_bytes(), {}, "version 4"),
+        (future.read_bytes(), {}, "version 99"),
         (tiny_path.read_bytes(), {}, "not a saved slot"),
         (pickle.dumps(PROMPT), {}, "pickle"),
     ]:

@@ -40,7 +40,7 @@ def test_a_wrong_field_is_named(client, field, value):
         ({"messages": [{"role": "user"}]}, "messages[0]"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0]"),
         ({"messages": HELLO * 10_001}, "limit is 10,000"),
-        ({"messages": IMAGE}, "image_url"),
+        ({"messages": IMAGE}, "no projector"),
         ({"messages": HELLO, "tools": [5]}, "tools.0"),
         ({"messages": HELLO, "tools": [{"a": json.loads("[" * 600 + "]" * 600)}]}, "nested"),
         ({"messages": HELLO, "top_logprobs": 2}, "logprobs"),

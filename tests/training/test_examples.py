@@ -136,7 +136,8 @@ def test_what_the_template_refuses_drops_or_throws_away():
     assert (list(found.rows), "No tools" in str(found)) == ([1], True)
     drops = header(chatml("in messages", "in messages if m.role != 'system'"))
     assert faults(drops, examples=[[says("remember", "system"), *CHAT]]) == {
-        "content-dropped": "warning"
+        "content-dropped": "warning",
+        "training-mismatch": "warning",  # llama.cpp moves it into the first message
     }
     thinks = [[*ASK, says("<think>Hm</think>a")]]
     assert (faults(header(THINKER), examples=thinks), faults(MODEL, examples=thinks)) == (

@@ -103,6 +103,7 @@ class Format:
         return text if prompt[-1:].isspace() or text[:1].isspace() else f" {text}"
 
     def model_for(self, model: Any) -> Any:
+        """The model, under this format's template."""
         return model if self.template in (None, OWN) else model.with_template(self.template)
 
     def _written(self, item: Item) -> str:

@@ -46,8 +46,8 @@ function saveAgainIfLate(cell, save) {
 }
 
 function guard(widget) {
-  if (!widget || widget.dataset.lmSuppressShortcuts) return;
-  widget.dataset.lmSuppressShortcuts = "true";
+  if (!widget || widget.dataset.llmlabGuarded) return;
+  widget.dataset.llmlabGuarded = widget.dataset.lmSuppressShortcuts = "true";
   widget.tabIndex = -1; // a click on a blank part leaves the focus in the widget
   widget.addEventListener("keydown", (event) => event.stopPropagation());
   widget.addEventListener("pointerup", () => {
@@ -88,6 +88,8 @@ function listen() {
       const cell = outermost(event.target)?.closest(".jp-Cell");
       if (!outermost(event.target)) return;
       if (cell && isForNotebook(event)) return handToNotebook(event, cell);
+      // Notebook 7 takes its shortcuts before we see a key, unless the key's own target forbids that.
+      event.target.dataset.lmSuppressShortcuts ??= "true";
       const isIndent = indents && event.key === "Tab" && !event.shiftKey;
       if (isIndent) {
         event.preventDefault();
