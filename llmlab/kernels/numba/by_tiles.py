@@ -33,7 +33,7 @@ from llmlab.kernels.numba.formats import (
     round_token,
 )
 from llmlab.kernels.numba.thread_pool import POOL
-from llmlab.kernels.numba.vectors import F32, I16, I32, LANES, Memory, Total, loop
+from llmlab.kernels.numba.vectors import F32, I16, I32, I64, LANES, Memory, Total, loop
 from llmlab.kernels.numpy.matrix import Matrix
 
 TOKENS = 32
@@ -48,13 +48,17 @@ def whole_tiles(count: int) -> int:
 def float_tile(code: Any, w: Any, row_step: Any, step: Any, count: Any, x: Any, out: Any) -> None:
     """out [ROWS, 32] = w [ROWS, count] @ x [count, 32]. The steps through `w` are in bytes."""
     totals = [Total(code, F32, TOKENS) for _ in range(ROWS)]
-    with loop(code, count) as i:
-        tokens, column = (
-            Memory.at(code, x).skip(i, 128).read(F32, TOKENS),
-            Memory.at(code, w).skip(i, step),
-        )
+
+    def add(i: Any) -> None:
+        tokens = Memory.at(code, x).skip(i, 128).read(F32, TOKENS)
         for row, total in enumerate(totals):
-            total.add(tokens * column.skip(row, row_step).read(F32, 1))
+            total.add(tokens * Memory.at(code, w).skip(i, step).skip(row, row_step).read(F32, 1))
+
+    with loop(code, count, 4) as four:  # four at a time, so that less goes on the loop itself
+        for n in range(4):
+            add(code.add(code.mul(four, I64(4)), I64(n)))
+    with loop(code, code.and_(count, I64(3))) as rest:
+        add(code.add(code.and_(count, I64(-4)), rest))
     for row, total in enumerate(totals):
         Memory.at(code, out).write(total.vector, 128 * row)
 
@@ -195,7 +199,7 @@ def _band(given: Any, band: int, bands: int) -> bool:
     )
     levels, scales = scratch(BAND, lanes + 16), np.empty((inputs // 32, BAND), F)
     lifts = np.empty((BAND, inputs // 256 * DEPTHS[format]), F)
-    out, ups, width = scratch(BAND, TOKENS), scratch(TOKENS, BAND), 4 * BAND * bands
+    out, gate, width = scratch(BAND, TOKENS), scratch(BAND, TOKENS), 4 * BAND * bands
     for n in range(BAND):
         row = weights + min(band * BAND + n, rows - 1) * row_bytes
         own = address(levels[n]), address(scales) + 4 * n, address(lifts[n])
@@ -208,9 +212,9 @@ def _band(given: Any, band: int, bands: int) -> bool:
             for n in range(0, BAND, ROWS):
                 float_tile(address(levels[n]), levels.strides[0], 4, inputs, x, address(out[n]))
         place = product + tile * TOKENS * width + 4 * BAND * band
-        to, step = (address(ups), 4 * BAND) if gates else (place, width)
-        transpose(address(out), 128, BAND, TOKENS, to, step)
-        for t in range(TOKENS if gates else 0):
-            silu_times(array_at(place + t * width, BAND, F), ups[t])
-    keep_alive((levels, scales, lifts, out, ups))
+        if gates:
+            transpose(place, width, TOKENS, BAND, address(gate), 128)
+            silu_times(gate.reshape(-1), out.reshape(-1))
+        transpose(address(gate) if gates else address(out), 128, BAND, TOKENS, place, width)
+    keep_alive((levels, scales, lifts, out, gate))
     return True
