@@ -1,10 +1,8 @@
 """The speed of prefill and decode, beside llama.cpp and transformers."""
 
-import inspect
 import subprocess
 import sys
 import tempfile
-import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor
@@ -80,23 +78,6 @@ def of_file(
         warn(message)
     yield from _of_works(label, path, kernels, fitting)
     yield _first_token(label, path, kernels, bool(find_spec("llama_cpp")))
-
-
-def with_a_draft(kernels: str) -> Iterator[Result]:
-    """Prompt lookup at its best: the model goes on copying some code that it has read twice."""
-    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
-        quantize_model(default_model().location, path := Path(folder) / "Q8_0", "Q8_0")
-        model, code = load(path, kernels=kernels), inspect.getsource(textwrap.dedent)[:900]
-
-        def speed(context: Context) -> float:
-            run = context.complete(
-                f"{code}\n\n{code}\n\n{code[:30]}", temperature=0, max_tokens=GENERATE.tokens
-            )
-            return (len(run.steps) - 1) / (run.seconds - run.prompt_seconds)
-
-        contexts = Context(model, draft="lookup"), Context(model)
-        drafted, plain = map(max, zip(*(map(speed, contexts) for _ in range(TURNS)), strict=True))
-    yield Result("135M Q8_0: copy code, with prompt lookup", drafted, "no draft", plain, "tok/s")
 
 
 def in_other_formats(kernels: str) -> Iterator[Result]:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import chain
 
-from llmlab.bench import images, load, redraws, scoring, speed, stages, traffic, training
+from llmlab.bench import drafting, images, load, redraws, scoring, speed, stages, traffic, training
 from llmlab.bench.measure import Result, machine
 from llmlab.cli import options
 from llmlab.cli.terminal import show, show_json, tell
@@ -111,7 +111,7 @@ def _results(args: argparse.Namespace, trials: list[load.Trial]) -> Iterator[Res
         "examples": lambda: training.time_examples() if is_default or args.only else (),
         "scoring": lambda: scoring.time_scoring() if is_default or args.only else (),
         "images": lambda: images.time_encoder() if is_default or args.only else (),
-        "draft": lambda: speed.with_a_draft(args.kernels) if is_default or args.only else (),
+        "draft": lambda: drafting.time_drafts(args.kernels) if is_default or args.only else (),
         "formats": lambda: speed.in_other_formats(args.kernels) if is_default or args.only else (),
         "families": lambda: (
             speed.of_other_families(args.kernels) if is_default or args.only else ()

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import llmlab
 from llmlab.bench import load, measure, redraws, speed, stages, synthetic, training
 from llmlab.cli import main
 from llmlab.cli.bench import PARTS
@@ -76,3 +77,20 @@ def test_checking_examples_is_timed_with_its_memory(smol, monkeypatch):
     monkeypatch.setattr(training, "ROWS", 20)
     monkeypatch.setattr(training, "SAMPLED", 2)
     assert [(r.unit, r.ratio > 0) for r in training.time_examples()] == [("s", True), ("MiB", True)]
+
+
+@pytest.mark.thorough
+def test_drafts_run_beside_llama_server(smol, command, monkeypatch):
+    peers.program("llama-server")
+    monkeypatch.setattr("llmlab.bench.drafting.TOKENS", 8)
+    monkeypatch.setattr("llmlab.bench.drafting.TURNS", 1)
+    results = json.loads(command("bench", "--only", "draft", "--json")[1])["results"]
+    assert [each["peer"] for each in results if each["ratio"]] == ["llama-server", "no draft"] * 2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("write", [synthetic.write_hybrid, synthetic.write_experts])
+def test_the_other_families_give_llama_cpps_logits(tmp_path, write):
+    path, ids = write(tmp_path / "m.gguf"), [5, 9, 300, 7]
+    ours = llmlab.load(path, kernels="numba").logits(ids)
+    assert peers.normalised_error(peers.llama_logits(path, ids), ours) < 0.01
