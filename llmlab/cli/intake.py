@@ -160,7 +160,8 @@ def _of_json(name: str, path: Path) -> Kind:
         raise _unknown(name, rows[0].problem if rows and rows[0].problem else "it holds no object")
     fields = {field for value in values if isinstance(value, dict) for field in value}
     chats = [chat for value in values if (chat := _chat_in(value))]
-    answered, is_one = list(map(_is_answered, chats)), len(rows) == 1
+    answered, has_lines = list(map(_is_answered, chats)), path.suffix.lower() == ".jsonl"
+    is_one = len(rows if has_lines else values) == 1
     if "request" in fields:
         return Kind.LOG
     if is_one and answered == [True] and len(chats[0]) == 1:
@@ -180,7 +181,7 @@ def _of_json(name: str, path: Path) -> Kind:
             f"{name} has a raw prompt. Give its text after -p, and each stop string after -r."
         )
     is_sent = fields & _OF_A_REQUEST or (chats and not any(answered))
-    if is_one and (is_sent or (chats and path.suffix.lower() != ".jsonl") or fields == {"input"}):
+    if is_one and (is_sent or (chats and not has_lines) or fields == {"input"}):
         return Kind.REQUEST
     if is_sent and (chats or "text" not in fields):
         return Kind.LOG

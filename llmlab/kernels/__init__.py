@@ -18,10 +18,10 @@ import psutil
 from llmlab.arrays import Floats
 from llmlab.checks import check_names
 from llmlab.errors import UnsupportedError, warn
-from llmlab.kernels.numpy.activations import rms_norm
+from llmlab.kernels.numpy.activations import rms_norm, silu
 from llmlab.kernels.numpy.attention import Scoring, attend, attention_weights
 from llmlab.kernels.numpy.matrix import Matrix, matmul, matmul_as_llama_cpp
-from llmlab.kernels.numpy.recurrent import scan
+from llmlab.kernels.numpy.recurrent import causal_convolution, scan
 from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_both
 from llmlab.kernels.plain_layer import Fuse
 
@@ -40,6 +40,8 @@ class Kernels:
     rope: Callable[[Rotate, Floats, Floats, CosSin], tuple[Floats, Floats]] = rotate_both
     attend: Callable[[Floats, Floats, Floats, Scoring], Floats] = attend
     attention_weights: Callable[[Floats, Floats, Floats, Scoring], Floats] = _weights  # for a hook
+    silu: Callable[[Floats], Floats] = silu
+    convolve: Callable[[Floats, Floats, Floats], tuple[Floats, Floats]] = causal_convolution
     scan: Callable[..., tuple[Floats, Floats]] = scan
     # Several matmuls in one call, which saves time. Where these are None, the plain layers run.
     matmuls: Callable[..., list[Floats]] | None = None  # x, and then each matrix

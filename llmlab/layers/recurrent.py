@@ -11,8 +11,7 @@ import numpy as np
 from llmlab.arrays import Floats, Ints
 from llmlab.cache.kv import State
 from llmlab.cache.memory import StateMemory
-from llmlab.kernels.numpy.activations import sigmoid, silu, softplus
-from llmlab.kernels.numpy.recurrent import causal_convolution
+from llmlab.kernels.numpy.activations import sigmoid, softplus
 from llmlab.layers.basic import Linear, RMSNorm, each_of, layer
 from llmlab.layers.batch import Batch
 
@@ -42,10 +41,14 @@ class Recurrent:
     def convolve(self, x: Floats, batch: Batch) -> tuple[Floats, list[Floats]]:
         """[tokens, channels] in and out. It also gives each sequence's last few inputs."""
         parts = [
-            causal_convolution(x[rows], chunk.cache.state(self.index).recent, self.convolution.taps)
+            batch.kernels.convolve(
+                x[rows], chunk.cache.state(self.index).recent, self.convolution.taps
+            )
             for chunk, rows in zip(batch.chunks, batch.rows, strict=True)
         ]
-        return np.concatenate([y for y, _ in parts]) + self.convolution.bias, [r for _, r in parts]
+        y = np.concatenate([y for y, _ in parts])
+        y += self.convolution.bias
+        return y, [recent for _, recent in parts]
 
     def scan(
         self,
@@ -101,7 +104,7 @@ class Mamba2(Recurrent):
         (heads, key_dim, value_dim), tokens = self.memory.matrix, len(x)
         gate, mixed, step = np.split(self.input(x, batch), [heads * value_dim, -heads], axis=-1)
         mixed, recents = self.convolve(mixed, batch)
-        v, keys_and_queries = np.split(silu(mixed), [heads * value_dim], axis=-1)
+        v, keys_and_queries = np.split(batch.kernels.silu(mixed), [heads * value_dim], axis=-1)
         v = v.reshape(tokens, heads, value_dim)
         k, q = np.split(keys_and_queries.reshape(tokens, -1, key_dim), 2, axis=1)
         k, q = (
@@ -111,7 +114,7 @@ class Mamba2(Recurrent):
         # Each token chooses how much time passes. A long step forgets more, and writes more.
         step = softplus(step + self.step_bias)  # [tokens, heads]
         y = self.scan(q, k, v * step[..., None], np.exp(self.rate * step), None, recents, batch)
-        y = (y + self.skip[:, None] * v).reshape(tokens, -1) * silu(gate)
+        y = (y + self.skip[:, None] * v).reshape(tokens, -1) * batch.kernels.silu(gate)
         y = self.norm(y.reshape(tokens, *self.norm.weight.shape), batch)
         return self.output(y.reshape(tokens, -1), batch)
 
@@ -136,12 +139,14 @@ class GatedDeltaRule(Recurrent):
             self.qkv, self.gate, self.alpha, self.beta, x=x, batch=batch
         )
         mixed, recents = self.convolve(qkv, batch)
-        mixed = silu(mixed).reshape(tokens, -1, head_dim)
+        mixed = batch.kernels.silu(mixed).reshape(tokens, -1, head_dim)
         qk, v = mixed[:, :-heads], mixed[:, -heads:]
         # A key of length 1 gives back exactly the value that was written under it.
         qk = qk / np.sqrt(np.vecdot(qk, qk)[..., None] + self.norm.epsilon)
-        q, k = qk[:, self.key_heads], qk[:, qk.shape[1] // 2 + self.key_heads]
+        q, k = (qk.take(first + self.key_heads, axis=1) for first in (0, qk.shape[1] // 2))
 
         decay = np.exp(self.rate * softplus(alpha + self.step_bias))  # [tokens, heads]
         y = self.scan(q * head_dim**-0.5, k, v, decay, sigmoid(beta), recents, batch)
-        return self.output(self.norm(y, batch).reshape(tokens, -1) * silu(gate), batch)
+        return self.output(
+            self.norm(y, batch).reshape(tokens, -1) * batch.kernels.silu(gate), batch
+        )

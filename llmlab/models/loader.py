@@ -134,7 +134,7 @@ class Loader:
         earlier, channels = memory.recent
         taps = self.array(f"{name}.weight", channels, earlier + 1).T.copy()
         bias = self.array(f"{name}.bias", channels) if f"{name}.bias" in self else 0.0
-        return Convolution(self.prefix + name, taps, bias)
+        return Convolution(self.prefix + name, taps.copy(), bias)
 
     # The parts of a block
 

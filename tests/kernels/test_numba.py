@@ -307,3 +307,11 @@ def test_a_copied_cache_has_its_own_memory(fast, model):
     copy.keep(0)
     decoder.forward([Chunk(copy, [60, 70])], fast)
     assert all(np.array_equal(rows, before[name]) for name, rows in cache.stored().items())
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 3, 9])
+def test_convolution_and_silu(fast, tokens):
+    given = (30 * normal(tokens, 21), normal(3, 21, seed=1), normal(21, 4).T)
+    for ours, twin in zip(fast.convolve(*given), NUMPY.convolve(*given), strict=True):
+        assert_close(ours, twin)
+    assert_close(fast.silu(given[0]), silu(given[0]))

@@ -73,6 +73,18 @@ def _rotate_both(q: Any, k: Any, cos_sin: Any, step: int, apart: int) -> Any:
     return rotated(q, cos_sin, step, apart), rotated(k, cos_sin, step, apart)
 
 
+def silu(x: Floats) -> Floats:
+    return _silu(np.ascontiguousarray(x, F).reshape(-1)).reshape(x.shape)
+
+
+@kernel(FLOATS[1])
+def _silu(x: Any) -> Any:
+    out = np.empty(len(x), F)
+    for i in range(len(x)):
+        out[i] = x[i] / (F(1) + exp(-x[i]))
+    return out
+
+
 @helper
 def silu_times(gate: Any, up: Any) -> None:
     """silu(gate) * up, written over `gate`. Both are flat."""

@@ -1,17 +1,40 @@
-"""The scan of a recurrent layer, token by token. A head's state stays in the processor's cache."""
+"""A recurrent layer's convolution, and its scan, during which a head's state stays in cache."""
 
+from itertools import product
 from typing import Any
 
 import numba
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.kernels.numba.compiling import F, instructions, task
+from llmlab.kernels.numba.compiling import FLOATS, F, instructions, kernel, task
 from llmlab.kernels.numba.thread_pool import POOL
 from llmlab.kernels.numba.vectors import F32, I64, Memory, Total, loop
 from llmlab.kernels.numpy.recurrent import scan as numpy_scan
 
 COLUMNS = 32  # of the state. Each column has no need of the others
+
+
+def causal_convolution(x: Floats, recent: Floats, taps: Floats) -> tuple[Floats, Floats]:
+    """As in `kernels/numpy/recurrent.py`, in one pass."""
+    if not x.shape[1] == recent.shape[1] == taps.shape[1] or len(recent) != len(taps) - 1:
+        raise ValueError("The convolution does not fit its input.")
+    x, recent, taps = (np.ascontiguousarray(each, F) for each in (x, recent, taps))
+    return _convolved(x, recent, taps), np.concatenate(
+        [recent[len(x) :], x[max(len(x) - len(recent), 0) :]]
+    )
+
+
+@kernel(FLOATS[2], FLOATS[2], FLOATS[2])
+def _convolved(x: Any, recent: Any, taps: Any) -> Any:
+    y = np.zeros(x.shape, F)
+    for t in range(len(x)):
+        for offset in range(len(taps)):
+            at = t + offset - len(recent)
+            source, tap, out = x[at] if at >= 0 else recent[at], taps[offset], y[t]
+            for i in range(len(out)):
+                out[i] += tap[i] * source[i]
+    return y
 
 
 def scan(
@@ -58,6 +81,8 @@ def _one_token(
     with loop(code, rows) as i:
         row = read(old, COLUMNS, i, step) * fade + value * read(k, 1, i)
         Memory.at(code, new).skip(i, step).write(row)
+        for at, ahead in product((old, new), (128, 192)):  # the next columns
+            Memory.at(code, at).skip(i, step).prefetch(ahead)
         out.add(row * read(q, 1, i))
     Memory.at(code, y).write(out.vector)
 

@@ -3,9 +3,9 @@
 from llmlab.kernels import Kernels
 from llmlab.kernels.numba.attention import attend
 from llmlab.kernels.numba.compiling import interruptible
-from llmlab.kernels.numba.elementwise import rms_norm, rotate_both
+from llmlab.kernels.numba.elementwise import rms_norm, rotate_both, silu
 from llmlab.kernels.numba.matrix import fused_swiglu, matmul, matmuls
-from llmlab.kernels.numba.recurrent import scan
+from llmlab.kernels.numba.recurrent import causal_convolution, scan
 from llmlab.kernels.numba.whole_pass import fused_layers
 
 NUMBA = Kernels(
@@ -14,6 +14,8 @@ NUMBA = Kernels(
     rms_norm=interruptible(rms_norm),
     rope=interruptible(rotate_both),
     attend=interruptible(attend),
+    silu=interruptible(silu),
+    convolve=interruptible(causal_convolution),
     scan=interruptible(scan),
     matmuls=interruptible(matmuls),
     fused_swiglu=interruptible(fused_swiglu),
