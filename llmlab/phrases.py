@@ -1,6 +1,8 @@
 """Formatting numbers and untrusted text for messages."""
 
 import math
+import shlex
+import sys
 
 import regex
 
@@ -37,3 +39,14 @@ def escaped(character: str) -> str:
     if "\x80" <= character <= "\xff":  # a whole character, which Python would write like a byte
         return f"\\u{ord(character):04x}"
     return character.encode("unicode_escape").decode()
+
+
+def how_to_install(extra: str) -> str:
+    """A command that installs an extra's packages, which works in a clone and away from one."""
+    from importlib.metadata import requires  # it is slow to import
+
+    wanted = (each.partition(";") for each in requires("llmlab") or ())
+    names = (
+        f"'{name.strip()}'" for name, _, marker in wanted if marker.strip("'\" ").endswith(extra)
+    )
+    return f"Run: {shlex.quote(sys.executable)} -m pip install {' '.join(names)}"

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TextIO
 from llmlab.checks import some_of
 from llmlab.errors import FileError, InputError, UnsupportedError
 from llmlab.files import as_path, first_bytes, reporting
+from llmlab.phrases import how_to_install
 
 MAX_ROW = 32 * 2**20  # characters
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")  # what Python puts in place of such a byte
@@ -301,7 +302,7 @@ def _table(file: TextIO, columns: Collection[str]) -> Iterator[Row]:
 
 def _parquet(path: Path, size: int) -> Iterator[Row]:
     if not find_spec("pyarrow"):
-        raise UnsupportedError('Parquet needs pyarrow. In the clone: pip install ".[parquet]"')
+        raise UnsupportedError(f'Parquet needs the extra "parquet". {how_to_install("parquet")}')
     import pyarrow.parquet
 
     try:

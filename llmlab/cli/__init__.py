@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import llmlab
-from llmlab.cli.terminal import tell
+from llmlab.cli.terminal import refuse_arguments, tell
 from llmlab.errors import LLMLabError
 
 # Each is a module here, with `configure(parser)` and `main(args)`. Only the one used is imported.
@@ -104,6 +104,6 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             command.set_defaults(main=module.main, parser=command)
     args, rest = parser.parse_known_args(argv or ["--help"])
     if rest and "rest" not in args:
-        args.parser.error(f"unrecognized arguments: {' '.join(map(repr, rest))}")
+        refuse_arguments(args.parser, rest)
     args.rest = rest
     return args

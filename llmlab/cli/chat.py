@@ -112,7 +112,8 @@ def _remark(run: Run, args: argparse.Namespace) -> None:
     ):
         warn("Only the template ended that reply. llama.cpp would go on: see `llmlab doctor`.")
     if verbose or run.shifts or run.stop.kind not in (StopKind.EOS, StopKind.WORD):
-        tell(f"[{run.why_stopped}{f' {words.cache_story(run.cache)}' * verbose}]")
+        more = f" {words.cache_story(run.cache)}{words.draft_story(run)}" if verbose else ""
+        tell(f"[{run.why_stopped}{more}]")
 
 
 def _typed_messages(args: argparse.Namespace) -> Iterator[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from llmlab.cli import intake, options
-from llmlab.cli.terminal import show, show_json, tell
+from llmlab.cli.terminal import refuse_arguments, show, show_json, tell
 from llmlab.doctor.diagnosis import check_ignorable, diagnose, unreadable
 from llmlab.doctor.exam import StandIn
 from llmlab.doctor.finding import asked_from
@@ -93,7 +93,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     """Exit with 1 on an error, or with --strict on a warning too. With --fix, the copy is judged."""
     if flags := [word for word in args.rest if word.startswith("-")]:
-        args.parser.error(f"unrecognized arguments: {' '.join(map(repr, flags))}")
+        refuse_arguments(args.parser, flags)
     intake.sort_out([*filter(None, [args.model]), *args.files, *args.rest], args)
     args.model = None
     _check_flags(args)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from typing import Any
 
 from llmlab.cli import options
@@ -10,7 +11,7 @@ from llmlab.client.connect import connect
 from llmlab.errors import InputError, gathering_warnings
 from llmlab.experiments.evaluation.result import Evaluation
 from llmlab.experiments.evaluation.running import evaluate
-from llmlab.files import as_path, check_not_input, check_output, read_text, replacing
+from llmlab.files import as_path, check_not_input, check_output, read_text, replacing, starts_with
 from llmlab.tables import SUFFIXES
 from llmlab.templates.messages import json_values
 from llmlab.views.evaluation import evaluation_plot
@@ -52,6 +53,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Exit with 1 if some answer is missing, as after Ctrl-C."""
+    if starts_with(args.items, b"GGUF") or re.match("hf:|ollama:", str(args.items)):
+        raise InputError("The items come first, and then the model: llmlab evaluate FILE MODEL")
     for path in args.output:
         if path.suffix.lower() not in SUFFIXES + PLOTS:
             raise InputError(f"-o takes a name that ends in {', '.join(SUFFIXES + PLOTS)}.")

@@ -12,7 +12,7 @@ from llmlab.cli.options import add_cache_type, cache_type, count_or_none, typed
 from llmlab.cli.terminal import tell
 from llmlab.context import Context
 from llmlab.engine.drafting import LOOKUP
-from llmlab.errors import FileError
+from llmlab.errors import FileError, InputError
 from llmlab.files import as_path, read_text
 from llmlab.model import Model, load
 from llmlab.parsing.parser import REASONING_FORMATS
@@ -34,21 +34,7 @@ def add_flags(parser: argparse.ArgumentParser, n_ctx: int | None = 2048) -> None
         metavar="N",
         help=f"for each slot of a recurrent or windowed model (default: {OWN_RULE.most})",
     )
-    one = (
-        parser.add_argument_group("speculative decoding")
-        .add_mutually_exclusive_group()
-        .add_argument
-    )
-    one(
-        "-md",
-        "--model-draft",
-        "--spec-draft-model",
-        metavar="MODEL",
-        help="a smaller model that guesses ahead",
-    )
-    one(
-        "--spec-type", choices=("none", "ngram-simple"), help="ngram-simple guesses from the prompt"
-    )
+    _add_draft(parser.add_argument_group("speculative decoding").add_argument)
     sampling = parser.add_argument_group("sampling", "A model's file may set other defaults.")
     _add_sampling(sampling.add_argument)
     _add_constraints(parser.add_argument_group("constraints"))
@@ -65,9 +51,18 @@ def context(model: Model, args: argparse.Namespace) -> Context:
 
 
 def draft(args: argparse.Namespace) -> Model | str | None:
-    if args.model_draft:
-        return load(args.model_draft, kernels=args.kernels)
-    return LOOKUP if args.spec_type == "ngram-simple" else None
+    if args.spec_type in ("none", "ngram-simple"):
+        if args.model_draft is not None:
+            raise InputError(f"Give either -md or --spec-type {args.spec_type}, not both.")
+        return LOOKUP if args.spec_type == "ngram-simple" else None
+    if args.model_draft in (LOOKUP, "") or (
+        args.spec_type == "draft-simple" and not args.model_draft
+    ):
+        raise InputError(
+            "Name the draft model with -md MODEL. To guess from the prompt, give --spec-type "
+            "ngram-simple."
+        )
+    return load(args.model_draft, kernels=args.kernels) if args.model_draft else None
 
 
 def settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -103,6 +98,13 @@ def _add_context(add: Callable[..., object], n_ctx: int | None) -> None:
         help="when the context is full, forget its middle and go on")
     add("--keep", dest="n_keep", type=int, metavar="N",
         help="leading tokens that a shift keeps (default: 0; -1 is the whole prompt)")
+
+
+def _add_draft(add: Callable[..., object]) -> None:
+    add("-md", "--model-draft", "--spec-draft-model", metavar="MODEL",
+        help="a smaller model that guesses ahead")
+    add("--spec-type", choices=("none", "ngram-simple", "draft-simple"),
+        help="ngram-simple guesses from the prompt; draft-simple goes with -md")
 
 
 def _add_sampling(add: Callable[..., object]) -> None:

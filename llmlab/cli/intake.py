@@ -1,6 +1,7 @@
 """The doctor's one door: working out what each file is, from what is in it."""
 
 import argparse
+import difflib
 import os
 import re
 import shlex
@@ -14,12 +15,13 @@ from llmlab.cli import options
 from llmlab.cli.terminal import tell
 from llmlab.doctor.training.shapes import COLUMNS
 from llmlab.errors import FileError, InputError
-from llmlab.files import as_path, first_bytes
+from llmlab.files import as_path, first_bytes, read_text
 from llmlab.gguf.reader import is_adapter, is_projector
 from llmlab.parsing.reported import is_from_a_server
 from llmlab.records.documents import is_run
-from llmlab.rows import Rows, is_message
+from llmlab.rows import MAX_ROW, Rows, is_message
 from llmlab.sources.ollama import is_modelfile
+from llmlab.templates.messages import json_values
 from llmlab.traffic.log import is_of_the_server
 
 SAMPLE = 20  # rows
@@ -77,7 +79,11 @@ def sort_out(names: list[str], args: argparse.Namespace) -> None:
 def _check_is_there(name: str) -> None:
     path = as_path(name)
     if not re.match(r"\w\w+:", name) and not os.path.exists(path):  # noqa: PTH110 (never raises)
-        raise InputError(f"There is no file {name}. Check its name.")
+        near = difflib.get_close_matches(
+            path.name, [each.name for each in path.parent.glob("*")], 1
+        )
+        advice = f"Did you mean {path.with_name(near[0])}?" if near else "Check its name."
+        raise InputError(f"There is no file {name}. {advice}")
     if os.path.isfile(path) and not first_bytes(path, 1):  # noqa: PTH113
         raise InputError(f"{name} is empty.")
 
@@ -157,6 +163,8 @@ def _of_json(name: str, path: Path) -> Kind:
     rows = list(islice(Rows(name, path, COLUMNS, is_json=True), SAMPLE))
     values = [row.value for row in rows if isinstance(row.value, dict | list) and row.value]
     if not values:
+        if rows and rows[0].problem and path.stat().st_size <= MAX_ROW:
+            json_values(read_text(path), path)  # which raises, with the line and the column
         raise _unknown(name, rows[0].problem if rows and rows[0].problem else "it holds no object")
     fields = {field for value in values if isinstance(value, dict) for field in value}
     chats = [chat for value in values if (chat := _chat_in(value))]
@@ -202,6 +210,6 @@ def _is_answered(chat: list[dict[str, Any]]) -> bool:
 
 def _unknown(name: str, why: str) -> InputError:
     return InputError(
-        f"The doctor cannot tell what {name} is ({why[0].lower()}{why[1:]}), so name the model, and "
-        "put this file after --messages, --reply, --log or --examples."
+        f"The doctor cannot tell what {name} is ({why[0].lower()}{why[1:]}), so give it beside a "
+        "model, after --messages, --reply, --log or --examples."
     )

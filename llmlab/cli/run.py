@@ -54,7 +54,9 @@ def main(args: argparse.Namespace) -> None:
     show("")
     run = stream.result()
     assert run.sampling is not None
-    tell(f"{run.why_stopped} Seed {run.sampling.seed}, {run.seconds:.1f} s.")
+    tell(
+        f"{run.why_stopped} Seed {run.sampling.seed}, {run.seconds:.1f} s.{words.draft_story(run)}"
+    )
     if unused := words.unused_story(run.sampling):
         tell(unused)
     if run.stop.kind == StopKind.EOS and not run.text.strip() and not args.chat:

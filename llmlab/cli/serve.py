@@ -53,7 +53,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="reuse a slot's tokens, unless a request says otherwise")
     add("--save-runs", type=as_path, metavar="FOLDER", help="write each run there, as JSON")
     add("--metrics", "--slots", "--jinja", action="store_true", help="always on")
-    add("-ngl", "--n-gpu-layers", "--gpu-layers", metavar="N", help="no effect: there is no GPU code")
+    add("-ngl", "--n-gpu-layers", "--gpu-layers", "-ngld", metavar="N",
+        help="no effect: there is no GPU code")
     add("-t", "--threads", type=int, metavar="N", help="for the fast kernels (default: one a core)")
     add("--cache-ram", choices=["0"], help="there is no cache but the slots")
     add("--lora-init-without-apply", action="store_true", help="start with every adapter's scale at 0")

@@ -1,11 +1,14 @@
 """Printing, with control characters escaped so that a model or a file cannot command the terminal."""
 
+import argparse
+import difflib
 import json
+import re
 import signal
 import sys
 import threading
 from contextlib import suppress
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 from llmlab.phrases import printable
 
@@ -24,6 +27,15 @@ def show_json(value: object) -> None:
 def tell(text: str, end: str = "\n") -> None:
     """Print a remark, a warning or an error."""
     _write(sys.stderr, text + end)
+
+
+def refuse_arguments(parser: argparse.ArgumentParser, words: list[str]) -> NoReturn:
+    flags = re.findall(r"--[\w-]+", parser.format_usage())
+    near = difflib.get_close_matches(words[0].partition("=")[0], flags, 1)
+    advice = "For several values, repeat the flag; quote a value that has spaces."
+    if words[0].startswith("-"):
+        advice = f"Did you mean {near[0]}?" if near else f"See {parser.prog} --help."
+    parser.error(f"unrecognized arguments: {' '.join(map(repr, words))}. {advice}")
 
 
 def announce_and_wait(line: str) -> None:

@@ -80,6 +80,11 @@ def drafter_for(model: Any, draft: Any, n_ctx: int) -> Drafter | None:
     return DraftModel(draft, n_ctx)
 
 
+def draft_type(drafter: Drafter | None) -> str:
+    """llama.cpp's name for it."""
+    return "none" if drafter is None else "ngram-simple" if drafter is look_up else "draft-simple"
+
+
 def _check_rewinds(which: str, model: Any) -> None:
     if states(memory := model.decoder.memory) or window_of(memory):
         raise InputError(

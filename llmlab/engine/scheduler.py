@@ -15,7 +15,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from llmlab.arrays import Floats
-from llmlab.engine.drafting import LONG, SHORT, Drafter
+from llmlab.engine.drafting import LONG, SHORT, Drafter, draft_type
 from llmlab.engine.prefill import BATCH_TOKENS, is_up_to_date, next_chunks
 from llmlab.engine.sequence import Sequence
 from llmlab.engine.slots import Slot, SlotPool
@@ -33,7 +33,7 @@ Scheduled: TypeAlias = list[tuple[Sequence, list[Chunk]]]  # who is in a batch, 
 
 class Scheduler:
     def __init__(self, model: Header, pool: SlotPool, drafter: Drafter | None = None) -> None:
-        self.pool, self._drafter = pool, drafter
+        self.pool, self._drafter, self.draft_type = pool, drafter, draft_type(drafter)
         self.runs: Log[Run] = Log()
         self._model = model
         # Held weakly, so that a stream that its caller has dropped frees its slot.
@@ -43,6 +43,7 @@ class Scheduler:
         self._thread: int | None = None  # the one that has the lock
 
     def add(self, sequence: Sequence) -> None:
+        sequence.draft_type = self.draft_type
         self._sequences[id(sequence)] = sequence
 
     def step(self, is_needed: Callable[[], bool] = lambda: True) -> None:
@@ -119,13 +120,8 @@ class Scheduler:
         return batch
 
     def _guesses(self, s: Sequence) -> list[int]:
-        """A draft of the tokens that follow, if it is only decoding, with no guidance and no hooks."""
-        if (
-            not (self._drafter and s.slot)
-            or s.is_prefilling
-            or len(s.caches) > 1
-            or s.request.hooks
-        ):
+        """A draft of the tokens that follow, if it is only decoding."""
+        if not (self._drafter and s.slot and s.takes_guesses) or s.is_prefilling:
             return []
         if len(s.slot.cache.ids) != len(s.ids) - 1:  # it is catching up, in another slot
             return []
@@ -201,6 +197,7 @@ class Scheduler:
             holdings=holdings,
             changes=(*model.changes, *sequence.request.parts[len(model.parts) :]),
             evictions=evictions,
+            guesses=sequence.guessed,
         )
         sequence.error, sequence.run = error or sequence.error, run
         self._sequences.pop(id(sequence))

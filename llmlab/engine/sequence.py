@@ -55,7 +55,9 @@ class Sequence:
 
         # Its place in the engine.
         self.caches: list[KVCache] = []  # the slot's, and with guidance one for the negative prompt
+        self.draft_type = "none"  # what guesses ahead for it, in the words of --spec-type
         self.guesses: list[int] = []  # a draft of the next tokens, which is in the present pass
+        self.guessed = 0  # all the guesses that were checked, right or wrong
         self.use = CacheUse(cause=Cause.COLD)  # as forecast when it got its slot
         self.prompt_length = len(self.ids)  # for a branch, with the steps that it repeats
         self.reused = self.evaluated = self.reread = 0  # tokens of the prompt, counted so far
@@ -73,10 +75,16 @@ class Sequence:
         """The network that answers it."""
         return self.request.prompt.model.decoder
 
+    @property
+    def takes_guesses(self) -> bool:
+        """Guidance needs a second pass for each token, and a hook must not see a wrong guess."""
+        return not (self.request.negative or self.request.hooks)
+
     # Generating
 
     def check_guesses(self, logits: list[Floats]) -> None:
         """Sample from each row in turn. A row is of use only if all the guesses before it were right."""
+        self.guessed += len(self.guesses)
         try:
             for row, guess in zip(logits, [*self.guesses, None], strict=True):
                 self.sample(row, guess=guess)
@@ -135,6 +143,8 @@ class Sequence:
     def notes(self) -> list[str]:
         """What was ignored or left unenforced, from its prompt on."""
         notes = [*self.request.prompt.notes, *self.request.constraint.notes]
+        if self.draft_type != "none" and not self.takes_guesses:
+            notes.append("The draft was not used, since this request has guidance or hooks.")
         return notes + self._guide.notes if self._guide else notes
 
     def finish(self, kind: StopKind) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice, product
 from numbers import Real
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from llmlab.checks import check_names, check_type, one_or_many, some_of
@@ -215,7 +216,7 @@ def confounds(prompt: Prompt, model: Model) -> Iterator[str]:
     for _, marker in spelled_in(opening):
         opening = opening.replace(marker, "\n")
     if added := [line for line in opening.splitlines() if len(line.split()) > MOST_LABEL_WORDS]:
-        yield f"This format adds text of its own: {added[0].strip()!r:.80}."
+        yield f"This format adds text of its own: {shorten(added[0], 80, placeholder=' …')!r}."
     vocabulary = model.tokenizer.vocabulary
     if absent := [marker for marker in turn_markers(written) if marker not in vocabulary.ids]:
         yield f"The vocabulary lacks its markers {some_of(absent, 4)}, so they are read as text."

@@ -24,6 +24,7 @@ from llmlab.kernels.numpy.matrix import Matrix, matmul, matmul_as_llama_cpp
 from llmlab.kernels.numpy.recurrent import causal_convolution, scan
 from llmlab.kernels.numpy.rope import CosSin, Rotate, rotate_both
 from llmlab.kernels.plain_layer import Fuse
+from llmlab.phrases import how_to_install
 
 
 def _weights(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
@@ -61,7 +62,7 @@ _ADVICE = "If the trouble is its cache, set NUMBA_CACHE_DIR to an empty folder t
 def check_kernels(name: str) -> None:
     check_names("choice of kernels", [name], KERNEL_NAMES)
     if name == "numba" and not find_spec("numba"):
-        raise UnsupportedError('kernels="numba" needs numba. In the clone: pip install ".[fast]"')
+        raise UnsupportedError(f'kernels="numba" needs the extra "fast". {how_to_install("fast")}')
 
 
 @cache

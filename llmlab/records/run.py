@@ -101,6 +101,7 @@ class Run:
     holdings: tuple[Holding, ...] = field(default=(), repr=False)  # of its slot, when it ended
     changes: tuple[str, ...] = field(default=(), repr=False)  # as `Model.changes`
     evictions: tuple[Shift, ...] = field(default=(), repr=False)  # by a user's own rule
+    guesses: int = field(default=0, repr=False, compare=False)  # that a draft made, right or wrong
 
     def __post_init__(self) -> None:
         if self.stop.step != (len(self.steps) - 1 if self.steps else None):

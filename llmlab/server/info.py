@@ -27,6 +27,7 @@ class Info:
     def props(self) -> Json:
         context, model = self.reader.context, self.reader.context.model
         params = public_settings(self.usual, Generation())
+        params["speculative.types"] = context.scheduler.draft_type
         params |= {"seed": RANDOM_SEED} if self.reader.defaults.get("seed") is None else {}
         return {
             "default_generation_settings": {"params": params, "n_ctx": context.n_ctx},
@@ -66,9 +67,10 @@ class Info:
     def slots(self) -> list[Json]:
         context = self.reader.context
         busy = {task.sequence.slot: task for task in self.worker.tasks}
+        drafts = context.scheduler.draft_type != "none"
         slots: list[Json] = []
         for slot in context.slots:
-            entry = {"id": slot.number, "n_ctx": context.n_ctx, "speculative": False}
+            entry = {"id": slot.number, "n_ctx": context.n_ctx, "speculative": drafts}
             slots.append(entry | {"is_processing": slot in busy})
             if task := busy.get(slot):
                 limit, done = task.sequence.request.rules.max_tokens, task.work.tokens

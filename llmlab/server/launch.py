@@ -12,6 +12,7 @@ from llmlab.errors import InputError, UnsupportedError, warn
 from llmlab.files import PathLike, as_path
 from llmlab.model import Model, load
 from llmlab.parsing.parser import REASONING_FORMATS
+from llmlab.phrases import how_to_install
 from llmlab.templates.template import check_variables
 
 if TYPE_CHECKING:
@@ -142,9 +143,7 @@ def proxy(
 
 def _check_extra() -> None:
     if not all(map(find_spec, ("prometheus_client", "pydantic", "starlette", "uvicorn"))):
-        raise UnsupportedError(
-            'Serving needs the extra "server". In the clone: pip install ".[server]"'
-        )
+        raise UnsupportedError(f'Serving needs the extra "server". {how_to_install("server")}')
 
 
 def _words(name: str, given: object) -> list[str]:

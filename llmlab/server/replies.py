@@ -38,7 +38,6 @@ _OFF = {
     "reasoning_format": "none",
     "reasoning_in_content": False,
     "generation_prompt": "",
-    "speculative.types": "none",
     "backend_sampling": False,
     "lora": [],
 }
@@ -94,7 +93,8 @@ class Native:
             "id_slot": run.cache.slot,
             "stop": True,
             "model": self.name,
-            "generation_settings": all_settings(run.request, fields),
+            "generation_settings": all_settings(run.request, fields)
+            | {"speculative.types": task.sequence.draft_type},
             # The system prompt is left out, since it is not this client's.
             "prompt": joined(run.prompt.tokens[run.prompt.shared :]),
             "has_new_line": "\n" in run.text,
@@ -276,6 +276,9 @@ def timings(task: Task) -> dict[str, float]:
             f"{name}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
             f"{name}_per_second": tokens / seconds if seconds else 0.0,
         }
+    if guessed := task.sequence.guessed:
+        accepted = sum(step.drafted for step in task.sequence.steps)
+        report |= {"draft_n": guessed, "draft_n_accepted": accepted}
     return report
 
 

@@ -51,6 +51,8 @@ def open_source(source: PathLike | None, base: GGUFFile | None = None) -> GGUFFi
         case "http:" | "https:":
             from llmlab.downloads.url import open_url
 
+            if page := re.fullmatch(r"//huggingface\.co/([\w.-]+/[\w.-]+)(/tree/main)?/?", name):
+                raise InputError(f"That is the model's web page. Write hf:{page[1]}")
             return open_url(str(source).strip())
         case "ollama:":
             return ollama.open_model(name)

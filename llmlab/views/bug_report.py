@@ -19,7 +19,7 @@ from llmlab.model import Model
 from llmlab.models.overview import overview
 from llmlab.phrases import count
 from llmlab.prompts.ollama import VERSION as OLLAMA_VERSION
-from llmlab.templates.messages import transcript
+from llmlab.templates.messages import Message, transcript
 from llmlab.traffic.session import Session
 from llmlab.views.file import overview_view
 from llmlab.views.listing import Facts
@@ -41,22 +41,24 @@ def bug_report(
     else:
         parts = [report_view(report), session_view(session) if session else "", background(report)]
     sent = (
-        [
-            (
-                str(m.role)
-                if m.role in ("system", "user", "assistant", "tool")
-                else "another role",
-                count(len(m.text), "character"),
-            )
-            for m in report.messages
-        ]
+        list(map(_outline, report.messages))
         if redact
         else [("Messages", transcript(report.messages))]
     )
     parts += [fill("facts", title="What was sent", facts=sent)] if report.messages else []
-    return Markup().join(
+    page = Markup().join(
         [*parts, _of_the_model(model), fill("facts", title="Versions", facts=_versions())]
     )
+    if model and redact and PurePath(location := model.file.location).is_absolute():
+        page = page.replace(location, PurePath(location).name)  # its folders may name the user
+    return page
+
+
+def _outline(message: Message) -> tuple[str, str]:
+    role = (
+        message.role if message.role in ("system", "user", "assistant", "tool") else "another role"
+    )
+    return role, count(len(message.text), "character")
 
 
 def _redacted(report: Report, model: Model | None) -> Report:
@@ -93,7 +95,7 @@ def _redacted_findings(
     def bare(finding: Finding) -> Finding:
         rows = f" It is in {count(len(finding.rows), 'row')}." if finding.rows else ""
         place = Evidence(_LEFT_OUT)
-        fix = f"The doctor's manual explains {finding.code}."
+        fix = "Its author can read that by running the doctor without --report."
         return Finding(
             finding.code, finding.severity, f"Its details are left out.{rows}", place, fix
         )

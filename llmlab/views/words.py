@@ -6,6 +6,7 @@ from markupsafe import Markup, escape
 from llmlab.phrases import count, escaped
 from llmlab.prompts.cache_use import CacheUse, Cause
 from llmlab.prompts.prompt import Spelling
+from llmlab.records.run import Run
 from llmlab.records.step import Choice, Step
 from llmlab.sampling.settings import SamplerSettings
 from llmlab.templates.rendered import Span
@@ -38,6 +39,13 @@ def unused_story(sampling: SamplerSettings | None) -> str:
     if not (names := sampling and sampling.unused):
         return ""
     return f"These settings have no effect, since their stage does not run: {', '.join(names)}."
+
+
+def draft_story(run: Run) -> str:
+    right = sum(step.drafted for step in run.steps)
+    return f" The draft guessed {count(run.guesses, 'token')}, and {right:,} matched." * bool(
+        run.guesses
+    )
 
 
 def cache_story(use: CacheUse) -> str:

@@ -9,6 +9,7 @@ import pytest
 
 import llmlab
 from llmlab.cli.intake import Kind, kind_of
+from llmlab.phrases import how_to_install
 from tests import adapters, checkpoints, pictures, tiny
 
 SECRET = "Zebulon"
@@ -117,7 +118,7 @@ def test_a_log_is_replayed_and_counts_in_the_exit_code(command):
 @pytest.mark.parametrize(
     ("text", "said"),
     [
-        ("hello", "--reply"),
+        ("hello", "not valid JSON"),
         ("{}", "cannot tell"),
         ('{"a": ', "not valid JSON"),
         ('{"question": "a", "answer": "b"}', "llmlab evaluate"),
@@ -208,3 +209,32 @@ def test_the_page_replaces_no_other_file(command, tmp_path):
     assert (tmp_path / "mine.html").read_text() == "mine"
     assert [command("doctor", "model.gguf", "--report", "r.html")[0] for _ in range(2)] == [0, 0]
     assert (tmp_path / "r.html").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_redacted_page_does_not_name_the_models_folder(command, tmp_path):
+    broken = {"tokenizer.chat_template": "{{ bos_token }}{{ bos_token }}" + tiny.CHATML}
+    path = llmlab.load("model.gguf", overrides=broken).file.save(tmp_path / "broken.gguf")
+    out = command("doctor", path, "--report", "r.html", "--redact")[1]
+    assert (str(path) in out, str(tmp_path) in (tmp_path / "r.html").read_text()) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["doctor", "model.gguf", "requst.json"], "Did you mean request.json?"),
+        (["doctor", "https://huggingface.co/org/repo"], "Write hf:org/repo"),
+        (["evaluate", "model.gguf", "train.jsonl"], "llmlab evaluate FILE MODEL"),
+    ],
+)
+def test_a_slip_says_what_to_type(command, words, said):
+    assert said in command(*words)[2]
+
+
+def test_a_mistyped_flag_gets_the_nearest(command, capsys):
+    with pytest.raises(SystemExit):
+        command("doctor", "model.gguf", "--stricct")
+    assert "Did you mean --strict?" in capsys.readouterr().err
+
+
+def test_a_missing_extra_names_its_own_packages():
+    assert how_to_install("fast").endswith(" -m pip install 'numba>=0.61'")

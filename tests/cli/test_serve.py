@@ -68,4 +68,7 @@ def test_without_the_extra_it_says_what_to_install(tiny_path):
         "import sys; sys.modules['uvicorn'] = None; from llmlab.cli import main; main(sys.argv[1:])"
     )
     command = [sys.executable, "-c", code, "serve", "-m", tiny_path]
-    assert ".[server]" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert (
+        "pip install 'prometheus-client"
+        in subprocess.run(command, capture_output=True, text=True).stderr
+    )

@@ -6,6 +6,7 @@ import llmlab
 from llmlab import Context, LLMLabError, Run
 from llmlab.engine import drafting
 from llmlab.views.static import static_html
+from tests.server.talk import served
 
 PROMPT = [40, 41, 42, 43, 44, 45] * 3
 # With so few tokens to choose from, the reply soon repeats itself.
@@ -58,7 +59,30 @@ def test_the_flags_and_what_is_refused(model, tiny_path, tmp_path, command):
         == command(*run, "-md", tiny_path)[1]
         == command(*run, "--spec-type", "ngram-simple")[1]
     )
+    assert command(*run, "-md", tiny_path, "--spec-type", "draft-simple")[0] == 0
+    assert "not both" in command(*run, "-md", tiny_path, "--spec-type", "ngram-simple")[2]
+    assert "ngram-simple" in command(*run, "-md", "lookup")[2]
+    assert "-md MODEL" in command(*run, "--spec-type", "draft-simple")[2]
+    assert "The draft guessed" in command(*run, "-l", "40+99", "--spec-type", "ngram-simple")[2]
     with pytest.raises(LLMLabError, match="wrong guess"):
         Context(llmlab.tiny_hybrid(), draft="lookup")
     with pytest.raises(LLMLabError, match="another vocabulary"):
         Context(model, draft=llmlab.tiny_hybrid())
+
+
+def test_the_server_counts_the_guesses_as_llama_server_does(model):
+    run = Context(model, draft="lookup").complete(PROMPT, **FEW)
+    right = sum(step.drafted for step in run.steps)
+    with served(model, draft="lookup") as (_, client):
+        reply = client.ask(prompt=PROMPT, **FEW)
+        assert client.get("/slots").json()[0]["speculative"]
+    assert 0 < right < run.guesses == reply["timings"]["draft_n"]
+    assert reply["timings"]["draft_n_accepted"] == right
+    assert reply["generation_settings"]["speculative.types"] == "ngram-simple"
+
+
+def test_a_draft_that_guidance_turns_off_is_named(model):
+    run = Context(model, draft="lookup").complete(
+        PROMPT, cfg_negative_prompt="a", cfg_scale=2, **FEW
+    )
+    assert (run.guesses, "draft was not used" in static_html(run)) == (0, True)

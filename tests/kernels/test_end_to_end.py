@@ -62,7 +62,7 @@ def test_without_numba_auto_is_numpy_and_asking_for_it_says_how(tiny_path):
         "llmlab.load(sys.argv[1], kernels='numba')"
     )
     done = subprocess.run([sys.executable, "-c", code, tiny_path], capture_output=True, text=True)
-    assert (done.stdout, 'pip install ".[fast]"' in done.stderr) == ("numpy\n", True)
+    assert (done.stdout, "pip install 'numba" in done.stderr) == ("numpy\n", True)
 
 
 def python(code, *arguments, **environment):

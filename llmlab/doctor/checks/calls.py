@@ -99,7 +99,11 @@ def calls_in_text(answer: Answer) -> Iterator[tuple[str, str, Evidence, str]]:
             why = f"its JSON lacks the markers that this template has in {calls.example!r}"
         if not calls:
             why = f"it is written as {kind}, and no format for calls is known from the template"
-            fix = "Use a template that writes tool calls."
+            fix = (
+                "This template cannot write a call, and nor can the named formats. Load the model's "
+                "original template, with --chat-template-file in llama-server. If that has no tools "
+                "either, the model was not trained to call them: use one that was."
+            )
         yield name, why, Evidence.near("The content has", reply.content, at), fix
 
 

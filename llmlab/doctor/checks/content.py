@@ -95,7 +95,10 @@ def _dropped_from_the_users(exam: Exam, messages: Sequence[Message]) -> Iterator
                 "The prompt ends",
                 re.sub(r"zq7n\d+x", "", texts["transformers"] or texts["llama.cpp"] or "")[-300:],
             ),
-            "Move that text into a message that the template prints, or use one that has this role or field.",
+            "Use the model's original template if that reads tools, or else another model."
+            if paths[0].startswith("tools")
+            else "Move that text into a message that the template prints, or use one that has this "
+            "role or field.",
             verdict.get("llama.cpp", "fails"),
             verdict.get("transformers", "fails"),
         )

@@ -104,7 +104,7 @@ class Asker:
         text = run.text if isinstance(asked, str) else run.reply.content
         if not text.strip():
             advice = (
-                ' To ask it as a chat, use Format(template="own").'
+                ' To ask it as a chat, use Format(template="own"), or --chat-template own.'
                 if isinstance(asked, str)
                 else ""
             )

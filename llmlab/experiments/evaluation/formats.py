@@ -150,7 +150,9 @@ def as_formats(given: Any) -> list[Format]:
         changed = {
             n: getattr(format, n) for n in _FIELDS if getattr(format, n) != getattr(Format, n)
         }
-        formats.append(replace(format, name=str(name or format.name or _in_words(changed) or OWN)))
+        formats.append(
+            replace(format, name=str(name or format.name or _in_words(changed) or "as given"))
+        )
     names = [format.name for format in formats]
     if not formats:
         raise InputError("formats is empty. Leave it out to take the items as they stand.")

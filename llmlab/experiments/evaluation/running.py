@@ -293,7 +293,10 @@ def _of_the_formats(
 
 
 def _summed_up(answers: Sequence[Row]) -> Iterator[str]:
-    for field, what in (("error", "Missing, and not counted"), ("note", "With a note")):
+    for field, what in (
+        ("error", "Missing, and not counted"),
+        ("note", "Counted, but with a remark"),
+    ):
         if found := [answer for answer in answers if answer[field]]:
             first = (
                 f"The first is item {found[0]['item']}, in {found[0]['format']}: {found[0][field]}"
