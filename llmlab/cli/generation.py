@@ -51,6 +51,8 @@ def context(model: Model, args: argparse.Namespace) -> Context:
 
 
 def draft(args: argparse.Namespace) -> Model | str | None:
+    if args.cfg_negative_prompt and (args.model_draft or args.spec_type == "ngram-simple"):
+        tell("A draft is not used while --cfg-negative-prompt guides the reply.")
     if args.spec_type in ("none", "ngram-simple"):
         if args.model_draft is not None:
             raise InputError(f"Give either -md or --spec-type {args.spec_type}, not both.")

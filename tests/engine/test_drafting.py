@@ -61,6 +61,7 @@ def test_the_flags_and_what_is_refused(model, tiny_path, tmp_path, command):
     )
     assert command(*run, "-md", tiny_path, "--spec-type", "draft-simple")[0] == 0
     assert "not both" in command(*run, "-md", tiny_path, "--spec-type", "ngram-simple")[2]
+    assert "not used" in command(*run, "-md", tiny_path, "--cfg-negative-prompt", "a")[2]
     assert "ngram-simple" in command(*run, "-md", "lookup")[2]
     assert "-md MODEL" in command(*run, "--spec-type", "draft-simple")[2]
     assert "The draft guessed" in command(*run, "-l", "40+99", "--spec-type", "ngram-simple")[2]
