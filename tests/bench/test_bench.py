@@ -93,4 +93,6 @@ def test_drafts_run_beside_llama_server(smol, command, monkeypatch):
 def test_the_other_families_give_llama_cpps_logits(tmp_path, write):
     path, ids = write(tmp_path / "m.gguf"), [5, 9, 300, 7]
     ours = llmlab.load(path, kernels="numba").logits(ids)
-    assert peers.normalised_error(peers.llama_logits(path, ids), ours) < 0.01
+    # On quantized weights llama.cpp rounds its activations, so it gets the same weights as floats.
+    floats = llmlab.quantize_model(path, tmp_path / "f32.gguf", "F32", allow_requantize=True)
+    assert peers.normalised_error(peers.llama_logits(floats, ids), ours) < 1e-5
